@@ -1,0 +1,142 @@
+"""The operations that models are written in. A back end chooses storage layouts; callers never look inside them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix in a back end's own layout, beside its logical shape."""
+
+    out_features: int  # for a gated weight, the width after gating
+    in_features: int
+    gated: bool
+    data: Tensor
+    bias: Tensor | None
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + (0 if self.bias is None else self.bias.nbytes)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """How a fused row divides: `query` heads, then `kv` key heads, then `kv` value heads, each `size` wide."""
+
+    query: int
+    kv: int
+    size: int
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        return self.query * self.size, self.kv * self.size, self.kv * self.size
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """Each token's rotary angles. Element `i` of a head pairs with element `i + size / 2`."""
+
+    cos: Tensor  # float32 [tokens, size / 2]
+    sin: Tensor
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One layer's keys and values, in a back end's own layout. Slots not yet written hold garbage."""
+
+    keys: Tensor
+    values: Tensor
+    block_size: int
+
+
+@dataclass(frozen=True)
+class PagedBatch:
+    """Where a step's tokens sit. Each sequence's tokens are adjacent, and are the last of its context."""
+
+    slots: Tensor  # int64 [tokens]: block * block_size + offset
+    query_starts: Tensor  # int32 [sequences + 1]
+    context_lengths: Tensor  # int32 [sequences], this step's tokens included
+    block_tables: Tensor  # int32 [sequences, blocks]; entries past the context hold garbage
+
+
+@dataclass(frozen=True)
+class Draw:
+    """How to choose one row's token. Filters apply in the order top-k, top-p, min-p, and keep ties."""
+
+    temperature: float  # 0 takes the first largest logit
+    top_k: int  # 0 keeps all
+    top_p: float
+    min_p: float
+    key: int  # 64 bits that decide the noise
+
+
+class Kernels(ABC):
+    """A back end. Activations are contiguous [tokens, width] tensors of `activation_dtype`.
+
+    Any width or head count may be zero: a rank can own no part of a layer.
+    """
+
+    device: torch.device
+    dtype: torch.dtype  # the KV cache's type, and the widest that a weight is kept in
+    activation_dtype: torch.dtype
+
+    @abstractmethod
+    def describe(self) -> str:
+        """A few words for the start-up log."""
+
+    @abstractmethod
+    def pack(self, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
+        """Copy an [out, in] matrix of any float type and stride. A gated one has its gate rows, then its up rows."""
+
+    @abstractmethod
+    def new_kv_cache(self, blocks: int, block_size: int, heads: Heads) -> KVCache:
+        """Reserve a layer's cache without touching its memory."""
+
+    @abstractmethod
+    def lookup(self, weight: Weight, rows: Tensor) -> Tensor:
+        """The given int64 rows of an ungated matrix, as activations."""
+
+    @abstractmethod
+    def linear(
+        self, x: Tensor, weight: Weight, *, activation: Activation | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """`activation(x @ weight.T + bias) + residual`; for a gated weight, `activation(gate) * up + residual`."""
+
+    @abstractmethod
+    def norm(self, x: Tensor, scale: Tensor, shift: Tensor | None, eps: float) -> Tensor:
+        """LayerNorm with a `shift`, RMSNorm without. Both vectors are of `activation_dtype`."""
+
+    @abstractmethod
+    def packed_attention(self, qkv: Tensor, heads: Heads, lengths: Sequence[int], rotation: Rotation | None) -> Tensor:
+        """Bidirectional attention inside each run of `lengths` tokens. May overwrite `qkv`."""
+
+    @abstractmethod
+    def paged_attention(
+        self, qkv: Tensor, heads: Heads, rotation: Rotation, cache: KVCache, batch: PagedBatch, window: int | None
+    ) -> Tensor:
+        """Rotate, write keys and values to the cache, then attend causally over it. May overwrite `qkv`.
+
+        With a `window`, a token sees that many tokens, itself included.
+        """
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """One int64 token for each row of float32 logits. Every back end draws the same noise from a key."""
+
+    def capture(self, step: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
+        """A faster equal of `step(rows)`, whose result is valid until the next call.
+
+        `step` reads the leading rows of tensors that never move, and computes only through this object.
+        """
+        return step
+
+    def call(self, in_place: Callable[[], None]) -> None:
+        """Run work that is not a kernel, such as a collective, so that a captured step repeats it."""
+        in_place()

@@ -1,0 +1,132 @@
+"""Every operation in plain PyTorch, on any device. The other back ends are tested against this one."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vlm.kernels.interface import Activation, Draw, Heads, Kernels, KVCache, PagedBatch, Rotation, Weight
+
+_ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+_LOW_32 = 0xFFFFFFFF
+
+
+class ReferenceKernels(Kernels):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        # Most CPUs only emulate 16-bit arithmetic, slowly.
+        self.activation_dtype = torch.float32 if device.type == "cpu" else dtype
+
+    def describe(self) -> str:
+        return f"PyTorch reference on {self.device}"
+
+    def pack(self, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
+        def place(tensor: Tensor) -> Tensor:
+            return tensor.to(self.dtype).to(self.device, self.activation_dtype, copy=True).contiguous()
+
+        rows, columns = matrix.shape
+        return Weight(rows // 2 if gated else rows, columns, gated, place(matrix), None if bias is None else place(bias))
+
+    def new_kv_cache(self, blocks: int, block_size: int, heads: Heads) -> KVCache:
+        keys = torch.empty(blocks * block_size, heads.kv, heads.size, dtype=self.dtype, device=self.device)
+        return KVCache(keys, torch.empty_like(keys), block_size)
+
+    def lookup(self, weight: Weight, rows: Tensor) -> Tensor:
+        return weight.data[rows]
+
+    def linear(
+        self, x: Tensor, weight: Weight, *, activation: Activation | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        y = functional.linear(x, weight.data, weight.bias)
+        activate, width = _ACTIVATIONS[activation], weight.out_features
+        y = activate(y[:, :width]) * y[:, width:] if weight.gated else activate(y)
+        return y if residual is None else y + residual
+
+    def norm(self, x: Tensor, scale: Tensor, shift: Tensor | None, eps: float) -> Tensor:
+        if shift is None:
+            return functional.rms_norm(x.float(), scale.shape, eps=eps).to(x.dtype) * scale
+        return functional.layer_norm(x, scale.shape, scale, shift, eps)
+
+    def packed_attention(self, qkv: Tensor, heads: Heads, lengths: Sequence[int], rotation: Rotation | None) -> Tensor:
+        if heads.query == 0:
+            return qkv
+        runs = (part.split(list(lengths)) for part in _split_heads(qkv, heads, rotation))
+        return torch.cat([_attend(q, k, v, None) for q, k, v in zip(*runs, strict=True)])
+
+    def paged_attention(
+        self, qkv: Tensor, heads: Heads, rotation: Rotation, cache: KVCache, batch: PagedBatch, window: int | None
+    ) -> Tensor:
+        if heads.query == 0:
+            return qkv
+        queries, keys, values = _split_heads(qkv, heads, rotation)
+        cache.keys[batch.slots] = keys.to(self.dtype)
+        cache.values[batch.slots] = values.to(self.dtype)
+        starts, outputs = batch.query_starts.tolist(), []
+        for sequence, length in enumerate(batch.context_lengths.tolist()):
+            q = queries[starts[sequence] : starts[sequence + 1]]
+            context = torch.arange(length, device=self.device)
+            blocks = batch.block_tables[sequence, context // cache.block_size].long()
+            slots = blocks * cache.block_size + context % cache.block_size
+            distance = context[length - len(q) :, None] - context
+            visible = (distance >= 0) & (distance < (window or length))
+            outputs.append(_attend(q, cache.keys[slots].to(q.dtype), cache.values[slots].to(q.dtype), visible))
+        return torch.cat(outputs)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        return torch.stack([_scores(row, draw).argmax() for row, draw in zip(logits, draws, strict=True)])
+
+
+def _split_heads(qkv: Tensor, heads: Heads, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = (part.unflatten(1, (-1, heads.size)) for part in qkv.split(list(heads.widths), dim=1))
+    return (q, k, v) if rotation is None else (_rotate(q, rotation), _rotate(k, rotation), v)
+
+
+def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    first, second = x.float().chunk(2, dim=-1)
+    cos, sin = rotation.cos[:, None], rotation.sin[:, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
+    q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))
+    attended = functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+    return attended[0].transpose(0, 1).flatten(1)
+
+
+def _scores(logits: Tensor, draw: Draw) -> Tensor:
+    """Scores whose largest is a sample.
+
+    Gumbel noise belongs to each token, so a rounding error in the logits changes the choice only at a near tie.
+    Inverting the cumulative sum would let the error move every boundary.
+    """
+    if draw.temperature == 0:
+        return logits
+    scaled = (logits - logits.max()) / draw.temperature
+    if 0 < draw.top_k < len(scaled):
+        scaled = scaled.masked_fill(scaled < scaled.topk(draw.top_k).values[-1], -torch.inf)
+    if draw.top_p < 1:
+        ordered = scaled.sort(descending=True).values
+        mass = ordered.double().softmax(0)
+        last_kept = (mass.cumsum(0) - mass < draw.top_p).sum() - 1
+        scaled = scaled.masked_fill(scaled < ordered[last_kept], -torch.inf)
+    if draw.min_p > 0:
+        scaled = scaled.masked_fill(scaled.exp() < draw.min_p, -torch.inf)
+    tokens = torch.arange(len(scaled), device=scaled.device)
+    bits = _mix(_mix(tokens ^ (draw.key & _LOW_32)) ^ (draw.key >> 32))
+    uniform = ((bits >> 9).float() + 0.5) / 2**23
+    return scaled - (-uniform.log()).log()
+
+
+def _mix(x: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser, in int64 because torch has few unsigned operations."""
+    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _LOW_32
+    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _LOW_32
+    return x ^ (x >> 16)
