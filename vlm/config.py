@@ -1,0 +1,96 @@
+"""Engine options. Each field is a keyword of `LLM` and a flag of the commands."""
+
+import difflib
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from vlm.errors import ConfigError
+
+Positive = Annotated[int, Meta(gt=0)]
+Gibibytes = Annotated[float, Meta(ge=0, le=2**20)]
+
+
+def _help(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """`None` leaves the choice to the engine, which knows the model and the device."""
+
+    model: Annotated[str, _help("a Hugging Face model name, or a folder")]
+    revision: Annotated[str | None, _help("the hub branch, tag or commit")] = None
+    download_dir: Annotated[str | None, _help("where hub downloads are cached")] = None
+    dtype: Annotated[
+        Literal["auto", "half", "float16", "bfloat16", "float", "float32"],
+        _help("the number format of weights and KV cache; auto is the checkpoint's"),
+    ] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], _help("auto is cuda where there is a GPU")] = "auto"
+    kernels: Annotated[
+        Literal["auto", "native", "reference"], _help("auto is native on a CPU; reference is plain PyTorch")
+    ] = "auto"
+    enforce_eager: Annotated[bool, _help("never replay a captured decode step")] = False
+    tensor_parallel_size: Annotated[Positive, _help("ranks that share each layer of tower and decoder")] = 1
+
+    max_model_len: Annotated[
+        Positive | Literal[-1, "auto"] | None,
+        _help("most tokens of prompt and reply; the model's limit by default, and auto is the longest that fits"),
+    ] = None
+    max_num_seqs: Annotated[Positive, _help("most sequences that run at once")] = 256
+    max_num_batched_tokens: Annotated[Positive | None, _help("tokens per step; 512 on a CPU, 8192 on a GPU")] = None
+    block_size: Annotated[Positive, _help("tokens per KV block")] = 16
+    num_gpu_blocks_override: Annotated[Positive | None, _help("the number of KV blocks, on any device")] = None
+    kv_cache_memory_bytes: Annotated[Positive | None, _help("the size of each rank's KV cache")] = None
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1), _help("the share of a GPU's memory to fill")] = 0.92
+    enable_prefix_caching: Annotated[bool, _help("reuse the KV blocks of a prompt's known beginning")] = True
+
+    limit_mm_per_prompt: Annotated[
+        dict[str, Any] | None, _help('most images in a request, as {"image": 5}; 999 by default')
+    ] = None
+    max_image_edge: Annotated[Positive | None, _help("cap an image's longest edge, in pixels, for fewer tokens")] = None
+    mm_processor_cache_gb: Annotated[Gibibytes, _help("GiB of resized images to keep; 0 keeps none")] = 0.125
+    mm_encoder_cache_gb: Annotated[
+        Gibibytes | None, _help("GiB of encoded images to keep on each rank; 0.125 on a CPU, 1 on a GPU")
+    ] = None
+    mm_encoder_budget: Annotated[
+        Positive | None, _help("image patches to encode per step, at least a tile; 1024 on a CPU, 16384 on a GPU")
+    ] = None
+
+    chat_template: Annotated[str | None, _help("a Jinja file or text, in place of the model's template")] = None
+    generation_config: Annotated[
+        Literal["auto", "vllm"], _help("auto takes sampling defaults from the checkpoint; vllm does not")
+    ] = "auto"
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1), _help("seeds the requests that bring no seed")] = 0
+    max_logprobs: Annotated[int, Meta(ge=-1), _help("most logprobs per token; -1 allows the whole vocabulary")] = 20
+
+    def __post_init__(self) -> None:
+        _image_limit(self.limit_mm_per_prompt)
+
+    @classmethod
+    def from_options(cls, **options: Any) -> "EngineConfig":
+        """Check names, types and ranges, which the plain constructor does not."""
+        for name in options.keys() - set(cls.__struct_fields__):
+            close = difflib.get_close_matches(name, cls.__struct_fields__, n=1, cutoff=0.8)
+            raise ConfigError(f"unknown option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+        plain = {name: value.__fspath__() if hasattr(value, "__fspath__") else value for name, value in options.items()}
+        try:
+            return msgspec.convert(plain, cls)
+        except msgspec.ValidationError as error:
+            cause, _, name = str(error).partition(" - at `$.")
+            raise ConfigError(f"bad value for {name.rstrip('`')}: {cause}" if name else cause) from None
+
+    @property
+    def max_images(self) -> int:
+        return _image_limit(self.limit_mm_per_prompt)
+
+
+def _image_limit(limits: dict[str, Any] | None) -> int:
+    limit = (limits or {}).get("image", 999)
+    if isinstance(limit, dict):
+        limit = limit.get("count", 999)
+    if unknown := set(limits or {}) - {"image", "video", "audio"}:
+        raise ConfigError(f"limit_mm_per_prompt has the unknown kind {min(unknown)!r}; use 'image'")
+    if type(limit) is not int or limit < 0:
+        raise ConfigError(f"limit_mm_per_prompt needs a count of images, 0 or more, not {limit!r}")
+    return limit

@@ -1,0 +1,64 @@
+"""What a client and an engine say to each other."""
+
+from typing import Literal
+
+import msgspec
+
+from vlm.prompt import Prompt
+from vlm.sampling_params import SamplingParams
+
+
+class Request(msgspec.Struct, frozen=True, tag=True):
+    id: str
+    prompt: Prompt
+    params: SamplingParams  # stop strings are the client's to apply, with an Abort
+    grammar: str | None = None  # an llguidance grammar that each choice must follow
+    priority: int = 0  # lower goes first
+
+
+class Abort(msgspec.Struct, frozen=True, tag=True):
+    id: str
+    choice: int | None = None  # all of them by default
+
+
+class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
+    """The model's own distribution at one position, before penalties, masks and temperature."""
+
+    logprob: float
+    rank: int  # from 1
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Update(msgspec.Struct, array_like=True):
+    """One more token of one choice. A token that ends the reply is included."""
+
+    id: str
+    choice: int
+    token_id: int
+    logprobs: TokenLogprobs | None = None
+    finish_reason: Literal["stop", "length"] | None = None
+    stop_token_id: int | None = None  # set when one of the request's own stop_token_ids ended it
+    # These two come with a choice's first token. Prompt logprobs start at the second prompt token.
+    cached_tokens: int = 0
+    prompt_logprobs: list[TokenLogprobs] | None = None
+
+
+class Failure(msgspec.Struct, array_like=True):
+    """A request has been dropped, with all its choices, because its grammar cannot be followed."""
+
+    id: str
+    message: str
+
+
+class Updates(msgspec.Struct, array_like=True, tag=True):
+    tokens: list[Update] = []
+    failures: list[Failure] = []
+
+
+class Limits(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    """What a started engine can take. Any request inside these is served."""
+
+    max_model_len: int
+    kv_blocks: int
+    weight_bytes: list[int]  # for each rank

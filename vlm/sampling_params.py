@@ -1,0 +1,107 @@
+"""How a reply's tokens are chosen, and when it ends."""
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from vlm.errors import RequestError
+
+MAX_CHOICES = 128
+
+if TYPE_CHECKING:
+    _Stops = str | Iterable[str] | None
+    _TokenIds = Iterable[int] | None
+else:
+    # What the fields hold after normalising, which is what msgspec must decode.
+    _Stops, _TokenIds = tuple[str, ...], tuple[int, ...]
+
+# field: (kind, may be None, test, the test in words)
+_RULES: dict[str, tuple[type, bool, Callable[[Any], bool], str]] = {
+    "n": (int, False, lambda x: 1 <= x <= MAX_CHOICES, f"from 1 to {MAX_CHOICES}"),
+    "temperature": (float, False, lambda x: 0 <= x <= 1e6, "from 0 to 1000000"),
+    "top_p": (float, False, lambda x: 0 < x <= 1, "above 0 and at most 1"),
+    "top_k": (int, False, lambda x: -1 <= x < 2**31, "at least 1, or 0 or -1 for no limit"),
+    "min_p": (float, False, lambda x: 0 <= x <= 1, "from 0 to 1"),
+    "presence_penalty": (float, False, lambda x: -2 <= x <= 2, "from -2 to 2"),
+    "frequency_penalty": (float, False, lambda x: -2 <= x <= 2, "from -2 to 2"),
+    "repetition_penalty": (float, False, lambda x: 1e-6 <= x <= 1e6, "from 0.000001 to 1000000"),
+    "seed": (int, True, lambda x: -(2**63) <= x < 2**64, "that fits in 64 bits"),
+    "max_tokens": (int, True, lambda x: 1 <= x < 2**63, "at least 1"),
+    "min_tokens": (int, False, lambda x: 0 <= x < 2**63, "at least 0"),
+    "logprobs": (int, True, lambda x: -1 <= x < 2**31, "at least 0, or -1 for all"),
+    "prompt_logprobs": (int, True, lambda x: -1 <= x < 2**31, "at least 0, or -1 for all"),
+}
+
+
+class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Immutable sampling settings, under vLLM's names. `max_tokens=None` allows the rest of the context."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    stop: _Stops = ()
+    stop_token_ids: _TokenIds = ()
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        normalised: dict[str, Any] = {
+            name: _number(name, getattr(self, name), *rule) for name, rule in _RULES.items()
+        }
+        normalised["stop"] = _stop_strings(self.stop)
+        normalised["stop_token_ids"] = _token_ids("stop_token_ids", self.stop_token_ids or ())
+        normalised["logit_bias"] = _logit_bias(self.logit_bias)
+        for name, value in normalised.items():
+            msgspec.structs.force_setattr(self, name, value)
+        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
+            if not isinstance(getattr(self, name), bool):
+                raise RequestError(f"{name} must be true or false", name)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})", "min_tokens")
+
+
+def _number(name: str, value: Any, kind: type, optional: bool, test: Callable[[Any], bool], words: str) -> Any:
+    if value is None and optional:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Integral if kind is int else Real) or not test(value):
+        raise RequestError(f"{name} must be {'an integer' if kind is int else 'a number'} {words}, not {value!r}", name)
+    return kind(value)
+
+
+def _stop_strings(stop: Any) -> tuple[str, ...]:
+    stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
+    if not all(isinstance(text, str) and text for text in stops):
+        raise RequestError("stop must be a string or a list of strings, none of them empty", "stop")
+    return stops
+
+
+def _token_ids(name: str, ids: Iterable[int]) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, ids))
+    except TypeError:
+        raise RequestError(f"{name} must hold integer token ids", name) from None
+
+
+def _logit_bias(bias: Any) -> dict[int, float] | None:
+    if not bias:
+        return None
+    if not isinstance(bias, Mapping) or not all(isinstance(x, Real) and not math.isnan(x) for x in bias.values()):
+        raise RequestError("logit_bias must map token ids to numbers", "logit_bias")
+    clamped = (float(min(100, max(-100, x))) for x in bias.values())
+    return dict(zip(_token_ids("logit_bias", bias), clamped, strict=True))

@@ -1,0 +1,1 @@
+"""Images: decoding, resizing and tiling, and the towers that encode them."""
