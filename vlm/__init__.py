@@ -1,0 +1,44 @@
+"""A serving engine and SDK for vision-language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vlm.errors import ConfigError, EngineError, RequestError, VLMError
+    from vlm.outputs import CompletionOutput, Delta, Logprob, RequestOutput, ToolCall, ToolCallDelta
+    from vlm.sampling_params import SamplingParams
+    from vlm.sdk import LLM, AsyncLLM, Reply
+
+    __version__: str
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "ConfigError",
+    "Delta",
+    "EngineError",
+    "Logprob",
+    "Reply",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "ToolCall",
+    "ToolCallDelta",
+    "VLMError",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use: the SDK brings in torch and transformers, which take seconds."""
+    if name == "__version__":
+        return import_module("importlib.metadata").version("vlm-engine")
+    if name in __all__:
+        for module in ("errors", "outputs", "sampling_params", "sdk"):
+            if exported := getattr(import_module(f"vlm.{module}"), name, None):
+                return exported
+    raise AttributeError(f"module 'vlm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

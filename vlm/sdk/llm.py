@@ -1,0 +1,5 @@
+"""Lists of requests, answered in this process."""
+
+
+class LLM:
+    pass
