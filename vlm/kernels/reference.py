@@ -33,7 +33,9 @@ class ReferenceKernels(Kernels):
             return tensor.to(self.dtype).to(self.device, self.activation_dtype, copy=True).contiguous()
 
         rows, columns = matrix.shape
-        return Weight(rows // 2 if gated else rows, columns, gated, place(matrix), None if bias is None else place(bias))
+        return Weight(
+            rows // 2 if gated else rows, columns, gated, place(matrix), None if bias is None else place(bias)
+        )
 
     def new_kv_cache(self, blocks: int, block_size: int, heads: Heads) -> KVCache:
         keys = torch.empty(blocks * block_size, heads.kv, heads.size, dtype=self.dtype, device=self.device)

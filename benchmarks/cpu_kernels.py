@@ -1,0 +1,206 @@
+"""Time each native CPU kernel against this machine's limits, and beside PyTorch in float32.
+
+    python benchmarks/cpu_kernels.py [WORD ...]    # only the cases whose names have one of the words
+
+A kernel's limit is the longer of two times: its multiply-adds at the peak rate, and its weights or cache at the
+rate that memory is read. Every time is the best of several, so other work on the machine matters less.
+"""
+
+import argparse
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from vlm.kernels import Activation, Draw, Heads, Kernels, PagedBatch, Rotation, select_kernels
+from vlm.kernels.cpu import choose_isa
+from vlm.kernels.cpu.library import Library
+from vlm.kernels.cpu.memory import WeightArena
+
+COLD_BYTES = 256 << 20  # weights and caches are cycled through this much memory, so they come from outside the caches
+BLOCK_SIZE = 16
+DECODER_HEADS = Heads(9, 3, 64)
+
+Run = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    multiply_adds: int
+    bytes: int  # at 16 bits an element
+    prepare: Callable[[Kernels], Run]
+
+
+def best_time(run: Run, seconds: float) -> float:
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < seconds:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def peak_multiply_adds(library: Library) -> float:
+    rounds, threads = 5_000_000, library.threads
+    with ThreadPoolExecutor(threads) as pool:
+        seconds = best_time(lambda: list(pool.map(library.multiply_adds, [rounds] * threads)), 1)
+    return library.multiply_adds(rounds) * threads / seconds
+
+
+def read_bandwidth() -> float:
+    """The faster of one stream for each thread and several, on huge pages."""
+    data = WeightArena().empty((COLD_BYTES // 4,), torch.float32).fill_(1)
+    streams = data.view(-1, 4, 1 << 16)
+    return data.nbytes / min(
+        best_time(data.sum, 0.5), best_time(lambda: torch.mv(streams.flatten(0, 1), data[: 1 << 16]), 0.5)
+    )
+
+
+def copies(size: int) -> range:
+    return range(min(-(-COLD_BYTES // size), 400))
+
+
+def linear(
+    name: str, rows: int, inputs: int, outputs: int, activation: Activation | None = None, *, bias: bool = False
+) -> Case:
+    gated = activation == "silu"
+    height = outputs * (1 + gated)
+
+    def prepare(kernels: Kernels) -> Run:
+        matrix, x = torch.empty(height, inputs).uniform_(-0.05, 0.05).bfloat16(), torch.randn(rows, inputs)
+        offsets = torch.randn(height) if bias else None
+        weights = itertools.cycle([kernels.pack(matrix, offsets, gated=gated) for _ in copies(matrix.nbytes)])
+        return lambda: kernels.linear(x, next(weights), activation=activation)
+
+    return Case(f"{name} {rows}x{inputs}x{height}", rows * inputs * height, 2 * inputs * height, prepare)
+
+
+def tower_attention(name: str, tokens: int, heads: Heads) -> Case:
+    def prepare(kernels: Kernels) -> Run:
+        return partial(kernels.packed_attention, torch.randn(tokens, sum(heads.widths)), heads, [tokens], None)
+
+    return Case(f"{name} attention {tokens}", 2 * tokens * tokens * heads.widths[0], 0, prepare)
+
+
+class Paged:
+    """Sequences of equal length, in caches full of random keys and values."""
+
+    def __init__(self, kernels: Kernels, heads: Heads, sequences: int, tokens: int, context: int, layers: int) -> None:
+        blocks = -(-context // BLOCK_SIZE)
+        tables = torch.arange(sequences * blocks).view(sequences, blocks)
+        slots = (tables[:, :1] * BLOCK_SIZE + torch.arange(context - tokens, context)).flatten()
+        starts, lengths = torch.arange(sequences + 1) * tokens, torch.full((sequences,), context)
+        self.batch = PagedBatch(slots, starts.int(), lengths.int(), tables.int())
+        angles = torch.rand(sequences * tokens, heads.size // 2)
+        self.rotation = Rotation(angles.cos(), angles.sin())
+        self.caches = [kernels.new_kv_cache(sequences * blocks, BLOCK_SIZE, heads) for _ in range(layers)]
+        noise = torch.randn_like(self.caches[0].keys)
+        for cache in self.caches:
+            cache.keys.copy_(noise)
+            cache.values.copy_(noise)
+
+
+def paged_attention(name: str, heads: Heads, sequences: int, tokens: int, context: int) -> Case:
+    size = 4 * sequences * context * heads.widths[1]
+
+    def prepare(kernels: Kernels) -> Run:
+        paged = Paged(kernels, heads, sequences, tokens, context, len(copies(size)))
+        qkv, caches = torch.randn(sequences * tokens, sum(heads.widths)), itertools.cycle(paged.caches)
+        return lambda: kernels.paged_attention(qkv, heads, paged.rotation, next(caches), paged.batch, None)
+
+    pairs = sequences * tokens * (2 * context - tokens + 1) // 2
+    return Case(f"{name} attention {sequences}x{tokens} of {context}", 2 * pairs * heads.widths[0], size, prepare)
+
+
+def decode_step(rows: int, context: int) -> Case:
+    """SmolVLM-256M's 30 layers and head, captured."""
+    layers, shapes, vocabulary = 30, [(960, 576), (576, 576), (3072, 576), (576, 1536)], 49280
+
+    def prepare(k: Kernels) -> Run:
+        matrices = [(torch.randn(shape) / 50).bfloat16() for shape in shapes]
+        weights = [[k.pack(matrix, gated=len(matrix) == 3072) for matrix in matrices] for _ in range(layers)]
+        head = k.pack(matrices[1][:1].expand(vocabulary, -1))
+        paged = Paged(k, DECODER_HEADS, rows, 1, context, layers)
+        hidden, scale = torch.randn(rows, 576), torch.ones(576)
+
+        def step(_: int) -> Tensor:
+            x = hidden
+            for (qkv, out, up, down), cache in zip(weights, paged.caches, strict=True):
+                y = k.linear(k.norm(x, scale, None, 1e-5), qkv)
+                y = k.paged_attention(y, DECODER_HEADS, paged.rotation, cache, paged.batch, None)
+                x = k.linear(y, out, residual=x)
+                x = k.linear(k.linear(k.norm(x, scale, None, 1e-5), up, activation="silu"), down, residual=x)
+            return k.linear(k.norm(x, scale, None, 1e-5), head)
+
+        return partial(k.capture(step, rows), rows)
+
+    parameters = layers * sum(height * width for height, width in shapes) + vocabulary * 576
+    keys = layers * rows * context
+    multiply_adds = rows * parameters + 2 * keys * DECODER_HEADS.widths[0]
+    size = 2 * parameters + 4 * keys * DECODER_HEADS.widths[1]
+    return Case(f"decode step {rows} of {context}", multiply_adds, size, prepare)
+
+
+def other_cases() -> Iterator[Case]:
+    """Those that neither limit describes."""
+    x, logits = torch.randn(1024, 768), torch.randn(1, 49280) * 3
+    yield Case("norm 1024x768", 0, 0, lambda k: partial(k.norm, x, x[0], x[1], 1e-6))
+    yield Case("pack 49280x576", 0, 0, lambda k: partial(k.pack, torch.ones(49280, 576, dtype=torch.bfloat16)))
+    draws = {"greedy": Draw(0, 0, 1, 0, 1), "plain": Draw(1, 0, 1, 0, 1), "top-p": Draw(1, 0, 0.9, 0, 1)}
+    for name, draw in draws.items():
+        yield Case(f"sample {name}", 0, 0, lambda k, draw=draw: partial(k.sample, logits, [draw]))
+
+
+def cases() -> Iterator[Case]:
+    yield linear("tower qkv", 1024, 768, 2304, bias=True)
+    yield linear("tower out", 1024, 768, 768, bias=True)
+    yield linear("tower up", 1024, 768, 3072, "gelu_tanh", bias=True)
+    yield linear("tower down", 1024, 3072, 768, bias=True)
+    yield tower_attention("tower", 1024, Heads(12, 12, 64))
+    for rows in (1, 8, 16, 66, 512):
+        yield linear("decoder up", rows, 576, 1536, "silu")
+        yield linear("decoder down", rows, 1536, 576)
+    for rows in (1, 16):
+        yield linear("decoder head", rows, 576, 49280)
+    for shape in ((1, 512, 512), (1, 256, 4000), (1, 1, 8000), (16, 1, 500)):
+        yield paged_attention("decoder", DECODER_HEADS, *shape)
+    for rows, context in ((1, 50), (1, 500), (1, 8000), (4, 100), (8, 250), (16, 100)):
+        yield decode_step(rows, context)
+    for rows in (1, 16, 256):
+        yield linear("pixtral qkv", rows, 5120, 6144)
+        yield linear("pixtral down", rows, 14336, 5120)
+    yield paged_attention("pixtral", Heads(32, 8, 128), 1, 512, 1024)
+    yield paged_attention("pixtral", Heads(32, 8, 128), 1, 1, 4000)
+    yield from other_cases()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--seconds", type=float, default=0.5, help="how long to time each case")
+    parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
+    args = parser.parse_args()
+
+    native = select_kernels(torch.device("cpu"), torch.bfloat16, "native")
+    reference = select_kernels(torch.device("cpu"), torch.float32, "reference")
+    peak, bandwidth = peak_multiply_adds(Library(choose_isa())), read_bandwidth()
+    print(f"{native.describe()}: peak {2 * peak / 1e9:.0f} GFLOP/s, read {bandwidth / 1e9:.1f} GB/s\n")
+    print(f"{'':36}{'ms':>9}{'GFLOP/s':>9}{'GB/s':>7}{'of limit':>10}{'torch ms':>10}")
+    for case in cases():
+        if args.words and not any(word in case.name for word in args.words):
+            continue
+        seconds = best_time(case.prepare(native), args.seconds)
+        limit = max(case.multiply_adds / peak, case.bytes / bandwidth)
+        rates = f"{2 * case.multiply_adds / seconds / 1e9:9.1f}{case.bytes / seconds / 1e9:7.1f}{limit / seconds:10.0%}"
+        beside = "" if args.no_torch else f"{best_time(case.prepare(reference), args.seconds) * 1e3:10.3f}"
+        print(f"{case.name:36}{seconds * 1e3:9.3f}{rates if limit else '':26}{beside}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

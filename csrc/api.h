@@ -1,0 +1,123 @@
+// The C interface, mirrored field for field by vlm/kernels/cpu/ops.py. Every field is eight bytes wide.
+// The caller vouches for shapes; the library checks the indices that tensors hold.
+#pragma once
+
+#include <cstdint>
+
+namespace vlm {
+
+using Int = int64_t;
+
+enum class Kind : Int { pack, lookup, linear, norm, packed_attention, paged_attention, sample };
+enum class Format : Int { float32, bfloat16, float16 };
+enum class Activation : Int { none, silu, gelu, gelu_tanh };
+
+// A matrix in panels; see panels.h.
+struct Matrix {
+  void* data;
+  Format format;
+  Int out_features, in_features, gated;
+};
+
+struct Pack {
+  Kind kind;
+  const void* source;
+  Format format;
+  Int row_stride, column_stride;
+  Matrix matrix;
+};
+
+struct Lookup {
+  Kind kind;
+  Matrix matrix;
+  const int64_t* rows;
+  Int count;
+  float* out;
+};
+
+struct Linear {
+  Kind kind;
+  Matrix matrix;
+  const float* bias;  // packed as a matrix with one input feature; may be null
+  const float* x;
+  Int rows;
+  Activation activation;
+  const float* residual;  // may be null
+  float* out;
+};
+
+struct Norm {
+  Kind kind;
+  const float* x;
+  Int rows, width;
+  const float *scale, *shift;  // no shift makes it RMSNorm
+  double eps;
+  float* out;
+};
+
+struct Attention {
+  float* qkv;
+  Int tokens, query_heads, kv_heads, head_size;
+  const float *cos, *sin;  // may be null
+  const int32_t* starts;   // each sequence's first token, then the number of tokens
+  Int sequences;
+  float* out;
+};
+
+struct PackedAttention {
+  Kind kind;
+  Attention attention;
+};
+
+// Keys and values are each [kv heads, slots, head size rounded up to whole vectors].
+struct Cache {
+  void *keys, *values;
+  Format format;
+  Int slots, block_size;
+};
+
+struct PagedAttention {
+  Kind kind;
+  Attention attention;
+  Cache cache;
+  const int64_t* slots;
+  const int32_t *context_lengths, *block_tables;
+  Int table_width, table_stride, window;
+};
+
+struct Draw {
+  double temperature;
+  Int top_k;
+  double top_p, min_p;
+  uint64_t key;
+};
+
+struct Sample {
+  Kind kind;
+  const float* logits;
+  Int rows, vocabulary;
+  const Draw* draws;
+  int64_t* out;
+};
+
+// GOMP_parallel, which GNU's, LLVM's and Intel's OpenMP runtimes all export.
+using Parallel = void (*)(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Runs operations in order, on one thread if `parallel` is null. Returns null, or why none of them was run.
+const char* vlm_run(const Kind* const* ops, Int count, Parallel parallel, Int threads);
+
+// The number of floats in a vector, which decides the layout of matrices and caches.
+Int vlm_lanes();
+
+// 0: portable code only. 1: also AVX2 with FMA and F16C. 2: also AVX-512. Ask the portable library.
+Int vlm_cpu_level();
+
+// Does nothing but multiply-adds in registers, and returns how many, for measuring the machine's peak.
+Int vlm_multiply_adds(Int rounds);
+}
+#pragma GCC visibility pop
+
+}  // namespace vlm

@@ -1,0 +1,154 @@
+// Packed and paged attention: rotation, the cache write, and the division of the work into tasks.
+#include "decode_attention.h"
+#include "ops.h"
+#include "tiled_attention.h"
+
+namespace vlm {
+namespace {
+
+constexpr Int kMostTaskQueries = 512;
+
+Int token_count(const Attention& a, Int sequence) { return a.starts[sequence + 1] - a.starts[sequence]; }
+
+void rotate(const Attention& a, Int token) {
+  const Int half = a.head_size / 2;
+  for (Int i = 0; i < half; i += kLanes) {
+    const Int left = half - i;
+    const Vec cos = load(a.cos + token * half + i, left), sin = load(a.sin + token * half + i, left);
+    for (Int head = 0; head < a.query_heads + a.kv_heads; ++head) {
+      float* x = fused_head(a, token, head) + i;
+      const Vec first = load(x, left), second = load(x + half, left);
+      store(x, first * cos - second * sin, left);
+      store(x + half, second * cos + first * sin, left);
+    }
+  }
+}
+
+template <class T>
+void write_cache(const PagedAttention& op, Int token) {
+  const Attention& a = op.attention;
+  for (Int head = 0; head < a.kv_heads; ++head) {
+    const float* key = fused_head(a, token, a.query_heads + head);
+    const float* value = key + a.kv_heads * a.head_size;
+    const Int at = (head * op.cache.slots + op.slots[token]) * padded_size(a);
+    for (Int d = 0; d < a.head_size; d += kLanes) {
+      store(static_cast<T*>(op.cache.keys) + at + d, load(key + d, a.head_size - d));
+      store(static_cast<T*>(op.cache.values) + at + d, load(value + d, a.head_size - d));
+    }
+  }
+}
+
+// The queries of the sequences with at least `fewest_tokens`, in pieces small enough to keep all threads busy.
+// Later queries come first, because in causal attention they take longest.
+std::vector<Queries> divide_queries(const Attention& a, Int fewest_tokens, Int threads) {
+  const Int share = round_up(ceil_div(a.tokens * a.query_heads, 8 * threads), kBandQueries);
+  const Int size = std::min(share, kMostTaskQueries);
+  std::vector<Queries> pieces;
+  for (Int sequence = 0; sequence < a.sequences; ++sequence) {
+    if (token_count(a, sequence) < fewest_tokens) continue;
+    const Int count = token_count(a, sequence) * group_size(a);
+    for (Int first = (count - 1) / size * size; first >= 0; first -= size)
+      for (Int head = 0; head < a.kv_heads; ++head)
+        pieces.push_back({sequence, head, first, std::min(count, first + size)});
+  }
+  return pieces;
+}
+
+Visibility causal(const PagedAttention& op, Int sequence) {
+  const Int length = op.context_lengths[sequence];
+  return {length - token_count(op.attention, sequence), length, (op.window ? op.window : length) - 1, 0};
+}
+
+// The contexts of the sequences that have one token, in order.
+std::vector<Span> divide_contexts(const PagedAttention& op) {
+  std::vector<Span> spans;
+  for (Int sequence = 0; sequence < op.attention.sequences; ++sequence) {
+    if (token_count(op.attention, sequence) != 1) continue;
+    const Visibility visible = causal(op, sequence);
+    for (Int first = visible.first(0); first < visible.length; first += kSpanKeys)
+      spans.push_back({sequence, first, std::min(visible.length, first + kSpanKeys)});
+  }
+  return spans;
+}
+
+template <class T>
+void prefill(const PagedAttention& op, Worker& worker) {
+  const std::vector<Queries> pieces = divide_queries(op.attention, 2, worker.team.size);
+  worker.share(pieces.size(), [&](Int task) {
+    const Queries& queries = pieces[task];
+    attend_tiled(op.attention, queries, causal(op, queries.sequence), PagedContext<T>{op, queries.sequence, queries.head});
+  });
+}
+
+template <class T>
+void decode(const PagedAttention& op, Worker& worker) {
+  const Attention& a = op.attention;
+  const std::vector<Span> spans = divide_contexts(op);
+  const Int count = spans.size(), group = group_size(a), step = a.query_heads * partial_size(a);
+  const auto partial = [&](Int span, Int head) { return worker.team.workspace + span * step + head * partial_size(a); };
+
+  worker.share(count * a.kv_heads, [&](Int task) {
+    const Int span = task % count, kv_head = task / count;
+    const PagedContext<T> context{op, spans[span].sequence, kv_head};
+    in_pieces<kSpanHeads>(group, [&](Int first, auto heads) {
+      const Int head = kv_head * group + first;
+      attend_span<heads.value>(context, spans[span], head, partial(span, head));
+    });
+  });
+
+  worker.share(count, 4, [&](Int first) {
+    const Int sequence = spans[first].sequence;
+    if (first > 0 && spans[first - 1].sequence == sequence) return;
+    const Int parts = ceil_div(op.context_lengths[sequence] - spans[first].first, kSpanKeys);
+    for (Int head = 0; head < a.query_heads; ++head)
+      merge_spans(a, partial(first, head), parts, step, output_head(a, a.starts[sequence], head));
+  });
+}
+
+}  // namespace
+
+void run(const PackedAttention& op, Worker& worker) {
+  const Attention& a = op.attention;
+  if (a.cos) worker.share(a.tokens, 16, [&](Int token) { rotate(a, token); });
+  const std::vector<Queries> pieces = divide_queries(a, 1, worker.team.size);
+  worker.share(pieces.size(), [&](Int task) {
+    const Queries& queries = pieces[task];
+    const Int length = token_count(a, queries.sequence);
+    attend_tiled(a, queries, Visibility{0, length, length, length}, FusedContext{a, queries.sequence, queries.head});
+  });
+}
+
+const char* check(const PagedAttention& op) {
+  const Attention& a = op.attention;
+  const auto all_below = [](const auto* indices, Int count, Int limit) {
+    return std::all_of(indices, indices + count, [&](Int index) { return 0 <= index && index < limit; });
+  };
+  if (a.starts[0] != 0 || a.starts[a.sequences] != a.tokens || !std::is_sorted(a.starts, a.starts + a.sequences + 1))
+    return "query_starts must rise from zero to the number of tokens";
+  if (!all_below(op.slots, a.tokens, op.cache.slots)) return "a slot is outside the cache";
+  for (Int sequence = 0; sequence < a.sequences; ++sequence) {
+    const Int length = op.context_lengths[sequence], blocks = ceil_div(length, op.cache.block_size);
+    if (length < token_count(a, sequence)) return "a context is shorter than its new tokens";
+    if (blocks > op.table_width) return "a context is longer than its block table";
+    if (!all_below(op.block_tables + sequence * op.table_stride, blocks, op.cache.slots / op.cache.block_size))
+      return "a block is outside the cache";
+  }
+  return nullptr;
+}
+
+Int workspace(const PagedAttention& op) {
+  return divide_contexts(op).size() * op.attention.query_heads * partial_size(op.attention);
+}
+
+void run(const PagedAttention& op, Worker& worker) {
+  with_format(op.cache.format, [&]<class T>(T) {
+    worker.share(op.attention.tokens, 8, [&](Int token) {
+      rotate(op.attention, token);
+      write_cache<T>(op, token);
+    });
+    prefill<T>(op, worker);
+    decode<T>(op, worker);
+  });
+}
+
+}  // namespace vlm

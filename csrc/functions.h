@@ -1,0 +1,45 @@
+// Elementary functions of vectors, good to float32 rounding.
+#pragma once
+
+#include "vec.h"
+
+namespace vlm {
+
+constexpr float kLog2E = 1.44269504089f;
+
+// Coefficients go from the highest power to the constant.
+VLM_INLINE Vec polynomial(Vec x, float highest, auto... rest) {
+  Vec y = splat(highest);
+  ((y = fma(y, x, splat(rest))), ...);
+  return y;
+}
+
+// For x up to 128. Results under 2^-100 become zero, which keeps slow subnormals out of later products.
+VLM_INLINE Vec exp2(Vec x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves the biased integer part in the low bits
+  const Vec rounded = x + kRounder, fraction = x - (rounded - kRounder);
+  const Vec power = polynomial(fraction, 0.00132647272f, 0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.0f);
+  return x < -100.0f ? Vec{} : power * Vec(Bits(rounded) << 23);
+}
+
+// x * sigmoid(gate)
+VLM_INLINE Vec swish(Vec x, Vec gate) { return x / (1.0f + exp2(min(splat(128), gate * -kLog2E))); }
+
+// The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun.
+VLM_INLINE Vec gelu(Vec x) {
+  const Vec z = abs(x) * 0.70710678119f, t = 1.0f / (1.0f + 0.3275911f * z);
+  const Vec series = polynomial(t, 1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f);
+  const Vec tail = 0.5f * t * series * exp2(z * z * -kLog2E);
+  return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
+VLM_INLINE Vec activate(Vec x, Activation activation) {
+  switch (activation) {
+    case Activation::silu: return swish(x, x);
+    case Activation::gelu: return gelu(x);
+    case Activation::gelu_tanh: return swish(x, x * polynomial(x * x, 0.0713548162726f, 1.59576912161f));
+    default: return x;
+  }
+}
+
+}  // namespace vlm

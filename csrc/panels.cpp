@@ -1,0 +1,61 @@
+// Writing a matrix into panels, and reading its rows back.
+#include "panels.h"
+
+#include "ops.h"
+
+namespace vlm {
+namespace {
+
+template <class Source, class W>
+void pack_panel(const Pack& op, Int panel) {
+  constexpr Int kColumns = 64;  // gathered at a time, so that each row is read in whole cache lines
+  const Matrix& matrix = op.matrix;
+  const Source* source = static_cast<const Source*>(op.source);
+  Source gathered[kColumns][kPanelWidth] = {};
+  for (Int first = 0; first < matrix.in_features; first += kColumns) {
+    const Int columns = std::min(kColumns, matrix.in_features - first);
+    for (Int i = 0; i < kPanelWidth; ++i) {
+      const Int output = panel * outputs_per_panel(matrix) + (matrix.gated ? i % kLanes : i);
+      if (output >= matrix.out_features) continue;
+      const Int row = matrix.gated && i >= kLanes ? matrix.out_features + output : output;
+      for (Int k = 0; k < columns; ++k) gathered[k][i] = source[row * op.row_stride + (first + k) * op.column_stride];
+    }
+    for (Int k = 0; k < columns; ++k) {
+      const Vec pair[] = {load(gathered[k]), load(gathered[k] + kLanes)};
+      store_pair(panel_at<W>(matrix, panel) + (first + k) * kPanelWidth, pair);
+    }
+  }
+}
+
+template <class W>
+void unpack_row(const Matrix& matrix, Int row, float* out) {
+  const W* panel = panel_at<W>(matrix, row / kPanelWidth);
+  for (Int k = 0; k < matrix.in_features; ++k) {
+    Vec pair[2];
+    load_pair(panel + k * kPanelWidth, pair);
+    out[k] = pair[row % kPanelWidth / kLanes][row % kLanes];
+  }
+}
+
+}  // namespace
+
+void run(const Pack& op, Worker& worker) {
+  with_format(op.format, [&]<class Source>(Source) {
+    with_format(op.matrix.format, [&]<class W>(W) {
+      worker.share(panel_count(op.matrix), 16, [&](Int panel) { pack_panel<Source, W>(op, panel); });
+    });
+  });
+}
+
+const char* check(const Lookup& op) {
+  const auto inside = [&](Int row) { return 0 <= row && row < op.matrix.out_features; };
+  return std::all_of(op.rows, op.rows + op.count, inside) ? nullptr : "a row to look up is outside the matrix";
+}
+
+void run(const Lookup& op, Worker& worker) {
+  with_format(op.matrix.format, [&]<class W>(W) {
+    worker.share(op.count, 4, [&](Int i) { unpack_row<W>(op.matrix, op.rows[i], op.out + i * op.matrix.in_features); });
+  });
+}
+
+}  // namespace vlm

@@ -1,0 +1,72 @@
+// How threads share the work of one call.
+#pragma once
+
+#include <atomic>
+#include <thread>
+#include <vector>
+
+#include "vec.h"
+
+namespace vlm {
+
+// Tasks are numbered through the whole call, so the counters never need resetting.
+struct Team {
+  Int size;
+  float* workspace;  // as many floats as the most demanding operation asked for
+  alignas(kCacheLine) std::atomic<Int> claimed = 0;
+  alignas(kCacheLine) std::atomic<Int> finished = 0;
+};
+
+// One thread's place in a team. Every thread makes the same calls to `share`, with the same counts.
+class Worker {
+ public:
+  explicit Worker(Team& team) : team(team) {}
+
+  // Runs task(0) to task(count - 1), each on whichever thread is free, and returns when all are done.
+  // It waits for tasks and not for threads, so a thread that wakes late holds nobody up.
+  void share(Int count, auto task) {
+    const Int first = std::exchange(end, end + count);
+    Int done = 0;
+    for (Int next = team.claimed.load(std::memory_order_relaxed); next < end;) {
+      if (!team.claimed.compare_exchange_weak(next, next + 1, std::memory_order_relaxed)) continue;
+      task(next - first);
+      ++done;
+      next = team.claimed.load(std::memory_order_relaxed);
+    }
+    if (done) team.finished.fetch_add(done, std::memory_order_release);
+    for (Int spins = 0; team.finished.load(std::memory_order_acquire) < end; ++spins) relax(spins);
+  }
+
+  // The same for items too small to be tasks of their own.
+  void share(Int count, Int per_task, auto item) {
+    share(ceil_div(count, per_task), [&](Int task) {
+      for (Int i = task * per_task; i < std::min(count, (task + 1) * per_task); ++i) item(i);
+    });
+  }
+
+  Team& team;
+
+ private:
+  // A long wait may mean that the thread with the last task needs this core.
+  static void relax(Int spins) {
+    if (spins > 1000) std::this_thread::yield();
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+  }
+
+  Int end = 0;
+};
+
+// The calling thread's own memory, valid until it next asks.
+inline float* scratch(Int floats) {
+  struct alignas(kCacheLine) Line {
+    float floats[kCacheLine / sizeof(float)];
+  };
+  static thread_local std::vector<Line> lines;
+  const size_t needed = ceil_div(floats * sizeof(float), kCacheLine);
+  if (lines.size() < needed) lines = std::vector<Line>(needed);
+  return reinterpret_cast<float*>(lines.data());
+}
+
+}  // namespace vlm

@@ -1,0 +1,149 @@
+// The vector type, and all that depends on the instruction set. CMake sets the lane and register counts.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#include "api.h"
+
+#if VLM_LANES == 16 && defined(__AVX512F__)
+#define VLM_X86(name) _mm512_##name
+#elif VLM_LANES == 8 && defined(__AVX2__)
+#define VLM_X86(name) _mm256_##name
+#endif
+#ifdef VLM_X86
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns about its own header
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+#define VLM_INLINE __attribute__((always_inline)) inline
+#define VLM_UNROLL _Pragma("GCC unroll 16")
+
+namespace vlm {
+
+constexpr Int kLanes = VLM_LANES;
+constexpr Int kCacheLine = 64;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using HalfRegister = long long __attribute__((vector_size(2 * kLanes)));
+
+enum class BFloat16 : uint16_t {};
+enum class Float16 : uint16_t {};
+
+constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
+constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
+
+// Calls `body` with a value of the type that `format` names.
+void with_format(Format format, auto body) {
+  if (format == Format::float32) body(float{});
+  if (format == Format::bfloat16) body(BFloat16{});
+  if (format == Format::float16) body(Float16{});
+}
+
+template <class T>
+VLM_INLINE T read(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+VLM_INLINE void write(void* to, auto value) { std::memcpy(to, &value, sizeof value); }
+
+VLM_INLINE Vec splat(float x) { return x - Vec{}; }
+VLM_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+VLM_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+VLM_INLINE Vec abs(Vec x) { return Vec(Bits(x) & 0x7FFFFFFF); }
+
+VLM_INLINE Bits lane_numbers() {
+  static constexpr uint32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Bits>(numbers);
+}
+
+#ifdef VLM_X86
+
+VLM_INLINE Vec fma(Vec a, Vec b, Vec c) { return VLM_X86(fmadd_ps)(a, b, c); }
+VLM_INLINE Bits extend(Halves x) { return Bits(VLM_X86(cvtepu16_epi32)(HalfRegister(x))); }
+VLM_INLINE Vec from_float16(Halves x) { return VLM_X86(cvtph_ps)(HalfRegister(x)); }
+VLM_INLINE Halves to_float16(Vec x) { return Halves(VLM_X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+#else
+
+VLM_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+VLM_INLINE Bits extend(Halves x) { return __builtin_convertvector(x, Bits); }
+
+VLM_INLINE Vec from_float16(Halves x) {
+  const Bits bits = extend(x), magnitude = (bits & 0x7FFF) << 13;
+  const Bits finite = Bits(Vec(magnitude) * 0x1p112f);
+  return Vec((magnitude >= 0x0F800000 ? magnitude | 0x7F800000 : finite) | (bits & 0x8000) << 16);
+}
+
+VLM_INLINE Halves to_float16(Vec x) {
+  const Bits magnitude = Bits(abs(x));
+  const Bits subnormal = Bits(abs(x) + 0.5f) - 0x3F000000;  // the addition does the rounding
+  const Bits normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+  const Bits special = 0x7C00 | (Bits(x != x) & 0x200);
+  const Bits half = abs(x) < 0x1p-14f ? subnormal : abs(x) < 0x1p16f ? normal : special;
+  return __builtin_convertvector(half | (Bits(x) >> 16 & 0x8000), Halves);
+}
+
+#endif
+
+// Rounds to the nearest even, into the low half of each lane.
+VLM_INLINE Bits to_bfloat16(Vec x) {
+  const Bits bits = Bits(x);
+  return (x == x ? bits + 0x7FFF + (bits >> 16 & 1) : bits | 0x400000) >> 16;
+}
+
+VLM_INLINE Vec load(const float* from) { return read<Vec>(from); }
+VLM_INLINE Vec load(const BFloat16* from) { return Vec(extend(read<Halves>(from)) << 16); }
+VLM_INLINE Vec load(const Float16* from) { return from_float16(read<Halves>(from)); }
+
+VLM_INLINE void store(float* to, Vec x) { write(to, x); }
+VLM_INLINE void store(BFloat16* to, Vec x) { write(to, __builtin_convertvector(to_bfloat16(x), Halves)); }
+VLM_INLINE void store(Float16* to, Vec x) { write(to, to_float16(x)); }
+
+// These two touch no more than the `available` floats.
+VLM_INLINE Vec load(const float* from, Int available, float padding = 0) {
+  if (available >= kLanes) [[likely]]
+    return load(from);
+  float lanes[kLanes];
+  for (Int i = 0; i < kLanes; ++i) lanes[i] = i < available ? from[i] : padding;
+  return load(lanes);
+}
+
+VLM_INLINE void store(float* to, Vec x, Int available) {
+  if (available >= kLanes) [[likely]]
+    return store(to, x);
+  float lanes[kLanes];
+  store(lanes, x);
+  for (Int i = 0; i < available; ++i) to[i] = lanes[i];
+}
+
+// Combines the lanes in a tree: the quarters of the vector first, then the four lanes that are left.
+VLM_INLINE float reduce(Vec x, auto combine) {
+  using Four = float __attribute__((vector_size(16)));
+  Four four = {x[0], x[1], x[2], x[3]};
+  VLM_UNROLL for (int i = 4; i < kLanes; i += 4) four = combine(four, Four{x[i], x[i + 1], x[i + 2], x[i + 3]});
+  four = combine(four, Four{four[2], four[3], four[2], four[3]});
+  return combine(four[0], four[1]);
+}
+
+VLM_INLINE float sum(Vec x) { return reduce(x, [](auto a, auto b) { return a + b; }); }
+VLM_INLINE float max(Vec x) { return reduce(x, [](auto a, auto b) { return a > b ? a : b; }); }
+
+// Asks for the line `bytes` past `base`, which need not be inside any array.
+VLM_INLINE void prefetch(const void* base, Int bytes = 0) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0, 2);
+}
+
+}  // namespace vlm

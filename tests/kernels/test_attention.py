@@ -1,0 +1,110 @@
+import random
+from itertools import accumulate
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from vlm.kernels import Heads, PagedBatch, Rotation
+from vlm.kernels.reference import ReferenceKernels
+
+HEADS = [
+    Heads(0, 0, 8),
+    Heads(1, 1, 2),
+    Heads(4, 2, 8),
+    Heads(7, 1, 24),
+    Heads(9, 3, 64),
+    Heads(2, 2, 72),
+    Heads(5, 1, 80),
+    Heads(8, 2, 128),
+]
+
+
+def random_rotation(tokens, heads):
+    angles = torch.rand(tokens, heads.size // 2) * 7
+    return Rotation(angles.cos(), angles.sin())
+
+
+def random_inputs(tokens, heads):
+    """Their rotation is exact, as otherwise its last bit could decide which way a cached key is rounded."""
+    rotation = random_rotation(tokens, heads)
+    qkv = (torch.randn(tokens, sum(heads.widths)) * 256).round() / 256
+    return qkv, Rotation((rotation.cos * 256).round() / 256, (rotation.sin * 256).round() / 256)
+
+
+class Conversation:
+    """Sequences in scattered blocks of a cache that starts full of NaN."""
+
+    def __init__(self, kernels, heads, block_size, lengths):
+        self.kernels, self.heads, self.block_size = kernels, heads, block_size
+        counts = [-(-length // block_size) for length in lengths]
+        self.cache = kernels.new_kv_cache(sum(counts), block_size, heads)
+        self.cache.keys.fill_(torch.nan)
+        self.cache.values.fill_(torch.nan)
+        self.tables = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0)).split(counts)
+        self.done = [0] * len(lengths)
+
+    def step(self, counts, qkv, rotation, window=None):
+        tables = torch.full((len(counts), max(map(len, self.tables)) + 2), 2**30, dtype=torch.int32)[:, :-1]
+        slots = []
+        for i, count in enumerate(counts):
+            positions = torch.arange(self.done[i], self.done[i] + count)
+            slots.append(self.tables[i][positions // self.block_size] * self.block_size + positions % self.block_size)
+            self.done[i] += count
+            used = -(-self.done[i] // self.block_size)
+            tables[i, :used] = self.tables[i][:used]
+        starts, lengths = torch.tensor([0, *accumulate(counts)]).int(), torch.tensor(self.done).int()
+        batch = PagedBatch(torch.cat(slots), starts, lengths, tables)
+        return self.kernels.paged_attention(qkv.clone(), self.heads, rotation, self.cache, batch, window)
+
+
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_packed_attention_matches_the_reference(kernels, heads):
+    reference = ReferenceKernels(torch.device("cpu"), torch.float32)
+    for lengths, rotated in [([1], True), ([5, 1, 17], False), ([97, 0, 203], True)]:
+        qkv = torch.randn(sum(lengths), sum(heads.widths))
+        rotation = random_rotation(len(qkv), heads) if rotated else None
+        actual, expected = (k.packed_attention(qkv.clone(), heads, lengths, rotation) for k in (kernels, reference))
+        assert_close(actual, expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_paged_attention_matches_the_reference(native, reference, heads):
+    choose = random.Random(f"{heads}{native.dtype}").choice
+    steps = [[1, 3, 254], [1, 101, 1], [15, 1, 1], [1, 2, 1], [1, 1, 20], [1, 1, 1]]
+    lengths = [sum(counts) for counts in zip(*steps, strict=True)]
+    for block_size, window in [(16, None), (choose([1, 3, 7, 40, 300]), choose([1, 5, 100, 260]))]:
+        conversations = [Conversation(k, heads, block_size, lengths) for k in (native, reference)]
+        for counts in steps:
+            inputs = random_inputs(sum(counts), heads)
+            actual, expected = (conversation.step(counts, *inputs, window) for conversation in conversations)
+            assert_close(actual, expected, atol=1e-5, rtol=1e-5)
+
+
+def test_scores_far_apart_do_not_overflow(native, reference):
+    heads = Heads(2, 1, 16)
+    conversations = [Conversation(k, heads, 16, [601]) for k in (native, reference)]
+    for count in (600, 1):
+        qkv, _ = random_inputs(count, heads)
+        qkv[:, :48] = qkv[:, :48].round()
+        qkv[:, :32] *= 1024
+        # Keys that differ by at least one in a score, so that rounding cannot reorder them.
+        qkv[:, 32:48] = 0
+        qkv[:, 32] = torch.randint(-100, 100, (count,))
+        unrotated = Rotation(torch.ones(count, 8), torch.zeros(count, 8))
+        actual, expected = (conversation.step([count], qkv, unrotated) for conversation in conversations)
+        assert_close(actual, expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("window", [None, 130])
+def test_results_do_not_depend_on_chunks_or_threads(kernels, window):
+    heads, tokens = Heads(6, 2, 24), 601
+    qkv, rotation = random_inputs(tokens, heads)
+
+    def run(chunks, threads):
+        torch.set_num_threads(threads)
+        conversation = Conversation(kernels, heads, 16, [tokens])
+        parts = zip(chunks, qkv.split(chunks), rotation.cos.split(chunks), rotation.sin.split(chunks), strict=True)
+        return torch.cat([conversation.step([n], part, Rotation(cos, sin), window) for n, part, cos, sin in parts])
+
+    assert torch.equal(run([600, 1], 1), run([2, 95, 300, 203, 1], 3))

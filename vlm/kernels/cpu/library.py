@@ -1,0 +1,80 @@
+"""Finding, choosing and calling the compiled libraries, of which there is one for each instruction set."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Sequence
+from ctypes import Structure, c_char_p, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from vlm.errors import ConfigError
+
+# Best first, each with the `vlm_cpu_level` that it needs. Only test builds have the emulated one.
+_LEVELS = {"avx512": 2, "avx2": 1, "portable": 0, "avx512_emulated": 1}
+
+
+class Library:
+    def __init__(self, isa: str) -> None:
+        native = ctypes.CDLL(str(_built()[isa]))
+        native.vlm_run.argtypes = [c_void_p, c_int64, c_void_p, c_int64]
+        native.vlm_run.restype = c_char_p
+        native.vlm_multiply_adds.argtypes = [c_int64]
+        native.vlm_multiply_adds.restype = c_int64
+        self.lanes: int = native.vlm_lanes()
+        self.multiply_adds = native.vlm_multiply_adds
+        self._run = native.vlm_run
+        self._parallel = _torch_openmp()
+
+    @property
+    def threads(self) -> int:
+        return 1 if self._parallel is None else torch.get_num_threads()
+
+    def run(self, program: "Program") -> None:
+        """Run operations in one parallel region, without the GIL."""
+        if error := self._run(program.addresses, len(program.addresses), self._parallel, self.threads):
+            raise IndexError(error.decode())
+
+
+class Program:
+    """Operations, in the form that the library takes."""
+
+    def __init__(self, ops: Sequence[Structure]) -> None:
+        self._ops = ops
+        self.addresses = (c_void_p * len(ops))(*map(ctypes.addressof, ops))
+
+
+def available_isas() -> list[str]:
+    """The instruction sets that were built and that this CPU runs, best first."""
+    built = _built()
+    if "portable" not in built:
+        return []
+    level = ctypes.CDLL(str(built["portable"])).vlm_cpu_level()
+    return [isa for isa in built if _LEVELS[isa] <= level]
+
+
+def choose_isa() -> str | None:
+    """The one that `VLM_CPU_ISA` names, or else the best. None if no library was built."""
+    available = available_isas()
+    wanted = os.environ.get("VLM_CPU_ISA")
+    if wanted and wanted not in available:
+        choices = ", ".join(available) or "none, as the native library was not built"
+        raise ConfigError(f"VLM_CPU_ISA is {wanted!r}, but the instruction sets available here are: {choices}")
+    return wanted or next(iter(available), None)
+
+
+def _built() -> dict[str, Path]:
+    override = os.environ.get("VLM_CPU_LIBRARY_DIR")
+    # An editable install spreads the package over two folders.
+    folders = [override] if override else sys.modules[__name__.rpartition(".")[0]].__path__
+    paths = ((isa, Path(folder, f"libvlm_{isa}.so").absolute()) for isa in _LEVELS for folder in folders)
+    return {isa: path for isa, path in paths if path.is_file()}
+
+
+@cache
+def _torch_openmp() -> c_void_p | None:
+    """The entry to torch's own thread pool. Linking a runtime could load a second pool, to spin against the first."""
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return None if parallel is None else ctypes.cast(parallel, c_void_p)

@@ -1,0 +1,66 @@
+"""The structures of `csrc/api.h`, field for field."""
+
+from ctypes import Structure, c_double, c_int64, c_uint64, c_void_p
+from enum import IntEnum
+from typing import Any
+
+import torch
+
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}
+
+
+class Kind(IntEnum):
+    PACK = 0
+    LOOKUP = 1
+    LINEAR = 2
+    NORM = 3
+    PACKED_ATTENTION = 4
+    PAGED_ATTENTION = 5
+    SAMPLE = 6
+
+
+def _structure(name: str, /, **fields: Any) -> type[Structure]:
+    return type(name, (Structure,), {"_fields_": list(fields.items())})
+
+
+Int, Pointer = c_int64, c_void_p
+
+Matrix = _structure("Matrix", data=Pointer, format=Int, out_features=Int, in_features=Int, gated=Int)
+Pack = _structure("Pack", kind=Int, source=Pointer, format=Int, row_stride=Int, column_stride=Int, matrix=Matrix)
+Lookup = _structure("Lookup", kind=Int, matrix=Matrix, rows=Pointer, count=Int, out=Pointer)
+Linear = _structure(
+    "Linear", kind=Int, matrix=Matrix, bias=Pointer, x=Pointer, rows=Int, activation=Int, residual=Pointer, out=Pointer
+)
+Norm = _structure(
+    "Norm", kind=Int, x=Pointer, rows=Int, width=Int, scale=Pointer, shift=Pointer, eps=c_double, out=Pointer
+)
+Attention = _structure(
+    "Attention",
+    qkv=Pointer,
+    tokens=Int,
+    query_heads=Int,
+    kv_heads=Int,
+    head_size=Int,
+    cos=Pointer,
+    sin=Pointer,
+    starts=Pointer,
+    sequences=Int,
+    out=Pointer,
+)
+PackedAttention = _structure("PackedAttention", kind=Int, attention=Attention)
+Cache = _structure("Cache", keys=Pointer, values=Pointer, format=Int, slots=Int, block_size=Int)
+PagedAttention = _structure(
+    "PagedAttention",
+    kind=Int,
+    attention=Attention,
+    cache=Cache,
+    slots=Pointer,
+    context_lengths=Pointer,
+    block_tables=Pointer,
+    table_width=Int,
+    table_stride=Int,
+    window=Int,
+)
+Draw = _structure("Draw", temperature=c_double, top_k=Int, top_p=c_double, min_p=c_double, key=c_uint64)
+Sample = _structure("Sample", kind=Int, logits=Pointer, rows=Int, vocabulary=Int, draws=Pointer, out=Pointer)
