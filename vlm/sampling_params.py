@@ -61,9 +61,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
-        normalised: dict[str, Any] = {
-            name: _number(name, getattr(self, name), *rule) for name, rule in _RULES.items()
-        }
+        normalised: dict[str, Any] = {name: _number(name, getattr(self, name), *rule) for name, rule in _RULES.items()}
         normalised["stop"] = _stop_strings(self.stop)
         normalised["stop_token_ids"] = _token_ids("stop_token_ids", self.stop_token_ids or ())
         normalised["logit_bias"] = _logit_bias(self.logit_bias)

@@ -51,14 +51,15 @@ class Failure(msgspec.Struct, array_like=True):
     message: str
 
 
-class Updates(msgspec.Struct, array_like=True, tag=True):
+class Updates(msgspec.Struct, tag=True):
     tokens: list[Update] = []
     failures: list[Failure] = []
 
 
-class Limits(msgspec.Struct, frozen=True, array_like=True, tag=True):
+class Limits(msgspec.Struct, frozen=True, tag=True):
     """What a started engine can take. Any request inside these is served."""
 
     max_model_len: int
     kv_blocks: int
     weight_bytes: list[int]  # for each rank
+    summary: str  # for the start-up log

@@ -1,0 +1,23 @@
+import pytest
+
+from tests.support import checkpoints
+
+
+@pytest.fixture(scope="session")
+def tiny_pixtral(tmp_path_factory):
+    return checkpoints.save_pixtral(tmp_path_factory.mktemp("pixtral"))
+
+
+@pytest.fixture(scope="session")
+def tiny_idefics3(tmp_path_factory):
+    return checkpoints.save_idefics3(tmp_path_factory.mktemp("idefics3"))
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return checkpoints.save_text_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session", params=["tiny_pixtral", "tiny_idefics3"])
+def tiny_vision_model(request):
+    return request.getfixturevalue(request.param)

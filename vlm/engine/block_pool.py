@@ -1,0 +1,66 @@
+"""Hands out KV blocks, and remembers what released ones hold."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class BlockPool:
+    """`keep` is how many released blocks stay cached while untouched ones remain, which cost memory to touch."""
+
+    def __init__(self, size: int, keep: int) -> None:
+        self.size = size
+        self._keep = keep
+        self._references: list[int] = []  # grows as blocks are first used
+        self._blank: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # released but cached, oldest first
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return self.size - len(self._references) + len(self._blank) + len(self._idle)
+
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
+        """The cached blocks that a chain of hashes begins with."""
+        blocks = []
+        for digest in hashes:
+            if digest not in self._block_of:
+                break
+            blocks.append(self._block_of[digest])
+        return blocks
+
+    def take(self, found: list[int], more: int) -> list[int] | None:
+        """Reference the found blocks and `more` new ones, or nothing if they do not fit."""
+        if more > self.free - sum(block in self._idle for block in found):
+            return None
+        for block in found:
+            self._idle.pop(block, None)
+        blocks = found + [self._new_block() for _ in range(more)]
+        for block in blocks:
+            self._references[block] += 1
+        return blocks
+
+    def publish(self, block: int, digest: bytes) -> None:
+        if digest not in self._block_of:
+            self._block_of[digest] = block
+            self._hash_of[block] = digest
+
+    def release(self, blocks: list[int]) -> None:
+        # The end of a chain is useless without its beginning, so it is evicted first.
+        for block in reversed(blocks):
+            self._references[block] -= 1
+            if self._references[block] == 0:
+                if block in self._hash_of:
+                    self._idle[block] = None
+                else:
+                    self._blank.append(block)
+
+    def _new_block(self) -> int:
+        if self._blank:
+            return self._blank.pop()
+        if len(self._references) < self.size and len(self._idle) <= self._keep:
+            self._references.append(0)
+            return len(self._references) - 1
+        block, _ = self._idle.popitem(last=False)
+        del self._block_of[self._hash_of.pop(block)]
+        return block

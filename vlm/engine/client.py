@@ -1,0 +1,126 @@
+"""How the SDK reaches an engine: in the same process, or in one of its own."""
+
+import logging
+import queue
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from vlm.config import EngineConfig
+from vlm.engine.channel import Child
+from vlm.engine.core import Engine
+from vlm.engine.messages import Abort, Limits, Request, Updates
+from vlm.engine.plan import Load
+from vlm.errors import EngineError, VLMError
+from vlm.models.spec import ModelSpec
+
+_log = logging.getLogger("vlm")
+
+
+class EngineClient(Protocol):
+    def wait_ready(self) -> Limits:
+        """Call once, before anything is sent."""
+
+    def send(self, message: Request | Abort) -> None:
+        """Never blocks. The engine trusts a request to be inside its limits."""
+
+    def poll(self) -> Updates:
+        """The next updates, which may be none. An EngineError once the engine is dead or closed."""
+
+    def close(self) -> None: ...
+
+
+class InlineEngine:
+    """Each `poll` is a step, on the caller's thread."""
+
+    def __init__(self, config: EngineConfig, spec: ModelSpec) -> None:
+        self.engine = Engine(config, spec)
+        self._error: EngineError | None = None
+
+    def wait_ready(self) -> Limits:
+        _log.info("%s", self.engine.limits.summary)
+        return self.engine.limits
+
+    def send(self, message: Request | Abort) -> None:
+        if self._error is None:
+            with _interrupt_deferred():
+                self.engine.handle(message)
+
+    def poll(self) -> Updates:
+        if self._error:
+            raise self._error
+        with _interrupt_deferred():
+            try:
+                return self.engine.step()
+            except BaseException as error:
+                self._stop(f"the engine stopped in the middle of a step: {error or type(error).__name__}")
+                if isinstance(error, Exception) and not isinstance(error, VLMError):
+                    raise EngineError(f"{type(error).__name__}: {error}") from error
+                raise
+
+    def close(self) -> None:
+        self._stop("the engine is closed")
+
+    def _stop(self, cause: str) -> None:
+        if self._error is None:
+            self._error = EngineError(cause)
+            self.engine.close()
+
+
+@contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Hold Ctrl-C until the engine's state is whole, so a notebook keeps its model. A second one is not held."""
+    usual = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+        yield
+        return
+    held = []
+
+    def hold(*_: object) -> None:
+        held.append(signal.signal(signal.SIGINT, usual))
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if held:
+        usual(signal.SIGINT, None)
+
+
+class EngineProcess:
+    """The step loop has its own interpreter, so the caller's work never takes the GIL from it."""
+
+    def __init__(self, config: EngineConfig, spec: ModelSpec) -> None:
+        self._child = Child("the engine process", "vlm.engine.engine_main", Limits | Updates)
+        self._error: VLMError | None = None
+        self._outbox: queue.SimpleQueue[Load | Request | Abort | None] = queue.SimpleQueue()
+        self._outbox.put(Load(config, spec))
+        threading.Thread(target=self._write, daemon=True).start()
+
+    def wait_ready(self) -> Limits:
+        limits: Limits = self._child.receive()
+        _log.info("%s", limits.summary)
+        return limits
+
+    def send(self, message: Request | Abort) -> None:
+        self._outbox.put(message)
+
+    def poll(self) -> Updates:
+        if self._error is None:
+            try:
+                return self._child.receive()
+            except VLMError as error:
+                self._error = self._error or error
+        raise self._error
+
+    def close(self) -> None:
+        self._error = self._error or EngineError("the engine is closed")
+        self._outbox.put(None)
+        self._child.close()
+
+    def _write(self) -> None:
+        while (message := self._outbox.get()) is not None:
+            self._child.send(message)

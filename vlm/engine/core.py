@@ -1,0 +1,165 @@
+"""The driver: it owns every sequence, keeps plans in flight, and turns their results into updates."""
+
+import itertools
+import random
+from collections import deque
+from collections.abc import Callable
+from concurrent import futures
+from concurrent.futures import Future
+
+from llguidance import LLMatcher
+
+from vlm.config import EngineConfig
+from vlm.engine.executor import start_executor
+from vlm.engine.grammars import GrammarCompiler
+from vlm.engine.messages import Abort, Failure, Limits, Request, Update, Updates
+from vlm.engine.plan import Allocate, Sample, StepResult
+from vlm.engine.scheduler import Scheduler, Step
+from vlm.engine.sequence import Sequence
+from vlm.engine.sizing import choose_budgets
+from vlm.errors import VLMError
+from vlm.models import family_of
+from vlm.models.spec import ModelSpec
+
+
+class Engine:
+    def __init__(
+        self, config: EngineConfig, spec: ModelSpec, on_failure: Callable[[VLMError], None] = lambda error: None
+    ) -> None:
+        self._executor = start_executor(config, on_failure)
+        try:
+            ranks = self._executor.load(config, spec)
+            budgets, length = choose_budgets(config, family_of(spec), ranks)
+            self._executor.allocate(Allocate(budgets.blocks, length))
+        except BaseException:
+            self._executor.close()
+            raise
+        weight_bytes = [rank.weight_bytes for rank in ranks]
+        mebibytes = ", ".join(f"{size / 2**20:.0f}" for size in weight_bytes)
+        summary = (
+            f"Kernels: {ranks[0].kernels}. Weights per rank: {mebibytes} MiB. "
+            f"KV cache: {budgets.blocks * budgets.block_size:,} tokens in {spec.dtype}, {length:,} per sequence."
+        )
+        self.limits = Limits(length, budgets.blocks, weight_bytes, summary)
+        self.scheduler = Scheduler(budgets)
+        self._grammars = GrammarCompiler(spec)
+        self._stop_token_ids = frozenset(spec.stop_token_ids)
+        self._seeds = random.Random(config.seed)
+        self._arrivals = itertools.count()
+        self._live: dict[str, list[Sequence]] = {}  # each request's unfinished choices
+        self._compiling: deque[tuple[list[Sequence], Future[LLMatcher]]] = deque()
+        self._in_flight: deque[tuple[Step, Future[StepResult]]] = deque()
+        self._updates = Updates()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._live or self._in_flight)
+
+    def handle(self, message: Request | Abort) -> None:
+        if isinstance(message, Request):
+            self._add(message)
+        else:
+            for sequence in list(self._live.get(message.id, ())):
+                if message.choice in (None, sequence.choice):
+                    self._finish(sequence)
+
+    def step(self) -> Updates:
+        """Start a plan if there is work, and retire one if there is no room or no work for another."""
+        self._admit_compiled()
+        step = self.scheduler.schedule()
+        if step:
+            self._executor.execute(step.plan)
+            self._in_flight.append((step, self._executor.sample(Sample(self._masks(step)))))
+        if self._in_flight and (not step or len(self._in_flight) == self._executor.depth):
+            self._retire()
+        elif self._compiling and not self._in_flight:
+            futures.wait([self._compiling[0][1]], timeout=0.01)
+        updates, self._updates = self._updates, Updates()
+        return updates
+
+    def close(self) -> None:
+        self._grammars.close()
+        self._executor.close()
+
+    def _add(self, request: Request) -> None:
+        params, prompt = request.params, request.prompt.token_ids
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        max_length = min(self.limits.max_model_len, len(prompt) + (params.max_tokens or self.limits.max_model_len))
+        sequences = [
+            Sequence(request, choice, seed, (request.priority, next(self._arrivals)), max_length, list(prompt))
+            for choice in range(params.n)
+        ]
+        self._live[request.id] = sequences
+        if request.grammar is None:
+            for sequence in sequences:
+                self.scheduler.add(sequence)
+        else:
+            self._compiling.append((sequences, self._grammars.compile(request.grammar)))
+
+    def _admit_compiled(self) -> None:
+        while self._compiling and self._compiling[0][1].done():
+            sequences, compiled = self._compiling.popleft()
+            if sequences and (error := compiled.exception()):
+                self._fail(sequences[0], str(error))
+                continue
+            for sequence in sequences:  # those not aborted meanwhile
+                sequence.matcher = compiled.result().deep_copy()
+                self.scheduler.add(sequence)
+
+    def _masks(self, step: Step) -> dict[int, bytes]:
+        """What each grammar allows next. The model is running meanwhile."""
+        masks = {}
+        for index, sequence in enumerate(step.sampling):
+            if sequence.matcher is not None:
+                while sequence.awaited > 1:  # the matcher has yet to see the previous token
+                    self._retire()
+                if not sequence.finished:
+                    mask = sequence.matcher.compute_bitmask()
+                    if sequence.matcher.is_error():
+                        self._fail(sequence, sequence.matcher.get_error())
+                    else:
+                        masks[index] = mask
+        return masks
+
+    def _retire(self) -> None:
+        step, future = self._in_flight.popleft()
+        result = future.result()
+        self.scheduler.retire(step, result.token_ids)
+        for scoring, scores in zip(step.plan.scorings, result.scores, strict=True):
+            step.sequences[scoring.row].prompt_logprobs += scores
+        for index, sequence in enumerate(step.sampling):
+            if not sequence.finished:
+                update = Update(sequence.request.id, sequence.choice, sequence.tokens[-1], result.logprobs.get(index))
+                self._advance(sequence, update)
+
+    def _advance(self, sequence: Sequence, update: Update) -> None:
+        params, matcher, token = sequence.request.params, sequence.matcher, update.token_id
+        if len(sequence.tokens) == sequence.prompt_length + 1:
+            update.cached_tokens = sequence.cached_tokens
+            if params.prompt_logprobs is not None:
+                update.prompt_logprobs = sequence.prompt_logprobs
+        # A grammar allows the end token only when it is complete, and allows nothing after it.
+        if token in self._stop_token_ids and (matcher is not None or not params.ignore_eos):
+            update.finish_reason = "stop"
+        elif params.stop_token_ids and token in params.stop_token_ids:
+            update.finish_reason, update.stop_token_id = "stop", token
+        elif len(sequence.tokens) == sequence.max_length:
+            update.finish_reason = "length"
+        elif matcher is not None and not matcher.consume_token(token):
+            self._fail(sequence, matcher.get_error())
+            return
+        self._updates.tokens.append(update)
+        if update.finish_reason:
+            self._finish(sequence)
+
+    def _finish(self, sequence: Sequence) -> None:
+        self.scheduler.finish(sequence)
+        choices = self._live[sequence.request.id]
+        choices.remove(sequence)
+        if not choices:
+            del self._live[sequence.request.id]
+
+    def _fail(self, sequence: Sequence, cause: str) -> None:
+        first_line = cause.partition("\n")[0]
+        self._updates.failures.append(Failure(sequence.request.id, f"the grammar cannot be followed: {first_line}"))
+        self.handle(Abort(sequence.request.id))

@@ -1,0 +1,70 @@
+"""Runs the decoder on a plan's tokens, over this rank's KV cache."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlm.engine.plan import StepPlan
+from vlm.kernels import Kernels, PagedBatch, Rotation
+from vlm.text.decoder import Decoder
+
+
+class Runner:
+    def __init__(
+        self, decoder: Decoder, kernels: Kernels, *, blocks: int, block_size: int, seats: int, length: int, eager: bool
+    ) -> None:
+        self._decoder = decoder
+        self._device = kernels.device
+        self._block_size = block_size
+        self._caches = [kernels.new_kv_cache(blocks, block_size, layer.attention.heads) for layer in decoder.layers]
+        self._block_tables = np.zeros((seats, -(-length // block_size)), np.int32)
+
+        # A step of one token per sequence reads these fixed buffers, so that it can be captured and replayed.
+        tokens = torch.zeros(seats, dtype=torch.int64, device=self._device)
+        self._inputs = decoder.embedding.embed(tokens)
+        self._rotation = decoder.rotation(tokens)
+        self._batch = PagedBatch(
+            slots=tokens,
+            query_starts=torch.arange(seats + 1, dtype=torch.int32, device=self._device),
+            context_lengths=tokens.int(),
+            block_tables=torch.zeros(self._block_tables.shape, dtype=torch.int32, device=self._device),
+        )
+        self._decode = None if eager else kernels.capture(self._run_fixed_buffers, seats)
+
+    def __call__(self, plan: StepPlan, inputs: Tensor) -> Tensor:
+        """The final hidden state of each token, valid until the next call."""
+        for seat, first, blocks in plan.new_blocks:
+            self._block_tables[seat, first : first + len(blocks)] = blocks
+        positions, batch = self._locate(plan)
+        rotation = self._decoder.rotation(positions)
+        rows = len(plan.seats)
+        if self._decode is None or rows < len(inputs):
+            return self._decoder(inputs, rotation, self._caches, batch)
+        self._inputs[:rows] = inputs
+        self._rotation.cos[:rows] = rotation.cos
+        self._rotation.sin[:rows] = rotation.sin
+        self._batch.slots[:rows] = batch.slots
+        self._batch.context_lengths[:rows] = batch.context_lengths
+        self._batch.block_tables[:rows, : batch.block_tables.shape[1]] = batch.block_tables
+        return self._decode(rows)
+
+    def _run_fixed_buffers(self, rows: int) -> Tensor:
+        fixed = self._batch
+        batch = PagedBatch(
+            fixed.slots[:rows], fixed.query_starts[: rows + 1], fixed.context_lengths[:rows], fixed.block_tables[:rows]
+        )
+        rotation = Rotation(self._rotation.cos[:rows], self._rotation.sin[:rows])
+        return self._decoder(self._inputs[:rows], rotation, self._caches, batch)
+
+    def _locate(self, plan: StepPlan) -> tuple[Tensor, PagedBatch]:
+        size = self._block_size
+        starts, counts = np.array(plan.starts, np.int32), np.array(plan.counts, np.int32)
+        query_starts = np.cumsum([0, *plan.counts], dtype=np.int32)
+        lengths = starts + counts
+        tables = self._block_tables[plan.seats, : -(-lengths.max() // size)]
+        row_of_token = np.arange(len(counts)).repeat(counts)
+        positions = np.arange(len(row_of_token)) + (starts - query_starts[:-1])[row_of_token]
+        slots = tables[row_of_token, positions // size].astype(np.int64) * size + positions % size
+        arrays = (positions, slots, query_starts, lengths, tables)
+        position_tensor, *parts = (torch.from_numpy(array).to(self._device) for array in arrays)
+        return position_tensor, PagedBatch(*parts)

@@ -1,0 +1,103 @@
+"""Turns logits into tokens: biases, penalties and masks, then a draw whose noise the seed and position decide."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlm.engine.messages import TokenLogprobs
+from vlm.engine.plan import Seating, penalises
+from vlm.kernels import Draw, Kernels
+
+# Finite, so that a grammar with nothing else left to say can still end.
+_BANNED = -1e30
+_GREEDY = Draw(temperature=0, top_k=0, top_p=1, min_p=0, key=0)
+
+
+class _Seat:
+    def __init__(self, seating: Seating, stop_token_ids: list[int], vocab_size: int, device: torch.device) -> None:
+        self.params = params = seating.params
+        self._identity = struct.pack("<QQ", seating.seed % 2**64, seating.choice)
+        self._first_stop_position = seating.prompt_length + params.min_tokens
+        self._stop_token_ids = [*(params.stop_token_ids or ()), *stop_token_ids]
+        self._bias = None
+        if params.logit_bias:
+            self._bias = [
+                torch.tensor(list(part), device=device) for part in zip(*params.logit_bias.items(), strict=True)
+            ]
+        self.counts = None  # of each token in the reply
+        if penalises(params):
+            history = torch.tensor(seating.history, dtype=torch.int64)
+            self._in_prompt = history[: seating.prompt_length].bincount(minlength=vocab_size).bool().to(device)
+            self.counts = history[seating.prompt_length :].bincount(minlength=vocab_size).float().to(device)
+
+    def is_plain(self, position: int) -> bool:
+        return self._bias is None and self.counts is None and position >= self._first_stop_position
+
+    def adjust(self, logits: Tensor, position: int) -> None:
+        params = self.params
+        if self._bias is not None:
+            logits.index_add_(0, *self._bias)
+        if self.counts is not None:
+            in_reply = self.counts > 0
+            if params.repetition_penalty != 1:
+                weakened = torch.where(
+                    logits > 0, logits / params.repetition_penalty, logits * params.repetition_penalty
+                )
+                logits.copy_(torch.where(self._in_prompt | in_reply, weakened, logits))
+            logits -= params.frequency_penalty * self.counts + params.presence_penalty * in_reply
+        if position < self._first_stop_position:
+            logits[self._stop_token_ids] = _BANNED
+
+    def draw(self, position: int) -> Draw:
+        params = self.params
+        if params.temperature < 1e-6:
+            return _GREEDY
+        key = hashlib.blake2b(self._identity + position.to_bytes(8), digest_size=8).digest()
+        return Draw(params.temperature, max(params.top_k, 0), params.top_p, params.min_p, int.from_bytes(key))
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels, stop_token_ids: list[int], vocab_size: int) -> None:
+        self._kernels = kernels
+        self._stop_token_ids = stop_token_ids
+        self._vocab_size = vocab_size
+        self._seats: dict[int, _Seat] = {}
+
+    def seat(self, seating: Seating) -> None:
+        self._seats[seating.seat] = _Seat(seating, self._stop_token_ids, self._vocab_size, self._kernels.device)
+
+    def sample(
+        self, logits: Tensor, seat_ids: Sequence[int], positions: Sequence[int], masks: dict[int, bytes]
+    ) -> tuple[Tensor, dict[int, TokenLogprobs]]:
+        """A token for each row, to stand at `positions`, and the logprobs of rows that want them. Changes `logits`."""
+        seats = [self._seats[seat] for seat in seat_ids]
+        untouched = {row: logits[row].clone() for row, seat in enumerate(seats) if seat.params.logprobs is not None}
+        for row, (seat, position) in enumerate(zip(seats, positions, strict=True)):
+            if not seat.is_plain(position):
+                seat.adjust(logits[row], position)
+        for row, mask in masks.items():
+            allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=self._vocab_size, bitorder="little")
+            logits[row].masked_fill_(torch.from_numpy(allowed == 0).to(logits.device), -torch.inf)
+        tokens = self._kernels.sample(logits, [seat.draw(at) for seat, at in zip(seats, positions, strict=True)])
+        for row, seat in enumerate(seats):
+            if seat.counts is not None:
+                seat.counts[tokens[row]] += 1
+        logprobs = {
+            row: score(original[None], tokens[row : row + 1], seats[row].params.logprobs or 0)[0]
+            for row, original in untouched.items()
+        }
+        return tokens, logprobs
+
+
+def score(logits: Tensor, tokens: Tensor, top: int) -> list[TokenLogprobs]:
+    """Each row's logprob for its token, and its `top` likeliest tokens; -1 asks for all."""
+    logprobs = logits.log_softmax(1)
+    chosen = logprobs.gather(1, tokens[:, None])
+    ranks = (logprobs > chosen).sum(1) + 1
+    best = logprobs.topk(logprobs.shape[1] if top < 0 else min(top, logprobs.shape[1]))
+    columns = (chosen[:, 0], ranks, best.indices, best.values)
+    return [TokenLogprobs(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]

@@ -1,0 +1,64 @@
+"""Fills in the options left to the engine, from the model and from what its ranks report."""
+
+from vlm.config import EngineConfig
+from vlm.engine.plan import Loaded
+from vlm.engine.scheduler import Budgets
+from vlm.errors import ConfigError
+from vlm.models.family import Family, VisionFamily
+
+_GIB = 2**30
+# A CPU's memory is shared with other programs. The pool has address space for busy moments, and touches
+# it only when used; released blocks stay cached up to the smaller size. Either grows to hold one full context.
+_CPU_POOL_BYTES = 8 * _GIB
+_CPU_IDLE_BYTES = _GIB // 8
+
+
+def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) -> tuple[Budgets, int]:
+    """The scheduler's budgets, and the longest sequence."""
+    on_cpu = ranks[0].device_type == "cpu"
+    default_tokens, default_patches, default_cache_gb = (512, 1024, 0.125) if on_cpu else (8192, 16384, 1)
+    encoder_bytes = int(_GIB * (default_cache_gb if config.mm_encoder_cache_gb is None else config.mm_encoder_cache_gb))
+    block_bytes = max(rank.block_bytes for rank in ranks)
+
+    chosen = config.num_gpu_blocks_override or config.kv_cache_memory_bytes
+    if chosen:
+        blocks = config.num_gpu_blocks_override or chosen // block_bytes
+    else:
+        blocks = max(0, min((rank.free_bytes - encoder_bytes) // rank.block_bytes for rank in ranks))
+    length = _max_model_len(config, family.decoder.max_positions, blocks)
+    idle_blocks = blocks
+    if on_cpu and not chosen:
+        one_context = -(-length // config.block_size)
+        idle_blocks = max(one_context, _CPU_IDLE_BYTES // block_bytes)
+        all_seats_full = config.max_num_seqs * one_context + idle_blocks
+        blocks = min(blocks, all_seats_full, max(one_context, _CPU_POOL_BYTES // block_bytes))
+
+    patch_pixels = family.tower.patch_edge**2 if isinstance(family, VisionFamily) else 0
+    budgets = Budgets(
+        seats=config.max_num_seqs,
+        step_tokens=config.max_num_batched_tokens or default_tokens,
+        step_pixels=(config.mm_encoder_budget or default_patches) * patch_pixels,
+        encoder_rows=encoder_bytes // ranks[0].feature_bytes,
+        blocks=blocks,
+        idle_blocks=idle_blocks,
+        block_size=config.block_size,
+        prefix_caching=config.enable_prefix_caching,
+    )
+    return budgets, length
+
+
+def _max_model_len(config: EngineConfig, positions: int, blocks: int) -> int:
+    fits = blocks * config.block_size
+    if fits < 2:
+        raise ConfigError("there is no memory for a KV cache; free some, or raise kv_cache_memory_bytes")
+    if isinstance(config.max_model_len, str) or config.max_model_len == -1:
+        return min(positions, fits)
+    length = config.max_model_len or positions
+    if length > positions:
+        raise ConfigError(f"max_model_len is {length}, but the model has only {positions} positions")
+    if length > fits:
+        raise ConfigError(
+            f"a sequence of {length} tokens does not fit in the KV cache, which holds {fits}; "
+            f"set max_model_len to {fits} or less, or to auto"
+        )
+    return length

@@ -1,0 +1,6 @@
+"""Model families, one file each, and the reading of their checkpoints."""
+
+from vlm.models.discovery import describe
+from vlm.models.registry import family_of, image_geometry
+
+__all__ = ["describe", "family_of", "image_geometry"]

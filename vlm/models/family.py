@@ -1,0 +1,95 @@
+"""What the engine asks of a model family, and the config readers that families share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from vlm.errors import ConfigError
+from vlm.kernels import Heads
+from vlm.models.spec import ModelSpec
+from vlm.parallel.layers import activation_named
+from vlm.parallel.loader import Loader
+from vlm.prompt import Tile
+from vlm.text.decoder import Decoder, DecoderConfig
+from vlm.text.rotary import frequencies
+from vlm.vision.geometry import ImageGeometry
+from vlm.vision.vit import TowerConfig
+
+# Tower and projector: for each tile, one row per prompt slot.
+Encoder = Callable[[Sequence[Tile]], Sequence[Tensor]]
+
+
+class Family(ABC):
+    """Made from a spec alone, and reads no weights until asked. A config that it cannot serve is a ConfigError."""
+
+    decoder: DecoderConfig
+
+    @abstractmethod
+    def __init__(self, spec: ModelSpec) -> None: ...
+
+    @abstractmethod
+    def load_decoder(self, loader: Loader) -> Decoder: ...
+
+
+class VisionFamily(Family):
+    tower: TowerConfig
+
+    @abstractmethod
+    def geometry(self, max_edge: int | None) -> ImageGeometry: ...
+
+    @abstractmethod
+    def load_encoder(self, loader: Loader) -> Encoder: ...
+
+
+def require(settings: dict[str, Any], **supported: Any) -> None:
+    """Refuse a setting that is present with another value than the one that is implemented."""
+    for name, value in supported.items():
+        if settings.get(name) not in (None, value):
+            raise ConfigError(f"{name}={settings[name]!r} is not supported for this model; it must be {value!r}")
+
+
+def decoder_config(text: dict[str, Any], tied: bool = False) -> DecoderConfig:
+    if text["model_type"] not in ("llama", "mistral"):
+        raise ConfigError(f"the decoder {text['model_type']!r} is not supported; these are: llama, mistral")
+    query_heads = text["num_attention_heads"]
+    head_size = text.get("head_dim") or text["hidden_size"] // query_heads
+    return DecoderConfig(
+        width=text["hidden_size"],
+        mlp_width=text["intermediate_size"],
+        layers=text["num_hidden_layers"],
+        heads=Heads(query_heads, text.get("num_key_value_heads") or query_heads, head_size),
+        vocab_size=text["vocab_size"],
+        max_positions=text["max_position_embeddings"],
+        norm_eps=text["rms_norm_eps"],
+        activation=activation_named(text["hidden_act"]),
+        frequencies=frequencies(head_size, text["rope_parameters"]),
+        window=text.get("sliding_window") if text["model_type"] == "mistral" else None,
+        attention_bias=text.get("attention_bias", False),
+        mlp_bias=text.get("mlp_bias", False),
+        tied=tied or text.get("tie_word_embeddings", False),
+    )
+
+
+def tower_config(vision: dict[str, Any], images: dict[str, Any]) -> TowerConfig:
+    """`images` is the image processor's config, with the family's defaults filled in."""
+    require(vision, num_channels=3)
+    require(images, do_resize=True, do_center_crop=False)
+    scale = images.get("rescale_factor", 1 / 255) if images.get("do_rescale", True) else 1
+    mean, std = (images["image_mean"], images["image_std"]) if images.get("do_normalize", True) else (0, 1)
+
+    def in_bytes(values: float | list[float]) -> list[float]:
+        return [value / scale for value in (values if isinstance(values, list) else [values] * 3)]
+
+    return TowerConfig(
+        width=vision["hidden_size"],
+        mlp_width=vision["intermediate_size"],
+        layers=vision["num_hidden_layers"],
+        head_count=vision["num_attention_heads"],
+        patch_edge=vision["patch_size"],
+        activation=activation_named(vision["hidden_act"]),
+        norm_eps=vision.get("layer_norm_eps", 1e-5),
+        pixel_mean=in_bytes(mean),
+        pixel_std=in_bytes(std),
+    )

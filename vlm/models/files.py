@@ -1,0 +1,66 @@
+"""Finds a checkpoint's files, on disk or on the hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from vlm.config import EngineConfig
+from vlm.errors import ConfigError
+
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object in any Unicode encoding, or an empty one if there is no such file."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} must hold a JSON object")
+    return content
+
+
+def weight_files(folder: Path) -> list[str]:
+    """Only what the index names: a repository may hold a second copy of the weights."""
+    return sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values())) or ["model.safetensors"]
+
+
+def fetch_settings(config: EngineConfig) -> Path:
+    """The model's folder, with at least its configs and tokenizer in it."""
+    return _fetch(config, _SMALL_FILES)
+
+
+def fetch_weights(config: EngineConfig, folder: Path) -> None:
+    names = weight_files(folder)
+    if not all((folder / name).is_file() for name in names):
+        _fetch(config, names, commit=folder.name)
+    for name in names:
+        if not (folder / name).is_file():
+            raise ConfigError(f"{config.model} has no {name}; weights are read from safetensors files only")
+
+
+def _fetch(config: EngineConfig, patterns: list[str], commit: str | None = None) -> Path:
+    path = Path(config.model).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    if path.exists() or config.model.startswith((".", "/", "~")):
+        raise ConfigError(f"the model {config.model!r} is not a folder")
+
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(
+            config.model,
+            revision=commit or config.revision,
+            cache_dir=config.download_dir,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*"],
+        )
+    except Exception as error:  # the hub's, its HTTP client's and the disk's share no base class
+        cause = " ".join(str(error).split())
+        raise ConfigError(f"the model {config.model!r} is not a folder, and the hub did not give it: {cause}") from None
+    return Path(folder)

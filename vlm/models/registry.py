@@ -1,0 +1,19 @@
+"""The supported families, by the `model_type` of their config."""
+
+from vlm.models.family import Family, VisionFamily
+from vlm.models.idefics3 import Idefics3
+from vlm.models.llama import Llama
+from vlm.models.pixtral import Pixtral
+from vlm.models.spec import ModelSpec
+from vlm.vision.geometry import ImageGeometry
+
+FAMILIES: dict[str, type[Family]] = {"idefics3": Idefics3, "llava": Pixtral, "llama": Llama, "mistral": Llama}
+
+
+def family_of(spec: ModelSpec) -> Family:
+    return FAMILIES[spec.config["model_type"]](spec)
+
+
+def image_geometry(spec: ModelSpec, max_edge: int | None) -> ImageGeometry | None:
+    family = family_of(spec)
+    return family.geometry(max_edge) if isinstance(family, VisionFamily) else None

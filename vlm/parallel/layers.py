@@ -1,0 +1,123 @@
+"""The layers that towers, projectors and decoders are made of. Each loads only its rank's slice."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vlm.errors import ConfigError
+from vlm.kernels import Activation, Heads, Weight
+from vlm.parallel.loader import Loader
+from vlm.parallel.partition import HeadShard, share
+
+# Column and row cuts fall on whole vectors of the widest CPU.
+_CUT = 16
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+def activation_named(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise ConfigError(f"the activation {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+def own_range(loader: Loader, total: int) -> range:
+    return share(total, loader.group.size, loader.group.rank, _CUT)
+
+
+def _stack(parts: Sequence[tuple[Loader, int, range]], width: int, bias: bool, gated: bool = False) -> Weight:
+    """One weight from chosen output rows of several (module, its output count, rows) that read the same input."""
+    matrix = torch.cat([module.read("weight", (total, width), rows) for module, total, rows in parts])
+    biases = torch.cat([module.read("bias", (total,), rows) for module, total, rows in parts]) if bias else None
+    return parts[0][0].pack(matrix, biases, gated=gated)
+
+
+class Norm:
+    """RMSNorm, or LayerNorm when `centred`. Whole on every rank."""
+
+    def __init__(self, loader: Loader, width: int, eps: float, *, centred: bool = False) -> None:
+        self._kernels = loader.kernels
+        self._scale = loader.keep(loader.read("weight", (width,)))
+        self._shift = loader.keep(loader.read("bias", (width,))) if centred else None
+        self._eps = eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._kernels.norm(x, self._scale, self._shift, self._eps)
+
+
+class SummedLinear:
+    """A linear layer of which each rank holds some input columns. Every rank gets the whole output."""
+
+    def __init__(self, loader: Loader, shape: tuple[int, int], columns: range, bias: bool) -> None:
+        self._kernels, self._group = loader.kernels, loader.group
+        matrix = loader.read("weight", shape, range(shape[0]), columns)
+        biases = loader.read("bias", shape[:1]) if bias else None
+        # The leader alone adds the bias and the residual, so the sum has each once.
+        self._weight = loader.pack(matrix, biases if self._group.leads else None)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        y = self._kernels.linear(x, self._weight, residual=residual if self._group.leads else None)
+        if self._group.size > 1:
+            self._kernels.call(lambda: self._group.sum(y))
+        return y
+
+
+class AttentionWeights:
+    """The projections around attention, for this rank's heads."""
+
+    def __init__(self, loader: Loader, width: int, heads: Heads, *, bias: bool, output: str = "o_proj") -> None:
+        shard = HeadShard.of(heads.query, heads.kv, loader.group.size, loader.group.rank)
+        queries, keys = (range(part.start * heads.size, part.stop * heads.size) for part in (shard.query, shard.kv))
+        modules = [loader.at(name) for name in ("q_proj", "k_proj", "v_proj")]
+        self.heads = Heads(len(shard.query), len(shard.kv), heads.size)
+        self.qkv = _stack(list(zip(modules, heads.widths, (queries, keys, keys), strict=True)), width, bias)
+        self.output = SummedLinear(loader.at(output), (width, heads.widths[0]), queries, bias)
+
+
+class MLP:
+    """Two layers, or three when `names` has a gate first. Each rank holds some of the inner columns."""
+
+    def __init__(
+        self, loader: Loader, names: Sequence[str], widths: tuple[int, int, int], activation: Activation, *, bias: bool
+    ) -> None:
+        width, inner, output = widths
+        mine = own_range(loader, inner)
+        *ups, down = (loader.at(name) for name in names)
+        self._kernels = loader.kernels
+        self._activation = activation
+        self._up = _stack([(module, inner, mine) for module in ups], width, bias, gated=len(ups) == 2)
+        self._down = SummedLinear(down, (output, inner), mine, bias)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._down(self._kernels.linear(x, self._up, activation=self._activation), residual)
+
+
+class Vocabulary:
+    """A matrix with a row for each token: the embedding, the output head, or both. Each rank holds some rows."""
+
+    def __init__(self, loader: Loader, tokens: int, width: int) -> None:
+        self._kernels, self._group = loader.kernels, loader.group
+        self._counts = [len(share(tokens, self._group.size, rank)) for rank in range(self._group.size)]
+        self._rows = share(tokens, self._group.size, self._group.rank)
+        self._weight = loader.pack(loader.read("weight", (tokens, width), self._rows))
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        if self._group.size == 1:
+            return self._kernels.lookup(self._weight, token_ids)
+        local = token_ids - self._rows.start
+        nearest = local.clamp(0, len(self._rows) - 1)
+        rows = self._kernels.lookup(self._weight, nearest).masked_fill((local != nearest)[:, None], 0)
+        self._group.sum(rows)
+        return rows
+
+    def logits(self, hidden: Tensor) -> Tensor | None:
+        """Float32 logits on the leader, and nothing on the other ranks."""
+        logits = self._group.gather_columns(self._kernels.linear(hidden, self._weight), self._counts)
+        return None if logits is None else logits.float()

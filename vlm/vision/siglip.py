@@ -1,0 +1,47 @@
+"""SigLIP: square tiles of one size, with learned positions."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vlm.parallel.layers import MLP, AttentionWeights, Norm
+from vlm.parallel.loader import Loader
+from vlm.prompt import Tile
+from vlm.vision.vit import Block, PatchEmbedding, TowerConfig
+
+
+class SiglipTower:
+    def __init__(self, loader: Loader, config: TowerConfig, side: int) -> None:
+        """`side` is the number of patches along a tile's edge."""
+        self.patches = PatchEmbedding(loader.at("embeddings.patch_embedding"), config, bias=True)
+        table = loader.read("embeddings.position_embedding.weight", (side * side, config.width))
+        self.positions = loader.keep(table[_position_ids(side)])
+        self.blocks = [_block(loader.at(f"encoder.layers.{index}"), config) for index in range(config.layers)]
+        self.norm = _norm(loader.at("post_layernorm"), config)
+
+    def __call__(self, tiles: Sequence[Tile]) -> Tensor:
+        x = self.patches(tiles, residual=self.positions.repeat(len(tiles), 1))
+        for block in self.blocks:
+            x = block(x, [len(self.positions)] * len(tiles))
+        return self.norm(x)
+
+
+def _position_ids(side: int) -> Tensor:
+    """Idefics3 finds a patch's row in float32, which can land one short unless `side` is a power of two."""
+    fractions = torch.arange(side, dtype=torch.float32) * (1 / torch.tensor(side))
+    steps = torch.bucketize(fractions, torch.arange(1 / side, 1.0, 1 / side), right=True)
+    return (steps[:, None] * side + steps).flatten()
+
+
+def _norm(loader: Loader, config: TowerConfig) -> Norm:
+    return Norm(loader, config.width, config.norm_eps, centred=True)
+
+
+def _block(loader: Loader, config: TowerConfig) -> Block:
+    return Block(
+        loader,
+        (_norm(loader.at("layer_norm1"), config), _norm(loader.at("layer_norm2"), config)),
+        AttentionWeights(loader.at("self_attn"), config.width, config.heads, bias=True, output="out_proj"),
+        MLP(loader.at("mlp"), ("fc1", "fc2"), config.mlp_widths, config.activation, bias=True),
+    )

@@ -1,0 +1,80 @@
+"""The parts that vision transformers share: patches in, and blocks of attention within each tile."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlm.kernels import Activation, Heads, Rotation
+from vlm.parallel.layers import MLP, AttentionWeights, Norm
+from vlm.parallel.loader import Loader
+from vlm.prompt import Tile
+
+
+@dataclass(frozen=True)
+class TowerConfig:
+    width: int
+    mlp_width: int
+    layers: int
+    head_count: int
+    patch_edge: int
+    activation: Activation
+    norm_eps: float
+    # A channel's byte b enters the tower as (b - mean) / std.
+    pixel_mean: Sequence[float]
+    pixel_std: Sequence[float]
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(self.head_count, self.head_count, self.width // self.head_count)
+
+    @property
+    def mlp_widths(self) -> tuple[int, int, int]:
+        return self.width, self.mlp_width, self.width
+
+    def grid(self, tile: Tile) -> tuple[int, int]:
+        """Rows and columns of patches."""
+        return tile.height // self.patch_edge, tile.width // self.patch_edge
+
+
+class PatchEmbedding:
+    """The strided convolution, as a linear layer over flattened patches. Whole on every rank."""
+
+    def __init__(self, loader: Loader, config: TowerConfig, *, bias: bool) -> None:
+        self._kernels, self._config = loader.kernels, config
+        matrix = loader.read("weight", (config.width, 3, config.patch_edge, config.patch_edge))
+        # Channels go last, as they are in the pixels.
+        self._weight = loader.pack(
+            matrix.permute(0, 2, 3, 1).flatten(1), loader.read("bias", (config.width,)) if bias else None
+        )
+        self._mean, self._std = (
+            torch.tensor(values, dtype=torch.float32, device=self._kernels.device).repeat(config.patch_edge**2)
+            for values in (config.pixel_mean, config.pixel_std)
+        )
+
+    def __call__(self, tiles: Sequence[Tile], residual: Tensor | None = None) -> Tensor:
+        patches = torch.from_numpy(np.concatenate([self._patches(tile) for tile in tiles])).to(self._kernels.device)
+        normalised = patches.float().sub_(self._mean).div_(self._std).to(self._kernels.activation_dtype)
+        return self._kernels.linear(normalised, self._weight, residual=residual)
+
+    def _patches(self, tile: Tile) -> np.ndarray:
+        (rows, columns), edge = self._config.grid(tile), self._config.patch_edge
+        pixels = np.frombuffer(tile.pixels, np.uint8).reshape(tile.height, tile.width, 3)
+        whole_patches = pixels[: rows * edge, : columns * edge]
+        return whole_patches.reshape(rows, edge, columns, edge * 3).swapaxes(1, 2).reshape(rows * columns, -1)
+
+
+class Block:
+    def __init__(self, loader: Loader, norms: tuple[Norm, Norm], attention: AttentionWeights, mlp: MLP) -> None:
+        self._kernels = loader.kernels
+        self.attention_norm, self.mlp_norm = norms
+        self.attention = attention
+        self.mlp = mlp
+
+    def __call__(self, x: Tensor, lengths: Sequence[int], rotation: Rotation | None = None) -> Tensor:
+        qkv = self._kernels.linear(self.attention_norm(x), self.attention.qkv)
+        attended = self._kernels.packed_attention(qkv, self.attention.heads, lengths, rotation)
+        x = self.attention.output(attended, residual=x)
+        return self.mlp(self.mlp_norm(x), residual=x)
