@@ -1,0 +1,100 @@
+"""The routes over a scripted SDK, for what a real engine cannot be made to do on cue."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from vlm.errors import EngineError
+from vlm.outputs import CompletionOutput, Delta, ToolCallDelta
+from vlm.server import app as app_module
+
+CHAT = "/v1/chat/completions"
+REQUEST = {"messages": [{"role": "user", "content": "Hi"}]}
+
+
+class ScriptedReply:
+    """Gives each delta of the script, and raises each exception."""
+
+    def __init__(self, script):
+        self.script = script
+        self.output = SimpleNamespace(prompt_token_ids=[1, 2, 3], outputs=[CompletionOutput(0, "", [])])
+
+    async def start(self):
+        pass
+
+    async def deltas(self):
+        for step in self.script:
+            if isinstance(step, Exception):
+                raise step
+            yield step
+
+    def __await__(self):
+        raise self.script[-1]
+
+    def abort(self):
+        pass
+
+
+def call(method, path, script=(), error=None, **request):
+    llm = SimpleNamespace(chat=lambda *_, **__: ScriptedReply(script), sampling_defaults={}, error=error)
+    transport = httpx.ASGITransport(app_module.create_app(llm, ["m"], "m"), raise_app_exceptions=False)
+    return asyncio.run(httpx.AsyncClient(transport=transport, base_url="http://test").request(method, path, **request))
+
+
+def events(script):
+    response = call("POST", CHAT, script, json=REQUEST | {"stream": True})
+    *chunks, done, rest = response.text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    return [json.loads(chunk.removeprefix("data: ")) for chunk in chunks]
+
+
+def test_a_call_sends_its_id_and_name_once():
+    calls = [ToolCallDelta(0, "id0", "f", "{"), ToolCallDelta(0, arguments="}"), ToolCallDelta(1, "id1", "g")]
+    _, *chunks = events([Delta(0, tool_calls=[call]) for call in calls])
+    assert [chunk["choices"][0]["delta"]["tool_calls"] for chunk in chunks] == [
+        [{"index": 0, "id": "id0", "type": "function", "function": {"name": "f", "arguments": "{"}}],
+        [{"index": 0, "function": {"arguments": "}"}}],
+        [{"index": 1, "id": "id1", "type": "function", "function": {"name": "g", "arguments": ""}}],
+    ]
+
+
+@pytest.mark.parametrize(("error", "status"), [(EngineError("/secret/path"), 503), (KeyError("/secret/path"), 500)])
+def test_a_failure_reaches_the_client_without_internals(error, status):
+    _, token, last = events([Delta(0, "Hel"), error])
+    whole = call("POST", CHAT, [error], json=REQUEST)
+    assert token["choices"][0]["delta"] == {"content": "Hel"}
+    assert last == whole.json()
+    assert last["error"]["code"] == whole.status_code == status
+    assert "secret" not in whole.text
+
+
+def test_health_follows_the_engine():
+    alive, dead = call("GET", "/health"), call("GET", "/health", error=EngineError("gone"))
+    assert (alive.status_code, alive.content, dead.status_code) == (200, b"", 503)
+
+
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b'{"a": "\xff"}', b'{"a": NaN}', b"[" * 100_000], ids=len)
+def test_a_body_that_is_not_a_json_object_is_a_400(body):
+    response = call("POST", CHAT, content=body)
+    assert response.status_code == 400
+    assert "request body" in response.json()["error"]["message"]
+
+
+def test_an_oversized_body_is_a_413_with_or_without_a_declared_length(monkeypatch):
+    async def endless():
+        while True:
+            yield b" " * 100
+
+    monkeypatch.setattr(app_module, "MAX_BODY_BYTES", 1000)
+    for content in (b" " * 1001, endless()):
+        response = call("POST", CHAT, content=content)
+        assert response.status_code == response.json()["error"]["code"] == 413
+
+
+@pytest.mark.parametrize(("path", "status"), [("/v1/embeddings", 404), (CHAT, 405)])
+def test_routing_errors_have_openais_shape(path, status):
+    response = call("GET", path)
+    assert response.status_code == response.json()["error"]["code"] == status
