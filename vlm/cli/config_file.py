@@ -1,0 +1,61 @@
+"""The YAML file of `--config`: a mapping from the names of flags to their values."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from vlm.errors import ConfigError
+
+
+class Setting(NamedTuple):
+    line: int
+    name: str
+    """A flag without its dashes. Nested mappings give dotted names."""
+    texts: list[str]
+    """Values stay as typed, for the flag to interpret: YAML would read the revision 1.10 as 1.1."""
+
+
+def read_settings(path: str) -> list[Setting]:
+    try:
+        data = Path(path).expanduser().read_bytes()
+        root = yaml.compose(data, yaml.SafeLoader)
+    except OSError as error:
+        raise ConfigError(f"cannot read the config file {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        odd_spaces = b"\t" in data or "\N{NO-BREAK SPACE}".encode() in data
+        hint = "; use plain spaces in place of the file's tabs or no-break spaces" if odd_spaces else ""
+        raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}{hint}") from None
+    except yaml.YAMLError:
+        raise ConfigError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+    if root is None or _is_null(root):
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise ConfigError(f"{path} must hold lines such as 'max-model-len: 4096'")
+    try:
+        return list(_settings(path, root, prefix=""))
+    except RecursionError:
+        raise ConfigError(f"{path} holds a mapping that contains itself") from None
+
+
+def _settings(path: str, mapping: yaml.MappingNode, prefix: str) -> Iterator[Setting]:
+    lines: dict[str, int] = {}
+    for key, node in mapping.value:
+        line = key.start_mark.line + 1
+        name = prefix + str(key.value).strip().removeprefix("--")
+        if (spelling := name.replace("_", "-")) in lines:
+            raise ConfigError(f"{path}, line {line}: {name} is already set on line {lines[spelling]}")
+        lines[spelling] = line
+        if isinstance(node, yaml.MappingNode):
+            yield from _settings(path, node, prefix=f"{name}.")
+        elif not _is_null(node):
+            items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+            if not all(isinstance(item, yaml.ScalarNode) for item in items):
+                raise ConfigError(f"{path}, line {line}: the list under {name} must hold plain values")
+            yield Setting(line, name, [item.value for item in items])
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag == "tag:yaml.org,2002:null"

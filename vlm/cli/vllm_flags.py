@@ -1,0 +1,81 @@
+"""vLLM's flags that have no field in EngineConfig: ignored where that is harmless, else refused by name.
+
+A field of the same name takes the place of an entry here.
+"""
+
+import argparse
+import logging
+from typing import Any
+
+from vlm.cli.parser import FlagParser, MergeObjects
+from vlm.config import EngineConfig
+from vlm.errors import ConfigError
+
+logger = logging.getLogger("vlm")
+
+_SHORT_NAMES = {
+    "tensor_parallel_size": ["-tp"],
+    "pipeline_parallel_size": ["-pp"],
+    "data_parallel_size": ["-dp"],
+    "quantization": ["-q"],
+    "compilation_config": ["-O", "-cc"],
+}
+
+_SWITCH = {"action": argparse.BooleanOptionalAction}
+_NO_OPS: dict[str, dict[str, Any]] = {
+    "async_scheduling": _SWITCH,
+    "compilation_config": {"action": MergeObjects},
+    "disable_custom_all_reduce": _SWITCH,
+    "disable_log_requests": _SWITCH,
+    "disable_log_stats": _SWITCH,
+    "enable_auto_tool_choice": _SWITCH,
+    "enable_chunked_prefill": _SWITCH,
+    "enable_prompt_tokens_details": _SWITCH,
+    "guided_decoding_backend": {},
+    "swap_space": {},
+    "tool_call_parser": {},
+    "trust_remote_code": _SWITCH,
+}
+
+# The values that ask for what the engine does anyway.
+_ONLY_VALUES = {
+    "config_format": ("auto", "hf"),
+    "data_parallel_size": ("1",),
+    "distributed_executor_backend": ("mp", "uni"),
+    "kv_cache_dtype": ("auto",),
+    "load_format": ("auto", "hf", "safetensors"),
+    "mm_encoder_tp_mode": ("weights",),
+    "pipeline_parallel_size": ("1",),
+    "tokenizer_mode": ("auto", "hf"),
+}
+
+_REFUSALS = {
+    r"--api-key|--ssl-.*|--allowed-(origins|methods|headers)|--allow-credentials": "put a reverse proxy in front",
+    r"--allowed-(local-media-path|media-domains)": "send images as data: URLs",
+    r"--.*lora.*": "merge the adapter into the checkpoint",
+    r"--quantization|-q": "use a checkpoint with 16-bit or 32-bit weights",
+    r"--nnodes|--node-rank|--headless": "all ranks run on one machine",
+    r"--mm-processor-kwargs": "--max-image-edge caps the resolution",
+    r"--override-generation-config": "set sampling fields in each request",
+    r"--tokenizer|--hf-overrides": "change the files in a copy of the checkpoint",
+}
+
+
+def spellings(name: str) -> list[str]:
+    return [f"--{name.replace('_', '-')}", *_SHORT_NAMES.get(name, [])]
+
+
+def add_vllm_flags(parser: FlagParser) -> None:
+    for name in (_NO_OPS.keys() | _ONLY_VALUES.keys()) - set(EngineConfig.__struct_fields__):
+        syntax = _NO_OPS.get(name, {})
+        parser.add_argument(*spellings(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **syntax)
+    parser.refusals |= _REFUSALS
+
+
+def check_vllm_flags(args: argparse.Namespace) -> None:
+    given = {name: value for name, value in vars(args).items() if name not in EngineConfig.__struct_fields__}
+    for name, allowed in _ONLY_VALUES.items():
+        if name in given and given[name] not in allowed:
+            raise ConfigError(f"{spellings(name)[0]} {given[name]} is not supported; use {' or '.join(allowed)}")
+    if ignored := [spellings(name)[0] for name in _NO_OPS if name in given]:
+        logger.info("Ignoring flags that have no effect here: %s", " ".join(ignored))
