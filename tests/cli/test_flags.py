@@ -1,0 +1,151 @@
+import logging
+import re
+
+import pytest
+
+from vlm.cli import serve
+from vlm.cli.engine_flags import engine_options
+from vlm.cli.parser import FlagParser
+from vlm.config import EngineConfig
+from vlm.errors import ConfigError
+
+
+def serve_parser():
+    parser = FlagParser()
+    serve.add_flags(parser)
+    return parser
+
+
+def options(*argv):
+    return engine_options(serve_parser().parse([str(word) for word in argv]))
+
+
+def test_every_engine_option_is_a_documented_flag():
+    usage = serve_parser().format_help()
+    assert [name for name in EngineConfig.__struct_fields__ if f"--{name.replace('_', '-')}" not in usage] == []
+    assert "tokens per KV block (default: 16)" in usage
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", {}),
+        ("-tp 2", {"tensor_parallel_size": 2}),
+        ("-tp=2", {"tensor_parallel_size": 2}),
+        ("--tensor_parallel-size=3", {"tensor_parallel_size": 3}),
+        ("--revision my_branch", {"revision": "my_branch"}),
+        ("--revision=a_b=c.d", {"revision": "a_b=c.d"}),
+        ("--max-model-len 1k", {"max_model_len": 1000}),
+        ("--max-model-len 1K", {"max_model_len": 1024}),
+        ("--max-model-len 25.6k", {"max_model_len": 25600}),
+        ("--max-model-len auto", {"max_model_len": "auto"}),
+        ("--max-model-len -1", {"max_model_len": -1}),
+        ("--kv-cache-memory-bytes 1.5G", {"kv_cache_memory_bytes": 3 * 2**29}),
+        ("--gpu-memory-utilization .5", {"gpu_memory_utilization": 0.5}),
+        ("--enforce-eager", {"enforce_eager": True}),
+        ("--no_enable_prefix_caching", {"enable_prefix_caching": False}),
+        ("--enable-prefix-caching=False", {"enable_prefix_caching": False}),
+        ('--limit-mm-per-prompt {"image":5}', {"limit_mm_per_prompt": {"image": 5}}),
+        ("--limit-mm-per-prompt image=5,video=0", {"limit_mm_per_prompt": {"image": 5, "video": 0}}),
+        ("--limit_mm_per_prompt.image 5", {"limit_mm_per_prompt": {"image": 5}}),
+        (
+            "--limit-mm-per-prompt.image.count=5 --limit-mm-per-prompt.image.width 512",
+            {"limit_mm_per_prompt": {"image": {"count": 5, "width": 512}}},
+        ),
+        ("-pp 1 --load-format safetensors", {}),
+    ],
+)
+def test_spellings(flags, expected):
+    assert options("m", *flags.split()) == options(*flags.split(), "--model", "m") == {"model": "m"} | expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--max-model 5", "unknown flag --max-model; did you mean --max-model-len?"),
+        ("-t 2", "unknown flag -t"),
+        ("--max-model-len 1.5", "--max-model-len: '1.5' is not a whole number"),
+        ("--max-num-seqs 0", "bad value for max_num_seqs"),
+        ("--dtype int3", "--dtype: 'int3' is not one of"),
+        ("--enforce-eager=maybe", "'maybe' is not true or false"),
+        ("--limit-mm-per-prompt 5", "is not a JSON object"),
+        ("--limit-mm-per-prompt.image", "needs a value"),
+        ("--seed.x 1", "--seed is not a JSON flag"),
+        ("--port 70000", "not a port"),
+        ("--api_key secret", "--api-key is not supported"),
+        ("--ssl-keyfile key.pem", "--ssl-keyfile is not supported"),
+        ("--enable-lora", "--enable-lora is not supported"),
+        ("-q awq", "-q is not supported"),
+        ("--hf-overrides.rope_theta 1", "--hf-overrides is not supported"),
+        ("--kv-cache-dtype fp8", "--kv-cache-dtype fp8 is not supported"),
+        ("-pp 2", "--pipeline-parallel-size 2 is not supported"),
+    ],
+)
+def test_mistakes_name_the_flag(flags, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        options("m", *flags.split())
+
+
+def test_no_ops_are_logged_once(caplog):
+    caplog.set_level(logging.INFO, "vlm")
+    assert options("--trust-remote-code", "m", "--swap-space", 4, "-O3", "--trust-remote-code") == {"model": "m"}
+    assert [message.partition(": ")[2] for message in caplog.messages] == [
+        "--compilation-config --swap-space --trust-remote-code"
+    ]
+
+
+CONFIG = """\
+model: from-file
+port: 9000
+served-model-name: [first, second]
+revision: 1.10
+max_model_len: 4K
+max-num-seqs: 8
+download-dir:
+enable-prefix-caching: no
+limit-mm-per-prompt:
+  image: 5
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_config_file(tmp_path, encoding):
+    (path := tmp_path / "c.yaml").write_text(CONFIG, encoding, newline="\r\n")
+    args = serve_parser().parse(["--config", str(path)])
+    assert (args.port, args.served_model_name) == (9000, ["first", "second"])
+    assert engine_options(args) == {
+        "model": "from-file",
+        "revision": "1.10",
+        "max_model_len": 4096,
+        "max_num_seqs": 8,
+        "enable_prefix_caching": False,
+        "limit_mm_per_prompt": {"image": 5},
+    }
+
+
+def test_command_line_wins_over_config_file(tmp_path):
+    (path := tmp_path / "c.yaml").write_text(CONFIG)
+    merged = options("--max-num-seqs", 2, "--config", path, "mine", "--enable-prefix-caching")
+    assert (merged["model"], merged["max_num_seqs"], merged["enable_prefix_caching"]) == ("mine", 2, True)
+    assert merged["max_model_len"] == 4096
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nsed: 2", "line 2: unknown flag --sed; did you mean --seed?"),
+        ("block-size: 8\nblock_size: 4", "line 2: block_size is already set on line 1"),
+        ("seed: [1, 2]", "line 1: seed takes one value"),
+        ("seed: one", "line 1: argument --seed"),
+        ("api-key: secret", "line 1: --api-key is not supported"),
+        ("config: other.yaml", "cannot name another"),
+        ("limit-mm-per-prompt:\n\timage: 1", "use plain spaces"),
+        ("seed:\N{NO-BREAK SPACE}1\nport: 1", "use plain spaces"),
+        ("limit-mm-per-prompt: &loop {image: *loop}", "contains itself"),
+        ("--seed 1", "must hold lines such as"),
+    ],
+)
+def test_mistakes_in_a_config_file_name_the_cause(tmp_path, text, message):
+    (path := tmp_path / "c.yaml").write_text(text, "utf-8")
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        options("m", "--config", path)

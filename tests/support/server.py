@@ -1,0 +1,56 @@
+"""A real `vlm serve` process for tests."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import openai
+
+VLM = [sys.executable, "-m", "vlm.cli"]
+
+
+@dataclass(frozen=True)
+class RunningServer:
+    url: str
+    process: subprocess.Popen
+    log_file: Path
+
+    def client(self) -> openai.OpenAI:
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=180)
+
+    def log(self) -> str:
+        return self.log_file.read_text()
+
+
+@contextmanager
+def running_server(model: str | Path, *flags: str) -> Iterator[RunningServer]:
+    """Serves on a free loopback port. The server's log is printed at the end, for pytest to show on failure."""
+    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+        log_file = Path(log.name)
+        command = [*VLM, "serve", str(model), "--port", "0", *flags]
+        # A session of its own lets a test signal the whole process group, as a terminal does.
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+        try:
+            yield RunningServer(_announced_url(process, log_file), process, log_file)
+        finally:
+            process.terminate()
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
+                print(log_file.read_text())
+
+
+def _announced_url(process: subprocess.Popen, log_file: Path) -> str:
+    deadline = time.monotonic() + 300
+    while process.poll() is None and time.monotonic() < deadline:
+        if match := re.search(r"Serving on (\S+)\n", log_file.read_text()):
+            return match[1]
+        time.sleep(0.05)
+    raise RuntimeError(f"vlm serve did not start:\n{log_file.read_text()}")
