@@ -52,13 +52,13 @@ def save_pixtral(folder, **save_options):
     return _save(transformers.LlavaForConditionalGeneration(config), folder, **save_options)
 
 
-def save_idefics3(folder, tile_edge=64):
+def save_idefics3(folder, tile_edge=64, tower_heads=12, query_heads=9, kv_heads=3):
     """Tiles of 64 pixels and 4 tokens, on a grid of at most 3 by 3."""
     tokenizer = _save_tokenizer(folder, _IDEFICS_CONTROLS, _IDEFICS_TEMPLATE, adds_bos=False)
-    vision = {"hidden_size": 96, "intermediate_size": 136, "num_hidden_layers": 2, "num_attention_heads": 12}
+    vision = {"hidden_size": 96, "intermediate_size": 136, "num_hidden_layers": 2, "num_attention_heads": tower_heads}
     config = transformers.Idefics3Config(
         vision_config={**vision, "image_size": tile_edge, "patch_size": 16},
-        text_config=transformers.LlamaConfig(**_decoder(tokenizer, 9, 3) | {"hidden_size": 72}),
+        text_config=transformers.LlamaConfig(**_decoder(tokenizer, query_heads, kv_heads) | {"hidden_size": 72}),
         image_token_id=3,
         pad_token_id=0,
         scale_factor=2,

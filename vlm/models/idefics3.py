@@ -1,6 +1,7 @@
 """SmolVLM and Idefics3: a SigLIP tower over square tiles, whose patches are merged in squares and projected."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from PIL import Image
 from torch import Tensor
@@ -14,7 +15,7 @@ from vlm.text.decoder import Decoder
 from vlm.vision.geometry import ImageGeometry, SquareTiles
 from vlm.vision.siglip import SiglipTower
 
-_IMAGE_DEFAULTS = {
+_IMAGE_DEFAULTS: dict[str, Any] = {
     "size": {"longest_edge": 1456},
     "max_image_size": {"longest_edge": 364},
     "do_image_splitting": True,

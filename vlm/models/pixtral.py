@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from PIL import Image
 from torch import Tensor
@@ -16,7 +17,7 @@ from vlm.text.rotary import frequencies
 from vlm.vision.geometry import ImageGeometry, PatchRows
 from vlm.vision.pixtral import PixtralTower
 
-_IMAGE_DEFAULTS = {
+_IMAGE_DEFAULTS: dict[str, Any] = {
     "size": {"longest_edge": 1024},
     "resample": Image.Resampling.BICUBIC,
     "image_mean": [0.48145466, 0.4578275, 0.40821073],

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := CMakeLists.txt $(shell find csrc -type f)
+
+.PHONY: install demo test test-fast test-gpu lint format
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt $(NATIVE)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+# A wide photo at 1024 pixels is five tiles; the model's own resolution would be thirteen.
+demo: install
+	$(BIN)/vlm chat HuggingFaceTB/SmolVLM-256M-Instruct --max-image-edge 1024 \
+		--image "$$($(BIN)/python -c 'import skimage.data as d; print(d.data_dir)')/chelsea.png" \
+		"What animal is this, and what does it look like?"
+
+test: lint
+	$(BIN)/pytest
+
+test-fast: install
+	$(BIN)/pytest -q -m 'not slow and not gpu'
+
+test-gpu: install
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no CUDA device")'
+	$(BIN)/pytest -m gpu
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format

@@ -1,0 +1,208 @@
+"""The scheduler against a pretend worker that checks every plan, with no model."""
+
+import random
+from collections import deque
+
+import pytest
+
+from vlm import SamplingParams
+from vlm.engine.messages import Request
+from vlm.engine.plan import LAST_SAMPLED
+from vlm.engine.scheduler import Budgets, Scheduler
+from vlm.engine.sequence import Sequence
+from vlm.prompt import ImageSpan, Prompt, Tile
+
+SLOT = 99
+ROOMY = {"seats": 8, "step_tokens": 64, "step_pixels": 4, "encoder_rows": 100, "blocks": 100, "idle_blocks": 100}
+
+
+def make_scheduler(**changes):
+    return Scheduler(Budgets(**ROOMY | {"block_size": 4, "prefix_caching": True} | changes))
+
+
+def make_sequence(parts, arrival=0, reply=4, priority=0):
+    """An int is a token; (name, rows) is a tile of `rows` pixels, with a break token after every third slot."""
+    tokens, spans = [], []
+    for part in parts:
+        if isinstance(part, int):
+            tokens.append(part)
+            continue
+        name, rows = part
+        spans.append(ImageSpan(Tile.of(rows, 1, bytes([name])), []))
+        for row in range(rows):
+            spans[-1].slots.append(len(tokens))
+            tokens += [SLOT, 0] if row % 3 == 2 else [SLOT]
+    request = Request(str(arrival), Prompt(tokens, spans), SamplingParams())
+    return Sequence(request, 0, 0, (priority, arrival), len(tokens) + reply, list(tokens))
+
+
+def next_token(context):
+    return hash(tuple(context)) % 3
+
+
+def true_reply(sequence):
+    context = list(sequence.request.prompt.token_ids)
+    for span in sequence.request.prompt.spans:
+        for row, slot in enumerate(span.slots):
+            context[slot] = (int.from_bytes(span.tile.key), row)
+    while len(context) < sequence.max_length:
+        context.append(next_token(context))
+    return context[sequence.prompt_length :]
+
+
+class PretendWorker:
+    """A token's "KV" is a hash of all that came before it, as a real one depends on all of that."""
+
+    def __init__(self, budgets):
+        self.budgets = budgets
+        self.kv, self.tables, self.encodings, self.last = {}, {}, {}, {}
+
+    def run(self, plan):
+        budgets, size = self.budgets, self.budgets["block_size"]
+        assert len(plan.token_ids) == sum(plan.counts) <= budgets["step_tokens"]
+        assert len(plan.encode) <= 1 or sum(tile.width for tile in plan.encode) <= budgets["step_pixels"]
+        for seat, first, blocks in plan.new_blocks:
+            assert max(blocks) < budgets["blocks"]
+            self.tables[seat] = self.tables.get(seat, [])[:first] + blocks
+        for key in plan.evict:
+            del self.encodings[key]
+        for tile in plan.encode:
+            assert tile.key not in self.encodings
+            self.encodings[tile.key] = [(int.from_bytes(tile.key), row) for row in range(tile.width)]
+        assert len(self.encodings) <= 1 or sum(map(len, self.encodings.values())) <= budgets["encoder_rows"]
+
+        inputs = list(plan.token_ids)
+        for part in plan.features:
+            for offset, index in enumerate(part.token_indices):
+                inputs[index] = self.encodings[part.key][part.first_row + offset]
+        assert SLOT not in inputs
+        inputs, sampled = iter(inputs), []
+        for row, (seat, start, count) in enumerate(zip(plan.seats, plan.starts, plan.counts, strict=True)):
+            places = [(self.tables[seat][position // size], position % size) for position in range(start + count)]
+            context = []
+            for place in places[:start]:
+                value, history = self.kv[place]
+                assert history == hash(tuple(context))
+                context.append(value)
+            for place in places[start:]:
+                value = next(inputs)
+                value = self.last[seat] if value == LAST_SAMPLED else value
+                self.kv[place] = value, hash(tuple(context))
+                context.append(value)
+            if row in plan.sampling_rows:
+                self.last[seat] = next_token(context)
+                sampled.append(self.last[seat])
+        return sampled
+
+
+def random_sequence(rng, arrival, capacity):
+    while True:
+        choices = [1, 2, 1, 1, (0, 2), (1, 2), (2, 5), (3, 9)]
+        parts = [rng.choice(choices) for _ in range(rng.randint(1, 7))]
+        sequence = make_sequence(parts, arrival, rng.randint(1, 12), rng.choice([0, 0, 0, -1, 1]))
+        if sequence.max_length <= capacity:
+            return sequence
+
+
+def simulate(seed):
+    rng = random.Random(seed)
+    block_size, depth = rng.choice([1, 2, 4, 16]), rng.choice([1, 2])
+    budgets = {
+        "seats": rng.randint(1, 8),
+        "step_tokens": rng.choice([1, 3, 8, 64]),
+        "step_pixels": rng.choice([1, 6, 50]),
+        "encoder_rows": rng.choice([0, 6, 12, 100]),
+        "blocks": rng.choice([32, 48, 200]) // block_size,
+        "idle_blocks": rng.choice([0, 3, 1000]),
+        "block_size": block_size,
+        "prefix_caching": rng.random() < 0.8,
+    }
+    scheduler, worker, in_flight = Scheduler(Budgets(**budgets)), PretendWorker(budgets), deque()
+    sequences = [random_sequence(rng, arrival, 32) for arrival in range(20)]
+    arriving, live, aborted = deque(sequences), [], set()
+    while arriving or live or in_flight:
+        while arriving and (not live or rng.random() < 0.4):
+            live.append(arriving.popleft())
+            scheduler.add(live[-1])
+        if live and rng.random() < 0.03:
+            victim = live.pop(rng.randrange(len(live)))
+            aborted.add(victim)
+            scheduler.finish(victim)
+        if step := scheduler.schedule():
+            in_flight.append((step, worker.run(step.plan)))
+        assert in_flight or not live, "deadlock"
+        if in_flight and (not step or len(in_flight) == depth):
+            scheduler.retire(*in_flight.popleft())
+        for sequence in [sequence for sequence in live if len(sequence.tokens) == sequence.max_length]:
+            live.remove(sequence)
+            scheduler.finish(sequence)
+
+    for sequence in set(sequences) - aborted:
+        assert sequence.tokens[sequence.prompt_length :] == true_reply(sequence)
+    assert scheduler.pool.free == budgets["blocks"]
+    assert scheduler.encodings.referenced_rows == 0
+    return scheduler.preemptions, sum(sequence.cached_tokens for sequence in sequences), len(aborted)
+
+
+@pytest.mark.parametrize("first_seed", [0, 100, 200])
+def test_any_traffic_is_answered_truly_and_leaves_everything_free(first_seed):
+    events = []
+    for seed in range(first_seed, first_seed + 100):
+        print("seed", seed)
+        events.append(simulate(seed))
+    assert all(sum(counts) > 50 for counts in zip(*events, strict=True))
+
+
+def run_step(scheduler):
+    step = scheduler.schedule()
+    scheduler.retire(step, [1] * len(step.plan.sampling_rows))
+    return step
+
+
+def test_a_stream_moves_in_every_step_while_tiles_are_encoded_one_by_one():
+    scheduler = make_scheduler(step_tokens=8)
+    stream = make_sequence([1, 2], arrival=1, reply=50)
+    scheduler.add(stream)
+    run_step(scheduler)
+    scheduler.add(make_sequence([*((name, 4) for name in range(5)), *[1] * 30], arrival=2, priority=-1))
+    steps = [run_step(scheduler) for _ in range(9)]
+    assert all(stream in step.sampling for step in steps)
+    assert [len(step.plan.encode) for step in steps] == [1] * 5 + [0] * 4
+
+
+def test_priority_comes_before_arrival():
+    scheduler = make_scheduler(seats=1)
+    early, urgent = make_sequence([1], arrival=0), make_sequence([2], arrival=1, priority=-1)
+    scheduler.add(early)
+    scheduler.add(urgent)
+    assert run_step(scheduler).sequences == [urgent]
+
+
+def test_equal_prompts_that_arrive_together_are_computed_once():
+    scheduler = make_scheduler()
+    twins = [make_sequence([1] * 17, arrival) for arrival in range(3)]
+    other = make_sequence([2] * 5, arrival=3)
+    for sequence in [*twins, other]:
+        scheduler.add(sequence)
+    assert run_step(scheduler).sequences == [twins[0], other]
+    assert run_step(scheduler).plan.counts == [1, 1, 1, 1]
+
+
+def test_a_tile_seen_before_is_not_encoded_again_after_other_text():
+    scheduler = make_scheduler()
+    scheduler.add(make_sequence([1, (0, 4)]))
+    assert len(run_step(scheduler).plan.encode) == 1
+    scheduler.add(make_sequence([2, 2, (0, 4)], arrival=1))
+    plan = run_step(scheduler).plan
+    assert (len(plan.encode), len(plan.features)) == (0, 1)
+
+
+def test_idle_blocks_are_reused_before_untouched_memory():
+    scheduler, touched = make_scheduler(idle_blocks=6), set()
+    for arrival in range(30):
+        sequence = make_sequence([arrival] * 9, arrival)
+        scheduler.add(sequence)
+        run_step(scheduler)
+        touched.update(sequence.blocks)
+        scheduler.finish(sequence)
+    assert len(touched) <= 6 + 3

@@ -1,0 +1,74 @@
+"""Ranks in real processes."""
+
+import logging
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.support import checkpoints
+from tests.support.oracle import Oracle
+from tests.support.photos import noise, user
+from tests.support.same import assert_all_same, traced
+from vlm import LLM
+from vlm.config import EngineConfig
+from vlm.engine.client import InlineEngine
+from vlm.errors import ConfigError
+from vlm.models import describe
+
+pytestmark = pytest.mark.slow
+
+CONVERSATIONS = [
+    [user(noise(100, 70), "What is this?")],
+    [user("Compare ", noise(33, 120, 1), noise(64, 64, 2), noise(100, 70))],
+    [user("No image at all.")],
+    [user(noise(100, 70), "What is this?")],
+]
+SETTINGS = [traced(), traced(), traced(prompt_logprobs=1), traced(temperature=0.9, seed=5, n=2, repetition_penalty=1.3)]
+
+
+@pytest.fixture(scope="module")
+def one_rank(tiny_vision_model):
+    with LLM(tiny_vision_model) as llm:
+        return llm.chat(CONVERSATIONS, SETTINGS)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_the_same_tokens_with_chunks_and_preemption(tiny_vision_model, one_rank, ranks):
+    tight = {"max_num_batched_tokens": 23, "num_gpu_blocks_override": 15, "max_model_len": "auto"}
+    with LLM(tiny_vision_model, tensor_parallel_size=ranks, **tight) as llm:
+        outputs = llm.chat(CONVERSATIONS, SETTINGS)
+    assert_all_same(outputs, one_rank)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_each_rank_holds_only_its_share(tiny_pixtral, ranks):
+    tensors = load_file(Path(tiny_pixtral, "model.safetensors"))
+    whole = sum(tensor.nbytes for name, tensor in tensors.items() if tensor.ndim == 1 or "patch_conv" in name)
+    divided = sum(tensor.nbytes for tensor in tensors.values()) - whole
+    tower = sum(tensor.nbytes for name, tensor in tensors.items() if "vision_tower.transformer" in name)
+    assert 0.3 < tower / divided < 0.7  # so that a whole copy of either tower or decoder would show
+    # The reference stores weights without padding.
+    config = EngineConfig(model=tiny_pixtral, tensor_parallel_size=ranks, kernels="reference")
+    engine = InlineEngine(config, describe(config))
+    held = engine.wait_ready().weight_bytes
+    engine.close()
+    assert sum(held) == pytest.approx(divided + ranks * whole, rel=0.005)
+    assert max(held) < 1.15 * divided / ranks + whole
+
+
+def test_as_many_ranks_as_query_heads_and_more_than_tower_heads(tmp_path, caplog):
+    folder = checkpoints.save_idefics3(tmp_path, tower_heads=2, query_heads=3, kv_heads=1)
+    with caplog.at_level(logging.INFO, "vlm"), LLM(folder, tensor_parallel_size=3) as llm:
+        [output] = llm.chat(CONVERSATIONS[0], traced())
+    Oracle(folder).check(output, CONVERSATIONS[0])
+    assert re.search(r"Kernels: .+ Weights per rank: \d+, \d+, \d+ MiB", caplog.text)
+
+
+def test_an_error_on_a_rank_reaches_the_caller(tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    (folder / "model.safetensors").write_bytes(b"cut")
+    with pytest.raises(ConfigError, match=r"model\.safetensors"):
+        LLM(folder, tensor_parallel_size=2)
