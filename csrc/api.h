@@ -69,7 +69,7 @@ struct PackedAttention {
   Attention attention;
 };
 
-// Keys and values are each [kv heads, slots, head size rounded up to whole vectors].
+// Keys and values are each [kv heads, slots, head size rounded up to whole pairs of vectors].
 struct Cache {
   void *keys, *values;
   Format format;

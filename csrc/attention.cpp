@@ -31,9 +31,12 @@ void write_cache(const PagedAttention& op, Int token) {
     const float* key = fused_head(a, token, a.query_heads + head);
     const float* value = key + a.kv_heads * a.head_size;
     const Int at = (head * op.cache.slots + op.slots[token]) * padded_size(a);
-    for (Int d = 0; d < a.head_size; d += kLanes) {
-      store(static_cast<T*>(op.cache.keys) + at + d, load(key + d, a.head_size - d));
-      store(static_cast<T*>(op.cache.values) + at + d, load(value + d, a.head_size - d));
+    for (Int d = 0; d < a.head_size; d += kPair) {
+      Vec pair[2];
+      load_padded(a, key, d, pair);
+      store_pair(static_cast<T*>(op.cache.keys) + at + d, pair);
+      load_padded(a, value, d, pair);
+      store_pair(static_cast<T*>(op.cache.values) + at + d, pair);
     }
   }
 }
@@ -76,7 +79,8 @@ void prefill(const PagedAttention& op, Worker& worker) {
   const std::vector<Queries> pieces = divide_queries(op.attention, 2, worker.team.size);
   worker.share(pieces.size(), [&](Int task) {
     const Queries& queries = pieces[task];
-    attend_tiled(op.attention, queries, causal(op, queries.sequence), PagedContext<T>{op, queries.sequence, queries.head});
+    attend_tiled(op.attention, queries, causal(op, queries.sequence),
+                 PagedContext<T>{op, queries.sequence, queries.head});
   });
 }
 

@@ -23,13 +23,17 @@ inline Int partial_size(const Attention& a) { return padded_size(a) + kLanes; }
 using Scores = float[kSpanKeys + kLanes];
 
 template <int Heads, int Keys, class T>
-VLM_INLINE void score_keys(const float* queries, const T* keys, const T* upcoming, Int stride, Scores* scores, Int at) {
+VLM_INLINE void score_keys(const float* queries, const T* keys, const T* values, Int stride, Scores* scores, Int at) {
   Tile<Heads, Keys> tile{};
-  for (Int d = 0; d < stride; d += kLanes) {
-    Vec key[Keys];
-    prefetch(upcoming + d * Keys);
-    VLM_UNROLL for (int k = 0; k < Keys; ++k) key[k] = load(keys + k * stride + d);
-    tile.each([&](Vec& dot, int head, int k) { dot = fma(load(queries + head * stride + d), key[k], dot); });
+  for (Int d = 0; d < stride; d += kPair) {
+    Vec key[Keys][2];
+    prefetch(values + d * Keys);
+    prefetch(keys + d * Keys, kNearBytes);
+    VLM_UNROLL for (int k = 0; k < Keys; ++k) load_pair(keys + k * stride + d, key[k]);
+    tile.each([&](Vec& dot, int head, int k) {
+      const float* query = queries + head * stride + d;
+      dot = fma(load(query + kLanes), key[k][1], fma(load(query), key[k][0], dot));
+    });
   }
   tile.each([&](Vec dot, int head, int k) { scores[head][at + k] = sum(dot); });
 }
@@ -55,7 +59,7 @@ VLM_INLINE void add_values(const float* weights, const T* values, Int count, Int
   tile.each([&](Vec& sum, int head, int v) { sum = load(out + head * out_stride + v * kLanes); });
   for (Int key = 0; key < count; ++key) {
     Vec value[Vectors];
-    VLM_UNROLL for (int v = 0; v < Vectors; ++v) value[v] = load(values + key * stride + v * kLanes);
+    VLM_UNROLL for (int v = 0; v < Vectors; v += 2) load_pair(values + key * stride + v * kLanes, value + v);
     tile.add(weights + key, std::extent_v<Scores>, value);
   }
   tile.each([&](Vec sum, int head, int v) { store(out + head * out_stride + v * kLanes, sum); });
@@ -69,7 +73,8 @@ void attend_span(const PagedContext<T>& context, Span span, Int first_head, floa
   float* queries = scratch(Heads * stride);
   for (int head = 0; head < Heads; ++head) {
     const float* query = fused_head(a, a.starts[span.sequence], first_head + head);
-    for (Int d = 0; d < stride; d += kLanes) store(queries + head * stride + d, load(query + d, a.head_size - d) * scale);
+    for (Int d = 0; d < stride; d += kLanes)
+      store(queries + head * stride + d, load(query + d, a.head_size - d) * scale);
   }
 
   // The values are prefetched while their keys are scored.
@@ -86,10 +91,11 @@ void attend_span(const PagedContext<T>& context, Span span, Int first_head, floa
     soften(scores[head], span.end - span.first, partials + head * out_stride + stride);
 
   context.each(span.first, span.end, [&](Int position, Int count, const T*, const T* values) {
-    in_pieces<kTileVectors>(stride / kLanes, [&](Int vector, auto size) {
-      const Int d = vector * kLanes;
+    constexpr int kMostPairs = Heads <= 2 ? 2 : kTileVectors / 2;
+    in_pieces<kMostPairs>(stride / kPair, [&](Int pair, auto pairs) {
+      const Int d = pair * kPair;
       const float* weights = scores[0] + position - span.first;
-      add_values<Heads, size.value>(weights, values + d, count, stride, partials + d, out_stride);
+      add_values<Heads, 2 * pairs.value>(weights, values + d, count, stride, partials + d, out_stride);
     });
   });
 }

@@ -18,7 +18,8 @@ VLM_INLINE Vec polynomial(Vec x, float highest, auto... rest) {
 VLM_INLINE Vec exp2(Vec x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves the biased integer part in the low bits
   const Vec rounded = x + kRounder, fraction = x - (rounded - kRounder);
-  const Vec power = polynomial(fraction, 0.00132647272f, 0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.0f);
+  const Vec power =
+      polynomial(fraction, 0.00132647272f, 0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.0f);
   return x < -100.0f ? Vec{} : power * Vec(Bits(rounded) << 23);
 }
 

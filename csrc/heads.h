@@ -8,7 +8,7 @@
 namespace vlm {
 
 inline Int group_size(const Attention& a) { return a.query_heads / a.kv_heads; }
-inline Int padded_size(const Attention& a) { return round_up(a.head_size, kLanes); }
+inline Int padded_size(const Attention& a) { return round_up(a.head_size, kPair); }
 inline Int fused_width(const Attention& a) { return (a.query_heads + 2 * a.kv_heads) * a.head_size; }
 
 // Scores are kept in base 2, which saves a multiplication in each exponential.
@@ -23,19 +23,33 @@ inline float* output_head(const Attention& a, Int token, Int head) {
   return a.out + (token * a.query_heads + head) * a.head_size;
 }
 
+// Two vectors of a head, from element `d`, with zeros past its end.
+VLM_INLINE void load_padded(const Attention& a, const float* head, Int d, Vec* pair) {
+  pair[0] = load(head + d, a.head_size - d);
+  pair[1] = load(head + d + kLanes, a.head_size - d - kLanes);
+}
+
 // A context is what one KV head of one sequence can attend to. `each(first, end, body)` calls
 // body(position, count, keys, values) for runs of adjacent heads, `padded_size` apart.
 struct FusedContext {
+  static constexpr Int kRowsAhead = 6;
+
   const Attention& attention;
   Int sequence, head;
 
-  static VLM_INLINE Vec read(const float* from, Int available) { return load(from, available); }
+  VLM_INLINE void widen(const float* from, Int at, Vec* pair) const { load_padded(attention, from, at, pair); }
 
   void each(Int first, Int end, auto body) const {
     const Attention& a = attention;
     for (Int position = first; position < end; ++position) {
       const float* key = fused_head(a, a.starts[sequence] + position, a.query_heads + head);
-      body(position, 1, key, key + a.kv_heads * a.head_size);
+      const float* value = key + a.kv_heads * a.head_size;
+      // Rows lie too far apart for the hardware to see a stream.
+      for (Int byte = 0; byte < a.head_size * 4; byte += kCacheLine) {
+        prefetch(key, kRowsAhead * fused_width(a) * 4 + byte);
+        prefetch(value, kRowsAhead * fused_width(a) * 4 + byte);
+      }
+      body(position, 1, key, value);
     }
   }
 };
@@ -45,7 +59,7 @@ struct PagedContext {
   const PagedAttention& op;
   Int sequence, head;
 
-  static VLM_INLINE Vec read(const T* from, Int) { return load(from); }
+  VLM_INLINE void widen(const T* from, Int at, Vec* pair) const { load_pair(from + at, pair); }
 
   VLM_INLINE void each(Int first, Int end, auto body) const {
     const Cache& cache = op.cache;

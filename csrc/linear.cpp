@@ -9,7 +9,7 @@ namespace {
 
 // A block of input rows should stay in the L2 cache while the panels stream past it, but be tall enough that
 // they stream slowly.
-constexpr Int kBlockBytes = 256 << 10;
+constexpr Int kBlockBytes = 128 << 10;
 constexpr Int kFewestBlockRows = 48;
 
 struct Range {
@@ -21,82 +21,78 @@ struct Range {
   }
 };
 
-// Weights for a tile to prefetch while it works, `step` bytes further each time.
+// What a tile prefetches: for input feature k, the byte `offset + k * step` from the start of each of its panels.
 struct Lookahead {
-  const void* base;
   Int offset, step;
 };
 
-// `sums` is [rows][2 * panels].
-void finish(const Linear& op, const Vec* sums, Range rows, Range panels) {
-  const Int width = op.matrix.out_features;
-  for (Int row = rows.first; row < rows.end; ++row) {
-    const auto emit = [&](Int column, Vec y) {
-      const Int at = row * width + column;
-      if (column >= width) return;
-      if (op.residual) y += load(op.residual + at, width - column);
-      store(op.out + at, y, width - column);
-    };
-    for (Int panel = panels.first; panel < panels.end; ++panel, sums += 2) {
-      Vec first = sums[0], second = sums[1];
-      if (op.bias) {
-        first += load(op.bias + panel * kPanelWidth);
-        second += load(op.bias + panel * kPanelWidth + kLanes);
-      }
-      if (op.matrix.gated) {
-        emit(panel * kLanes, activate(first, op.activation) * second);
-      } else {
-        emit(panel * kPanelWidth, activate(first, op.activation));
-        emit(panel * kPanelWidth + kLanes, activate(second, op.activation));
-      }
-    }
+// `sums` has a pair of vectors for each row.
+void finish(const Linear& op, const Vec* sums, Range rows, Int panel) {
+  const Int width = op.matrix.out_features, column = panel * outputs_per_panel(op.matrix), left = width - column;
+  const Activation activation = op.activation;
+  const bool gated = op.matrix.gated;
+  const float* residual = op.residual;
+  float* out = op.out;
+  const auto emit = [&](Int at, Vec y, Int available) {
+    store(out + at, residual ? y + load(residual + at, available) : y, available);
+  };
+  Vec bias[2] = {};
+  if (op.bias) load_pair(op.bias + panel * kPanelWidth, bias);
+
+  for (Int row = rows.first; row < rows.end; ++row, sums += 2) {
+    const Int at = row * width + column;
+    const Vec first = activate(sums[0] + bias[0], activation), second = sums[1] + bias[1];
+    emit(at, gated ? first * second : first, left);
+    if (!gated && left > kLanes) emit(at + kLanes, activate(second, activation), left - kLanes);
   }
 }
 
+// The tile's panels are `spacing` apart.
 template <class W, int Rows, int Panels>
-[[gnu::noinline]] void multiply_tile(const Linear& op, Int row, Int panel, Lookahead ahead) {
-  constexpr int kSteps = 4, kLines = kSteps * Panels * kPanelWidth * sizeof(W) / kCacheLine;
+[[gnu::noinline]] void multiply_tile(const Linear& op, Int row, Int panel, Int spacing, Lookahead ahead) {
   const Int depth = op.matrix.in_features;
   const float* x = op.x + row * depth;
-  const W* weights = panel_at<W>(op.matrix, panel);
-
-  for (Int r = row; r < row + Rows; ++r) {
-    const Int at = r * op.matrix.out_features + panel * outputs_per_panel(op.matrix);
-    prefetch(op.out + at);
-    if (op.residual) prefetch(op.residual + at);
+  const W* weights[Panels];
+  for (int p = 0; p < Panels; ++p) {
+    weights[p] = panel_at<W>(op.matrix, panel + p * spacing);
+    for (int r = 0; r < Rows; ++r) {
+      const Int at = (row + r) * op.matrix.out_features + (panel + p * spacing) * outputs_per_panel(op.matrix);
+      prefetch(op.out + at);
+      if (op.residual) prefetch(op.residual + at);
+    }
   }
 
   Tile<Rows, 2 * Panels> tile{};
-  const auto step = [&](Int k) {
+  VLM_UNROLL_FOUR for (Int k = 0; k < depth; ++k) {
     Vec vectors[2 * Panels];
-    VLM_UNROLL for (int p = 0; p < Panels; ++p) load_pair(weights + (p * depth + k) * kPanelWidth, vectors + 2 * p);
+    VLM_UNROLL for (int p = 0; p < Panels; ++p) {
+      prefetch(weights[p], ahead.offset + k * ahead.step);
+      load_pair(weights[p] + k * kPanelWidth, vectors + 2 * p);
+    }
     tile.add(x + k, depth, vectors);
-  };
-  Int k = 0;
-  for (; k + kSteps <= depth; k += kSteps) {
-    VLM_UNROLL for (int i = 0; i < kLines; ++i, ahead.offset += ahead.step) prefetch(ahead.base, ahead.offset);
-    VLM_UNROLL for (int i = 0; i < kSteps; ++i) step(k + i);
   }
-  for (; k < depth; ++k) step(k);
 
-  Vec sums[Rows * 2 * Panels];
-  tile.each([&](Vec sum, int r, int v) { sums[r * 2 * Panels + v] = sum; });
-  finish(op, sums, {row, row + Rows}, {panel, panel + Panels});
+  Vec sums[Panels][2 * Rows];
+  tile.each([&](Vec sum, int r, int v) { sums[v / 2][2 * r + v % 2] = sum; });
+  for (int p = 0; p < Panels; ++p) finish(op, sums[p], {row, row + Rows}, panel + p * spacing);
 }
 
-// The tiles that pass over some panels each prefetch a share of the next ones, so memory is read at an even pace.
+// A tile takes one panel from each of several long streams, since a core reads several faster than one.
+// With many rows, each tile prefetches its share of the next panels, so that memory is read at an even pace.
 template <class W, int MostRows, int MostPanels>
 void multiply_block(const Linear& op, Range rows, Range panels) {
-  const Int passes = ceil_div(rows.size(), MostRows);
-  in_pieces<MostPanels>(panels.size(), [&](Int first_panel, auto width) {
-    const Int panel = panels.first + first_panel, bytes = width * op.matrix.in_features * kPanelWidth * sizeof(W);
-    Lookahead ahead{panel_at<W>(op.matrix, panel + width), 0, ceil_div(kCacheLine, passes)};
-    const Int share = bytes / passes;
-    in_pieces<MostRows>(rows.size(), [&](Int first_row, auto height) {
-      multiply_tile<W, height.value, decltype(width)::value>(op, rows.first + first_row, panel, ahead);
-      ahead.offset += share;
+  constexpr Int kStepBytes = kPanelWidth * sizeof(W);
+  const Int passes = ceil_div(rows.size(), MostRows), spacing = ceil_div(panels.size(), MostPanels);
+  const Int panel_bytes = op.matrix.in_features * kStepBytes, share = panel_bytes / passes;
+  for (Int panel = panels.first; panel < panels.first + spacing; ++panel) {
+    Lookahead ahead{MostRows < kTileRows ? kNearBytes : panel_bytes, ceil_div(kStepBytes, passes)};
+    with_constant<MostPanels>(ceil_div(panels.end - panel, spacing), [&](auto width) {
+      in_pieces<MostRows>(rows.size(), [&](Int first, auto height) {
+        multiply_tile<W, height.value, decltype(width)::value>(op, rows.first + first, panel, spacing, ahead);
+        ahead.offset += share;
+      });
     });
-  });
+  }
 }
 
 }  // namespace
@@ -114,11 +110,9 @@ void run(const Linear& op, Worker& worker) {
     worker.share(blocks * strips, [&](Int task) {
       const Range block = tiles.part(task / strips, blocks), strip = panels.part(task % strips, strips);
       const Range rows{block.first * kTileRows, std::min(op.rows, block.end * kTileRows)};
-      if (op.rows <= kTileRows / 2) {
-        multiply_block<W, kTileRows / 2, 2>(op, rows, strip);
-      } else {
-        multiply_block<W, kTileRows, kTileVectors / 2>(op, rows, strip);
-      }
+      if (op.rows == 1) return multiply_block<W, 1, 4>(op, rows, strip);
+      if (op.rows <= 3) return multiply_block<W, 3, 2>(op, rows, strip);
+      multiply_block<W, kTileRows, kTileVectors / 2>(op, rows, strip);
     });
   });
 }

@@ -89,9 +89,8 @@ Int choose(const float* logits, Int count, const Draw& draw) {
 }  // namespace
 
 void run(const Sample& op, Worker& worker) {
-  worker.share(op.rows, [&](Int row) {
-    op.out[row] = choose(op.logits + row * op.vocabulary, op.vocabulary, op.draws[row]);
-  });
+  worker.share(op.rows,
+               [&](Int row) { op.out[row] = choose(op.logits + row * op.vocabulary, op.vocabulary, op.draws[row]); });
 }
 
 }  // namespace vlm

@@ -49,7 +49,7 @@ class Worker {
  private:
   // A long wait may mean that the thread with the last task needs this core.
   static void relax(Int spins) {
-    if (spins > 1000) std::this_thread::yield();
+    if (spins > 4000) std::this_thread::yield();
 #ifdef __x86_64__
     __builtin_ia32_pause();
 #endif

@@ -18,8 +18,9 @@ struct Tile {
 
   // Calls body(sum, row, vector) for every sum.
   VLM_INLINE void each(auto body) {
-    VLM_UNROLL for (int row = 0; row < Rows; ++row)
+    VLM_UNROLL for (int row = 0; row < Rows; ++row) {
       VLM_UNROLL for (int v = 0; v < Vectors; ++v) body(sums[row][v], row, v);
+    }
   }
 
   // Adds the outer product of a strided column and a row of vectors.

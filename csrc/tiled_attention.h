@@ -11,7 +11,7 @@
 namespace vlm {
 
 constexpr Int kBandQueries = kTileVectors * kLanes;
-constexpr Int kChunkKeys = 96;
+constexpr Int kChunkKeys = 192;
 
 // Some of the queries of one sequence and KV head, numbered by token and then by head within the group.
 struct Queries {
@@ -80,7 +80,8 @@ class Band {
 
   void each_query(auto body) const {
     const Int group = group_size(a);
-    for (Int i = queries.first; i < queries.end; ++i) body(i - queries.first, i / group, queries.head * group + i % group);
+    for (Int i = queries.first; i < queries.end; ++i)
+      body(i - queries.first, i / group, queries.head * group + i % group);
   }
 
   // result = result * decay + left @ right; with no decay, just the product.
@@ -89,7 +90,7 @@ class Band {
                                          const Vec* decay, Row* result) {
     Tile<Rows, kTileVectors> tile;
     tile.each([&](Vec& sum, int row, int v) { sum = decay ? result[row][v] * decay[v] : Vec{}; });
-    _Pragma("GCC unroll 4") for (Int k = 0; k < depth; ++k) tile.add(left + k * step, row_stride, right[k]);
+    VLM_UNROLL_FOUR for (Int k = 0; k < depth; ++k) tile.add(left + k * step, row_stride, right[k]);
     tile.each([&](Vec sum, int row, int v) { result[row][v] = sum; });
   }
 
@@ -146,9 +147,9 @@ void attend_tiled(const Attention& a, Queries queries, const Visibility& visible
     const Int chunk_end = std::min(end, first + kChunkKeys);
     context.each(first, chunk_end, [&](Int position, Int count, const auto* key, const auto* value) {
       const Int at = (position - first) * stride;
-      for (Int i = 0; i < count * stride; i += kLanes) {
-        store(keys + at + i, context.read(key + i, a.head_size - i));
-        store(values + at + i, context.read(value + i, a.head_size - i));
+      for (Int i = 0; i < count * stride; i += kPair) {
+        context.widen(key, i, reinterpret_cast<Vec*>(keys + at + i));
+        context.widen(value, i, reinterpret_cast<Vec*>(values + at + i));
       }
     });
     for (Band& band : bands) band.attend(keys, values, first, chunk_end);

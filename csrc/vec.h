@@ -24,11 +24,14 @@
 
 #define VLM_INLINE __attribute__((always_inline)) inline
 #define VLM_UNROLL _Pragma("GCC unroll 16")
+// For a tile's inner loop. Unrolled in the source instead, it makes GCC spill sums.
+#define VLM_UNROLL_FOUR _Pragma("GCC unroll 4")
 
 namespace vlm {
 
 constexpr Int kLanes = VLM_LANES;
 constexpr Int kCacheLine = 64;
+constexpr Int kNearBytes = 768;  // how far ahead to prefetch in a stream that memory limits
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
@@ -112,6 +115,32 @@ VLM_INLINE void store(float* to, Vec x) { write(to, x); }
 VLM_INLINE void store(BFloat16* to, Vec x) { write(to, __builtin_convertvector(to_bfloat16(x), Halves)); }
 VLM_INLINE void store(Float16* to, Vec x) { write(to, to_float16(x)); }
 
+// Weights and the KV cache are stored in pairs of vectors.
+constexpr Int kPair = 2 * kLanes;
+
+template <class T>
+VLM_INLINE void load_pair(const T* from, Vec* pair) {
+  pair[0] = load(from);
+  pair[1] = load(from + kLanes);
+}
+
+template <class T>
+VLM_INLINE void store_pair(T* to, const Vec* pair) {
+  store(to, pair[0]);
+  store(to + kLanes, pair[1]);
+}
+
+// The two bfloat16 vectors are interleaved, so that one shift and one mask widen both.
+VLM_INLINE void load_pair(const BFloat16* from, Vec* pair) {
+  const Bits both = read<Bits>(from);
+  pair[0] = Vec(both << 16);
+  pair[1] = Vec(both & 0xFFFF0000);
+}
+
+VLM_INLINE void store_pair(BFloat16* to, const Vec* pair) {
+  write(to, to_bfloat16(pair[0]) | to_bfloat16(pair[1]) << 16);
+}
+
 // These two touch no more than the `available` floats.
 VLM_INLINE Vec load(const float* from, Int available, float padding = 0) {
   if (available >= kLanes) [[likely]]
@@ -129,21 +158,26 @@ VLM_INLINE void store(float* to, Vec x, Int available) {
   for (Int i = 0; i < available; ++i) to[i] = lanes[i];
 }
 
-// Combines the lanes in a tree: the quarters of the vector first, then the four lanes that are left.
+// Combines groups of four lanes, then the four lanes that are left.
 VLM_INLINE float reduce(Vec x, auto combine) {
-  using Four = float __attribute__((vector_size(16)));
-  Four four = {x[0], x[1], x[2], x[3]};
-  VLM_UNROLL for (int i = 4; i < kLanes; i += 4) four = combine(four, Four{x[i], x[i + 1], x[i + 2], x[i + 3]});
+  using Four = float __attribute__((vector_size(16), may_alias));
+  const Four* groups = reinterpret_cast<const Four*>(&x);
+  Four four = groups[0];
+  VLM_UNROLL for (int i = 1; i < kLanes / 4; ++i) four = combine(four, groups[i]);
   four = combine(four, Four{four[2], four[3], four[2], four[3]});
   return combine(four[0], four[1]);
 }
 
-VLM_INLINE float sum(Vec x) { return reduce(x, [](auto a, auto b) { return a + b; }); }
-VLM_INLINE float max(Vec x) { return reduce(x, [](auto a, auto b) { return a > b ? a : b; }); }
+VLM_INLINE float sum(Vec x) {
+  return reduce(x, [](auto a, auto b) { return a + b; });
+}
+VLM_INLINE float max(Vec x) {
+  return reduce(x, [](auto a, auto b) { return a > b ? a : b; });
+}
 
 // Asks for the line `bytes` past `base`, which need not be inside any array.
 VLM_INLINE void prefetch(const void* base, Int bytes = 0) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
 }
 
 }  // namespace vlm

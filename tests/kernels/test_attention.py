@@ -61,7 +61,7 @@ class Conversation:
 @pytest.mark.parametrize("heads", HEADS, ids=str)
 def test_packed_attention_matches_the_reference(kernels, heads):
     reference = ReferenceKernels(torch.device("cpu"), torch.float32)
-    for lengths, rotated in [([1], True), ([5, 1, 17], False), ([97, 0, 203], True)]:
+    for lengths, rotated in [([1], True), ([5, 1, 17], False), ([97, 0, 403], True)]:
         qkv = torch.randn(sum(lengths), sum(heads.widths))
         rotation = random_rotation(len(qkv), heads) if rotated else None
         actual, expected = (k.packed_attention(qkv.clone(), heads, lengths, rotation) for k in (kernels, reference))

@@ -134,6 +134,7 @@ class Kernels(ABC):
         """A faster equal of `step(rows)`, whose result is valid until the next call.
 
         `step` reads the leading rows of tensors that never move, and computes only through this object.
+        It may be traced, more than once and on outputs that hold no values yet, so side effects belong in `call`.
         """
         return step
 

@@ -170,7 +170,7 @@ class CpuKernels(Kernels):
         return ops.Matrix(_pointer("weight", weight.data, self._panels_shape(*shape), dtype), FORMATS[dtype], *shape)
 
     def _cache_shape(self, slots: int, heads: Heads) -> tuple[int, int, int]:
-        return heads.kv, slots, heads.size + -heads.size % self._library.lanes
+        return heads.kv, slots, heads.size + -heads.size % (2 * self._library.lanes)
 
     def _cache(self, cache: KVCache, heads: Heads) -> ctypes.Structure:
         if cache.block_size < 1:
