@@ -34,7 +34,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     tensor_parallel_size: Annotated[Positive, _help("ranks that share each layer of tower and decoder")] = 1
 
     max_model_len: Annotated[
-        Positive | Literal[-1, "auto"] | None,
+        Annotated[int, Meta(ge=-1)] | Literal["auto"] | None,
         _help("most tokens of prompt and reply; the model's limit by default, and auto is the longest that fits"),
     ] = None
     max_num_seqs: Annotated[Positive, _help("most sequences that run at once")] = 256
@@ -66,6 +66,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         _image_limit(self.limit_mm_per_prompt)
+        if self.max_model_len in (0, 1):
+            raise ConfigError("max_model_len must be at least 2, or auto")
 
     @classmethod
     def from_options(cls, **options: Any) -> "EngineConfig":

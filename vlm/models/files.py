@@ -4,11 +4,21 @@ import json
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
+
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
 
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+class _Unseen(tqdm):
+    """The small files are checked at every start, and a bar for that is noise."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -31,7 +41,7 @@ def weight_files(folder: Path) -> list[str]:
 
 def fetch_settings(config: EngineConfig) -> Path:
     """The model's folder, with at least its configs and tokenizer in it."""
-    return _fetch(config, _SMALL_FILES)
+    return _fetch(config, _SMALL_FILES, tqdm_class=_Unseen)
 
 
 def fetch_weights(config: EngineConfig, folder: Path) -> None:
@@ -43,14 +53,12 @@ def fetch_weights(config: EngineConfig, folder: Path) -> None:
             raise ConfigError(f"{config.model} has no {name}; weights are read from safetensors files only")
 
 
-def _fetch(config: EngineConfig, patterns: list[str], commit: str | None = None) -> Path:
+def _fetch(config: EngineConfig, patterns: list[str], commit: str | None = None, **options: Any) -> Path:
     path = Path(config.model).expanduser()
     if path.is_dir():
         return path.resolve()
     if path.exists() or config.model.startswith((".", "/", "~")):
         raise ConfigError(f"the model {config.model!r} is not a folder")
-
-    from huggingface_hub import snapshot_download
 
     try:
         folder = snapshot_download(
@@ -59,6 +67,7 @@ def _fetch(config: EngineConfig, patterns: list[str], commit: str | None = None)
             cache_dir=config.download_dir,
             allow_patterns=patterns,
             ignore_patterns=["*/*"],
+            **options,
         )
     except Exception as error:  # the hub's, its HTTP client's and the disk's share no base class
         cause = " ".join(str(error).split())
