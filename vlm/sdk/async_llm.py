@@ -1,22 +1,52 @@
 """Streams from an engine in its own process."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+import asyncio
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Self
 
+from vlm.chat.prompts import Draft
+from vlm.config import EngineConfig
+from vlm.engine.client import EngineProcess
 from vlm.errors import EngineError
 from vlm.sampling_params import SamplingParams
+from vlm.sdk.dispatcher import Dispatcher
+from vlm.sdk.frontend import Frontend
+from vlm.sdk.generation import Generation
 from vlm.sdk.reply import Reply
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class AsyncLLM:
     """The constructor blocks until the model has loaded. Options are the fields of `EngineConfig`."""
 
-    max_model_len: int
-    sampling_defaults: dict[str, Any]  # keywords of SamplingParams, from the checkpoint
-    error: EngineError | None
+    def __init__(self, model: str | PathLike[str], **options: Any) -> None:
+        self._frontend = Frontend(EngineConfig.from_options(model=model, **options), EngineProcess)
+        self._dispatcher = Dispatcher(self._frontend.engine)
+        # Apart from the image threads, so that text never queues behind a burst of photos.
+        self._text_threads = ThreadPoolExecutor(4, thread_name_prefix="vlm-text")
+        self._close_frontend = weakref.finalize(self, self._frontend.close)
 
-    def __init__(self, model: str, **options: Any) -> None:
-        raise NotImplementedError
+    @property
+    def max_model_len(self) -> int:
+        return self._frontend.max_model_len
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The checkpoint's keywords for `SamplingParams`, which a request without its own gets."""
+        return dict(self._frontend.spec.sampling_defaults)
+
+    @property
+    def error(self) -> EngineError | None:
+        """Why the engine has stopped, or None while it runs."""
+        return self._dispatcher.error
 
     def chat(
         self,
@@ -28,17 +58,26 @@ class AsyncLLM:
         parallel_tool_calls: bool = True,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool | None = None,  # None: unless continue_final_message
+        add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         priority: int = 0,
         request_id: str | None = None,
     ) -> Reply:
-        """Messages, tools and tool_choice are OpenAI's, as plain dicts; all are validated here.
-
-        In-process image parts: {"type": "image", "image": PIL image | bytes | pathlib.Path}.
-        """
-        raise NotImplementedError
+        """Answer one conversation. Messages, tools and tool_choice are OpenAI's. A lower priority goes first."""
+        draft = partial(
+            self._frontend.prompts.draft_chat,
+            messages,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            mm_processor_kwargs=mm_processor_kwargs,
+        )
+        return self._reply(draft, sampling_params, request_id, priority)
 
     def generate(
         self,
@@ -48,10 +87,17 @@ class AsyncLLM:
         *,
         priority: int = 0,
     ) -> Reply:
-        raise NotImplementedError
+        """Continue one raw prompt. No template is applied, and control tokens are obeyed."""
+        return self._reply(partial(self._frontend.prompts.draft_raw, prompt), sampling_params, request_id, priority)
+
+    def get_tokenizer(self) -> "PreTrainedTokenizerBase":
+        return self._frontend.tokenizer
 
     def close(self) -> None:
-        raise NotImplementedError
+        """Stop the engine. Open replies raise `EngineError`."""
+        self._dispatcher.error = self.error or EngineError("this AsyncLLM has been closed")
+        self._close_frontend()
+        self._text_threads.shutdown(wait=False)
 
     def __enter__(self) -> Self:
         return self
@@ -63,4 +109,20 @@ class AsyncLLM:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self.close()
+        await asyncio.to_thread(self.close)
+
+    def _reply(self, make_draft: Callable[[], Draft], params: object, request_id: str | None, priority: int) -> Reply:
+        frontend, arrival_time = self._frontend, time.time()
+        label = uuid.uuid4().hex if request_id is None else request_id
+
+        def finish(draft: Draft) -> Generation:
+            return frontend.prepare(draft, frontend.checked_params(params), label, priority, arrival_time)
+
+        async def prepare() -> Generation:
+            run = asyncio.get_running_loop().run_in_executor
+            self._dispatcher.check_alive()
+            draft = await run(self._text_threads, make_draft)
+            self._dispatcher.check_alive()
+            return await run(frontend.image_threads if draft.images else self._text_threads, finish, draft)
+
+        return Reply(label, prepare, self._dispatcher)

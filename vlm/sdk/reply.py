@@ -1,34 +1,114 @@
 """One request to an `AsyncLLM`."""
 
-from collections.abc import AsyncIterator, Generator
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from contextlib import aclosing
 from typing import Any
 
+from vlm.engine.messages import Failure, Update
+from vlm.errors import EngineError, VLMError
 from vlm.outputs import Delta, RequestOutput
+from vlm.sdk.dispatcher import Dispatcher, News
+from vlm.sdk.frontend import failure_error
+from vlm.sdk.generation import Generation
 
 
 class Reply:
-    """Await it for the whole answer, or iterate over it or its `deltas()` to stream."""
+    """Await it for the whole answer, or iterate over it or its `deltas()` to stream. Use it from one event loop."""
 
-    request_id: str
+    def __init__(self, request_id: str, prepare: Callable[[], Awaitable[Generation]], dispatcher: Dispatcher) -> None:
+        self.request_id = request_id
+        self._prepare = prepare
+        self._dispatcher = dispatcher
+        self._generation: Generation | None = None
+        self._starting = asyncio.Lock()
+        self._unread: deque[Delta] = deque()
+        self._news = asyncio.Event()
+        self._ended = asyncio.Event()
+        self._aborted = False
+        self._error: VLMError | None = None
 
     async def start(self) -> None:
         """Check and submit the request, if that has not been done. Raises `RequestError` for a bad one."""
-        raise NotImplementedError
+        async with self._starting:
+            if self._generation:
+                return
+            self._generation = generation = await self._prepare()
+            if self._aborted:
+                self.abort()
+                return
+            try:
+                self._dispatcher.subscribe(generation.engine_id, self._receive)
+            except EngineError as error:
+                self._receive(error)
+                raise
+            generation.submit(self._dispatcher.send)
 
-    def deltas(self) -> AsyncIterator[Delta]:
+    async def deltas(self) -> AsyncGenerator[Delta, None]:
         """What is new, choice by choice. Leaving early aborts the request."""
-        raise NotImplementedError
+        try:
+            await self.start()
+            while self._unread or not self._ended.is_set():
+                if self._unread:
+                    yield self._unread.popleft()
+                else:
+                    self._news.clear()
+                    await self._news.wait()
+            if self._error:
+                raise self._error
+        finally:
+            self.abort()
 
-    def __aiter__(self) -> AsyncIterator[RequestOutput]:
-        raise NotImplementedError
+    async def __aiter__(self) -> AsyncGenerator[RequestOutput, None]:
+        """The whole output so far, each time that it has grown."""
+        async with aclosing(self.deltas()) as deltas:
+            async for _ in deltas:
+                self._unread.clear()
+                yield self.output
 
     def __await__(self) -> Generator[Any, None, RequestOutput]:
-        raise NotImplementedError
+        return self._whole().__await__()
+
+    async def _whole(self) -> RequestOutput:
+        try:
+            await self.start()
+            await self._ended.wait()
+        finally:
+            self.abort()
+        if self._error:
+            raise self._error
+        return self.output
 
     @property
     def output(self) -> RequestOutput:
-        """The answer as far as it has been read. It exists once the request has started."""
-        raise NotImplementedError
+        """The answer so far, which may be ahead of the deltas that have been read."""
+        if self._generation is None:
+            raise RuntimeError("the request has not started; await reply.start() first")
+        return self._generation.snapshot()
 
     def abort(self) -> None:
-        raise NotImplementedError
+        """End the unfinished choices with the reason "abort"."""
+        self._aborted = True
+        if self._generation and not self._ended.is_set():
+            self._unread += self._generation.abort()
+            self._end()
+
+    def _receive(self, news: News) -> None:
+        assert self._generation
+        if self._ended.is_set():
+            return
+        if not isinstance(news, Update):
+            self._error = failure_error(news) if isinstance(news, Failure) else news
+            self._end()
+        elif delta := self._generation.advance(news):
+            self._unread.append(delta)
+            self._news.set()
+            if self._generation.finished:
+                self._end()
+
+    def _end(self) -> None:
+        assert self._generation
+        self._dispatcher.unsubscribe(self._generation.engine_id)
+        self._ended.set()
+        self._news.set()

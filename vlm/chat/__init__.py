@@ -1,0 +1,1 @@
+"""Messages become prompts, and tokens become text and tool calls."""

@@ -1,0 +1,55 @@
+"""Resized images, kept by the hash of their source so that a follow-up decodes nothing."""
+
+import threading
+from collections import OrderedDict
+from typing import NamedTuple
+
+from vlm.prompt import Tile
+from vlm.vision.decode import Picture
+from vlm.vision.geometry import ImageGeometry, Slots
+
+_ENTRY_OVERHEAD_BYTES = 1024  # so that a flood of tiny images is bounded too
+
+
+class _Entry(NamedTuple):
+    size: tuple[int, int]
+    tiles: list[Tile]
+
+    @property
+    def cost(self) -> int:
+        return _ENTRY_OVERHEAD_BYTES + sum(len(tile.pixels) for tile in self.tiles)
+
+
+class TileCache:
+    """For one geometry, so settings need no place in the key. Safe to use from several threads."""
+
+    def __init__(self, geometry: ImageGeometry, capacity_bytes: int) -> None:
+        self._geometry = geometry
+        self._free_bytes = self._capacity_bytes = capacity_bytes
+        self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def layout(self, picture: Picture) -> list[str | Slots]:
+        entry = self._find(picture)
+        return self._geometry.layout(*(entry.size if entry else picture.size))
+
+    def tiles(self, picture: Picture) -> list[Tile]:
+        if entry := self._find(picture):
+            return entry.tiles
+        image = picture.decode()
+        entry = _Entry(image.size, self._geometry.cut(image))
+        with self._lock:
+            if entry.cost <= self._capacity_bytes and self._entries.setdefault(picture.key, entry) is entry:
+                self._free_bytes -= entry.cost
+                while self._free_bytes < 0:
+                    self._free_bytes += self._entries.popitem(last=False)[1].cost
+        return entry.tiles
+
+    def _find(self, picture: Picture) -> _Entry | None:
+        if not self._capacity_bytes:
+            return None
+        key = picture.key  # hashed outside the lock
+        with self._lock:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+            return self._entries.get(key)

@@ -1,0 +1,134 @@
+"""OpenAI's messages, checked and brought into one form."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vlm.chat.checks import as_json, as_list, as_object, as_text
+from vlm.errors import RequestError
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+
+
+@dataclass(frozen=True)
+class ImagePart:
+    source: object  # for `Picture`, which checks it
+    param: str
+
+
+Part = str | ImagePart
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: str  # not always valid JSON: a reply that was cut off may come back as history
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    parts: tuple[Part, ...]
+    sent_as_parts: bool = False
+    name: str | None = None
+    calls: tuple[Call, ...] = ()
+    answers: Call | None = None  # for a tool's result
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [part for part in self.parts if isinstance(part, ImagePart)]
+
+    def followed_by(self, separator: str, *parts: Part) -> "Message":
+        """Text that meets at the seam becomes one part, since templates put their own marks between parts."""
+        before, after = list(self.parts), list(parts)
+        if not before or not after:
+            return replace(self, parts=(*before, *after))
+        left = before.pop() if isinstance(before[-1], str) else ""
+        right = after.pop(0) if isinstance(after[0], str) else ""
+        return replace(self, parts=(*before, f"{left}{separator}{right}", *after))
+
+
+def parse_messages(messages: object) -> list[Message]:
+    parsed: list[Message] = []
+    calls: dict[str, Call] = {}
+    for index, raw in enumerate(as_list(messages, "messages")):
+        parsed.append(_message(raw, calls, f"messages[{index}]"))
+        calls.update((call.id, call) for call in parsed[-1].calls)
+    if not parsed:
+        raise RequestError("messages must not be empty", "messages")
+    return parsed
+
+
+def _message(raw: Any, earlier_calls: Mapping[str, Call], param: str) -> Message:
+    if hasattr(raw, "model_dump"):  # the openai client's reply, appended to the history as it came
+        raw = raw.model_dump()
+    raw = as_object(raw, param)
+    role = _ROLES.get(as_text(raw.get("role"), f"{param}.role"))
+    if role is None:
+        raise RequestError(f"{param}.role must be one of {', '.join(_ROLES)}", f"{param}.role")
+    for field in ("function_call", "audio"):
+        if raw.get(field):
+            raise RequestError(f"{param}.{field} is not supported", f"{param}.{field}")
+
+    listed = as_list(raw.get("tool_calls") or (), f"{param}.tool_calls")
+    calls = tuple(_call(call, f"{param}.tool_calls[{index}]") for index, call in enumerate(listed))
+    if calls and role != "assistant":
+        raise RequestError(f"{param}: only an assistant message may have tool_calls", f"{param}.tool_calls")
+    answers = None
+    if role == "tool":
+        call_id = as_text(raw.get("tool_call_id") or "", f"{param}.tool_call_id")
+        if (answers := earlier_calls.get(call_id)) is None:
+            raise RequestError(f"{param}.tool_call_id {call_id!r} matches no earlier call", f"{param}.tool_call_id")
+
+    content = raw.get("content")
+    if content is None and role in ("system", "user"):
+        raise RequestError(f"{param}.content is missing", f"{param}.content")
+    parts = _parts(raw.get("refusal") if content is None else content, f"{param}.content")
+    name = as_text(raw["name"], f"{param}.name") if raw.get("name") else None
+    return Message(role, parts, bool(parts) and isinstance(content, list | tuple), name, calls, answers)
+
+
+def _parts(content: object, param: str) -> tuple[Part, ...]:
+    if content is None or isinstance(content, str):
+        return (as_text(content, param),) if content else ()
+    if not isinstance(content, list | tuple):
+        raise RequestError(f"{param} must be a string or a list of parts", param)
+    return tuple(_part(part, f"{param}[{index}]") for index, part in enumerate(content))
+
+
+def _part(raw: object, param: str) -> Part:
+    if isinstance(raw, str):
+        return as_text(raw, param)
+    part = as_object(raw, param)
+    kind = as_text(part.get("type"), f"{param}.type")
+    if kind not in ("text", "refusal", "image_url", "image_pil", "image"):
+        raise RequestError(
+            f"{param}: parts of type {kind!r} are not supported; send text or image_url", f"{param}.type"
+        )
+    value, param = part.get(kind), f"{param}.{kind}"
+    if kind in ("text", "refusal"):
+        return as_text(value, param)
+    if kind == "image_url" and isinstance(value, Mapping):
+        if value.get("detail") not in (None, "auto", "high"):
+            raise RequestError(
+                f"{param}.detail must be auto or high; the max_image_edge option lowers resolution", f"{param}.detail"
+            )
+        value = value.get("url")
+    if value is None:
+        raise RequestError(f"{param} holds no image", param)
+    return ImagePart(value, param)
+
+
+def _call(raw: object, param: str) -> Call:
+    call = as_object(raw, param)
+    function = as_object(call.get("function"), f"{param}.function")
+    arguments, arguments_param = function.get("arguments") or "{}", f"{param}.function.arguments"
+    if not isinstance(arguments, str):
+        arguments = json.dumps(as_json(arguments, arguments_param), ensure_ascii=False)
+    return Call(
+        as_text(call.get("id") or "", f"{param}.id"),
+        as_text(function.get("name"), f"{param}.function.name"),
+        as_text(arguments, arguments_param),
+    )

@@ -1,0 +1,108 @@
+"""What `LLM` and `AsyncLLM` share: starting an engine, and checking everything that is sent to it."""
+
+import itertools
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from vlm.chat.checks import as_text
+from vlm.chat.prompts import Draft, PromptBuilder, Room
+from vlm.chat.reader import ChoiceReader
+from vlm.chat.vocabulary import load_tokenizer
+from vlm.config import EngineConfig
+from vlm.engine.client import EngineClient
+from vlm.engine.messages import Failure, Request
+from vlm.errors import RequestError
+from vlm.models import describe, image_geometry
+from vlm.models.spec import ModelSpec
+from vlm.sampling_params import SamplingParams
+from vlm.sdk.generation import Generation
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+MAX_STOP_STRINGS = 256  # each is looked for after every token
+IMAGE_THREADS = max(2, min(8, (os.cpu_count() or 1) // 2))
+
+
+class Frontend:
+    def __init__(self, config: EngineConfig, start_engine: Callable[[EngineConfig, ModelSpec], EngineClient]) -> None:
+        self.config = config
+        self.spec = spec = describe(config)
+        geometry = image_geometry(spec, config.max_image_edge)
+        self.engine = start_engine(config, spec)
+        try:
+            self.prompts = PromptBuilder(config, spec, geometry)
+            self.max_model_len = self.engine.wait_ready().max_model_len
+        except BaseException:
+            self.engine.close()
+            raise
+        self.image_threads = ThreadPoolExecutor(IMAGE_THREADS, thread_name_prefix="vlm-images")
+        # The engine's ids are our own, so a caller may reuse a request id while its old tokens still arrive.
+        self._ids = itertools.count()
+
+    @cached_property
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        """The caller's own copy, so that changing it cannot change prompts."""
+        return load_tokenizer(self.spec.folder)
+
+    def checked_params(self, params: object) -> SamplingParams:
+        if params is None:
+            return SamplingParams(**self.spec.sampling_defaults)
+        if not isinstance(params, SamplingParams):
+            raise RequestError(
+                f"sampling_params must be SamplingParams, not {type(params).__name__}", "sampling_params"
+            )
+        self.prompts.check_token_ids(list(params.stop_token_ids or ()), "stop_token_ids")
+        self.prompts.check_token_ids(list(params.logit_bias or ()), "logit_bias")
+        if len([as_text(stop, "stop") for stop in params.stop or ()]) > MAX_STOP_STRINGS:
+            raise RequestError(f"stop may hold at most {MAX_STOP_STRINGS} strings", "stop")
+        vocab_size = self.spec.vocab_size
+        limit = vocab_size if self.config.max_logprobs == -1 else min(self.config.max_logprobs, vocab_size)
+        for name in ("logprobs", "prompt_logprobs"):
+            count = getattr(params, name) or 0
+            if (vocab_size if count == -1 else count) > limit:
+                raise RequestError(f"{name} is {count}, but max_logprobs allows at most {limit}", name)
+        return params
+
+    def prepare(
+        self,
+        draft: Draft,
+        params: SamplingParams,
+        request_id: str,
+        priority: int = 0,
+        arrival_time: float | None = None,
+    ) -> Generation:
+        """Tokenize, and decode images. This is the slow part, and may run in any thread."""
+        arrival_time = arrival_time or time.time()
+        if type(priority) is not int or not -(2**63) <= priority < 2**63:
+            raise RequestError("priority must be an integer that fits in 64 bits", "priority")
+        room = Room(self.max_model_len)
+        if params.max_tokens:
+            room = Room(self.max_model_len, params.max_tokens, "max_tokens")
+        elif params.min_tokens:
+            room = Room(self.max_model_len, params.min_tokens, "min_tokens")
+        request = Request(str(next(self._ids)), self.prompts.build(draft, room), params, draft.grammar, priority)
+        vocabulary, new_parser = self.prompts.vocabulary, draft.new_call_parser
+        return Generation(
+            request,
+            [
+                ChoiceReader(index, vocabulary, params, new_parser() if new_parser else None)
+                for index in range(params.n)
+            ],
+            vocabulary,
+            request_id=request_id,
+            prompt_text=self.prompts.text_of(draft),
+            arrival_time=arrival_time,
+        )
+
+    def close(self) -> None:
+        self.engine.close()
+        self.image_threads.shutdown(wait=False)
+
+
+def failure_error(failure: Failure) -> RequestError:
+    return RequestError(f"the reply could not be kept to the tools' schemas: {failure.message}", "tools")

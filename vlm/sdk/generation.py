@@ -1,0 +1,120 @@
+"""One request in flight: the engine's updates go in, and deltas and outputs come out."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from vlm.chat.reader import ChoiceReader
+from vlm.chat.vocabulary import Vocabulary
+from vlm.engine.messages import Abort, Request, TokenLogprobs, Update
+from vlm.outputs import CompletionOutput, Delta, Logprob, PositionLogprobs, RequestMetrics, RequestOutput, ToolCall
+
+
+class Generation:
+    def __init__(
+        self,
+        request: Request,
+        readers: list[ChoiceReader],
+        vocabulary: Vocabulary,
+        *,
+        request_id: str,
+        prompt_text: str | None,
+        arrival_time: float,
+    ) -> None:
+        self.engine_id = request.id
+        self.pixel_bytes = sum(len(span.tile.pixels) for span in request.prompt.spans)
+        self._request: Request | None = request
+        self._readers = readers
+        self._vocabulary = vocabulary
+        self._unfinished = len(readers)
+        choices = [CompletionOutput(index, "", []) for index in range(len(readers))]
+        if request.params.logprobs is not None:
+            choices = [replace(choice, cumulative_logprob=0.0, logprobs=[]) for choice in choices]
+        self._output = RequestOutput(
+            request_id, prompt_text, request.prompt.token_ids, None, choices, False, 0, RequestMetrics(arrival_time)
+        )
+
+    @property
+    def finished(self) -> bool:
+        return self._output.finished
+
+    def submit(self, send: Callable[[Request | Abort], None]) -> None:
+        """Hand the request over, and let go of its pixels."""
+        assert self._request
+        self._send = send
+        request, self._request = self._request, None
+        send(request)
+
+    def advance(self, update: Update) -> Delta | None:
+        """None for a token that the engine made before it heard of an abort."""
+        if self._output.outputs[update.choice].finished():
+            return None
+        if self._output.metrics.first_token_time is None:
+            self._note_first_token(update)
+        delta = self._readers[update.choice].read(update.token_id, update.finish_reason, update.stop_token_id)
+        if update.logprobs:
+            delta.logprobs = [self._logprobs(update.token_id, update.logprobs)]
+        if delta.finish_reason and not update.finish_reason:
+            self._send(Abort(self.engine_id, update.choice))
+        self._collect(delta)
+        return delta
+
+    def abort(self) -> list[Delta]:
+        deltas = [
+            Delta(choice.index, finish_reason="abort") for choice in self._output.outputs if not choice.finished()
+        ]
+        for delta in deltas:
+            self._collect(delta)
+        if deltas and self._request is None:
+            self._send(Abort(self.engine_id))
+        return deltas
+
+    def snapshot(self) -> RequestOutput:
+        """The output so far, which later tokens will not change."""
+        choices = [
+            replace(
+                choice,
+                token_ids=choice.token_ids.copy(),
+                logprobs=None if choice.logprobs is None else choice.logprobs.copy(),
+                tool_calls=choice.tool_calls.copy(),
+            )
+            for choice in self._output.outputs
+        ]
+        return replace(self._output, outputs=choices)
+
+    def _note_first_token(self, update: Update) -> None:
+        output = self._output
+        output.metrics = replace(output.metrics, first_token_time=time.time())
+        output.num_cached_tokens = update.cached_tokens
+        if update.prompt_logprobs is not None:
+            output.prompt_logprobs = [None, *map(self._logprobs, output.prompt_token_ids[1:], update.prompt_logprobs)]
+
+    def _logprobs(self, token_id: int, scores: TokenLogprobs) -> PositionLogprobs:
+        ranked = {token_id: (scores.logprob, scores.rank)}
+        for rank, (top_id, logprob) in enumerate(zip(scores.top_ids, scores.top_logprobs, strict=True), start=1):
+            ranked[top_id] = (logprob, rank)
+        entries = {}
+        for id_, (logprob, rank) in ranked.items():
+            token_bytes = self._vocabulary.token_bytes(id_)
+            entries[id_] = Logprob(logprob, rank, token_bytes.decode(errors="replace"), token_bytes)
+        return entries
+
+    def _collect(self, delta: Delta) -> None:
+        """Outputs are built from deltas alone, so a stream and a whole reply cannot differ."""
+        choice = self._output.outputs[delta.index]
+        choice.text += delta.text
+        choice.token_ids += delta.token_ids
+        if delta.logprobs and choice.logprobs is not None:
+            choice.logprobs += delta.logprobs
+            choice.cumulative_logprob = (choice.cumulative_logprob or 0) + delta.logprobs[0][delta.token_ids[0]].logprob
+        for piece in delta.tool_calls:
+            if piece.id and piece.name:
+                choice.tool_calls.append(ToolCall(piece.id, piece.name, ""))
+            call = choice.tool_calls[piece.index]
+            choice.tool_calls[piece.index] = ToolCall(call.id, call.name, call.arguments + piece.arguments)
+        if delta.finish_reason:
+            choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
+            self._unfinished -= 1
+            if not self._unfinished:
+                self._output.finished = True
+                self._output.metrics = replace(self._output.metrics, finished_time=time.time())

@@ -1,0 +1,187 @@
+"""Images as users bring them, turned into upright 8-bit RGB as a viewer would show it."""
+
+import binascii
+import hashlib
+import io
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import unquote_to_bytes
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from vlm.errors import RequestError
+
+MAX_PIXELS = 80_000_000
+
+# Pillow knows many more, some of which run other programs (EPS) or have had little scrutiny.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF", "PPM")
+_SIGNATURES_WITHOUT_DECODER = {
+    b"ftyphei": "HEIC",
+    b"ftypmif1": "HEIF",
+    b"ftypavi": "AVIF",
+    b"JXL ": "JPEG XL",
+    b"ftypjp2": "JPEG 2000",
+    b"%PDF": "PDF",
+    b"%!PS": "EPS",
+    b"<svg": "SVG",
+}
+_TURN_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/")
+
+# A caller may put one lazily opened image in many requests, and Pillow reads its file without a lock.
+_lazy_load = threading.Lock()
+
+
+class Picture:
+    """An image from a data URL, bytes, a `Path` or Pillow. Each step reads no more of it than it must.
+
+    A string is only ever a URL, so that nothing which arrives as JSON can name a file.
+    """
+
+    def __init__(self, source: object, param: str) -> None:
+        self._param = param
+        with self._refusing():
+            self._source = _checked(source)
+
+    @cached_property
+    def key(self) -> bytes:
+        """Equal keys mean equal pixels."""
+        source = self._source
+        with self._refusing():
+            if isinstance(source, str):
+                kind, content = "url", source.encode()
+            elif isinstance(source, bytes):
+                kind, content = "file", source
+            else:
+                image = self.decode()
+                kind, content = f"{image.width}x{image.height}", image.tobytes()
+        return kind.encode() + hashlib.sha256(content).digest()
+
+    @cached_property
+    def size(self) -> tuple[int, int]:
+        """The upright width and height, from the header."""
+        with self._refusing():
+            image, orientation = self._open()
+        return (image.height, image.width) if orientation >= 5 else image.size
+
+    def decode(self) -> Image.Image:
+        with self._refusing():
+            image, orientation = self._open()
+            if image is self._source:
+                with _lazy_load:
+                    image.load()
+            image.load()
+            image = _to_rgb(image)
+            if orientation in _TURN_UPRIGHT:
+                image = image.transpose(_TURN_UPRIGHT[orientation])
+            if image.size != self.size:
+                raise RequestError("the image is not of the size that its header declares")
+        return image
+
+    def _open(self) -> tuple[Image.Image, int]:
+        if isinstance(self._source, str):
+            self._source = _data_url_bytes(self._source)
+        image = _read_header(self._source) if isinstance(self._source, bytes) else self._source
+        if not 0 < image.width * image.height <= MAX_PIXELS:
+            raise RequestError(f"the image is {image.width}x{image.height}; it must have 1 to {MAX_PIXELS} pixels")
+        return image, _orientation(image)
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:
+            raise error if error.param else RequestError(f"{self._param}: {error}", self._param) from None
+        except Image.DecompressionBombError:
+            raise RequestError(f"{self._param}: the image has more than {MAX_PIXELS} pixels", self._param) from None
+        except Exception as error:  # Pillow's decoders raise many types on damaged files
+            raise RequestError(f"{self._param}: the image is corrupt or truncated ({error})", self._param) from None
+
+
+def _checked(source: object) -> str | bytes | Image.Image:
+    if isinstance(source, Image.Image):
+        return source
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if isinstance(source, Path):
+        try:
+            return source.read_bytes()
+        except OSError as error:
+            raise RequestError(f"cannot read the image {source}: {error.strerror}") from None
+    if not isinstance(source, str):
+        raise RequestError(f"an image is a data URL, bytes, a Path or a PIL image, not {type(source).__name__}")
+    if source.lstrip()[:5].lower() != "data:":
+        raise RequestError(
+            "images are not fetched from http(s) URLs, file URLs or paths; send a data URL (data:image/png;base64,...)"
+        )
+    return source
+
+
+def _data_url_bytes(url: str) -> bytes:
+    """The media type is ignored, since clients often get it wrong."""
+    header, comma, text = url.partition(",")
+    if not comma:
+        raise RequestError("the image's data URL has no comma before its data")
+    payload = unquote_to_bytes(text)
+    if "base64" not in header.lower():
+        return payload
+    digits = payload.translate(_STANDARD_BASE64, delete=b" \t\r\n\f").rstrip(b"=")
+    try:
+        return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+    except binascii.Error:
+        raise RequestError("the image's data URL is not valid base64") from None
+
+
+def _read_header(data: bytes) -> Image.Image:
+    if not data:
+        raise RequestError("the image is empty")
+    try:
+        return Image.open(io.BytesIO(data), formats=_FORMATS)
+    except UnidentifiedImageError:
+        known = [name for signature, name in _SIGNATURES_WITHOUT_DECODER.items() if signature in data[:256]]
+        cause = f"{known[0]} images cannot be decoded" if known else "the data is not an image, or is corrupt"
+        raise RequestError(f"{cause}; send JPEG, PNG, WebP, GIF, AVIF, BMP or TIFF") from None
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":  # Pillow turns these itself
+        return 1
+    try:
+        # The base method, because PNG's own decodes the pixels to look for metadata behind them.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        return orientation if orientation in _TURN_UPRIGHT else 1
+    except Exception:  # damaged metadata must not fail sound pixels
+        return 1
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = _to_8_bits(image)
+    if image.has_transparency_data:
+        straight = image.convert("LA") if image.mode == "La" else image
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), straight.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Scale deep grey, which Pillow would clip."""
+    levels = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    # 32-bit modes declare no range, so take the narrowest usual one that holds every pixel.
+    usual = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
+    brightest = float(levels.max())
+    white = next((level for level in usual if brightest <= level), brightest)
+    if isinstance(transparent := image.info.get("transparency"), int):
+        levels[levels == transparent] = white
+    return Image.fromarray((levels.clip(0) * (255 / white)).round().astype(np.uint8))
