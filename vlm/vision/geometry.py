@@ -8,6 +8,8 @@ from PIL import Image
 
 from vlm.prompt import Tile
 
+_MAX_TILED_EDGE = 4096  # Idefics3's processor never goes above this, whatever its settings
+
 
 @dataclass(frozen=True)
 class Slots:
@@ -71,8 +73,12 @@ class SquareTiles:
 
     def _sizes(self, width: int, height: int) -> tuple[tuple[int, int], tuple[int, int]]:
         """The two resizes, as (width, height). The model was trained on both, with these roundings."""
-        width, height = _with_longest_edge(width, height, self.longest_edge)
-        width, height = (max(1, side + side % 2 * (side < self.longest_edge)) for side in (width, height))
+        wide, high = _with_longest_edge(width, height, self.longest_edge)
+        # The derived side is made even, and for a square that is the height.
+        width, height = (wide, high + high % 2) if width >= height else (wide + wide % 2, high)
+        if max(width, height) > _MAX_TILED_EDGE:
+            width, height = _with_longest_edge(width, height, _MAX_TILED_EDGE)
+        width, height = max(1, width), max(1, height)
         if not self.split:
             return (width, height), (self.tile_edge, self.tile_edge)
         wide, high = _with_longest_edge(width, height, _round_up(max(width, height), self.tile_edge))

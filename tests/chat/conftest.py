@@ -1,0 +1,18 @@
+import functools
+
+import pytest
+
+from vlm.chat.prompts import PromptBuilder
+from vlm.config import EngineConfig
+from vlm.models import describe, image_geometry
+
+
+@pytest.fixture(scope="session")
+def builder_for():
+    @functools.cache
+    def make(model, **options):
+        config = EngineConfig.from_options(model=model, **options)
+        spec = describe(config)
+        return PromptBuilder(config, spec, image_geometry(spec, config.max_image_edge))
+
+    return make

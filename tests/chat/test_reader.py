@@ -1,0 +1,88 @@
+import itertools
+import json
+import random
+
+import pytest
+from transformers import AutoTokenizer
+
+from vlm import SamplingParams
+from vlm.chat.calls import NamedCallParser
+from vlm.chat.dialects import generic
+from vlm.chat.reader import ChoiceReader
+
+ARGUMENTS = json.dumps({"n": 12, "s": 'a "}" \\ </tool_use><tool_use> 猫🙂', "o": {"p": [{}]}}, ensure_ascii=False)
+CALL = f'<tool_use>{{"name": "f", "arguments": {ARGUMENTS}}}</tool_use>'
+
+
+class RandomSplit:
+    """A vocabulary whose tokens, in order, spell one text."""
+
+    control_ids = frozenset()
+
+    def __init__(self, text, rng):
+        data = text.encode()
+        cuts = sorted(rng.sample(range(1, len(data)), rng.randrange(len(data))))
+        self.tokens = [data[start:end] for start, end in itertools.pairwise([0, *cuts, len(data)])] + [b"<eos>"]
+        self.token_bytes = self.tokens.__getitem__
+
+
+def read(text, rng, parser=None, **params):
+    vocabulary = RandomSplit(text, rng)
+    reader, deltas = ChoiceReader(0, vocabulary, SamplingParams(**params), parser), []
+    while not deltas or not deltas[-1].finish_reason:
+        deltas.append(reader.read(len(deltas), "stop" if len(deltas) == len(vocabulary.tokens) - 1 else None))
+    calls = []
+    for piece in (piece for delta in deltas for piece in delta.tool_calls):
+        assert bool(piece.id) == bool(piece.name) == (piece.index == len(calls))
+        calls += [[piece.name, ""]] if piece.name else []
+        calls[piece.index][1] += piece.arguments
+    return "".join(delta.text for delta in deltas), calls, deltas[-1].finish_reason
+
+
+def test_any_tokens_decode_as_in_transformers(builder_for, tiny_llama):
+    vocabulary, tokenizer = builder_for(tiny_llama).vocabulary, AutoTokenizer.from_pretrained(tiny_llama)
+    rng = random.Random(0)
+    for skip in (True, False) * 100:
+        *ids, last = rng.choices(range(len(tokenizer)), k=20)
+        reader = ChoiceReader(0, vocabulary, SamplingParams(skip_special_tokens=skip))
+        text = "".join(reader.read(id_).text for id_ in ids) + reader.read(last, "length").text
+        assert text == tokenizer.decode([*ids, last], skip_special_tokens=skip)
+
+
+def test_text_ends_at_the_first_stop_string_for_every_split():
+    rng = random.Random(0)
+    for _ in range(1000):
+        text = "".join(rng.choices("ab猫🙂", k=12))
+        stops = ["".join(rng.choices("ab猫🙂", k=rng.randint(2, 4))) for _ in range(2)]
+        through = next((text[:end] for end in range(13) if text[:end].endswith(tuple(stops))), text)
+        before = min((through.removesuffix(stop) for stop in stops), key=len)
+        assert read(text, rng, stop=stops) == (before, [], "stop")
+        if through != text:
+            assert read(text, rng, stop=stops, include_stop_str_in_output=True)[0] == through
+
+
+def test_stop_strings_wait_for_min_tokens(builder_for, tiny_llama):
+    vocabulary = builder_for(tiny_llama).vocabulary
+    reader, [dot] = ChoiceReader(0, vocabulary, SamplingParams(stop=".", min_tokens=2)), vocabulary.encode(".")
+    deltas = [reader.read(dot) for _ in range(3)]
+    assert [(delta.text, delta.stop_reason) for delta in deltas] == [(".", None), (".", None), ("", ".")]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"So <tool 猫.\n{CALL}\n{CALL}", ("So <tool 猫.", [["f", ARGUMENTS]] * 2, "tool_calls")),
+        (f" {CALL}", ("", [["f", ARGUMENTS]], "tool_calls")),
+        ("No call \n<tool_us", ("No call \n<tool_us", [], "stop")),
+        ('<tool_use>{"name": "f", "arguments": {"n": 1', ("", [["f", '{"n": 1']], "length")),
+        (f'{CALL}<tool_use>{{"na', ("", [["f", ARGUMENTS]], "length")),
+    ],
+)
+def test_generic_calls_are_the_same_for_every_split(text, expected):
+    for seed in range(100):
+        assert read(text, random.Random(seed), generic.Parser(call_required=False), stop="12") == expected
+
+
+def test_a_named_call_is_the_same_for_every_split():
+    for seed in range(100):
+        assert read(f" {ARGUMENTS}", random.Random(seed), NamedCallParser("f")) == ("", [["f", ARGUMENTS]], "stop")

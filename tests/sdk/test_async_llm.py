@@ -1,0 +1,93 @@
+import asyncio
+import threading
+
+import pytest
+
+from tests.support.photos import noise, user
+from vlm import AsyncLLM, EngineError, RequestError, SamplingParams
+from vlm.vision.decode import Picture
+
+pytestmark = pytest.mark.slow
+
+SHORT = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+ENDLESS = SamplingParams(max_tokens=2000, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_pixtral):
+    with AsyncLLM(tiny_pixtral, max_num_seqs=2) as llm:
+        yield llm
+
+
+def run(coroutine):
+    return asyncio.run(asyncio.wait_for(coroutine, 60))
+
+
+def test_streams_equal_the_whole_reply(llm):
+    request = [user(noise(40, 40), "What is this?")], SamplingParams(n=2, seed=3, max_tokens=40, stop=["e", "ab"])
+
+    async def main():
+        whole = await llm.chat(*request, request_id="same")
+        deltas = [delta async for delta in llm.chat(*request, request_id="same").deltas()]
+        outputs = [output async for output in llm.chat(*request)]
+        assert whole.request_id == "same" and outputs[-1].outputs == whole.outputs
+        assert [output.finished for output in outputs] == [False] * (len(outputs) - 1) + [True]
+        for choice in whole.outputs:
+            own = [delta for delta in deltas if delta.index == choice.index]
+            assert "".join(delta.text for delta in own) == choice.text
+            assert [id_ for delta in own for id_ in delta.token_ids] == choice.token_ids
+            assert [delta.finish_reason for delta in own] == [None] * (len(own) - 1) + [choice.finish_reason]
+
+    run(main())
+
+
+def test_leaving_cancelling_and_aborting_all_end_a_request(llm):
+    async def main():
+        left, cancelled, aborted, unstarted = replies = [llm.generate("a", ENDLESS) for _ in range(4)]
+        async for _ in left:
+            break
+        await cancelled.start()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(cancelled, 0.01)
+        await aborted.start()
+        for reply in (aborted, aborted, unstarted):
+            reply.abort()
+        assert [(await reply).outputs[0].finish_reason for reply in replies] == ["abort"] * 4
+
+        # Both of the engine's places are free again, or the short request would wait for the long one.
+        await (long := llm.generate("a", ENDLESS, priority=1)).start()
+        await llm.generate("a", SHORT, priority=2)
+        assert len(long.output.outputs[0].token_ids) < 1000
+        long.abort()
+
+    run(main())
+
+
+def test_text_does_not_wait_for_images_and_a_bad_one_fails_at_start(llm, monkeypatch):
+    release, decode = threading.Event(), Picture.decode
+    monkeypatch.setattr(Picture, "decode", lambda picture: release.wait(60) and decode(picture))
+
+    async def main():
+        images = asyncio.gather(*(llm.chat([user(noise(16, 16, seed))], SHORT) for seed in range(20)))
+        try:
+            assert (await llm.chat([user("hi")], SHORT)).finished and not images.done()
+        finally:
+            release.set()
+        assert all(output.finished for output in await images)
+        with pytest.raises(RequestError, match="not an image"):
+            await llm.chat([user(b"junk")]).start()
+
+    run(main())
+
+
+def test_closing_fails_open_and_later_requests(tiny_llama):
+    async def main():
+        async with AsyncLLM(tiny_llama) as llm:
+            await (reply := llm.generate("a", ENDLESS)).start()
+            assert llm.error is None
+        for failing in (reply, llm.generate("a")):
+            with pytest.raises(EngineError, match="closed"):
+                await failing
+        assert isinstance(llm.error, EngineError)
+
+    run(main())

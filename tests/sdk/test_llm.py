@@ -1,0 +1,135 @@
+import json
+import subprocess
+import sys
+
+import jsonschema
+import pytest
+
+from tests.support.checkpoints import SMOLVLM
+from tests.support.photos import noise, photo, user
+from vlm import LLM, EngineError, RequestError, SamplingParams
+from vlm.engine.client import InlineEngine
+
+GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+ENDLESS = SamplingParams(max_tokens=1000, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_pixtral):
+    with LLM(tiny_pixtral, max_num_seqs=2) as llm:
+        yield llm
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The ids of the requests that each engine step advanced."""
+    seen, poll = [], InlineEngine.poll
+
+    def recording(engine):
+        updates = poll(engine)
+        seen.append({update.id for update in updates.tokens})
+        return updates
+
+    monkeypatch.setattr(InlineEngine, "poll", recording)
+    return seen
+
+
+def test_a_list_longer_than_the_engine_holds_comes_back_in_order(llm):
+    conversations = [[user(noise(32, 32, seed), "What is this?")] for seed in range(9)]
+    params = [SamplingParams(temperature=0, max_tokens=12 - index, ignore_eos=True) for index in range(9)]
+    alone = [llm.chat(*request)[0].outputs for request in zip(conversations, params, strict=True)]
+    together = llm.chat(conversations, params)
+    assert [output.outputs for output in together] == alone
+    assert together[0].prompt == "<s>[INST][IMG]What is this?[/INST]"
+
+
+def test_logprobs_describe_each_token(llm):
+    [output] = llm.generate("the image", SamplingParams(n=2, seed=1, max_tokens=6, logprobs=3, prompt_logprobs=1))
+    assert output.prompt_logprobs[0] is None
+    assert [next(iter(entry)) for entry in output.prompt_logprobs[1:]] == output.prompt_token_ids[1:]
+    assert [choice.index for choice in output.outputs] == [0, 1]
+    for choice in output.outputs:
+        chosen = [entry[id_] for id_, entry in zip(choice.token_ids, choice.logprobs, strict=True)]
+        assert choice.cumulative_logprob == pytest.approx(sum(entry.logprob for entry in chosen))
+        text = b"".join(entry.token_bytes for entry in chosen).decode(errors="replace")
+        assert text == llm.get_tokenizer().decode(choice.token_ids)
+        assert all({1, 2, 3} <= {top.rank for top in entry.values()} for entry in choice.logprobs)
+
+
+def test_a_stop_string_ends_the_work_in_the_engine(llm, steps):
+    [letter] = llm.get_tokenizer().encode("z", add_special_tokens=False)
+    stopping = SamplingParams(stop="zzz", logit_bias={letter: 100}, max_tokens=1000)
+    choice = llm.generate(["a", "b"], [stopping, GREEDY])[0].outputs[0]
+    assert (choice.text, choice.token_ids, choice.stop_reason) == ("", [letter] * 3, "zzz")
+    assert len(steps[-1]) == 1
+
+
+def test_a_late_bad_request_leaves_nothing_running(llm, steps):
+    with pytest.raises(RequestError, match=r"request 2: .*not an image"):
+        llm.chat([[user("a")], [user("b")], [user(b"junk")]], ENDLESS)
+    llm.generate("a", GREEDY)
+    assert len(set().union(*steps)) == 1
+
+
+def test_an_interrupt_leaves_nothing_running(llm, steps, monkeypatch):
+    def interrupt(engine):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(InlineEngine, "poll", interrupt)
+        llm.generate("a", ENDLESS)
+    llm.generate("a", GREEDY)
+    assert len(set().union(*steps)) == 1
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "param"),
+    [
+        ("", {}, "prompt"),
+        ({"prompt_token_ids": []}, {}, "prompt_token_ids"),
+        ({"prompt_token_ids": [1, 10**6]}, {}, "prompt_token_ids"),
+        ({"prompt_token_ids": [1] * 2048}, {}, "prompt_token_ids"),
+        ({"prompt": "a", "multi_modal_data": {"video": []}}, {}, "video"),
+        ("a", {"max_tokens": 2047}, "max_tokens"),
+        ("a", {"min_tokens": 2047}, "min_tokens"),
+        ("a", {"stop_token_ids": [-1]}, "stop_token_ids"),
+        ("a", {"logit_bias": {10**6: 1}}, "logit_bias"),
+        ("a", {"logprobs": 21}, "logprobs"),
+        ("a", {"prompt_logprobs": -1}, "prompt_logprobs"),
+        ("a", {"stop": "\ud800"}, "stop"),
+    ],
+)
+def test_what_the_engine_cannot_take_is_refused(llm, prompt, params, param):
+    with pytest.raises(RequestError) as caught:
+        llm.generate(prompt, SamplingParams(**params))
+    assert caught.value.param == param
+
+
+def test_a_text_model_refuses_images_and_a_closed_one_everything(tiny_llama):
+    with LLM(tiny_llama) as llm, pytest.raises(RequestError, match="takes no images"):
+        llm.chat([user(noise(4, 4))])
+    with pytest.raises(EngineError, match="closed"):
+        llm.generate("a")
+
+
+@pytest.mark.slow
+def test_importing_the_package_is_light():
+    code = (
+        "import sys; from vlm import SamplingParams, __version__; assert not {'torch', 'transformers'} & {*sys.modules}"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.slow
+def test_smolvlm_calls_a_tool_about_a_photo():
+    properties = {"location": {"type": "string"}, "format": {"type": "string", "enum": ["celsius", "fahrenheit"]}}
+    schema = {"type": "object", "properties": properties, "required": ["location", "format"]}
+    tool = {"type": "function", "function": {"name": "get_current_weather", "parameters": schema}}
+    messages = [user(photo("rocket"), "What is the weather like where this photo was taken?")]
+    params = [SamplingParams(temperature=0, max_tokens=100), SamplingParams(seed=1, max_tokens=100)]
+    with LLM(SMOLVLM, max_image_edge=512) as llm:
+        for choice, reason in ((tool, "stop"), ("required", "tool_calls")):
+            for output in llm.chat([messages] * 2, params, tools=[tool], tool_choice=choice, parallel_tool_calls=False):
+                [call] = output.outputs[0].tool_calls
+                assert (output.outputs[0].finish_reason, call.name) == (reason, "get_current_weather")
+                jsonschema.validate(json.loads(call.arguments), schema)
