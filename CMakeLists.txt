@@ -40,5 +40,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     add_kernels(avx512_emulated 16 32 ${avx2})
   endif()
 else()
-  add_kernels(portable 4 32)
+  # Scheduling before register allocation makes GCC spill the sums of a tile.
+  add_kernels(portable 4 32 $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()

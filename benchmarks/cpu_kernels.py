@@ -11,6 +11,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_float, c_int64, c_void_p
 from dataclasses import dataclass
 from functools import partial
 
@@ -46,20 +47,17 @@ def best_time(run: Run, seconds: float) -> float:
     return min(times)
 
 
-def peak_multiply_adds(library: Library) -> float:
-    rounds, threads = 5_000_000, library.threads
+def machine_limits() -> tuple[float, float]:
+    """Multiply-adds and bytes read in a second, on all threads."""
+    library = Library(choose_isa())
+    multiply_adds, read, threads = library.native.vlm_multiply_adds, library.native.vlm_read, library.threads
+    multiply_adds.argtypes, multiply_adds.restype = [c_int64], c_int64
+    read.argtypes, read.restype = [c_void_p, c_int64], c_float
+    rounds, data = 5_000_000, WeightArena().empty((threads, COLD_BYTES // 4 // threads), torch.float32).fill_(1)
     with ThreadPoolExecutor(threads) as pool:
-        seconds = best_time(lambda: list(pool.map(library.multiply_adds, [rounds] * threads)), 1)
-    return library.multiply_adds(rounds) * threads / seconds
-
-
-def read_bandwidth() -> float:
-    """The faster of one stream for each thread and several, on huge pages."""
-    data = WeightArena().empty((COLD_BYTES // 4,), torch.float32).fill_(1)
-    streams = data.view(-1, 4, 1 << 16)
-    return data.nbytes / min(
-        best_time(data.sum, 0.5), best_time(lambda: torch.mv(streams.flatten(0, 1), data[: 1 << 16]), 0.5)
-    )
+        computing = best_time(lambda: list(pool.map(multiply_adds, [rounds] * threads)), 2)
+        reading = best_time(lambda: list(pool.map(lambda part: read(part.data_ptr(), len(part)), data)), 2)
+    return multiply_adds(rounds) * threads / computing, data.nbytes / reading
 
 
 def copies(size: int) -> range:
@@ -189,7 +187,7 @@ def main() -> None:
 
     native = select_kernels(torch.device("cpu"), torch.bfloat16, "native")
     reference = select_kernels(torch.device("cpu"), torch.float32, "reference")
-    peak, bandwidth = peak_multiply_adds(Library(choose_isa())), read_bandwidth()
+    peak, bandwidth = machine_limits()
     print(f"{native.describe()}: peak {2 * peak / 1e9:.0f} GFLOP/s, read {bandwidth / 1e9:.1f} GB/s\n")
     print(f"{'':36}{'ms':>9}{'GFLOP/s':>9}{'GB/s':>7}{'of limit':>10}{'torch ms':>10}")
     for case in cases():

@@ -117,6 +117,9 @@ Int vlm_cpu_level();
 
 // Does nothing but multiply-adds in registers, and returns how many, for measuring the machine's peak.
 Int vlm_multiply_adds(Int rounds);
+
+// Sums floats as fast as memory gives them, for measuring its bandwidth. The last few may be left out.
+float vlm_read(const float* data, Int count);
 }
 #pragma GCC visibility pop
 

@@ -70,4 +70,19 @@ Int vlm_multiply_adds(Int rounds) {
   return rounds * kTileRows * kTileVectors * kLanes;
 }
 
+float vlm_read(const float* data, Int count) {
+  constexpr int kStreams = 4;
+  const Int length = count / kStreams / kPair * kPair;
+  Tile<kStreams, 2> tile{};
+  for (Int i = 0; i < length; i += kPair) {
+    tile.each([&](Vec& total, int stream, int v) {
+      if (v == 0) prefetch(data + stream * length + i, kNearBytes);
+      total += load(data + stream * length + i + v * kLanes);
+    });
+  }
+  float result = 0;
+  tile.each([&](Vec total, int, int) { result += sum(total); });
+  return result;
+}
+
 }  // namespace vlm

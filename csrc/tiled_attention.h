@@ -99,7 +99,8 @@ class Band {
       const Ints from = read<Ints>(first_seen + v * kLanes), to = read<Ints>(end_seen + v * kLanes);
       for (Int key = 0; key < count; ++key) {
         const int32_t position = first + key;
-        scores[key][v] = (from <= position) & (position < to) ? scores[key][v] : splat(-kInfinity);
+        const Ints seen = (from <= position) & (position < to);
+        scores[key][v] = seen ? scores[key][v] : splat(-kInfinity);
       }
     }
   }

@@ -21,10 +21,8 @@ class Library:
         native = ctypes.CDLL(str(_built()[isa]))
         native.vlm_run.argtypes = [c_void_p, c_int64, c_void_p, c_int64]
         native.vlm_run.restype = c_char_p
-        native.vlm_multiply_adds.argtypes = [c_int64]
-        native.vlm_multiply_adds.restype = c_int64
         self.lanes: int = native.vlm_lanes()
-        self.multiply_adds = native.vlm_multiply_adds
+        self.native = native
         self._run = native.vlm_run
         self._parallel = _torch_openmp()
 
