@@ -2,11 +2,14 @@
 
 import json
 import shutil
+from importlib.resources import files
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
+from tests.support.checkpoints import save_text_model
 from tests.support.same import assert_same, traced
 from vlm import LLM, SamplingParams
 from vlm.errors import ConfigError
@@ -65,6 +68,14 @@ def test_a_file_that_is_cut_short_or_missing(folder, name):
     (folder / name).unlink()
     with pytest.raises(ConfigError, match=f"has no {name}"):
         LLM(folder)
+
+
+def test_a_mistral_repository_with_both_kinds_of_tokenizer(tmp_path):
+    folder = save_text_model(tmp_path, kind="mistral")
+    shutil.copy(files("mistral_common") / "data/tekken_240718.json", tmp_path / "tekken.json")
+    with LLM(folder) as llm:
+        [output] = llm.generate("Hi there", traced(1))
+    assert output.prompt_token_ids == Tokenizer.from_file(f"{folder}/tokenizer.json").encode("Hi there").ids
 
 
 def test_a_config_saved_on_windows(folder, tiny_llama):

@@ -58,7 +58,7 @@ class PromptBuilder:
     """Safe to use from several threads."""
 
     def __init__(self, config: EngineConfig, spec: ModelSpec, geometry: ImageGeometry | None) -> None:
-        tokenizer = load_tokenizer(spec.folder)
+        tokenizer = load_tokenizer(spec)
         self._template = find_template(spec.folder, config.chat_template, tokenizer.chat_template)
         self._named_tokens = dict(tokenizer.special_tokens_map)
         self._placeholder = geometry.placeholder if geometry else None

@@ -6,6 +6,7 @@ with a tokenizer that knows control tokens only under those aliases. So ordinary
 spaces, exactly as it does in transformers. The secrets are digits because no template filter alters those.
 """
 
+import copy
 import re
 import secrets
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from tokenizers import AddedToken
 
 from vlm.errors import ConfigError
+from vlm.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -25,11 +27,14 @@ _BYTE_OF = {0x100 + index: byte for index, byte in enumerate(sorted(set(range(25
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-def load_tokenizer(folder: str) -> "PreTrainedTokenizerBase":
-    from transformers import AutoTokenizer
+def load_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":
+    from transformers import AutoConfig, AutoTokenizer
 
+    folder = spec.folder
+    config = AutoConfig.for_model(**copy.deepcopy(spec.config) | {"_name_or_path": folder})
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # With mistral-common installed, transformers would pass over tokenizer.json for a tekken.json beside it.
+        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, mistral_format=False)
     except Exception as error:  # the Rust library raises the base class
         raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from error
 

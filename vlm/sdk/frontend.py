@@ -47,7 +47,7 @@ class Frontend:
     @cached_property
     def tokenizer(self) -> "PreTrainedTokenizerBase":
         """The caller's own copy, so that changing it cannot change prompts."""
-        return load_tokenizer(self.spec.folder)
+        return load_tokenizer(self.spec)
 
     def checked_params(self, params: object) -> SamplingParams:
         if params is None:
