@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: install demo test test-fast test-gpu lint format
+.PHONY: install demo test test-fast test-gpu test-asan lint format
 
 install: .venv/installed
 
@@ -26,6 +26,13 @@ test-fast: install
 test-gpu: install
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no CUDA device")'
 	$(BIN)/pytest -m gpu
+
+# Also the only run of AVX-512's vector width on a CPU without it.
+test-asan: install
+	cmake -S . -B build/asan -DVLM_SANITIZE=ON -DVLM_EMULATE_AVX512=ON
+	cmake --build build/asan --parallel 2
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 VLM_CPU_LIBRARY_DIR=build/asan $(BIN)/pytest -q -s tests/kernels
 
 lint: install
 	$(BIN)/ruff check
