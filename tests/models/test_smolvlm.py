@@ -17,6 +17,7 @@ CONVERSATIONS = {
     "rocket": (1024, lambda: [user("What is about to happen here?", photo("rocket").crop((210, 0, 420, 427)))]),
     "astronaut": (512, lambda: [user(photo("astronaut"), "Describe this photo in detail.")]),
     "coffee": (512, lambda: [user(photo("coffee"), "What is on the table?")]),
+    "camera": (512, lambda: [user(photo("camera"), "What is the man doing?")]),
     "two images": (512, lambda: [user(photo("chelsea"), photo("camera"), "How do these two photos differ?")]),
     "several turns": (
         512,

@@ -11,6 +11,7 @@ from vlm.chat.tools import Tool
 from vlm.errors import RequestError
 
 MAX_SCHEMA_CHARACTERS = 100_000
+MAX_REFERENCE_DEPTH = 600  # llguidance recurses through `$ref`s, and overflows an 8 MB stack at about 3,000
 
 _LARGEST_INTEGER = 9 * 10**18  # llguidance counts in 64 bits
 _LARGEST_NUMBER = 10**15
@@ -42,6 +43,7 @@ def grammar_error(grammar: str) -> str:
 @lru_cache(maxsize=256)
 def _rule(schema_text: str) -> str:
     schema = json.loads(schema_text)
+    _check_references(schema, has_scopes='"$id"' in schema_text)
     if "object" not in _types(schema, default="object"):
         raise ValueError("arguments must be of type 'object'")
     schema |= {"type": "object", "x-guidance": _ONE_SPACE_AT_MOST}
@@ -61,6 +63,21 @@ def _rule(schema_text: str) -> str:
             _close(node)
     narrowed = f"%json {json.dumps(schema)}"
     return as_sent if grammar_error(f"start: {narrowed}") else narrowed
+
+
+def _check_references(schema: Any, has_scopes: bool) -> None:
+    """Bound the depth with references followed: a path enters each target once, from its deepest mention at worst."""
+    deepest: dict[object, int] = {}
+    unvisited = [(schema, 1)]
+    while unvisited:
+        value, depth = unvisited.pop()
+        if isinstance(value, dict) and isinstance(target := value.get("$ref"), str):
+            key = id(value) if has_scopes else target  # under different `$id`s, one spelling has many targets
+            deepest[key] = max(depth, deepest.get(key, 0))
+        if isinstance(value, dict | list):
+            unvisited += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
+    if (total := sum(deepest.values())) > MAX_REFERENCE_DEPTH:
+        raise ValueError(f"its $refs could nest {total} levels deep, and the limit is {MAX_REFERENCE_DEPTH}")
 
 
 def _nodes(schema: Any) -> Iterator[dict[str, Any]]:

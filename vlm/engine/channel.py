@@ -63,12 +63,13 @@ class Child:
     def __init__(self, name: str, module: str, incoming: Any, environment: dict[str, str] | None = None) -> None:
         self._name = name
         ours, theirs = socket.socketpair()
+        imports = os.pathsep.join(entry for entry in sys.path if entry and isinstance(entry, str))
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                env={**(environment or {}), **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                env={**(environment or {}), **os.environ, "PYTHONPATH": imports},
                 start_new_session=True,  # Ctrl-C is for the parent to handle
             )
         self._channel = Channel(ours, incoming | Crash)

@@ -55,7 +55,7 @@ class InlineEngine:
             try:
                 return self.engine.step()
             except BaseException as error:
-                self._stop(f"the engine stopped in the middle of a step: {error or type(error).__name__}")
+                self._stop(f"the engine stopped in the middle of a step: {str(error) or type(error).__name__}")
                 if isinstance(error, Exception) and not isinstance(error, VLMError):
                     raise EngineError(f"{type(error).__name__}: {error}") from error
                 raise

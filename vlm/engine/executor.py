@@ -9,6 +9,8 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
+
 from vlm.config import EngineConfig
 from vlm.engine.channel import Child
 from vlm.engine.plan import Allocate, Answer, Load, Loaded, Sample, StepPlan, StepResult
@@ -60,7 +62,8 @@ class LocalExecutor:
         return future
 
     def close(self) -> None:
-        self._obey = Worker().obey  # frees the weights
+        self._obey = Worker().obey  # drops the weights
+        torch.cuda.empty_cache()
 
 
 class ProcessExecutor:

@@ -5,8 +5,42 @@ import torch
 from torch import Tensor
 
 from vlm.engine.plan import StepPlan
-from vlm.kernels import Kernels, PagedBatch, Rotation
+from vlm.kernels import Kernels, KVCache, PagedBatch, Rotation
 from vlm.text.decoder import Decoder
+
+
+class _FixedStep:
+    """A step of one token per sequence, over buffers that never move, so that it can be captured and replayed."""
+
+    def __init__(self, decoder: Decoder, kernels: Kernels, caches: list[KVCache], table_shape: tuple[int, ...]) -> None:
+        self._decoder, self._caches = decoder, caches
+        seats, device = table_shape[0], kernels.device
+        zeros = torch.zeros(seats, dtype=torch.int64, device=device)
+        self._inputs = torch.zeros(seats, decoder.config.width, dtype=kernels.activation_dtype, device=device)
+        self._rotation = decoder.rotation(zeros)
+        self._batch = PagedBatch(
+            slots=zeros,
+            query_starts=torch.arange(seats + 1, dtype=torch.int32, device=device),
+            context_lengths=zeros.int(),
+            block_tables=torch.zeros(table_shape, dtype=torch.int32, device=device),
+        )
+
+    def fill(self, inputs: Tensor, rotation: Rotation, batch: PagedBatch) -> None:
+        rows = len(inputs)
+        self._inputs[:rows] = inputs
+        self._rotation.cos[:rows] = rotation.cos
+        self._rotation.sin[:rows] = rotation.sin
+        self._batch.slots[:rows] = batch.slots
+        self._batch.context_lengths[:rows] = batch.context_lengths
+        self._batch.block_tables[:rows, : batch.block_tables.shape[1]] = batch.block_tables
+
+    def __call__(self, rows: int) -> Tensor:
+        fixed = self._batch
+        batch = PagedBatch(
+            fixed.slots[:rows], fixed.query_starts[: rows + 1], fixed.context_lengths[:rows], fixed.block_tables[:rows]
+        )
+        rotation = Rotation(self._rotation.cos[:rows], self._rotation.sin[:rows])
+        return self._decoder(self._inputs[:rows], rotation, self._caches, batch)
 
 
 class Runner:
@@ -18,18 +52,8 @@ class Runner:
         self._block_size = block_size
         self._caches = [kernels.new_kv_cache(blocks, block_size, layer.attention.heads) for layer in decoder.layers]
         self._block_tables = np.zeros((seats, -(-length // block_size)), np.int32)
-
-        # A step of one token per sequence reads these fixed buffers, so that it can be captured and replayed.
-        tokens = torch.zeros(seats, dtype=torch.int64, device=self._device)
-        self._inputs = decoder.embedding.embed(tokens)
-        self._rotation = decoder.rotation(tokens)
-        self._batch = PagedBatch(
-            slots=tokens,
-            query_starts=torch.arange(seats + 1, dtype=torch.int32, device=self._device),
-            context_lengths=tokens.int(),
-            block_tables=torch.zeros(self._block_tables.shape, dtype=torch.int32, device=self._device),
-        )
-        self._decode = None if eager else kernels.capture(self._run_fixed_buffers, seats)
+        self._fixed = _FixedStep(decoder, kernels, self._caches, self._block_tables.shape)
+        self._replay = None if eager else kernels.capture(self._fixed, seats)
 
     def __call__(self, plan: StepPlan, inputs: Tensor) -> Tensor:
         """The final hidden state of each token, valid until the next call."""
@@ -37,24 +61,10 @@ class Runner:
             self._block_tables[seat, first : first + len(blocks)] = blocks
         positions, batch = self._locate(plan)
         rotation = self._decoder.rotation(positions)
-        rows = len(plan.seats)
-        if self._decode is None or rows < len(inputs):
+        if self._replay is None or len(plan.seats) < len(inputs):
             return self._decoder(inputs, rotation, self._caches, batch)
-        self._inputs[:rows] = inputs
-        self._rotation.cos[:rows] = rotation.cos
-        self._rotation.sin[:rows] = rotation.sin
-        self._batch.slots[:rows] = batch.slots
-        self._batch.context_lengths[:rows] = batch.context_lengths
-        self._batch.block_tables[:rows, : batch.block_tables.shape[1]] = batch.block_tables
-        return self._decode(rows)
-
-    def _run_fixed_buffers(self, rows: int) -> Tensor:
-        fixed = self._batch
-        batch = PagedBatch(
-            fixed.slots[:rows], fixed.query_starts[: rows + 1], fixed.context_lengths[:rows], fixed.block_tables[:rows]
-        )
-        rotation = Rotation(self._rotation.cos[:rows], self._rotation.sin[:rows])
-        return self._decoder(self._inputs[:rows], rotation, self._caches, batch)
+        self._fixed.fill(inputs, rotation, batch)
+        return self._replay(len(inputs))
 
     def _locate(self, plan: StepPlan) -> tuple[Tensor, PagedBatch]:
         size = self._block_size

@@ -25,9 +25,8 @@ class _Seat:
         self._stop_token_ids = [*(params.stop_token_ids or ()), *stop_token_ids]
         self._bias = None
         if params.logit_bias:
-            self._bias = [
-                torch.tensor(list(part), device=device) for part in zip(*params.logit_bias.items(), strict=True)
-            ]
+            amounts = torch.tensor(list(params.logit_bias.values()), dtype=torch.float32, device=device)
+            self._bias = torch.tensor(list(params.logit_bias), device=device), amounts
         self.counts = None  # of each token in the reply
         if penalises(params):
             history = torch.tensor(seating.history, dtype=torch.int64)

@@ -16,6 +16,7 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
 _LOW_32 = 0xFFFFFFFF
+_MOST_SCORES = 2**26  # at a time: with a mask, PyTorch may hold them all in memory
 
 
 class ReferenceKernels(Kernels):
@@ -77,9 +78,11 @@ class ReferenceKernels(Kernels):
             context = torch.arange(length, device=self.device)
             blocks = batch.block_tables[sequence, context // cache.block_size].long()
             slots = blocks * cache.block_size + context % cache.block_size
-            distance = context[length - len(q) :, None] - context
-            visible = (distance >= 0) & (distance < (window or length))
-            outputs.append(_attend(q, cache.keys[slots].to(q.dtype), cache.values[slots].to(q.dtype), visible))
+            k, v = cache.keys[slots].to(q.dtype), cache.values[slots].to(q.dtype)
+            piece = max(1, _MOST_SCORES // (heads.query * max(1, length)))
+            for part, positions in zip(q.split(piece), context[length - len(q) :].split(piece), strict=True):
+                distance = positions[:, None] - context
+                outputs.append(_attend(part, k, v, (distance >= 0) & (distance < (window or length))))
         return torch.cat(outputs)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:

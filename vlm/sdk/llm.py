@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -40,6 +41,7 @@ class LLM:
         self._request_ids = itertools.count()
         self._engine_lock = threading.Lock()
         self._closed = False
+        self._close_frontend = weakref.finalize(self, self._frontend.close)
 
     def chat(
         self,
@@ -88,7 +90,7 @@ class LLM:
 
     def close(self) -> None:
         self._closed = True
-        self._frontend.close()
+        self._close_frontend()
 
     def __enter__(self) -> Self:
         return self

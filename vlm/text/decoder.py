@@ -49,6 +49,7 @@ class Decoder:
     def __init__(self, root: Loader, config: DecoderConfig, body: Sequence[str], head: Sequence[str]) -> None:
         """`body` and `head` are the names that checkpoints give those two modules."""
         loader = root.at(*body)
+        self.config = config
         self._frequencies = config.frequencies.to(root.kernels.device)
         self.embedding = Vocabulary(loader.at("embed_tokens"), config.vocab_size, config.width)
         tied = config.tied and not any(root.has(name) for name in head)

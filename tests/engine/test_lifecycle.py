@@ -1,0 +1,49 @@
+"""An engine lives in other people's programs, and leaves nothing behind."""
+
+import gc
+import os
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.processes import children_of
+from tests.support.same import traced
+from vlm import LLM
+from vlm.text.decoder import Decoder
+
+
+@pytest.mark.parametrize("kernels", ["native", "reference"])
+def test_close_frees_the_weights_at_once(tiny_llama, monkeypatch, kernels):
+    decoders, rotation = weakref.WeakSet(), Decoder.rotation
+    monkeypatch.setattr(Decoder, "rotation", lambda self, at: decoders.add(self) or rotation(self, at))
+    gc.disable()
+    try:
+        with LLM(tiny_llama, kernels=kernels, device="cpu") as llm:
+            llm.generate("Hi", traced(4))
+            assert len(decoders) == 1
+        assert len(decoders) == 0
+    finally:
+        gc.enable()
+
+
+@pytest.mark.slow
+def test_dropping_an_llm_ends_its_ranks(tiny_llama, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, Path("scripts add paths like this one")])
+    before = children_of(os.getpid())
+    llm = LLM(tiny_llama, tensor_parallel_size=2)
+    assert len(children_of(os.getpid()) - before) == 2
+    del llm
+    assert children_of(os.getpid()) <= before
+
+
+def test_the_callers_default_dtype_does_not_matter(tiny_llama):
+    with LLM(tiny_llama) as llm:
+        torch.set_default_dtype(torch.bfloat16)
+        try:
+            [output] = llm.generate("Hi", traced(2, logit_bias={50: 100}, frequency_penalty=0.1))
+        finally:
+            torch.set_default_dtype(torch.float32)
+    assert list(output.outputs[0].token_ids) == [50, 50]
