@@ -26,6 +26,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "half", "float16", "bfloat16", "float", "float32"],
         _help("the number format of weights and KV cache; auto is the checkpoint's"),
     ] = "auto"
+    quantization: Annotated[Literal["int8"] | None, _help("round weights to 8 bits as they load")] = None
     device: Annotated[Literal["auto", "cpu", "cuda"], _help("auto is cuda where there is a GPU")] = "auto"
     kernels: Annotated[
         Literal["auto", "native", "reference"], _help("auto is native on a CPU; reference is plain PyTorch")

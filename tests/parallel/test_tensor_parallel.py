@@ -52,7 +52,8 @@ def test_each_rank_holds_only_its_share(tiny_pixtral, ranks):
     assert 0.3 < tower / divided < 0.7  # so that a whole copy of either tower or decoder would show
     # The reference stores weights without padding.
     config = EngineConfig(model=tiny_pixtral, tensor_parallel_size=ranks, kernels="reference")
-    engine = InlineEngine(config, describe(config))
+    engine = InlineEngine()
+    engine.load(config, describe(config))
     held = engine.wait_ready().weight_bytes
     engine.close()
     assert sum(held) == pytest.approx(divided + ranks * whole, rel=0.005)

@@ -53,7 +53,6 @@ _REFUSALS = {
     r"--api-key|--ssl-.*|--allowed-(origins|methods|headers)|--allow-credentials": "put a reverse proxy in front",
     r"--allowed-(local-media-path|media-domains)": "send images as data: URLs",
     r"--.*lora.*": "merge the adapter into the checkpoint",
-    r"--quantization|-q": "use a checkpoint with 16-bit or 32-bit weights",
     r"--nnodes|--node-rank|--headless": "all ranks run on one machine",
     r"--mm-processor-kwargs": "--max-image-edge caps the resolution",
     r"--override-generation-config": "set sampling fields in each request",

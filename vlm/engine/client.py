@@ -20,6 +20,9 @@ _log = logging.getLogger("vlm")
 
 
 class EngineClient(Protocol):
+    def load(self, config: EngineConfig, spec: ModelSpec) -> None:
+        """Begin to load the model."""
+
     def wait_ready(self) -> Limits:
         """Call once, before anything is sent."""
 
@@ -35,9 +38,12 @@ class EngineClient(Protocol):
 class InlineEngine:
     """Each `poll` is a step, on the caller's thread."""
 
-    def __init__(self, config: EngineConfig, spec: ModelSpec) -> None:
+    def __init__(self) -> None:
+        self._error: EngineError | None = EngineError("no model is loaded")
+
+    def load(self, config: EngineConfig, spec: ModelSpec) -> None:
         self.engine = Engine(config, spec)
-        self._error: EngineError | None = None
+        self._error = None
 
     def wait_ready(self) -> Limits:
         _log.info("%s", self.engine.limits.summary)
@@ -93,12 +99,14 @@ def _interrupt_deferred() -> Iterator[None]:
 class EngineProcess:
     """The step loop has its own interpreter, so the caller's work never takes the GIL from it."""
 
-    def __init__(self, config: EngineConfig, spec: ModelSpec) -> None:
+    def __init__(self) -> None:
         self._child = Child("the engine process", "vlm.engine.engine_main", Limits | Updates)
         self._error: VLMError | None = None
         self._outbox: queue.SimpleQueue[Load | Request | Abort | None] = queue.SimpleQueue()
-        self._outbox.put(Load(config, spec))
         threading.Thread(target=self._write, daemon=True).start()
+
+    def load(self, config: EngineConfig, spec: ModelSpec) -> None:
+        self._outbox.put(Load(config, spec))
 
     def wait_ready(self) -> Limits:
         limits: Limits = self._child.receive()

@@ -28,7 +28,7 @@ class AsyncLLM:
     """The constructor blocks until the model has loaded. Options are the fields of `EngineConfig`."""
 
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
-        self._frontend = Frontend(EngineConfig.from_options(model=model, **options), EngineProcess)
+        self._frontend = Frontend(EngineConfig.from_options(model=model, **options), EngineProcess())
         self._dispatcher = Dispatcher(self._frontend.engine)
         # Apart from the image threads, so that text never queues behind a burst of photos.
         self._text_threads = ThreadPoolExecutor(4, thread_name_prefix="vlm-text")

@@ -3,7 +3,6 @@
 import itertools
 import os
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -17,7 +16,6 @@ from vlm.engine.client import EngineClient
 from vlm.engine.messages import Failure, Request
 from vlm.errors import RequestError
 from vlm.models import describe, image_geometry
-from vlm.models.spec import ModelSpec
 from vlm.sampling_params import SamplingParams
 from vlm.sdk.generation import Generation
 
@@ -29,13 +27,14 @@ IMAGE_THREADS = max(2, min(8, (os.cpu_count() or 1) // 2))
 
 
 class Frontend:
-    def __init__(self, config: EngineConfig, start_engine: Callable[[EngineConfig, ModelSpec], EngineClient]) -> None:
+    def __init__(self, config: EngineConfig, engine: EngineClient) -> None:
+        """An engine with its own process imports torch while this one finds the model, and loads during the rest."""
         self.config = config
-        self.spec = spec = describe(config)
-        geometry = image_geometry(spec, config.max_image_edge)
-        self.engine = start_engine(config, spec)
+        self.engine = engine
         try:
-            self.prompts = PromptBuilder(config, spec, geometry)
+            self.spec = spec = describe(config)
+            engine.load(config, spec)
+            self.prompts = PromptBuilder(config, spec, image_geometry(spec, config.max_image_edge))
             self.max_model_len = self.engine.wait_ready().max_model_len
         except BaseException:
             self.engine.close()

@@ -37,7 +37,7 @@ class LLM:
     """A model in this process. Options are the fields of `EngineConfig`."""
 
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
-        self._frontend = Frontend(EngineConfig.from_options(model=model, **options), InlineEngine)
+        self._frontend = Frontend(EngineConfig.from_options(model=model, **options), InlineEngine())
         self._request_ids = itertools.count()
         self._engine_lock = threading.Lock()
         self._closed = False
