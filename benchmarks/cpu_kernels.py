@@ -18,10 +18,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vlm.kernels import Activation, Draw, Heads, Kernels, PagedBatch, Rotation, select_kernels
+from vlm.kernels import Activation, Draw, Heads, Kernels, PagedBatch, Rotation, Weight, int8_scales, select_kernels
 from vlm.kernels.cpu import choose_isa
 from vlm.kernels.cpu.library import Library
 from vlm.kernels.cpu.memory import WeightArena
+from vlm.kernels.cpu.ops import BFLOAT16_TWINS, INT8_TWINS, MATRIX_FORMATS
 
 COLD_BYTES = 256 << 20  # weights and caches are cycled through this much memory, so they come from outside the caches
 BLOCK_SIZE = 16
@@ -34,8 +35,9 @@ Run = Callable[[], object]
 class Case:
     name: str
     multiply_adds: int
-    bytes: int  # at 16 bits an element
+    bytes: int  # of weights and caches
     prepare: Callable[[Kernels], Run]
+    integer_multiply_adds: int = 0  # how many of `multiply_adds` are
 
 
 def best_time(run: Run, seconds: float) -> float:
@@ -47,36 +49,58 @@ def best_time(run: Run, seconds: float) -> float:
     return min(times)
 
 
-def machine_limits() -> tuple[float, float]:
-    """Multiply-adds and bytes read in a second, on all threads."""
+def machine_limits() -> tuple[float, float, float]:
+    """Float multiply-adds, integer multiply-adds and bytes read in a second, on all threads."""
     library = Library(choose_isa())
     multiply_adds, read, threads = library.native.vlm_multiply_adds, library.native.vlm_read, library.threads
-    multiply_adds.argtypes, multiply_adds.restype = [c_int64], c_int64
+    multiply_adds.argtypes, multiply_adds.restype = [c_int64, c_int64], c_int64
     read.argtypes, read.restype = [c_void_p, c_int64], c_float
     rounds, data = 5_000_000, WeightArena().empty((threads, COLD_BYTES // 4 // threads), torch.float32).fill_(1)
     with ThreadPoolExecutor(threads) as pool:
-        computing = best_time(lambda: list(pool.map(multiply_adds, [rounds] * threads)), 2)
+
+        def peak(weights: torch.dtype) -> float:
+            compute = partial(multiply_adds, rounds, MATRIX_FORMATS[weights])
+            return compute() * threads / best_time(lambda: list(pool.map(lambda _: compute(), range(threads))), 2)
+
         reading = best_time(lambda: list(pool.map(lambda part: read(part.data_ptr(), len(part)), data)), 2)
-    return multiply_adds(rounds) * threads / computing, data.nbytes / reading
+        return (
+            peak(BFLOAT16_TWINS if library.multiplies_bfloat16 else torch.float32),
+            peak(INT8_TWINS),
+            data.nbytes / reading,
+        )
 
 
 def copies(size: int) -> range:
     return range(min(-(-COLD_BYTES // size), 400))
 
 
+def pack(
+    kernels: Kernels, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False
+) -> Weight:
+    return kernels.pack(matrix, bias, gated=gated, scales=int8_scales(matrix) if int8 else None)
+
+
 def linear(
-    name: str, rows: int, inputs: int, outputs: int, activation: Activation | None = None, *, bias: bool = False
+    name: str,
+    rows: int,
+    inputs: int,
+    outputs: int,
+    activation: Activation | None = None,
+    *,
+    bias: bool = False,
+    int8: bool = False,
 ) -> Case:
     gated = activation == "silu"
     height = outputs * (1 + gated)
+    work, size = rows * inputs * height, (2 - int8) * inputs * height
 
     def prepare(kernels: Kernels) -> Run:
         matrix, x = torch.empty(height, inputs).uniform_(-0.05, 0.05).bfloat16(), torch.randn(rows, inputs)
         offsets = torch.randn(height) if bias else None
-        weights = itertools.cycle([kernels.pack(matrix, offsets, gated=gated) for _ in copies(matrix.nbytes)])
+        weights = itertools.cycle([pack(kernels, matrix, offsets, gated=gated, int8=int8) for _ in copies(size)])
         return lambda: kernels.linear(x, next(weights), activation=activation)
 
-    return Case(f"{name} {rows}x{inputs}x{height}", rows * inputs * height, 2 * inputs * height, prepare)
+    return Case(f"{'int8 ' * int8}{name} {rows}x{inputs}x{height}", work, size, prepare, work * int8)
 
 
 def tower_attention(name: str, tokens: int, heads: Heads) -> Case:
@@ -116,14 +140,16 @@ def paged_attention(name: str, heads: Heads, sequences: int, tokens: int, contex
     return Case(f"{name} attention {sequences}x{tokens} of {context}", 2 * pairs * heads.widths[0], size, prepare)
 
 
-def decode_step(rows: int, context: int) -> Case:
+def decode_step(rows: int, context: int, *, int8: bool) -> Case:
     """SmolVLM-256M's 30 layers and head, captured."""
     layers, shapes, vocabulary = 30, [(960, 576), (576, 576), (3072, 576), (576, 1536)], 49280
 
     def prepare(k: Kernels) -> Run:
         matrices = [(torch.randn(shape) / 50).bfloat16() for shape in shapes]
-        weights = [[k.pack(matrix, gated=len(matrix) == 3072) for matrix in matrices] for _ in range(layers)]
-        head = k.pack(matrices[1][:1].expand(vocabulary, -1))
+        weights = [
+            [pack(k, matrix, gated=len(matrix) == 3072, int8=int8) for matrix in matrices] for _ in range(layers)
+        ]
+        head = pack(k, matrices[1][:1].expand(vocabulary, -1), int8=int8)
         paged = Paged(k, DECODER_HEADS, rows, 1, context, layers)
         hidden, scale = torch.randn(rows, 576), torch.ones(576)
 
@@ -141,38 +167,48 @@ def decode_step(rows: int, context: int) -> Case:
     parameters = layers * sum(height * width for height, width in shapes) + vocabulary * 576
     keys = layers * rows * context
     multiply_adds = rows * parameters + 2 * keys * DECODER_HEADS.widths[0]
-    size = 2 * parameters + 4 * keys * DECODER_HEADS.widths[1]
-    return Case(f"decode step {rows} of {context}", multiply_adds, size, prepare)
+    size = (2 - int8) * parameters + 4 * keys * DECODER_HEADS.widths[1]
+    return Case(
+        f"{'int8 ' * int8}decode step {rows} of {context}", multiply_adds, size, prepare, rows * parameters * int8
+    )
 
 
 def other_cases() -> Iterator[Case]:
     """Those that neither limit describes."""
     x, logits = torch.randn(1024, 768), torch.randn(1, 49280) * 3
     yield Case("norm 1024x768", 0, 0, lambda k: partial(k.norm, x, x[0], x[1], 1e-6))
-    yield Case("pack 49280x576", 0, 0, lambda k: partial(k.pack, torch.ones(49280, 576, dtype=torch.bfloat16)))
+    embedding = torch.ones(49280, 576, dtype=torch.bfloat16)
+    yield Case("pack 49280x576", 0, 0, lambda k: partial(pack, k, embedding))
+    yield Case("int8 pack 49280x576", 0, 0, lambda k: partial(pack, k, embedding, int8=True))
     draws = {"greedy": Draw(0, 0, 1, 0, 1), "plain": Draw(1, 0, 1, 0, 1), "top-p": Draw(1, 0, 0.9, 0, 1)}
     for name, draw in draws.items():
         yield Case(f"sample {name}", 0, 0, lambda k, draw=draw: partial(k.sample, logits, [draw]))
 
 
-def cases() -> Iterator[Case]:
-    yield linear("tower qkv", 1024, 768, 2304, bias=True)
-    yield linear("tower out", 1024, 768, 768, bias=True)
-    yield linear("tower up", 1024, 768, 3072, "gelu_tanh", bias=True)
-    yield linear("tower down", 1024, 3072, 768, bias=True)
-    yield tower_attention("tower", 1024, Heads(12, 12, 64))
+def products(int8: bool) -> Iterator[Case]:
+    product = partial(linear, int8=int8)
+    yield product("tower qkv", 1024, 768, 2304, bias=True)
+    yield product("tower out", 1024, 768, 768, bias=True)
+    yield product("tower up", 1024, 768, 3072, "gelu_tanh", bias=True)
+    yield product("tower down", 1024, 3072, 768, bias=True)
     for rows in (1, 8, 16, 66, 512):
-        yield linear("decoder up", rows, 576, 1536, "silu")
-        yield linear("decoder down", rows, 1536, 576)
+        yield product("decoder up", rows, 576, 1536, "silu")
+        yield product("decoder down", rows, 1536, 576)
     for rows in (1, 16):
-        yield linear("decoder head", rows, 576, 49280)
+        yield product("decoder head", rows, 576, 49280)
+    for rows, context in ((1, 50), (1, 500), (1, 8000), (4, 100), (8, 250), (16, 100)):
+        yield decode_step(rows, context, int8=int8)
+    for rows in (1, 16, 256):
+        yield product("pixtral qkv", rows, 5120, 6144)
+        yield product("pixtral down", rows, 14336, 5120)
+
+
+def cases() -> Iterator[Case]:
+    yield from products(int8=False)
+    yield from products(int8=True)
+    yield tower_attention("tower", 1024, Heads(12, 12, 64))
     for shape in ((1, 512, 512), (1, 256, 4000), (1, 1, 8000), (16, 1, 500)):
         yield paged_attention("decoder", DECODER_HEADS, *shape)
-    for rows, context in ((1, 50), (1, 500), (1, 8000), (4, 100), (8, 250), (16, 100)):
-        yield decode_step(rows, context)
-    for rows in (1, 16, 256):
-        yield linear("pixtral qkv", rows, 5120, 6144)
-        yield linear("pixtral down", rows, 14336, 5120)
     yield paged_attention("pixtral", Heads(32, 8, 128), 1, 512, 1024)
     yield paged_attention("pixtral", Heads(32, 8, 128), 1, 1, 4000)
     yield from other_cases()
@@ -187,14 +223,16 @@ def main() -> None:
 
     native = select_kernels(torch.device("cpu"), torch.bfloat16, "native")
     reference = select_kernels(torch.device("cpu"), torch.float32, "reference")
-    peak, bandwidth = machine_limits()
-    print(f"{native.describe()}: peak {2 * peak / 1e9:.0f} GFLOP/s, read {bandwidth / 1e9:.1f} GB/s\n")
+    peak, integer_peak, bandwidth = machine_limits()
+    peaks = f"{2 * peak / 1e9:.0f} GFLOP/s, integer peak {2 * integer_peak / 1e9:.0f} GOP/s"
+    print(f"{native.describe()}: peak {peaks}, read {bandwidth / 1e9:.1f} GB/s\n")
     print(f"{'':36}{'ms':>9}{'GFLOP/s':>9}{'GB/s':>7}{'of limit':>10}{'torch ms':>10}")
     for case in cases():
         if args.words and not any(word in case.name for word in args.words):
             continue
         seconds = best_time(case.prepare(native), args.seconds)
-        limit = max(case.multiply_adds / peak, case.bytes / bandwidth)
+        integer = case.integer_multiply_adds
+        limit = max((case.multiply_adds - integer) / peak + integer / integer_peak, case.bytes / bandwidth)
         rates = f"{2 * case.multiply_adds / seconds / 1e9:9.1f}{case.bytes / seconds / 1e9:7.1f}{limit / seconds:10.0%}"
         beside = "" if args.no_torch else f"{best_time(case.prepare(reference), args.seconds) * 1e3:10.3f}"
         print(f"{case.name:36}{seconds * 1e3:9.3f}{rates if limit else '':26}{beside}", flush=True)

@@ -9,7 +9,7 @@ namespace vlm {
 using Int = int64_t;
 
 enum class Kind : Int { pack, lookup, linear, norm, packed_attention, paged_attention, sample };
-enum class Format : Int { float32, bfloat16, float16 };
+enum class Format : Int { float32, bfloat16, float16, int8_twins, bfloat16_twins };  // twins are for matrices only
 enum class Activation : Int { none, silu, gelu, gelu_tanh };
 
 // A matrix in panels; see panels.h.
@@ -17,6 +17,7 @@ struct Matrix {
   void* data;
   Format format;
   Int out_features, in_features, gated;
+  const float* scales;  // of an int8 matrix's rows, packed as a bias is
 };
 
 struct Pack {
@@ -112,11 +113,11 @@ const char* vlm_run(const Kind* const* ops, Int count, Parallel parallel, Int th
 // The number of floats in a vector, which decides the layout of matrices and caches.
 Int vlm_lanes();
 
-// 0: portable code only. 1: also AVX2 with FMA and F16C. 2: also AVX-512. Ask the portable library.
-Int vlm_cpu_level();
+// A bit for each member of `Feature` in library.py. Ask the portable library.
+Int vlm_cpu_features();
 
 // Does nothing but multiply-adds in registers, and returns how many, for measuring the machine's peak.
-Int vlm_multiply_adds(Int rounds);
+Int vlm_multiply_adds(Int rounds, Format weights);
 
 // Sums floats as fast as memory gives them, for measuring its bandwidth. The last few may be left out.
 float vlm_read(const float* data, Int count);

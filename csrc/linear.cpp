@@ -1,7 +1,7 @@
 // Matrix products over panels, with bias, activation, gate and residual applied as each tile is finished.
 #include "functions.h"
+#include "inputs.h"
 #include "ops.h"
-#include "panels.h"
 #include "tile.h"
 
 namespace vlm {
@@ -21,13 +21,13 @@ struct Range {
   }
 };
 
-// What a tile prefetches: for input feature k, the byte `offset + k * step` from the start of each of its panels.
+// What a tile prefetches: at step k, the byte `offset + k * step` from the start of each of its panels.
 struct Lookahead {
   Int offset, step;
 };
 
 // `sums` has a pair of vectors for each row.
-void finish(const Linear& op, const Vec* sums, Range rows, Int panel) {
+void finish(const Linear& op, const Vec* sums, const float* row_scales, Range rows, Int panel) {
   const Int width = op.matrix.out_features, column = panel * outputs_per_panel(op.matrix), left = width - column;
   const Activation activation = op.activation;
   const bool gated = op.matrix.gated;
@@ -36,12 +36,14 @@ void finish(const Linear& op, const Vec* sums, Range rows, Int panel) {
   const auto emit = [&](Int at, Vec y, Int available) {
     store(out + at, residual ? y + load(residual + at, available) : y, available);
   };
-  Vec bias[2] = {};
+  Vec bias[2] = {}, scales[2] = {};
+  if (row_scales) load_pair(op.matrix.scales + panel * kPanelWidth, scales);
   if (op.bias) load_pair(op.bias + panel * kPanelWidth, bias);
 
   for (Int row = rows.first; row < rows.end; ++row, sums += 2) {
     const Int at = row * width + column;
-    const Vec first = activate(sums[0] + bias[0], activation), second = sums[1] + bias[1];
+    const auto biased = [&](int v) { return (row_scales ? sums[v] * scales[v] * row_scales[row] : sums[v]) + bias[v]; };
+    const Vec first = activate(biased(0), activation), second = biased(1);
     emit(at, gated ? first * second : first, left);
     if (!gated && left > kLanes) emit(at + kLanes, activate(second, activation), left - kLanes);
   }
@@ -49,9 +51,10 @@ void finish(const Linear& op, const Vec* sums, Range rows, Int panel) {
 
 // The tile's panels are `spacing` apart.
 template <class W, int Rows, int Panels>
-[[gnu::noinline]] void multiply_tile(const Linear& op, Int row, Int panel, Int spacing, Lookahead ahead) {
-  const Int depth = op.matrix.in_features;
-  const float* x = op.x + row * depth;
+[[gnu::noinline]] void multiply_tile(const Linear& op, const Inputs<W>& inputs, Int row, Int panel, Int spacing,
+                                     Lookahead ahead) {
+  const Int depth = panel_steps<W>(op.matrix), stride = inputs.stride;
+  const auto* x = inputs.data + row * stride;
   const W* weights[Panels];
   for (int p = 0; p < Panels; ++p) {
     weights[p] = panel_at<W>(op.matrix, panel + p * spacing);
@@ -62,33 +65,33 @@ template <class W, int Rows, int Panels>
     }
   }
 
-  Tile<Rows, 2 * Panels> tile{};
+  Tile<Rows, 2 * Panels, typename Product<W>::Sum> tile{};
   VLM_UNROLL_FOUR for (Int k = 0; k < depth; ++k) {
-    Vec vectors[2 * Panels];
+    typename Product<W>::Operand vectors[2 * Panels];
     VLM_UNROLL for (int p = 0; p < Panels; ++p) {
       prefetch(weights[p], ahead.offset + k * ahead.step);
       load_pair(weights[p] + k * kPanelWidth, vectors + 2 * p);
     }
-    tile.add(x + k, depth, vectors);
+    tile.add(x + k, stride, vectors);
   }
 
   Vec sums[Panels][2 * Rows];
-  tile.each([&](Vec sum, int r, int v) { sums[v / 2][2 * r + v % 2] = sum; });
-  for (int p = 0; p < Panels; ++p) finish(op, sums[p], {row, row + Rows}, panel + p * spacing);
+  tile.each([&](auto sum, int r, int v) { sums[v / 2][2 * r + v % 2] = __builtin_convertvector(sum, Vec); });
+  for (int p = 0; p < Panels; ++p) finish(op, sums[p], inputs.scales, {row, row + Rows}, panel + p * spacing);
 }
 
 // A tile takes one panel from each of several long streams, since a core reads several faster than one.
 // With many rows, each tile prefetches its share of the next panels, so that memory is read at an even pace.
 template <class W, int MostRows, int MostPanels>
-void multiply_block(const Linear& op, Range rows, Range panels) {
+void multiply_block(const Linear& op, const Inputs<W>& inputs, Range rows, Range panels) {
   constexpr Int kStepBytes = kPanelWidth * sizeof(W);
   const Int passes = ceil_div(rows.size(), MostRows), spacing = ceil_div(panels.size(), MostPanels);
-  const Int panel_bytes = op.matrix.in_features * kStepBytes, share = panel_bytes / passes;
+  const Int panel_bytes = panel_steps<W>(op.matrix) * kStepBytes, share = panel_bytes / passes;
   for (Int panel = panels.first; panel < panels.first + spacing; ++panel) {
     Lookahead ahead{MostRows < kTileRows ? kNearBytes : panel_bytes, ceil_div(kStepBytes, passes)};
     with_constant<MostPanels>(ceil_div(panels.end - panel, spacing), [&](auto width) {
       in_pieces<MostRows>(rows.size(), [&](Int first, auto height) {
-        multiply_tile<W, height.value, decltype(width)::value>(op, rows.first + first, panel, spacing, ahead);
+        multiply_tile<W, height.value, decltype(width)::value>(op, inputs, rows.first + first, panel, spacing, ahead);
         ahead.offset += share;
       });
     });
@@ -97,22 +100,25 @@ void multiply_block(const Linear& op, Range rows, Range panels) {
 
 }  // namespace
 
+Int workspace(const Linear& op) { return op.matrix.format < Format::int8_twins ? 0 : op.rows * (twins_stride(op) + 1); }
+
 void run(const Linear& op, Worker& worker) {
   const Range panels{0, panel_count(op.matrix)}, tiles{0, ceil_div(op.rows, kTileRows)};
   if (tiles.size() == 0 || panels.size() == 0) return;
-  const Int row_bytes = std::max<Int>(1, op.matrix.in_features * sizeof(float));
-  const Int blocks = ceil_div(op.rows, std::max(kFewestBlockRows, kBlockBytes / row_bytes));
-  // A few rows are bound by memory, which likes long streams. More are bound by arithmetic, which likes even shares.
-  const Int tasks = worker.team.size * std::min<Int>(tiles.size(), 16);
-  const Int strips = std::min(ceil_div(tasks, blocks), ceil_div(panels.size(), kTileVectors / 2));
 
-  with_format(op.matrix.format, [&]<class W>(W) {
+  with_weights(op.matrix.format, [&]<class W>(W) {
+    const Inputs<W> inputs = prepare<W>(op, worker);
+    const Int row_bytes = std::max<Int>(1, inputs.stride * sizeof(*inputs.data));
+    const Int blocks = ceil_div(op.rows, std::max(kFewestBlockRows, kBlockBytes / row_bytes));
+    // A few rows are bound by memory, which likes long streams. More are bound by arithmetic, which likes even shares.
+    const Int tasks = worker.team.size * std::min<Int>(tiles.size(), 16);
+    const Int strips = std::min(ceil_div(tasks, blocks), ceil_div(panels.size(), kTileVectors / 2));
     worker.share(blocks * strips, [&](Int task) {
       const Range block = tiles.part(task / strips, blocks), strip = panels.part(task % strips, strips);
       const Range rows{block.first * kTileRows, std::min(op.rows, block.end * kTileRows)};
-      if (op.rows == 1) return multiply_block<W, 1, 4>(op, rows, strip);
-      if (op.rows <= 3) return multiply_block<W, 3, 2>(op, rows, strip);
-      multiply_block<W, kTileRows, kTileVectors / 2>(op, rows, strip);
+      if (op.rows == 1) return multiply_block<W, 1, 4>(op, inputs, rows, strip);
+      if (op.rows <= 3) return multiply_block<W, 3, 2>(op, inputs, rows, strip);
+      multiply_block<W, kTileRows, kTileVectors / 2>(op, inputs, rows, strip);
     });
   });
 }

@@ -19,6 +19,7 @@ const char* check(const PagedAttention&);
 const char* check(const auto&) { return nullptr; }
 
 // How many floats the threads need to pass between them.
+Int workspace(const Linear&);
 Int workspace(const PagedAttention&);
 Int workspace(const auto&) { return 0; }
 

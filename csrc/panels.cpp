@@ -6,6 +6,26 @@
 namespace vlm {
 namespace {
 
+// Writes one step of a panel from the input features at `from`, of which `available` exist.
+template <class W>
+void pack_step(const Matrix& matrix, Int panel, Int step, const auto* from, Int available) {
+  W* to = panel_at<W>(matrix, panel) + step * kPanelWidth;
+  if constexpr (kTwins<W>) {
+    for (Int i = 0; i < kPanelWidth; i += kLanes) {
+      const Vec first = load(from + i), second = available > 1 ? load(from + kPanelWidth + i) : Vec{};
+      if constexpr (kScaled<W>) {
+        const Vec scales = load(matrix.scales + panel * kPanelWidth + i);
+        store(to + i, first / scales, second / scales);
+      } else {
+        store(to + i, first, second);
+      }
+    }
+  } else {
+    const Vec pair[] = {load(from), load(from + kLanes)};
+    store_pair(to, pair);
+  }
+}
+
 template <class Source, class W>
 void pack_panel(const Pack& op, Int panel) {
   constexpr Int kColumns = 64;  // gathered at a time, so that each row is read in whole cache lines
@@ -20,9 +40,8 @@ void pack_panel(const Pack& op, Int panel) {
       const Int row = matrix.gated && i >= kLanes ? matrix.out_features + output : output;
       for (Int k = 0; k < columns; ++k) gathered[k][i] = source[row * op.row_stride + (first + k) * op.column_stride];
     }
-    for (Int k = 0; k < columns; ++k) {
-      const Vec pair[] = {load(gathered[k]), load(gathered[k] + kLanes)};
-      store_pair(panel_at<W>(matrix, panel) + (first + k) * kPanelWidth, pair);
+    for (Int k = 0; k < columns; k += Product<W>::kFeatures) {
+      pack_step<W>(matrix, panel, (first + k) / Product<W>::kFeatures, gathered[k], columns - k);
     }
   }
 }
@@ -31,9 +50,14 @@ template <class W>
 void unpack_row(const Matrix& matrix, Int row, float* out) {
   const W* panel = panel_at<W>(matrix, row / kPanelWidth);
   for (Int k = 0; k < matrix.in_features; ++k) {
-    Vec pair[2];
-    load_pair(panel + k * kPanelWidth, pair);
-    out[k] = pair[row % kPanelWidth / kLanes][row % kLanes];
+    if constexpr (kTwins<W>) {
+      out[k] = twin(read<W>(panel + k / 2 * kPanelWidth + row % kPanelWidth), k % 2);
+      if constexpr (kScaled<W>) out[k] *= matrix.scales[row];
+    } else {
+      Vec pair[2];
+      load_pair(panel + k * kPanelWidth, pair);
+      out[k] = pair[row % kPanelWidth / kLanes][row % kLanes];
+    }
   }
 }
 
@@ -41,7 +65,7 @@ void unpack_row(const Matrix& matrix, Int row, float* out) {
 
 void run(const Pack& op, Worker& worker) {
   with_format(op.format, [&]<class Source>(Source) {
-    with_format(op.matrix.format, [&]<class W>(W) {
+    with_weights(op.matrix.format, [&]<class W>(W) {
       worker.share(panel_count(op.matrix), 16, [&](Int panel) { pack_panel<Source, W>(op, panel); });
     });
   });
@@ -53,7 +77,7 @@ const char* check(const Lookup& op) {
 }
 
 void run(const Lookup& op, Worker& worker) {
-  with_format(op.matrix.format, [&]<class W>(W) {
+  with_weights(op.matrix.format, [&]<class W>(W) {
     worker.share(op.count, 4, [&](Int i) { unpack_row<W>(op.matrix, op.rows[i], op.out + i * op.matrix.in_features); });
   });
 }

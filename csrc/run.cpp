@@ -1,7 +1,10 @@
 // The entry points.
-#include <memory>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include "ops.h"
+#include "panels.h"
 #include "tile.h"
 
 namespace vlm {
@@ -32,8 +35,9 @@ const char* vlm_run(const Kind* const* ops, Int count, Parallel parallel, Int th
     if (error) return error;
   }
 
-  const std::unique_ptr<float[]> shared(new float[floats]);
-  Team team{parallel ? threads : 1, shared.get()};
+  static thread_local std::vector<float> shared;  // kept, so that its pages are not faulted in again
+  if (Int(shared.size()) < floats) shared = std::vector<float>(floats);
+  Team team{parallel ? threads : 1, shared.data()};
   auto work = [&] {
     Worker worker(team);
     for (Int i = 0; i < count; ++i) visit(ops[i], [&](const auto& op) { run(op, worker); });
@@ -48,26 +52,38 @@ const char* vlm_run(const Kind* const* ops, Int count, Parallel parallel, Int th
 
 Int vlm_lanes() { return kLanes; }
 
-Int vlm_cpu_level() {
+Int vlm_cpu_features() {
 #ifdef __x86_64__
-  // Every CPU with AVX2 and FMA has F16C, which older compilers cannot ask about.
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  // Every CPU with AVX2 and FMA has F16C, which older compilers cannot ask about. Nor can they about the last two here.
+  unsigned eax = 0, unused;
+  __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused);
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  return avx512 ? 2 : 1;
+  const bool avx512_vnni = __builtin_cpu_supports("avx512vnni"), amd = __builtin_cpu_is("amd");
+  const bool avx_vnni = eax >> 4 & 1, avx512_bf16 = eax >> 5 & 1;
+  return avx2 | avx512 << 1 | avx_vnni << 2 | avx512_vnni << 3 | avx512_bf16 << 4 | amd << 5;
 #else
   return 0;
 #endif
 }
 
-Int vlm_multiply_adds(Int rounds) {
-  volatile float opaque = 0.5f;
-  const Vec half = splat(opaque);
-  Tile<kTileRows, kTileVectors> tile;
-  tile.each([&](Vec& sum, int, int) { sum = splat(opaque); });
-  for (Int i = 0; i < rounds; ++i) tile.each([&](Vec& sum, int, int) { sum = fma(sum, half, half); });
-  tile.each([&](Vec& total, int, int) { opaque = sum(total); });
-  return rounds * kTileRows * kTileVectors * kLanes;
+Int vlm_multiply_adds(Int rounds, Format weights) {
+  Int count = 0;
+  with_weights(weights, [&]<class W>(W) {
+    using Operand = typename Product<W>::Operand;
+    volatile float opaque = 0.5f;
+    Tile<kTileRows, kTileVectors, typename Product<W>::Sum> tile;
+    tile.each([&]<class Sum>(Sum& sum, int, int) { sum = Sum(splat(opaque)); });
+    const Operand factor = Operand(splat(opaque));
+    // An integer product would be computed only once, unless the sum were a factor.
+    for (Int i = 0; i < rounds; ++i) {
+      tile.each([&](auto& sum, int, int) { sum = fma(kScaled<W> ? Operand(sum) : factor, factor, sum); });
+    }
+    tile.each([&](auto total, int, int) { opaque = sum(Vec(total)); });
+    count = rounds * kTileRows * kTileVectors * kLanes * Product<W>::kFeatures;
+  });
+  return count;
 }
 
 float vlm_read(const float* data, Int count) {

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "vec.h"
+#include "twins.h"
 
 namespace vlm {
 
@@ -12,9 +12,9 @@ constexpr int kTileRows = 6;
 constexpr int kTileVectors = VLM_REGISTERS / 8;
 
 // Each sum takes its terms in order, so a result does not depend on the shape of the tile that made it.
-template <int Rows, int Vectors>
+template <int Rows, int Vectors, class Sum = Vec>
 struct Tile {
-  Vec sums[Rows][Vectors];
+  Sum sums[Rows][Vectors];
 
   // Calls body(sum, row, vector) for every sum.
   VLM_INLINE void each(auto body) {
@@ -24,9 +24,9 @@ struct Tile {
   }
 
   // Adds the outer product of a strided column and a row of vectors.
-  VLM_INLINE void add(const float* column, Int stride, const Vec* vectors) {
+  VLM_INLINE void add(const auto* column, Int stride, const auto* vectors) {
     VLM_UNROLL for (int row = 0; row < Rows; ++row) {
-      const Vec factor = splat(column[row * stride]);
+      const auto factor = splat(column[row * stride]);
       VLM_UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = fma(factor, vectors[v], sums[row][v]);
     }
   }

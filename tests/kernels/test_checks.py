@@ -36,6 +36,7 @@ def test_mismatched_operands_are_refused(kernels):
         "residual must": lambda: kernels.linear(x, kernels.pack(matrix), residual=x),
         "activation": lambda: kernels.linear(x, kernels.pack(matrix), activation="relu"),
         "bias must": lambda: kernels.pack(matrix, torch.ones(4)),
+        "scales must": lambda: kernels.pack(matrix, scales=torch.ones(4)),
         "even number": lambda: kernels.pack(matrix, gated=True),
         "scale must": lambda: kernels.norm(x, torch.ones(3), None, 1e-5),
         "lengths": lambda: kernels.packed_attention(torch.ones(2, 6), Heads(1, 1, 2), [3, -1], None),

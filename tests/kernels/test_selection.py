@@ -9,7 +9,8 @@ import torch
 import vlm.kernels
 from vlm.errors import ConfigError
 from vlm.kernels import select_kernels
-from vlm.kernels.cpu import available_isas
+from vlm.kernels.cpu import available_isas, library
+from vlm.kernels.cpu.library import Feature
 from vlm.kernels.reference import ReferenceKernels
 
 CPU = torch.device("cpu")
@@ -28,6 +29,23 @@ def test_the_best_instruction_set_is_the_default():
 def test_the_environment_chooses_the_instruction_set(isa, monkeypatch):
     monkeypatch.setenv("VLM_CPU_ISA", isa)
     assert f"({isa}," in select_kernels(CPU, torch.float32, "native").describe()
+
+
+@pytest.mark.parametrize(
+    ("features", "best"),
+    [
+        ("AVX_VNNI", "portable"),
+        ("AVX2 AMD", "avx2"),
+        ("AVX2 AVX_VNNI", "avx_vnni"),
+        ("AVX2 AVX512", "avx512"),
+        ("AVX2 AVX512 AVX_VNNI AVX512_VNNI AVX512_BF16", "avx512_vnni"),
+        ("AVX2 AVX512 AVX512_VNNI AVX512_BF16 AMD", "avx512_bf16"),
+    ],
+)
+def test_each_cpu_gets_its_best_instruction_set(features, best, monkeypatch):
+    monkeypatch.setattr(library, "_built", lambda: dict.fromkeys(library._LEVELS))
+    monkeypatch.setattr(library, "_features", lambda _: Feature(sum(Feature[name] for name in features.split())))
+    assert library.choose_isa() == best
 
 
 def test_an_unknown_instruction_set_is_named(monkeypatch):

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from vlm import SamplingParams
 
 # The largest difference in a logprob, by the narrowest format on either side.
-TOLERANCE = {"float32": 5e-4, "float16": 0.05, "bfloat16": 0.3}
+# Products with int8 weights round their inputs to int16, and each rank rounds its own part of a row.
+TOLERANCE = {"float32": 5e-4, "int16": 5e-3, "float16": 0.05, "bfloat16": 0.3}
 
 
 @dataclass

@@ -7,10 +7,21 @@ import torch
 
 from vlm.errors import ConfigError
 from vlm.kernels.cpu import CpuKernels, choose_isa
-from vlm.kernels.interface import Activation, Draw, Heads, Kernels, KVCache, PagedBatch, Rotation, Weight
+from vlm.kernels.interface import Activation, Draw, Heads, Kernels, KVCache, PagedBatch, Rotation, Weight, int8_scales
 from vlm.kernels.reference import ReferenceKernels
 
-__all__ = ["Activation", "Draw", "Heads", "KVCache", "Kernels", "PagedBatch", "Rotation", "Weight", "select_kernels"]
+__all__ = [
+    "Activation",
+    "Draw",
+    "Heads",
+    "KVCache",
+    "Kernels",
+    "PagedBatch",
+    "Rotation",
+    "Weight",
+    "int8_scales",
+    "select_kernels",
+]
 
 _NOT_BUILT = "the native CPU kernels were not built; install a C++ compiler (GCC or Clang) and reinstall vlm-engine"
 

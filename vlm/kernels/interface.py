@@ -20,10 +20,11 @@ class Weight:
     gated: bool
     data: Tensor
     bias: Tensor | None
+    scales: Tensor | None = None  # if `data` holds integers
 
     @property
     def nbytes(self) -> int:
-        return self.data.nbytes + (0 if self.bias is None else self.bias.nbytes)
+        return sum(part.nbytes for part in (self.data, self.bias, self.scales) if part is not None)
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,12 @@ class Draw:
     key: int  # 64 bits that decide the noise
 
 
+def int8_scales(matrix: Tensor) -> Tensor:
+    """Each row's float32 step. It is never zero, and is infinite for a row that is not finite."""
+    largest = torch.maximum(matrix.amax(1), -matrix.amin(1)) if matrix.shape[1] else matrix.new_zeros(len(matrix))
+    return (largest.float() / 127).nan_to_num(torch.inf, torch.inf).clamp(min=torch.finfo(torch.float32).tiny)
+
+
 class Kernels(ABC):
     """A back end. Activations are contiguous [tokens, width] tensors of `activation_dtype`.
 
@@ -92,8 +99,13 @@ class Kernels(ABC):
         """A few words for the start-up log."""
 
     @abstractmethod
-    def pack(self, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
-        """Copy an [out, in] matrix of any float type and stride. A gated one has its gate rows, then its up rows."""
+    def pack(
+        self, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False, scales: Tensor | None = None
+    ) -> Weight:
+        """Copy an [out, in] matrix of any float type and stride. A gated one has its gate rows, then its up rows.
+
+        With `scales` from `int8_scales`, each row is rounded to multiples of its scale, from -127 to 127.
+        """
 
     @abstractmethod
     def new_kv_cache(self, blocks: int, block_size: int, heads: Heads) -> KVCache:

@@ -29,14 +29,20 @@ class ReferenceKernels(Kernels):
     def describe(self) -> str:
         return f"PyTorch reference on {self.device}"
 
-    def pack(self, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
+    def pack(
+        self, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False, scales: Tensor | None = None
+    ) -> Weight:
         def place(tensor: Tensor) -> Tensor:
-            return tensor.to(self.dtype).to(self.device, self.activation_dtype, copy=True).contiguous()
+            return tensor.to(self.device, self.activation_dtype, copy=True).contiguous()
 
+        if scales is None:
+            matrix = matrix.to(self.dtype)
+        else:
+            steps = scales.to(self.device)[:, None]
+            matrix = (matrix.to(self.device).float() / steps).round_().clamp_(-127, 127).mul_(steps)
         rows, columns = matrix.shape
-        return Weight(
-            rows // 2 if gated else rows, columns, gated, place(matrix), None if bias is None else place(bias)
-        )
+        bias = None if bias is None else place(bias.to(self.dtype))
+        return Weight(rows // 2 if gated else rows, columns, gated, place(matrix), bias)
 
     def new_kv_cache(self, blocks: int, block_size: int, heads: Heads) -> KVCache:
         keys = torch.empty(blocks * block_size, heads.kv, heads.size, dtype=self.dtype, device=self.device)

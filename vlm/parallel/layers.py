@@ -60,7 +60,7 @@ class SummedLinear:
         matrix = loader.read("weight", shape, range(shape[0]), columns)
         biases = loader.read("bias", shape[:1]) if bias else None
         # The leader alone adds the bias and the residual, so the sum has each once.
-        self._weight = loader.pack(matrix, biases if self._group.leads else None)
+        self._weight = loader.pack(matrix, biases if self._group.leads else None, summed=True)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         y = self._kernels.linear(x, self._weight, residual=residual if self._group.leads else None)

@@ -1,12 +1,12 @@
 """Reads one rank's slices of a checkpoint into a back end's storage."""
 
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Literal, Protocol
 
 from torch import Tensor
 
 from vlm.errors import ConfigError
-from vlm.kernels import Kernels, Weight
+from vlm.kernels import Kernels, Weight, int8_scales
 from vlm.parallel.group import Group
 
 
@@ -26,6 +26,7 @@ class Loader:
     kernels: Kernels
     group: Group
     prefix: str = ""
+    quantization: Literal["int8"] | None = None
     _sizes: list[int] = field(default_factory=list)
 
     def at(self, *spellings: str) -> "Loader":
@@ -42,8 +43,14 @@ class Loader:
         """A tensor, or the given ranges of its leading axes."""
         return self.source.read(self.prefix + name, shape, tuple(slice(part.start, part.stop) for part in parts))
 
-    def pack(self, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
-        weight = self.kernels.pack(matrix, bias, gated=gated)
+    def pack(self, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False, summed: bool = False) -> Weight:
+        """`summed` says that the other ranks are packing the rest of these rows."""
+        scales = None
+        if self.quantization:
+            scales = int8_scales(matrix).to(self.kernels.device)
+            if summed:
+                self.group.max(scales)
+        weight = self.kernels.pack(matrix, bias, gated=gated, scales=scales)
         self._sizes.append(weight.nbytes)
         return weight
 

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
@@ -13,7 +14,7 @@ from vlm.kernels.cpu import ops
 from vlm.kernels.cpu.capture import CapturedStep, Recording
 from vlm.kernels.cpu.library import Library, Program
 from vlm.kernels.cpu.memory import ActivationPool, WeightArena
-from vlm.kernels.cpu.ops import ACTIVATIONS, FORMATS, Kind
+from vlm.kernels.cpu.ops import ACTIVATIONS, BFLOAT16_TWINS, FORMATS, INT8_TWINS, MATRIX_FORMATS, Kind
 from vlm.kernels.interface import Activation, Draw, Heads, Kernels, KVCache, PagedBatch, Rotation, Weight
 
 
@@ -34,17 +35,27 @@ class CpuKernels(Kernels):
         threads = self._library.threads
         return f"native CPU kernels ({self._isa}, {threads} thread{'s' * (threads != 1)})"
 
-    def pack(self, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
-        rows, columns = _matrix_shape("matrix", matrix)
+    def pack(
+        self, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False, scales: Tensor | None = None
+    ) -> Weight:
+        rows, _ = _matrix_shape("matrix", matrix)
         if gated and rows % 2:
             raise ValueError(f"a gated matrix must have an even number of rows, not {rows}")
-        if bias is not None:
-            if bias.shape != (rows,):
-                raise ValueError(f"bias must have shape {(rows,)}, not {tuple(bias.shape)}")
-            bias = self._pack(bias.to(self.dtype)[:, None], torch.float32, gated).data
-        widens_exactly = self.dtype == torch.float32 and matrix.dtype in FORMATS
-        packed = self._pack(matrix, matrix.dtype if widens_exactly else self.dtype, gated)
-        return Weight(packed.out_features, columns, gated, packed.data, bias)
+
+        def pack_vector(name: str, vector: Tensor) -> Tensor:
+            if vector.shape != (rows,):
+                raise ValueError(f"{name} must have shape {(rows,)}, not {tuple(vector.shape)}")
+            return self._pack(vector[:, None], torch.float32, gated).data
+
+        bias = None if bias is None else pack_vector("bias", bias.to(self.dtype))
+        if scales is not None:
+            return replace(self._pack(matrix, INT8_TWINS, gated, pack_vector("scales", scales)), bias=bias)
+        storage = self.dtype
+        if self.dtype == torch.float32 and matrix.dtype in FORMATS:
+            storage = matrix.dtype  # which widens exactly
+        elif self.dtype == torch.bfloat16 and self._library.multiplies_bfloat16:
+            storage = BFLOAT16_TWINS
+        return replace(self._pack(matrix, storage, gated), bias=bias)
 
     def new_kv_cache(self, blocks: int, block_size: int, heads: Heads) -> KVCache:
         keys = torch.empty(self._cache_shape(blocks * block_size, heads), dtype=self.dtype, device="cpu")
@@ -151,23 +162,32 @@ class CpuKernels(Kernels):
         else:
             self._library.run(Program([op]))
 
-    def _pack(self, matrix: Tensor, dtype: torch.dtype, gated: bool) -> Weight:
-        source = matrix.to("cpu", matrix.dtype if matrix.dtype in FORMATS else dtype)
+    def _pack(self, matrix: Tensor, dtype: torch.dtype, gated: bool, scales: Tensor | None = None) -> Weight:
+        source = matrix.to("cpu", matrix.dtype if matrix.dtype in FORMATS else torch.float32)
         out_features, in_features = len(source) // (1 + gated), source.shape[1]
-        data = self._weights.empty(self._panels_shape(out_features, in_features, gated), dtype)
-        weight = Weight(out_features, in_features, gated, data, None)
+        data = self._weights.empty(self._panels_shape(out_features, in_features, gated, dtype), dtype)
+        weight = Weight(out_features, in_features, gated, data, None, scales)
         op = ops.Pack(Kind.PACK, source.data_ptr(), FORMATS[source.dtype], *source.stride(), self._matrix(weight))
         self._library.run(Program([op]))
         return weight
 
-    def _panels_shape(self, out_features: int, in_features: int, gated: bool) -> tuple[int, int, int]:
+    def _panels_shape(
+        self, out_features: int, in_features: int, gated: bool, dtype: torch.dtype = torch.float32
+    ) -> tuple[int, int, int]:
         width = 2 * self._library.lanes
-        return -(-out_features * (1 + gated) // width), in_features, width
+        steps = in_features if dtype in FORMATS else -(-in_features // 2)
+        return -(-out_features * (1 + gated) // width), steps, width
 
     def _matrix(self, weight: Weight) -> ctypes.Structure:
-        dtype = weight.data.dtype if weight.data.dtype in FORMATS else self.dtype
+        dtype = weight.data.dtype
+        if weight.scales is not None:
+            dtype = INT8_TWINS
+        elif dtype not in FORMATS:
+            dtype = BFLOAT16_TWINS if self._library.multiplies_bfloat16 else self.dtype
         shape = weight.out_features, weight.in_features, weight.gated
-        return ops.Matrix(_pointer("weight", weight.data, self._panels_shape(*shape), dtype), FORMATS[dtype], *shape)
+        data = _pointer("weight", weight.data, self._panels_shape(*shape, dtype), dtype)
+        scales = _pointer("scales", weight.scales, self._panels_shape(weight.out_features, 1, weight.gated))
+        return ops.Matrix(data, MATRIX_FORMATS[dtype], *shape, scales)
 
     def _cache_shape(self, slots: int, heads: Heads) -> tuple[int, int, int]:
         return heads.kv, slots, heads.size + -heads.size % (2 * self._library.lanes)

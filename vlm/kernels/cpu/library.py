@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from ctypes import Structure, c_char_p, c_int64, c_void_p
+from enum import IntFlag, auto
 from functools import cache
 from pathlib import Path
 
@@ -12,8 +13,29 @@ import torch
 
 from vlm.errors import ConfigError
 
-# Best first, each with the `vlm_cpu_level` that it needs. Only test builds have the emulated one.
-_LEVELS = {"avx512": 2, "avx2": 1, "portable": 0, "avx512_emulated": 1}
+
+class Feature(IntFlag):
+    """The bits of `vlm_cpu_features`."""
+
+    AVX2 = auto()
+    AVX512 = auto()
+    AVX_VNNI = auto()
+    AVX512_VNNI = auto()
+    AVX512_BF16 = auto()
+    AMD = auto()
+
+
+# Best first, each with what it needs. Only test builds have the emulated ones.
+_LEVELS = {
+    "avx512_bf16": Feature.AVX2 | Feature.AVX512 | Feature.AVX512_VNNI | Feature.AVX512_BF16,
+    "avx512_vnni": Feature.AVX2 | Feature.AVX512 | Feature.AVX512_VNNI,
+    "avx512": Feature.AVX2 | Feature.AVX512,
+    "avx_vnni": Feature.AVX2 | Feature.AVX_VNNI,
+    "avx2": Feature.AVX2,
+    "portable": Feature(0),
+    "avx512_emulated": Feature.AVX2,
+    "bf16_emulated": Feature.AVX2,
+}
 
 
 class Library:
@@ -22,6 +44,7 @@ class Library:
         native.vlm_run.argtypes = [c_void_p, c_int64, c_void_p, c_int64]
         native.vlm_run.restype = c_char_p
         self.lanes: int = native.vlm_lanes()
+        self.multiplies_bfloat16 = "bf16" in isa
         self.native = native
         self._run = native.vlm_run
         self._parallel = _torch_openmp()
@@ -49,8 +72,10 @@ def available_isas() -> list[str]:
     built = _built()
     if "portable" not in built:
         return []
-    level = ctypes.CDLL(str(built["portable"])).vlm_cpu_level()
-    return [isa for isa in built if _LEVELS[isa] <= level]
+    features = _features(built["portable"])
+    isas = [isa for isa in built if _LEVELS[isa] in features]
+    # Intel's BF16 dot products do no more in a cycle than its float32 multiply-adds.
+    return sorted(isas, key=lambda isa: isa == "avx512_bf16" and Feature.AMD not in features)
 
 
 def choose_isa() -> str | None:
@@ -61,6 +86,10 @@ def choose_isa() -> str | None:
         choices = ", ".join(available) or "none, as the native library was not built"
         raise ConfigError(f"VLM_CPU_ISA is {wanted!r}, but the instruction sets available here are: {choices}")
     return wanted or next(iter(available), None)
+
+
+def _features(portable: Path) -> Feature:
+    return Feature(ctypes.CDLL(str(portable)).vlm_cpu_features())
 
 
 def _built() -> dict[str, Path]:

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+# Matrices only. An element holds two input features, so these are the types of its storage.
+INT8_TWINS, BFLOAT16_TWINS = torch.int16, torch.int32
+MATRIX_FORMATS = FORMATS | {INT8_TWINS: 3, BFLOAT16_TWINS: 4}
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}
 
 
@@ -26,7 +29,7 @@ def _structure(name: str, /, **fields: Any) -> type[Structure]:
 
 Int, Pointer = c_int64, c_void_p
 
-Matrix = _structure("Matrix", data=Pointer, format=Int, out_features=Int, in_features=Int, gated=Int)
+Matrix = _structure("Matrix", data=Pointer, format=Int, out_features=Int, in_features=Int, gated=Int, scales=Pointer)
 Pack = _structure("Pack", kind=Int, source=Pointer, format=Int, row_stride=Int, column_stride=Int, matrix=Matrix)
 Lookup = _structure("Lookup", kind=Int, matrix=Matrix, rows=Pointer, count=Int, out=Pointer)
 Linear = _structure(
