@@ -6,26 +6,31 @@
 namespace vlm {
 namespace {
 
+// The mean of term(x), where term(padding) is zero. With a single sum, each addition would wait for the last.
+VLM_INLINE float average(const float* x, Int width, float padding, auto term) {
+  Vec sums[4] = {};
+  Int i = 0;
+  for (; i + 4 * kLanes <= width; i += 4 * kLanes)
+    VLM_UNROLL for (int v = 0; v < 4; ++v) sums[v] += term(load(x + i + v * kLanes));
+  for (; i < width; i += kLanes) sums[0] += term(load(x + i, width - i, padding));
+  return sum((sums[0] + sums[1]) + (sums[2] + sums[3])) / width;
+}
+
 void normalize(const Norm& op, const float* x, float* out) {
   const Int width = op.width;
-  float mean = 0;
-  if (op.shift) {
-    Vec total{};
-    for (Int i = 0; i < width; i += kLanes) total += load(x + i, width - i);
-    mean = sum(total) / width;
-  }
+  const float *scale = op.scale, *shift = op.shift;
+  const float mean = shift ? average(x, width, 0, [](Vec v) { return v; }) : 0;
+  const float variance = average(x, width, mean, [&](Vec v) { return (v - mean) * (v - mean); });
+  const float factor = 1 / std::sqrt(variance + float(op.eps));
 
-  Vec squares{};
-  for (Int i = 0; i < width; i += kLanes) {
-    const Vec centred = load(x + i, width - i, mean) - mean;
-    squares = fma(centred, centred, squares);
-  }
-  const float factor = 1 / std::sqrt(sum(squares) / width + float(op.eps));
-
-  for (Int i = 0; i < width; i += kLanes) {
-    const Vec y = (load(x + i, width - i) - mean) * factor * load(op.scale + i, width - i);
-    store(out + i, op.shift ? y + load(op.shift + i, width - i) : y, width - i);
-  }
+  const auto emit = [&](Int i, Int available) {
+    prefetch(x + width + i);
+    const Vec y = (load(x + i, available) - mean) * factor * load(scale + i, available);
+    store(out + i, shift ? y + load(shift + i, available) : y, available);
+  };
+  Int i = 0;
+  for (; i + kLanes <= width; i += kLanes) emit(i, kLanes);
+  if (i < width) emit(i, width - i);
 }
 
 }  // namespace
