@@ -68,8 +68,10 @@ std::vector<Span> divide_contexts(const PagedAttention& op) {
   for (Int sequence = 0; sequence < op.attention.sequences; ++sequence) {
     if (token_count(op.attention, sequence) != 1) continue;
     const Visibility visible = causal(op, sequence);
-    for (Int first = visible.first(0); first < visible.length; first += kSpanKeys)
-      spans.push_back({sequence, first, std::min(visible.length, first + kSpanKeys)});
+    const Int keys = visible.length - visible.first(0);
+    const Int size = std::clamp(round_up(keys / 8, 64), kFewestSpanKeys, kMostSpanKeys);
+    for (Int first = visible.first(0); first < visible.length; first += size)
+      spans.push_back({sequence, first, std::min(visible.length, first + size), ceil_div(keys, size)});
   }
   return spans;
 }
@@ -91,22 +93,23 @@ void decode(const PagedAttention& op, Worker& worker) {
   const Int count = spans.size(), group = group_size(a), step = a.query_heads * partial_size(a);
   const auto partial = [&](Int span, Int head) { return worker.team.workspace + span * step + head * partial_size(a); };
 
+  const auto merge = [&](Int first, Int kv_head) {
+    const Int sequence = spans[first].sequence;
+    for (Int head = kv_head * group; head < (kv_head + 1) * group; ++head)
+      merge_spans(a, partial(first, head), spans[first].parts, step, output_head(a, a.starts[sequence], head));
+  };
+
   worker.share(count * a.kv_heads, [&](Int task) {
     const Int span = task % count, kv_head = task / count;
-    const PagedContext<T> context{op, spans[span].sequence, kv_head};
-    in_pieces<kSpanHeads>(group, [&](Int first, auto heads) {
-      const Int head = kv_head * group + first;
-      attend_span<heads.value>(context, spans[span], head, partial(span, head));
-    });
+    attend_span(PagedContext<T>{op, spans[span].sequence, kv_head}, spans[span], partial(span, kv_head * group));
+    if (spans[span].parts == 1) merge(span, kv_head);
   });
 
-  worker.share(count, 4, [&](Int first) {
-    const Int sequence = spans[first].sequence;
-    if (first > 0 && spans[first - 1].sequence == sequence) return;
-    const Int parts = ceil_div(op.context_lengths[sequence] - spans[first].first, kSpanKeys);
-    for (Int head = 0; head < a.query_heads; ++head)
-      merge_spans(a, partial(first, head), parts, step, output_head(a, a.starts[sequence], head));
-  });
+  // Short contexts are done by now, and need no second wait.
+  std::vector<Int> divided;
+  for (Int first = 0; first < count; first += spans[first].parts)
+    if (spans[first].parts > 1) divided.push_back(first);
+  worker.share(divided.size() * a.kv_heads, [&](Int task) { merge(divided[task / a.kv_heads], task % a.kv_heads); });
 }
 
 }  // namespace

@@ -10,36 +10,63 @@
 
 namespace vlm {
 
-constexpr Int kSpanKeys = 256;
+// A span starts with a wait for memory, so a context long enough to keep threads busy has longer ones.
+constexpr Int kFewestSpanKeys = 256, kMostSpanKeys = 512;
 constexpr int kSpanHeads = 4;  // query heads that share one widening of a key or value
+constexpr int kStreams = 4;
+constexpr Int kRowsAhead = 16;  // how far ahead to prefetch
 
 struct Span {
   Int sequence, first, end;
+  Int parts;  // how many spans its context has
 };
 
 // A partial result is the weighted sum of values, then the largest score, then the sum of weights.
 inline Int partial_size(const Attention& a) { return padded_size(a) + kLanes; }
 
-using Scores = float[kSpanKeys + kLanes];
+constexpr Int kScores = kMostSpanKeys + kPair;  // from one head's scores to the next's
 
-template <int Heads, int Keys, class T>
-VLM_INLINE void score_keys(const float* queries, const T* keys, const T* values, Int stride, Scores* scores, Int at) {
-  Tile<Heads, Keys> tile{};
-  for (Int d = 0; d < stride; d += kPair) {
-    Vec key[Keys][2];
-    prefetch(values + d * Keys);
-    prefetch(keys + d * Keys, kNearBytes);
-    VLM_UNROLL for (int k = 0; k < Keys; ++k) load_pair(keys + k * stride + d, key[k]);
+// In each group of four lanes: the sums of neighbours in `a`, then in `b`.
+VLM_INLINE Vec fold(Vec a, Vec b) { return shuffle<0, 2, 4, 6>(a, b) + shuffle<1, 3, 5, 7>(a, b); }
+
+// Leaves each head's products with two keys folded into one vector.
+template <int Heads, class T>
+VLM_INLINE void multiply_keys(const float* queries, Int step, const T* const* keys, Int size, Vec* folded) {
+  Tile<Heads, 2> tile{};
+  for (Int d = 0; d < size; d += kPair, queries += step) {
+    Vec key[2][2];
+    VLM_UNROLL for (int k = 0; k < 2; ++k) {
+      prefetch_all(keys[k + kRowsAhead] + d, kPair);
+      load_pair(keys[k] + d, key[k]);
+    }
     tile.each([&](Vec& dot, int head, int k) {
-      const float* query = queries + head * stride + d;
+      const float* query = queries + head * kPair;
       dot = fma(load(query + kLanes), key[k][1], fma(load(query), key[k][0], dot));
     });
   }
-  tile.each([&](Vec dot, int head, int k) { scores[head][at + k] = sum(dot); });
+  VLM_UNROLL for (int head = 0; head < Heads; ++head) folded[head] = fold(tile.sums[head][0], tile.sums[head][1]);
+}
+
+// Scores keys in fours, which share their sums across lanes.
+// `queries` has a pair of vectors for each head, and the next pairs `step` further on.
+template <int Heads, class T>
+[[gnu::noinline]] void score_keys(const float* queries, Int step, const T* const* keys, Int count, Int size,
+                                  float* scores) {
+  for (Int key = 0; key < count; key += 4) {
+    Vec first[Heads], second[Heads];
+    multiply_keys<Heads>(queries, step, keys + key, size, first);
+    multiply_keys<Heads>(queries, step, keys + key + 2, size, second);
+    VLM_UNROLL for (int head = 0; head < Heads; ++head) {
+      const Vec sums = fold(first[head], second[head]);
+      Four total = four(sums, 0);
+      VLM_UNROLL for (int i = 1; i < kLanes / 4; ++i) total += four(sums, i);
+      write(scores + head * kScores + key, total);
+    }
+  }
 }
 
 // Turns scores into weights, and writes the largest score and the sum of weights to `summary`.
-inline void soften(Scores& scores, Int count, float* summary) {
+inline void soften(float* scores, Int count, float* summary) {
   store(scores + count, splat(-kInfinity));
   Vec top = splat(-kInfinity), mass{};
   for (Int i = 0; i < count; i += kLanes) top = max(top, load(scores + i));
@@ -53,50 +80,83 @@ inline void soften(Scores& scores, Int count, float* summary) {
   summary[1] = sum(mass);
 }
 
-template <int Heads, int Vectors, class T>
-VLM_INLINE void add_values(const float* weights, const T* values, Int count, Int stride, float* out, Int out_stride) {
-  Tile<Heads, Vectors> tile;
-  tile.each([&](Vec& sum, int head, int v) { sum = load(out + head * out_stride + v * kLanes); });
-  for (Int key = 0; key < count; ++key) {
-    Vec value[Vectors];
-    VLM_UNROLL for (int v = 0; v < Vectors; v += 2) load_pair(values + key * stride + v * kLanes, value + v);
-    tile.add(weights + key, std::extent_v<Scores>, value);
+// Adds an even number of weighted values to `out`. Registers allowing, odd ones have sums of their own,
+// so that no sum waits for its last term.
+template <int Heads, class T>
+[[gnu::noinline]] void add_values(const float* weights, const T* const* values, Int count, Int size, float* out,
+                                  Int out_stride) {
+  constexpr int kTiles = 4 * Heads <= kTileRows * kTileVectors ? 2 : 1;
+  for (Int d = 0; d < size; d += kPair) {
+    Tile<Heads, 2> tiles[2] = {};
+    for (Int key = 0; key < count; key += 2) {
+      VLM_UNROLL for (int odd = 0; odd < 2; ++odd) {
+        Vec value[2];
+        prefetch_all(values[key + odd + kRowsAhead] + d, kPair);
+        load_pair(values[key + odd] + d, value);
+        tiles[odd % kTiles].add(weights + key + odd, kScores, value);
+      }
+    }
+    tiles[0].each([&](Vec sum, int head, int v) {
+      float* to = out + head * out_stride + d + v * kLanes;
+      store(to, load(to) + (sum + tiles[1].sums[head][v]));
+    });
   }
-  tile.each([&](Vec sum, int head, int v) { store(out + head * out_stride + v * kLanes, sum); });
 }
 
-template <int Heads, class T>
-void attend_span(const PagedContext<T>& context, Span span, Int first_head, float* partials) {
+// Lists a span's keys, then its values, so that one prefetch runs on through blocks and from one pass into the next.
+// Their order is free, and takes turns among parts of the span, since a core reads several streams faster than one.
+template <class T>
+void list_rows(const PagedContext<T>& context, Span span, const T** rows) {
+  const Int count = span.end - span.first, part = count / kStreams, padded = round_up(count, 4);
+  const Int size = padded_size(context.op.attention);
+  const auto list = [&](Int first, Int end, Int at, Int step) {
+    context.each(span.first + first, span.first + end, [&](Int, Int run, const T* key, const T* value) {
+      for (; run > 0; --run, at += step, key += size, value += size) rows[at] = key, rows[padded + at] = value;
+    });
+  };
+  for (Int stream = 0; stream < kStreams; ++stream) list(stream * part, (stream + 1) * part, stream, kStreams);
+  list(kStreams * part, count, kStreams * part, 1);
+  // The repeats get no weight.
+  std::fill(rows + count, rows + padded, rows[count - 1]);
+  std::fill(rows + padded + count, rows + 2 * padded + kRowsAhead, rows[padded + count - 1]);
+}
+
+template <class T>
+void attend_span(const PagedContext<T>& context, Span span, float* partials) {
   const Attention& a = context.op.attention;
-  const Int stride = padded_size(a), out_stride = partial_size(a);
+  const Int size = padded_size(a), group = group_size(a), out_stride = partial_size(a);
+  const Int count = span.end - span.first, padded = round_up(count, 4);
+  const T* rows[2 * kMostSpanKeys + kRowsAhead];
+  list_rows(context, span, rows);
+  for (Int row = 0; row < kRowsAhead; ++row) prefetch_all(rows[row], size);
+
+  float* queries = scratch(group * (size + kScores));
+  float* scores = queries + group * size;
   const float scale = score_scale(a);
-  float* queries = scratch(Heads * stride);
-  for (int head = 0; head < Heads; ++head) {
-    const float* query = fused_head(a, a.starts[span.sequence], first_head + head);
-    for (Int d = 0; d < stride; d += kLanes)
-      store(queries + head * stride + d, load(query + d, a.head_size - d) * scale);
+  for (Int head = 0; head < group; ++head) {
+    for (Int d = 0; d < size; d += kPair) {
+      Vec pair[2];
+      load_padded(a, fused_head(a, a.starts[span.sequence], context.head * group + head), d, pair);
+      for (Vec& x : pair) x *= scale;
+      store_pair(queries + d * group + head * kPair, pair);
+    }
   }
 
-  // The values are prefetched while their keys are scored.
-  Scores scores[Heads];
-  context.each(span.first, span.end, [&](Int position, Int count, const T* keys, const T* values) {
-    in_pieces<2>(count, [&](Int key, auto size) {
-      const Int at = key * stride;
-      score_keys<Heads, size.value>(queries, keys + at, values + at, stride, scores, position - span.first + key);
-    });
+  // A few rows at a time, so that they stay in the L1 cache for all heads.
+  const auto each_tile = [&](auto body) {
+    for (Int key = 0; key < padded; key += kRowsAhead)
+      in_pieces<kSpanHeads>(group,
+                            [&](Int head, auto heads) { body(key, std::min(kRowsAhead, padded - key), head, heads); });
+  };
+  each_tile([&](Int key, Int keys, Int head, auto heads) {
+    score_keys<heads.value>(queries + head * kPair, group * kPair, rows + key, keys, size,
+                            scores + head * kScores + key);
   });
-
-  std::fill_n(partials, Heads * out_stride, 0.0f);
-  for (int head = 0; head < Heads; ++head)
-    soften(scores[head], span.end - span.first, partials + head * out_stride + stride);
-
-  context.each(span.first, span.end, [&](Int position, Int count, const T*, const T* values) {
-    constexpr int kMostPairs = Heads <= 2 ? 2 : kTileVectors / 2;
-    in_pieces<kMostPairs>(stride / kPair, [&](Int pair, auto pairs) {
-      const Int d = pair * kPair;
-      const float* weights = scores[0] + position - span.first;
-      add_values<Heads, 2 * pairs.value>(weights, values + d, count, stride, partials + d, out_stride);
-    });
+  std::fill_n(partials, group * out_stride, 0.0f);
+  for (Int head = 0; head < group; ++head) soften(scores + head * kScores, count, partials + head * out_stride + size);
+  each_tile([&](Int key, Int keys, Int head, auto heads) {
+    add_values<heads.value>(scores + head * kScores + key, rows + padded + key, keys, size,
+                            partials + head * out_stride, out_stride);
   });
 }
 

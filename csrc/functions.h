@@ -7,6 +7,20 @@ namespace vlm {
 
 constexpr float kLog2E = 1.44269504089f;
 
+using Four = float __attribute__((vector_size(16), may_alias));
+
+VLM_INLINE Four four(const Vec& x, int group) { return reinterpret_cast<const Four*>(&x)[group]; }
+
+// The same shuffle in each group of four lanes. Lanes 0 to 3 are those of `a`, and 4 to 7 those of `b`.
+template <int... From>
+VLM_INLINE Vec shuffle(Vec a, Vec b) {
+  static constexpr int from[] = {From % 4 + From / 4 * kLanes...};
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return __builtin_shufflevector(a, b, Lane / 4 * 4 + from[Lane % 4]...);
+  }
+  (std::make_integer_sequence<int, kLanes>{});
+}
+
 // Coefficients go from the highest power to the constant.
 VLM_INLINE Vec polynomial(Vec x, float highest, auto... rest) {
   Vec y = splat(highest);

@@ -23,6 +23,11 @@ inline float* output_head(const Attention& a, Int token, Int head) {
   return a.out + (token * a.query_heads + head) * a.head_size;
 }
 
+template <class T>
+VLM_INLINE void prefetch_all(const T* from, Int count) {
+  for (Int byte = 0; byte < count * Int(sizeof(T)); byte += kCacheLine) prefetch(from, byte);
+}
+
 // Two vectors of a head, from element `d`, with zeros past its end.
 VLM_INLINE void load_padded(const Attention& a, const float* head, Int d, Vec* pair) {
   pair[0] = load(head + d, a.head_size - d);

@@ -26,22 +26,49 @@ struct Visibility {
   Int end(Int token) const { return std::min(length, first_position + token + ahead + 1); }
 };
 
+// Transposes each four by four block of four vectors.
+VLM_INLINE void transpose(Vec* x) {
+  const Vec a = shuffle<0, 4, 1, 5>(x[0], x[1]), b = shuffle<2, 6, 3, 7>(x[0], x[1]);
+  const Vec c = shuffle<0, 4, 1, 5>(x[2], x[3]), d = shuffle<2, 6, 3, 7>(x[2], x[3]);
+  x[0] = shuffle<0, 1, 4, 5>(a, c), x[1] = shuffle<2, 3, 6, 7>(a, c);
+  x[2] = shuffle<0, 1, 4, 5>(b, d), x[3] = shuffle<2, 3, 6, 7>(b, d);
+}
+
+// A vector from groups of four floats that lie `step` apart.
+template <int Lanes>
+VLM_INLINE auto load_fours(const float* from, Int step) {
+  if constexpr (Lanes == 4) {
+    return read<Four>(from);
+  } else {
+    const auto low = load_fours<Lanes / 2>(from, step), high = load_fours<Lanes / 2>(from + Lanes / 8 * step, step);
+    return [&]<int... Lane>(std::integer_sequence<int, Lane...>) { return __builtin_shufflevector(low, high, Lane...); }
+    (std::make_integer_sequence<int, Lanes>{});
+  }
+}
+
 // As many queries as a tile is wide.
 class Band {
  public:
   using Row = Vec[kTileVectors];
 
-  // `memory` is two rows for each element of a head.
+  // `memory` is two rows for each element of a padded head.
   Band(const Attention& a, Queries queries, const Visibility& visible, Row* memory)
-      : a(a), queries(queries), q(memory), out(memory + a.head_size) {
+      : a(a), queries(queries), q(memory), out(memory + padded_size(a)) {
     const Int group = group_size(a);
     const float scale = score_scale(a);
-    std::memset(memory, 0, 2 * a.head_size * sizeof(Row));
+    std::memset(out, 0, padded_size(a) * sizeof(Row));
+    const float* heads[kBandQueries];
     each_query([&](Int lane, Int token, Int head) {
-      const float* query = fused_head(a, a.starts[queries.sequence] + token, head);
-      for (Int d = 0; d < a.head_size; ++d) lanes(q[d])[lane] = query[d] * scale;
+      heads[lane] = fused_head(a, a.starts[queries.sequence] + token, head);
+      prefetch_all(heads[lane], a.head_size);
       first_seen[lane] = visible.first(token);
       end_seen[lane] = visible.end(token);
+    });
+    each_block([&](Int lane, Int d) {
+      Vec x[4];
+      VLM_UNROLL for (int i = 0; i < 4; ++i) x[i] = load(heads[lane + i] + d, a.head_size - d) * scale;
+      transpose(x);
+      VLM_UNROLL for (int i = 0; i < kLanes; ++i) write(lanes(q[d + i]) + lane, four(x[i % 4], i / 4));
     });
     const Int first_token = queries.first / group, last_token = (queries.end - 1) / group;
     any = {visible.first(first_token), visible.end(last_token)};
@@ -54,34 +81,52 @@ class Band {
   void attend(const float* keys, const float* values, Int first, Int end) {
     end = std::min(end, any.second);
     if (end <= std::max(first, any.first)) return;
-    const Int count = end - first, stride = padded_size(a);
+    const Int count = end - first, size = padded_size(a);
     Row scores[kChunkKeys], decay;
     in_pieces<kTileRows>(count, [&](Int key, auto rows) {
-      multiply<rows.value>(keys + key * stride, stride, 1, q, a.head_size, nullptr, scores + key);
+      multiply<rows.value>(keys + key * size, size, 1, q, a.head_size, nullptr, scores + key);
     });
     if (first < all.first || end > all.second) hide(scores, first, count);
     soften(scores, count, decay);
     in_pieces<kTileRows>(a.head_size, [&](Int d, auto rows) {
-      multiply<rows.value>(values + d, 1, stride, scores, count, decay, out + d);
+      multiply<rows.value>(values + d, 1, size, scores, count, decay, out + d);
     });
   }
 
   void finish() {
-    for (Int d = 0; d < a.head_size; ++d)
-      for (int v = 0; v < kTileVectors; ++v) out[d][v] /= total[v];
+    float* heads[kBandQueries];
     each_query([&](Int lane, Int token, Int head) {
-      float* result = output_head(a, a.starts[queries.sequence] + token, head);
-      for (Int d = 0; d < a.head_size; ++d) result[d] = lanes(out[d])[lane];
+      heads[lane] = output_head(a, a.starts[queries.sequence] + token, head);
+      prefetch_all(heads[lane], a.head_size);
+    });
+    for (int v = 0; v < kTileVectors; ++v) {
+      const Vec factor = 1.0f / total[v];
+      for (Int d = 0; d < a.head_size; ++d) out[d][v] *= factor;
+    }
+    each_block([&](Int lane, Int d) {
+      Vec x[4];
+      VLM_UNROLL for (int i = 0; i < 4; ++i) x[i] = load_fours<kLanes>(lanes(out[d + i]) + lane, 4 * kBandQueries);
+      transpose(x);
+      VLM_UNROLL for (int i = 0; i < 4; ++i) store(heads[lane + i] + d, x[i], a.head_size - d);
     });
   }
 
  private:
   static float* lanes(Row& row) { return reinterpret_cast<float*>(row); }
 
+  // Lanes to spare repeat the last query.
   void each_query(auto body) const {
     const Int group = group_size(a);
-    for (Int i = queries.first; i < queries.end; ++i)
-      body(i - queries.first, i / group, queries.head * group + i % group);
+    for (Int lane = 0; lane < kBandQueries; ++lane) {
+      const Int i = std::min(queries.first + lane, queries.end - 1);
+      body(lane, i / group, queries.head * group + i % group);
+    }
+  }
+
+  // Calls body(lane, d) for each block of four queries and a vector of their elements.
+  VLM_INLINE void each_block(auto body) const {
+    for (Int lane = 0; lane < kBandQueries; lane += 4)
+      for (Int d = 0; d < a.head_size; d += kLanes) body(lane, d);
   }
 
   // result = result * decay + left @ right; with no decay, just the product.
@@ -130,15 +175,15 @@ class Band {
 
 // Each chunk is widened into adjacent floats once, and then serves every band.
 void attend_tiled(const Attention& a, Queries queries, const Visibility& visible, const auto& context) {
-  const Int stride = padded_size(a), chunk = kChunkKeys * stride, group = group_size(a);
+  const Int size = padded_size(a), chunk = kChunkKeys * size, group = group_size(a);
   const Int band_count = ceil_div(queries.end - queries.first, kBandQueries);
-  float* keys = scratch(2 * chunk + band_count * 2 * a.head_size * kBandQueries);
+  float* keys = scratch(2 * chunk + band_count * 2 * size * kBandQueries);
   float* values = keys + chunk;
   Band::Row* memory = reinterpret_cast<Band::Row*>(values + chunk);
 
   std::vector<Band> bands;
   bands.reserve(band_count);
-  for (Int first = queries.first; first < queries.end; first += kBandQueries, memory += 2 * a.head_size) {
+  for (Int first = queries.first; first < queries.end; first += kBandQueries, memory += 2 * size) {
     const Queries band{queries.sequence, queries.head, first, std::min(queries.end, first + kBandQueries)};
     bands.emplace_back(a, band, visible, memory);
   }
@@ -147,8 +192,8 @@ void attend_tiled(const Attention& a, Queries queries, const Visibility& visible
   for (Int first = visible.first(queries.first / group) / kChunkKeys * kChunkKeys; first < end; first += kChunkKeys) {
     const Int chunk_end = std::min(end, first + kChunkKeys);
     context.each(first, chunk_end, [&](Int position, Int count, const auto* key, const auto* value) {
-      const Int at = (position - first) * stride;
-      for (Int i = 0; i < count * stride; i += kPair) {
+      const Int at = (position - first) * size;
+      for (Int i = 0; i < count * size; i += kPair) {
         context.widen(key, i, reinterpret_cast<Vec*>(keys + at + i));
         context.widen(value, i, reinterpret_cast<Vec*>(values + at + i));
       }

@@ -81,6 +81,31 @@ def test_paged_attention_matches_the_reference(native, reference, heads):
             assert_close(actual, expected, atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize(("block_size", "window"), [(16, None), (7, 2500)])
+def test_decoding_a_long_context_matches_the_reference(native, reference, block_size, window):
+    heads = Heads(3, 1, 8)
+    conversations = [Conversation(k, heads, block_size, [4100, 4]) for k in (native, reference)]
+    for counts in [[820, 0]] * 4 + [[816, 0]] + [[1, 1]] * 4:
+        inputs = random_inputs(sum(counts), heads)
+        actual, expected = (conversation.step(counts, *inputs, window) for conversation in conversations)
+        assert_close(actual, expected, atol=1e-5, rtol=1e-5)
+
+
+def test_decoding_does_not_depend_on_batch_mates_or_threads(kernels):
+    heads, lengths = Heads(6, 2, 24), [40, 700, 257]
+    prompts, (qkv, rotation) = random_inputs(sum(lengths), heads), random_inputs(3, heads)
+
+    def run(groups, threads):
+        torch.set_num_threads(threads)
+        conversation = Conversation(kernels, heads, 16, [length + 1 for length in lengths])
+        conversation.step(lengths, *prompts)
+        for rows in groups:
+            counts = [int(row in rows) for row in range(3)]
+            yield conversation.step(counts, qkv[rows], Rotation(rotation.cos[rows], rotation.sin[rows]))
+
+    assert torch.equal(torch.cat([*run([[0], [1], [2]], 1)]), *run([[0, 1, 2]], 3))
+
+
 def test_scores_far_apart_do_not_overflow(native, reference):
     heads = Heads(2, 1, 16)
     conversations = [Conversation(k, heads, 16, [601]) for k in (native, reference)]
