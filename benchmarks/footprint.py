@@ -1,6 +1,6 @@
 """Start `vlm serve`, run `vlm bench` against it, and report the time to be ready and the peak memory. Linux only.
 
-    python benchmarks/footprint.py MODEL [serve flags]
+python benchmarks/footprint.py MODEL [serve flags]
 """
 
 import re

@@ -57,7 +57,7 @@ class Worker:
         self._encodings: dict[bytes, Tensor] = {}
         family = family_of(spec)
         with Checkpoint(Path(spec.folder), show_progress=self._group.leads) as checkpoint:
-            loader = Loader(checkpoint, kernels, self._group, **({"quantization": q} if (q := self._config.quantization) else {}))
+            loader = Loader(checkpoint, kernels, self._group, quantization=self._config.quantization)
             self._decoder = family.load_decoder(loader)
             if isinstance(family, VisionFamily):
                 self._encode = family.load_encoder(loader)
