@@ -43,7 +43,7 @@ def main() -> None:
             httpx.get(f"{url}/health").raise_for_status()
             print(f"Ready in {time.perf_counter() - start:.1f} s")
             print_peaks(server.pid, "once loaded")
-            subprocess.run([*VLM, "bench", url], check=True)
+            subprocess.run([*VLM, "bench", url, "--repeat", "1"], check=True)
             print_peaks(server.pid, "after the workloads")
         finally:
             server.terminate()

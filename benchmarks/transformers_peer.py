@@ -31,6 +31,7 @@ from vlm.cli.values import positive
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LONGEST_EDGE = 1024
 BATCH = 16
+PHOTOS = 8
 
 Chat = list[dict[str, Any]]
 
@@ -159,10 +160,16 @@ def measure(ours: Ours, peers: list[Transformers], repeat: int, tokens: int) -> 
         record("One stream, decode", "tokens/s", single, stories(1), 1 + tokens, lambda r: tokens / r.decode_seconds)
         title = f"{BATCH} concurrent text requests"
         record(title, "tokens/s", batched, stories(BATCH), tokens, lambda r: BATCH * tokens / r.seconds)
-        chat = [turn("user", "What is in this picture?", pictures.jpeg())]
+        picture = pictures.jpeg()
+        chat = [turn("user", "What is in this picture?", picture)]
         record("New image, first token", "s", visual, [chat], 1, lambda r: r.seconds)
         chat += [turn("assistant", "Patches of colour."), turn("user", "Which one is brightest?")]
         record("Follow-up on that image, first token", "s", visual, [chat], 1, lambda r: r.seconds)
+        chat = [turn("system", unique_text("Be brief.")), turn("user", "Describe this picture.", picture)]
+        record("That image after different text, first token", "s", visual, [chat], 1, lambda r: r.seconds)
+    # Once, as it is longer than all the other rows together.
+    chats = [[turn("user", unique_text("Describe this picture."), pictures.jpeg())] for _ in range(PHOTOS)]
+    record(f"{PHOTOS} concurrent new images", "requests/s", visual, chats, tokens, lambda r: PHOTOS / r.seconds)
     return results
 
 

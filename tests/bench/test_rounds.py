@@ -64,7 +64,7 @@ def test_a_refusal_is_an_error(peer):
 
 
 def test_times_run_from_the_first_token_and_counts_come_from_usage(monkeypatch):
-    async def send(*_):
+    def send(*_):
         chunks = zip((10.1, 12, 13, 15, 19), (ROLE, TEXT, TEXT, FINISH, usage(4)), strict=True)
         return [client._timed_reply(10, [(time, f"data: {json.dumps(chunk)}") for time, chunk in chunks])] * 2
 

@@ -1,10 +1,18 @@
-"""Send one streamed chat request, and time it."""
+"""Send one streamed chat request, and time it.
+
+This is plain urllib because the server may share the machine: an asynchronous client spent more on a chunk than it did.
+"""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from http.client import HTTPException, HTTPResponse
 from typing import Any
+from urllib.error import HTTPError
+from urllib.parse import urlsplit
+from urllib.request import Request, urlopen
 
-import httpx
 import msgspec
 
 from vlm.errors import ConfigError, VLMError
@@ -12,7 +20,7 @@ from vlm.errors import ConfigError, VLMError
 Messages = list[dict[str, Any]]
 
 # On a CPU, the last of many queued images waits for minutes.
-_TIMEOUT = httpx.Timeout(1800, connect=10)
+_REPLY_SECONDS = 1800
 
 
 class BenchError(VLMError):
@@ -31,11 +39,6 @@ class Server:
         base_url = _base_url(url)
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         return cls(base_url, model or _first_model(base_url, headers), headers)
-
-    def http_client(self) -> httpx.AsyncClient:
-        headers = self.headers | {"Content-Type": "application/json"}
-        limits = httpx.Limits(max_connections=None)
-        return httpx.AsyncClient(base_url=self.base_url, headers=headers, timeout=_TIMEOUT, limits=limits)
 
     def request_body(self, messages: Messages, max_tokens: int) -> bytes:
         sampling = {"max_tokens": max_tokens, "ignore_eos": True, "temperature": 0}
@@ -56,27 +59,21 @@ class TimedReply:
     completion_tokens: int
 
 
-async def timed_chat(http: httpx.AsyncClient, body: bytes) -> TimedReply:
+def timed_chat(server: Server, body: bytes) -> TimedReply:
     sent = time.perf_counter()
-    try:
-        async with http.stream("POST", "chat/completions", content=body) as response:
-            if response.status_code != 200:
-                await response.aread()
-                raise _refusal(response)
-            # Parsing waits for the end, to leave the processor to a server on the same machine.
-            lines = [(time.perf_counter(), line) async for line in response.aiter_lines() if line.startswith("data:")]
-    except httpx.HTTPError as error:
-        raise BenchError(f"the request to {http.base_url} failed: {error!r}") from None
+    with _response(f"{server.base_url}/chat/completions", server.headers, body, _REPLY_SECONDS) as response:
+        # Parsing waits for the end, to leave the processor to the server.
+        lines = [(time.perf_counter(), line) for line in response if line.startswith(b"data:")]
     try:
         return _timed_reply(sent, lines)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise BenchError(f"the reply is not a stream of chat chunks: {error!r}") from None
 
 
-def _timed_reply(sent: float, lines: list[tuple[float, str]]) -> TimedReply:
+def _timed_reply(sent: float, lines: list[tuple[float, bytes]]) -> TimedReply:
     token_times, text, usage, finished = [], "", None, False
     for arrival, line in lines:
-        if (data := line.removeprefix("data:").strip()) == "[DONE]":
+        if (data := line.removeprefix(b"data:").strip()) == b"[DONE]":
             break
         chunk = msgspec.json.decode(data)
         if chunk.get("error"):
@@ -103,30 +100,38 @@ def _timed_reply(sent: float, lines: list[tuple[float, str]]) -> TimedReply:
 
 def _base_url(url: str) -> str:
     try:
-        parsed = httpx.URL(url if "://" in url else f"http://{url}")
-    except httpx.InvalidURL as error:
-        raise ConfigError(f"{url!r} is not a URL: {error}") from None
-    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
+        parsed = urlsplit(url if "://" in url else f"http://{url}")
+        usable = parsed.scheme in ("http", "https") and parsed.hostname and parsed.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
         raise ConfigError(f"{url!r} is not a URL such as http://127.0.0.1:8000")
-    return str(parsed).rstrip("/").removesuffix("/chat/completions").removesuffix("/v1") + "/v1"
+    return parsed.geturl().rstrip("/").removesuffix("/chat/completions").removesuffix("/v1") + "/v1"
 
 
 def _first_model(base_url: str, headers: dict[str, str]) -> str:
+    with _response(f"{base_url}/models", headers, None, 30) as response:
+        body = response.read()
     try:
-        response = httpx.get(f"{base_url}/models", headers=headers, timeout=30)
-    except httpx.HTTPError as error:
-        raise BenchError(f"cannot reach {base_url}: {error}") from None
-    if response.status_code != 200:
-        raise _refusal(response)
-    try:
-        return response.json()["data"][0]["id"]
+        return msgspec.json.decode(body)["data"][0]["id"]
     except (ValueError, LookupError, TypeError):
-        raise BenchError(f"{response.url} lists no model; name one with --model") from None
+        raise BenchError(f"{base_url}/models lists no model; name one with --model") from None
 
 
-def _refusal(response: httpx.Response) -> BenchError:
+@contextmanager
+def _response(url: str, headers: dict[str, str], body: bytes | None, timeout: float) -> Iterator[HTTPResponse]:
+    request = Request(url, body, {"Content-Type": "application/json"})
+    for name, value in headers.items():
+        request.add_unredirected_header(name, value)  # a key is for this server alone
     try:
-        message = response.json()["error"]["message"]
-    except (ValueError, LookupError, TypeError):
-        message = response.text[:200]
-    return BenchError(f"{response.url} answered {response.status_code}: {message}")
+        with urlopen(request, timeout=timeout) as response:
+            yield response
+    except HTTPError as refusal:
+        text = refusal.read().decode(errors="replace")
+        try:
+            message = msgspec.json.decode(text)["error"]["message"]
+        except (ValueError, LookupError, TypeError):
+            message = text[:200]
+        raise BenchError(f"{url} answered {refusal.code}: {message}") from None
+    except (OSError, HTTPException, ValueError) as error:
+        raise BenchError(f"cannot reach {url}: {getattr(error, 'reason', None) or repr(error)}") from None

@@ -1,7 +1,8 @@
 """One round of one workload: prepare its requests, send them at once, and reduce their times."""
 
-import asyncio
 from dataclasses import dataclass, field
+from functools import partial
+from multiprocessing.pool import ThreadPool
 from statistics import median
 
 from vlm.bench.client import BenchError, Messages, Server, TimedReply, timed_chat
@@ -31,7 +32,7 @@ class Round:
 
 def run_round(server: Server, workload: Workload, load: Load) -> Round:
     """Raises BenchError if any request fails or ends early, since either would look fast."""
-    replies = asyncio.run(_send(server, workload, load))
+    replies = _send(server, workload, load)
     for reply in replies:
         if reply.completion_tokens != load.max_tokens:
             raise BenchError(
@@ -51,12 +52,12 @@ def run_round(server: Server, workload: Workload, load: Load) -> Round:
     )
 
 
-async def _send(server: Server, workload: Workload, load: Load) -> list[TimedReply]:
-    async with server.http_client() as http:
+def _send(server: Server, workload: Workload, load: Load) -> list[TimedReply]:
+    def ask(messages: Messages) -> str:
+        return timed_chat(server, server.request_body(messages, _UNTIMED_ANSWER_TOKENS)).text
 
-        async def ask(messages: Messages) -> str:
-            return (await timed_chat(http, server.request_body(messages, _UNTIMED_ANSWER_TOKENS))).text
-
-        conversations = [await workload.conversation(load.pictures, ask) for _ in range(workload.concurrency)]
-        bodies = [server.request_body(messages, load.max_tokens) for messages in conversations]
-        return await asyncio.gather(*(timed_chat(http, body) for body in bodies))
+    conversations = [workload.conversation(load.pictures, ask) for _ in range(workload.concurrency)]
+    bodies = [server.request_body(messages, load.max_tokens) for messages in conversations]
+    # Unlike an executor's, this pool's threads do not hold up Ctrl-C.
+    with ThreadPool(len(bodies)) as threads:
+        return threads.map(partial(timed_chat, server), bodies, chunksize=1)

@@ -1,41 +1,41 @@
 """The conversations that the load generator sends."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from vlm.bench.client import Messages
 from vlm.bench.inputs import Pictures, unique_text
 
-Ask = Callable[[Messages], Awaitable[str]]
+Ask = Callable[[Messages], str]
 """Sends a request that is not timed, and returns the answer."""
 
 
 @dataclass(frozen=True)
 class Workload:
-    conversation: Callable[[Pictures, Ask], Awaitable[Messages]]
+    conversation: Callable[[Pictures, Ask], Messages]
     """Makes the messages of one timed request."""
     concurrency: int = 1
 
 
-async def _new_image(pictures: Pictures, ask: Ask) -> Messages:
+def _new_image(pictures: Pictures, ask: Ask) -> Messages:
     return [_user(_image(pictures), _text("Describe this picture in detail."))]
 
 
-async def _follow_up(pictures: Pictures, ask: Ask) -> Messages:
-    first_turn = await _new_image(pictures, ask)
-    answer = {"role": "assistant", "content": await ask(first_turn)}
+def _follow_up(pictures: Pictures, ask: Ask) -> Messages:
+    first_turn = _new_image(pictures, ask)
+    answer = {"role": "assistant", "content": ask(first_turn)}
     return [*first_turn, answer, {"role": "user", "content": "Which colours stand out, and where?"}]
 
 
-async def _seen_image(pictures: Pictures, ask: Ask) -> Messages:
+def _seen_image(pictures: Pictures, ask: Ask) -> Messages:
     # The text comes first, so that the two prompts share no prefix and only a cache of images can help.
     image = _image(pictures)
-    await ask([_user(_text("What is in this picture?"), image)])
+    ask([_user(_text("What is in this picture?"), image)])
     return [_user(_text("Describe this picture in detail."), image)]
 
 
-async def _story(pictures: Pictures, ask: Ask) -> Messages:
+def _story(pictures: Pictures, ask: Ask) -> Messages:
     return [{"role": "user", "content": unique_text("Write a long story about a lighthouse keeper and a storm.")}]
 
 
