@@ -35,7 +35,7 @@ def main() -> None:
         for colour, results in zip(COLOURS, series.values(), strict=False):
             ratio = speed_ups(row, results[workload])[PEER]
             length = min(ratio, LONGEST) / LONGEST * WIDTH
-            parts += [box(LEFT, y, length, BAR - 2, colour), text(LEFT + length + 6, y + 12, f"{ratio:.1f}x")]
+            parts += [box(LEFT, y, length, BAR - 2, colour), text(LEFT + length + 6, y + 12, f"{ratio:.2f}x")]
             if ratio > LONGEST:
                 parts.append(box(LEFT + length - 24, y, 6, BAR - 2, "white"))
             y += BAR

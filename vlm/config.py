@@ -50,9 +50,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         dict[str, Any] | None, _help('most images in a request, as {"image": 5}; 999 by default')
     ] = None
     max_image_edge: Annotated[Positive | None, _help("cap an image's longest edge, in pixels, for fewer tokens")] = None
-    mm_processor_cache_gb: Annotated[Gibibytes, _help("GiB of resized images to keep; 0 keeps none")] = 0.125
+    mm_processor_cache_gb: Annotated[Gibibytes, _help("GiB of resized images to keep; 0 keeps none")] = 0.05
     mm_encoder_cache_gb: Annotated[
-        Gibibytes | None, _help("GiB of encoded images to keep on each rank; 0.125 on a CPU, 1 on a GPU")
+        Gibibytes | None, _help("GiB of encoded images to keep on each rank; 0.03 on a CPU, 1 on a GPU")
     ] = None
     mm_encoder_budget: Annotated[
         Positive | None, _help("image patches to encode per step, at least a tile; 1024 on a CPU, 16384 on a GPU")

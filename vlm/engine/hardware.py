@@ -1,5 +1,6 @@
 """A rank's device, and its share of this machine's cores and memory."""
 
+import ctypes
 import math
 import os
 from pathlib import Path
@@ -26,6 +27,12 @@ def claim_device(config: EngineConfig, rank: int) -> torch.device:
         raise ConfigError(f"device cuda needs a GPU for each of {ranks} ranks, and PyTorch sees {gpus}")
     torch.cuda.set_device(rank)
     return torch.device("cuda", rank)
+
+
+def release_loading_scratch() -> None:
+    """glibc keeps freed memory that lies between live blocks, and loading leaves a tenth of a gigabyte of it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def free_bytes(config: EngineConfig, device: torch.device) -> int:

@@ -7,16 +7,16 @@ from vlm.errors import ConfigError
 from vlm.models.family import Family, VisionFamily
 
 _GIB = 2**30
-# A CPU's memory is shared with other programs. The pool has address space for busy moments, and touches
-# it only when used; released blocks stay cached up to the smaller size. Either grows to hold one full context.
+# A CPU's memory is shared with other programs. The pool has address space for busy moments, or for one full
+# context, and touches it only when used. New sequences take released blocks once more than a few are cached.
 _CPU_POOL_BYTES = 8 * _GIB
-_CPU_IDLE_BYTES = _GIB // 8
+_CPU_IDLE_TOKENS = 4096
 
 
 def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) -> tuple[Budgets, int]:
     """The scheduler's budgets, and the longest sequence."""
     on_cpu = ranks[0].device_type == "cpu"
-    default_tokens, default_patches, default_cache_gb = (512, 1024, 0.125) if on_cpu else (8192, 16384, 1)
+    default_tokens, default_patches, default_cache_gb = (512, 1024, 0.03) if on_cpu else (8192, 16384, 1)
     encoder_bytes = int(_GIB * (default_cache_gb if config.mm_encoder_cache_gb is None else config.mm_encoder_cache_gb))
     block_bytes = max(rank.block_bytes for rank in ranks)
 
@@ -29,7 +29,7 @@ def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) ->
     idle_blocks = blocks
     if on_cpu and not chosen:
         one_context = -(-length // config.block_size)
-        idle_blocks = max(one_context, _CPU_IDLE_BYTES // block_bytes)
+        idle_blocks = _CPU_IDLE_TOKENS // config.block_size
         all_seats_full = config.max_num_seqs * one_context + idle_blocks
         blocks = min(blocks, all_seats_full, max(one_context, _CPU_POOL_BYTES // block_bytes))
 

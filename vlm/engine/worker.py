@@ -61,6 +61,7 @@ class Worker:
             self._decoder = family.load_decoder(loader)
             if isinstance(family, VisionFamily):
                 self._encode = family.load_encoder(loader)
+        hardware.release_loading_scratch()
         kv_width = sum(sum(layer.attention.heads.widths[1:]) for layer in self._decoder.layers)
         return Loaded(
             device_type=self._device.type,
