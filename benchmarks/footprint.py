@@ -33,6 +33,8 @@ def print_peaks(pid: int, when: str) -> None:
     """Each process's own peak. The sum counts shared libraries once for each, so it is an upper bound."""
     peaks = [field(Path(f"/proc/{member}/status"), "VmHWM") * 1024 / 1e6 for member in family(pid)]
     print(f"Peak resident memory {when}: {' + '.join(f'{peak:.0f}' for peak in peaks)} = {sum(peaks):.0f} MB")
+    now = sum(field(Path(f"/proc/{member}/smaps_rollup"), "Pss") for member in family(pid)) * 1024 / 1e6
+    print(f"Resident now, with shared pages counted once: {now:.0f} MB")
 
 
 def main() -> None:
