@@ -33,6 +33,17 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     ] = "auto"
     enforce_eager: Annotated[bool, _help("never replay a captured decode step")] = False
     tensor_parallel_size: Annotated[Positive, _help("ranks that share each layer of tower and decoder")] = 1
+    pipeline_parallel_size: Annotated[Positive, _help("stages that each hold some of the decoder's layers")] = 1
+    data_parallel_size: Annotated[Positive, _help("replicas of the model, which share out the requests")] = 1
+    mm_encoder_tp_mode: Annotated[
+        Literal["weights", "data"], _help("weights shards the tower; data copies it to each rank, and shares out tiles")
+    ] = "weights"
+    distributed_executor_backend: Annotated[
+        Literal["mp", "uni", "ray"], _help("mp and uni run ranks on this machine; ray, on a Ray cluster")
+    ] = "mp"
+    rank_timeout: Annotated[
+        float, Meta(ge=2, le=86400), _help("seconds that a rank may be silent, or a step may take, before it has failed")
+    ] = 300.0
 
     max_model_len: Annotated[
         Annotated[int, Meta(ge=-1)] | Literal["auto"] | None,
@@ -82,6 +93,11 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         except msgspec.ValidationError as error:
             cause, _, name = str(error).partition(" - at `$.")
             raise ConfigError(f"bad value for {name.rstrip('`')}: {cause}" if name else cause) from None
+
+    @property
+    def ranks(self) -> int:
+        """In one replica. Rank `r` is member `r % tensor_parallel_size` of stage `r // tensor_parallel_size`."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
     def max_images(self) -> int:

@@ -40,12 +40,8 @@ _NO_OPS: dict[str, dict[str, Any]] = {
 # The values that ask for what the engine does anyway.
 _ONLY_VALUES = {
     "config_format": ("auto", "hf"),
-    "data_parallel_size": ("1",),
-    "distributed_executor_backend": ("mp", "uni"),
     "kv_cache_dtype": ("auto",),
     "load_format": ("auto", "hf", "safetensors"),
-    "mm_encoder_tp_mode": ("weights",),
-    "pipeline_parallel_size": ("1",),
     "tokenizer_mode": ("auto", "hf"),
 }
 
@@ -53,7 +49,7 @@ _REFUSALS = {
     r"--api-key|--ssl-.*|--allowed-(origins|methods|headers)|--allow-credentials": "put a reverse proxy in front",
     r"--allowed-(local-media-path|media-domains)": "send images as data: URLs",
     r"--.*lora.*": "merge the adapter into the checkpoint",
-    r"--nnodes|--node-rank|--headless": "all ranks run on one machine",
+    r"--nnodes|--node-rank|--headless": "for several machines, use --distributed-executor-backend ray",
     r"--mm-processor-kwargs": "--max-image-edge caps the resolution",
     r"--override-generation-config": "set sampling fields in each request",
     r"--tokenizer|--hf-overrides": "change the files in a copy of the checkpoint",
