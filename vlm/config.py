@@ -42,7 +42,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         Literal["mp", "uni", "ray"], _help("mp and uni run ranks on this machine; ray, on a Ray cluster")
     ] = "mp"
     rank_timeout: Annotated[
-        float, Meta(ge=2, le=86400), _help("seconds that a rank may be silent, or a step may take, before it has failed")
+        float,
+        Meta(ge=2, le=86400),
+        _help("seconds that a rank may be silent, or a step may take, before it has failed"),
     ] = 300.0
 
     max_model_len: Annotated[

@@ -76,6 +76,7 @@ class PretendWorker:
             for offset, index in enumerate(part.token_indices):
                 inputs[index] = self.encodings[part.key][part.first_row + offset]
         assert SLOT not in inputs
+        assert "stages" not in budgets or LAST_SAMPLED not in inputs
         inputs, sampled = iter(inputs), []
         for row, (seat, start, count) in enumerate(zip(plan.seats, plan.starts, plan.counts, strict=True)):
             places = [(self.tables[seat][position // size], position % size) for position in range(start + count)]
@@ -117,6 +118,8 @@ def simulate(seed):
         "block_size": block_size,
         "prefix_caching": rng.random() < 0.8,
     }
+    if rng.random() < 0.4:
+        depth = budgets["stages"] = rng.randint(2, 4)
     scheduler, worker, in_flight = Scheduler(Budgets(**budgets)), PretendWorker(budgets), deque()
     sequences = [random_sequence(rng, arrival, 32) for arrival in range(20)]
     arriving, live, aborted = deque(sequences), [], set()
@@ -168,6 +171,23 @@ def test_a_stream_moves_in_every_step_while_tiles_are_encoded_one_by_one():
     steps = [run_step(scheduler) for _ in range(9)]
     assert all(stream in step.sampling for step in steps)
     assert [len(step.plan.encode) for step in steps] == [1] * 5 + [0] * 4
+
+
+@pytest.mark.parametrize("stages", [2, 3])
+def test_decoding_is_spread_evenly_over_the_plans_in_flight(stages):
+    scheduler, in_flight, rows = make_scheduler(stages=stages), deque(), []
+    sequences = [make_sequence([arrival], arrival, reply=50) for arrival in range(6)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    run_step(scheduler)
+    for _ in range(6 * stages):
+        in_flight.append(scheduler.schedule())
+        rows.append(len(in_flight[-1].sequences))
+        if len(in_flight) == stages:
+            step = in_flight.popleft()
+            scheduler.retire(step, [1] * len(step.sequences))
+    assert set(rows) == {6 // stages}
+    assert {sequence.scheduled for sequence in sequences} == {7}
 
 
 def test_priority_comes_before_arrival():

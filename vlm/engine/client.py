@@ -12,7 +12,7 @@ from vlm.config import EngineConfig
 from vlm.engine.channel import Child
 from vlm.engine.core import Engine
 from vlm.engine.messages import Abort, Limits, Request, Updates
-from vlm.engine.plan import Load
+from vlm.engine.plan import Start
 from vlm.errors import EngineError, VLMError
 from vlm.models.spec import ModelSpec
 
@@ -99,14 +99,16 @@ def _interrupt_deferred() -> Iterator[None]:
 class EngineProcess:
     """The step loop has its own interpreter, so the caller's work never takes the GIL from it."""
 
-    def __init__(self) -> None:
-        self._child = Child("the engine process", "vlm.engine.engine_main", Limits | Updates)
+    def __init__(self, replica: int = 0) -> None:
+        self._replica = replica
+        self._child = Child("the engine process", "vlm.engine.engine_main", Limits | Updates, timeout=0)
         self._error: VLMError | None = None
-        self._outbox: queue.SimpleQueue[Load | Request | Abort | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[Start | Request | Abort | None] = queue.SimpleQueue()
         threading.Thread(target=self._write, daemon=True).start()
 
     def load(self, config: EngineConfig, spec: ModelSpec) -> None:
-        self._outbox.put(Load(config, spec))
+        self._child.timeout = config.rank_timeout
+        self._outbox.put(Start(config, spec, self._replica))
 
     def wait_ready(self) -> Limits:
         limits: Limits = self._child.receive()

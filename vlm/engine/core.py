@@ -6,10 +6,12 @@ from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
+from functools import partial
 
 from llguidance import LLMatcher
 
 from vlm.config import EngineConfig
+from vlm.engine.capacity import summary
 from vlm.engine.executor import start_executor
 from vlm.engine.grammars import GrammarCompiler
 from vlm.engine.messages import Abort, Failure, Limits, Request, Update, Updates
@@ -17,30 +19,37 @@ from vlm.engine.plan import Allocate, Sample, StepResult
 from vlm.engine.scheduler import Scheduler, Step
 from vlm.engine.sequence import Sequence
 from vlm.engine.sizing import choose_budgets
-from vlm.errors import VLMError
+from vlm.engine.watchdog import Watchdog
+from vlm.errors import ConfigError, EngineError, VLMError
 from vlm.models import family_of
 from vlm.models.spec import ModelSpec
 
 
 class Engine:
     def __init__(
-        self, config: EngineConfig, spec: ModelSpec, on_failure: Callable[[VLMError], None] = lambda error: None
+        self,
+        config: EngineConfig,
+        spec: ModelSpec,
+        replica: int = 0,
+        on_failure: Callable[[VLMError], None] = lambda error: None,
     ) -> None:
-        self._executor = start_executor(config, on_failure)
+        """`on_failure` is called, from another thread, when a rank is lost or a step never ends."""
+        self._executor = executor = start_executor(config, replica, on_failure)
         try:
-            ranks = self._executor.load(config, spec)
+            ranks = executor.load(config, spec)
+            if unread := set.intersection(*(rank.unread for rank in ranks)):
+                raise ConfigError(
+                    f"the checkpoint has {len(unread)} tensors that its config does not call for, such as {min(unread)}"
+                )
             budgets, length = choose_budgets(config, family_of(spec), ranks)
-            self._executor.allocate(Allocate(budgets.blocks, length))
+            executor.allocate(Allocate(budgets.blocks, length))
         except BaseException:
-            self._executor.close()
+            executor.close()
             raise
-        weight_bytes = [rank.weight_bytes for rank in ranks]
-        mebibytes = ", ".join(f"{size / 2**20:.0f}" for size in weight_bytes)
-        summary = (
-            f"Kernels: {ranks[0].kernels}. Weights per rank: {mebibytes} MiB. "
-            f"KV cache: {budgets.blocks * budgets.block_size:,} tokens in {spec.dtype}, {length:,} per sequence."
-        )
-        self.limits = Limits(length, budgets.blocks, weight_bytes, summary)
+        weight_bytes = [rank.report.weight_bytes for rank in ranks]
+        self.limits = Limits(length, budgets.blocks, weight_bytes, summary(config, spec, ranks, budgets, length))
+        stall = EngineError(f"a step stalled: it did not end within {config.rank_timeout:g} s (rank_timeout)")
+        self._watchdog = Watchdog(config.rank_timeout, partial(executor.abandon, stall))
         self.scheduler = Scheduler(budgets)
         self._grammars = GrammarCompiler(spec)
         self._stop_token_ids = frozenset(spec.stop_token_ids)
@@ -65,19 +74,21 @@ class Engine:
 
     def step(self) -> Updates:
         """Start a plan if there is work, and retire one if there is no room or no work for another."""
-        self._admit_compiled()
-        step = self.scheduler.schedule()
-        if step:
-            self._executor.execute(step.plan)
-            self._in_flight.append((step, self._executor.sample(Sample(self._masks(step)))))
-        if self._in_flight and (not step or len(self._in_flight) == self._executor.depth):
-            self._retire()
-        elif self._compiling and not self._in_flight:
-            futures.wait([self._compiling[0][1]], timeout=0.01)
+        with self._watchdog:
+            self._admit_compiled()
+            step = self.scheduler.schedule()
+            if step:
+                self._executor.execute(step.plan)
+                self._in_flight.append((step, self._executor.sample(Sample(self._masks(step)))))
+            if self._in_flight and (not step or len(self._in_flight) == self._executor.depth):
+                self._retire()
+            elif self._compiling and not self._in_flight:
+                futures.wait([self._compiling[0][1]], timeout=0.01)
         updates, self._updates = self._updates, Updates()
         return updates
 
     def close(self) -> None:
+        self._watchdog.close()
         self._grammars.close()
         self._executor.close()
 

@@ -1,22 +1,22 @@
-"""Where the ranks run: in the engine's own process, or in local processes."""
+"""Where the ranks run: one in the engine's own process, or any number in processes of their own."""
 
-import sys
-import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+from msgspec.structs import replace
 
 from vlm.config import EngineConfig
-from vlm.engine.channel import Child
-from vlm.engine.plan import Allocate, Answer, Load, Loaded, Sample, StepPlan, StepResult
+from vlm.engine.launch import Launch, launch_locally, local_place
+from vlm.engine.plan import Allocate, Load, Loaded, Place, Sample, StepPlan, StepResult
 from vlm.engine.worker import Worker
 from vlm.errors import EngineError, VLMError
 from vlm.models.spec import ModelSpec
+
+OnFailure = Callable[[VLMError], None]
 
 
 class Executor(Protocol):
@@ -31,24 +31,32 @@ class Executor(Protocol):
 
     def sample(self, command: Sample) -> Future[StepResult]: ...
 
+    def abandon(self, error: VLMError) -> None:
+        """From any thread: give the ranks up, and report why."""
+
     def close(self) -> None: ...
 
 
-def start_executor(config: EngineConfig, on_failure: Callable[[VLMError], None]) -> Executor:
-    """`on_failure` is called, from another thread, when a rank is lost."""
-    if config.tensor_parallel_size == 1:
-        return LocalExecutor()
-    return ProcessExecutor(config.tensor_parallel_size, on_failure)
+def start_executor(config: EngineConfig, replica: int, on_failure: OnFailure) -> Executor:
+    if config.distributed_executor_backend == "ray":
+        from vlm.engine.ray_ranks import launch
+
+        return ProcessExecutor(config, launch(config, replica), on_failure)
+    if config.ranks == 1:
+        return LocalExecutor(local_place(config, replica, 0), on_failure)
+    return ProcessExecutor(config, launch_locally(config, replica), on_failure)
 
 
 class LocalExecutor:
     depth = 1
 
-    def __init__(self) -> None:
+    def __init__(self, place: Place, on_failure: OnFailure) -> None:
+        self._place = place
+        self._on_failure = on_failure
         self._obey: Callable[[Any], Any] = Worker().obey
 
     def load(self, config: EngineConfig, spec: ModelSpec) -> list[Loaded]:
-        return [self._obey(Load(config, spec))]
+        return [self._obey(Load(config, spec, 0, self._place))]
 
     def allocate(self, command: Allocate) -> None:
         self._obey(command)
@@ -61,54 +69,63 @@ class LocalExecutor:
         future.set_result(self._obey(command))
         return future
 
+    def abandon(self, error: VLMError) -> None:
+        self._on_failure(error)
+
     def close(self) -> None:
         self._obey = Worker().obey  # drops the weights
         torch.cuda.empty_cache()
 
 
 class ProcessExecutor:
-    depth = 2  # the next plan is ready by the time the ranks finish this one
-
-    def __init__(self, ranks: int, on_failure: Callable[[VLMError], None]) -> None:
+    def __init__(self, config: EngineConfig, launch: Launch, on_failure: OnFailure) -> None:
+        # A plan for each stage. With one stage, a second is ready by the time the ranks finish the first.
+        self.depth = max(2, config.pipeline_parallel_size)
+        self._launch, self._ranks = launch, launch.peers
+        self._group_size = config.tensor_parallel_size
         self._on_failure = on_failure
         self._error: VLMError | None = None
         self._lock = threading.Lock()
-        self._expected: list[deque[Future[Any]]] = [deque() for _ in range(ranks)]
-        # Gloo would otherwise listen on the address that the host's name resolves to.
-        loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        self._ranks = [Child(f"rank {rank}", "vlm.engine.rank_main", Answer, loopback) for rank in range(ranks)]
-        for rank in range(ranks):
+        self._expected: list[deque[Future[Any]]] = [deque() for _ in self._ranks]
+        for rank in range(len(self._ranks)):
             threading.Thread(target=self._listen, args=(rank,), daemon=True).start()
 
     def load(self, config: EngineConfig, spec: ModelSpec) -> list[Loaded]:
-        with tempfile.TemporaryDirectory(prefix="vlm-") as folder:
-            futures = [self._expect(rank) for rank in range(len(self._ranks))]
-            for rank, child in enumerate(self._ranks):
-                child.send(Load(config, spec, rank, str(Path(folder, "rendezvous"))))
-            return [future.result() for future in futures]
+        return self._ask_each([Load(config, spec, rank, place) for rank, place in enumerate(self._launch.places)])
 
     def allocate(self, command: Allocate) -> None:
-        futures = [self._expect(rank) for rank in range(len(self._ranks))]
-        self._tell_all(command)
-        for future in futures:
-            future.result()
+        self._ask_each([command] * len(self._ranks))
 
     def execute(self, plan: StepPlan) -> None:
-        self._tell_all(plan)
+        without_images = replace(plan, evict=[], encode=[], features=[])
+        for rank, peer in enumerate(self._ranks):
+            peer.send(plan if rank < self._group_size else without_images)
 
     def sample(self, command: Sample) -> Future[StepResult]:
-        future = self._expect(0)
-        self._tell_all(command)
+        leader = len(self._ranks) - self._group_size  # of the last stage
+        future = self._expect(leader)
+        for peer in self._ranks[leader:]:
+            peer.send(command)
         return future
 
-    def close(self) -> None:
-        self._fail(EngineError("the engine is closed"))
-        for child in self._ranks:
-            child.close()
+    def abandon(self, error: VLMError) -> None:
+        with self._lock:
+            first = self._fail(error)
+        if first:
+            self._on_failure(error)
 
-    def _tell_all(self, command: Allocate | StepPlan | Sample) -> None:
-        for child in self._ranks:
-            child.send(command)
+    def close(self) -> None:
+        with self._lock:
+            self._fail(EngineError("the engine is closed"))
+        for peer in self._ranks:
+            peer.close()
+        self._launch.release()
+
+    def _ask_each(self, commands: list[Any]) -> list[Any]:
+        futures = [self._expect(rank) for rank in range(len(self._ranks))]
+        for peer, command in zip(self._ranks, commands, strict=True):
+            peer.send(command)
+        return [future.result() for future in futures]
 
     def _expect(self, rank: int) -> Future[Any]:
         with self._lock:
@@ -125,16 +142,16 @@ class ProcessExecutor:
                     if not self._error:
                         self._expected[rank].popleft().set_result(answer)
         except VLMError as error:
-            if self._fail(error):
-                self._on_failure(error)
+            self.abandon(error)
 
     def _fail(self, error: VLMError) -> bool:
         """Whether this is the first failure, which is the cause of the others."""
-        with self._lock:
-            if self._error:
-                return False
-            self._error = error
-            for futures in self._expected:
-                while futures:
-                    futures.popleft().set_exception(error)
-            return True
+        if self._error:
+            return False
+        self._error = error
+        for peer in self._ranks:
+            peer.kill()
+        for futures in self._expected:
+            while futures:
+                futures.popleft().set_exception(error)
+        return True

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from vlm.config import EngineConfig
+from vlm.engine.plan import Place
 from vlm.errors import ConfigError
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -15,18 +16,18 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _GPU_HEADROOM = 3 * 2**30
 
 
-def claim_device(config: EngineConfig, rank: int) -> torch.device:
-    gpus, ranks = torch.cuda.device_count(), config.tensor_parallel_size
+def claim_device(config: EngineConfig, place: Place) -> torch.device:
+    gpus = torch.cuda.device_count()
     if config.device == "cpu" or (config.device == "auto" and gpus == 0):
         if "OMP_NUM_THREADS" not in os.environ:
             cores = min(torch.get_num_threads(), usable_cores())
-            if (threads := max(1, cores // ranks)) != torch.get_num_threads():
+            if (threads := max(1, cores // place.neighbours)) != torch.get_num_threads():
                 torch.set_num_threads(threads)
         return torch.device("cpu")
-    if gpus < ranks:
-        raise ConfigError(f"device cuda needs a GPU for each of {ranks} ranks, and PyTorch sees {gpus}")
-    torch.cuda.set_device(rank)
-    return torch.device("cuda", rank)
+    if gpus <= place.device_index:
+        raise ConfigError(f"device cuda needs a GPU for each of {place.neighbours} ranks, and PyTorch sees {gpus}")
+    torch.cuda.set_device(place.device_index)
+    return torch.device("cuda", place.device_index)
 
 
 def release_loading_scratch() -> None:
@@ -35,13 +36,13 @@ def release_loading_scratch() -> None:
         trim(0)
 
 
-def free_bytes(config: EngineConfig, device: torch.device) -> int:
+def free_bytes(config: EngineConfig, device: torch.device, neighbours: int) -> int:
     """What one rank may spend on its caches, now that its weights are loaded."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
         return int(free - total * (1 - config.gpu_memory_utilization)) - _GPU_HEADROOM
-    return int(_available_memory() * 0.8) // config.tensor_parallel_size
+    return int(_available_memory() * 0.8) // neighbours
 
 
 def usable_cores(cgroups: Path = _CGROUPS) -> int:

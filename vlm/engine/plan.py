@@ -16,20 +16,44 @@ def penalises(params: SamplingParams) -> bool:
     return (params.presence_penalty, params.frequency_penalty, params.repetition_penalty) != (0, 0, 1)
 
 
+class Start(msgspec.Struct, tag=True):
+    """The first message to an engine in its own process."""
+
+    config: EngineConfig
+    spec: ModelSpec
+    replica: int
+
+
+class Place(msgspec.Struct, frozen=True):
+    rendezvous: str  # a file, or tcp://host:port of a store
+    device_index: int
+    neighbours: int  # ranks that share its machine's cores and memory, itself included
+
+
 class Load(msgspec.Struct, tag=True):
     config: EngineConfig
     spec: ModelSpec
-    rank: int = 0
-    rendezvous: str = ""
+    rank: int
+    place: Place
+
+
+class RankReport(msgspec.Struct, frozen=True):
+    stage: int
+    layers: tuple[int, int]  # first, end
+    query_heads: int
+    kv_heads: int
+    tower_heads: int
+    weight_bytes: int
+    block_bytes: int  # one KV block, over all of the rank's layers
+    feature_bytes: int  # one row of encoder output; 0 on a rank that holds none
 
 
 class Loaded(msgspec.Struct, tag=True):
+    report: RankReport
     device_type: str
     kernels: str
-    weight_bytes: int
-    block_bytes: int  # one KV block, over all of the rank's layers
-    feature_bytes: int  # one row of encoder output
     free_bytes: int  # what the rank may spend on caches
+    unread: set[str] = set()  # tensors
 
 
 class Allocate(msgspec.Struct, tag=True):

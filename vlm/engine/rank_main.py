@@ -1,18 +1,18 @@
 """The program of a rank that has its own process."""
 
+import gc
 import queue
 
-from vlm.engine.channel import Channel, run_child
+from vlm.engine.channel import Channel
 from vlm.engine.plan import Command
 from vlm.engine.worker import Worker
 
+Incoming = Command
 
-def _serve(inbox: queue.SimpleQueue[Command], channel: Channel) -> None:
+
+def serve(inbox: queue.SimpleQueue[Command], channel: Channel) -> None:
     worker = Worker()
+    gc.freeze()
     while True:
         if (answer := worker.obey(inbox.get())) is not None:
             channel.send(answer)
-
-
-if __name__ == "__main__":
-    run_child(Command, _serve)

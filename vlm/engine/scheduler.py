@@ -21,6 +21,7 @@ class Budgets:
     idle_blocks: int
     block_size: int
     prefix_caching: bool
+    stages: int = 1
 
 
 @dataclass(frozen=True)
@@ -83,12 +84,19 @@ class Scheduler:
     def _continue_running(self, builder: PlanBuilder) -> bool:
         """Whether the pool had room for them all."""
         running, block_size, preemptions = self._running, self._budgets.block_size, self.preemptions
+        # Each pipeline stage works on a different plan, so the decoding sequences are spread over that many.
+        pipelined, decodes_left = self._budgets.stages > 1, -(-len(running) // self._budgets.stages)
         # Preemption shortens the list from its end while it is walked.
         for index, sequence in enumerate(running):
             if builder.tokens_left == 0:
                 break
             if len(sequence.tokens) + sequence.awaited >= sequence.max_length:
                 continue
+            if pipelined and sequence.scheduled >= len(sequence.tokens) - 1:
+                # The first stage cannot know what the last has sampled until the driver does.
+                if sequence.awaited or decodes_left == 0:
+                    continue
+                decodes_left -= 1
             if sequence.scheduled == len(sequence.blocks) * block_size and not self._grow(sequence):
                 return False
             # A long prompt leaves a token for each sequence behind it, so that their streams keep moving.

@@ -18,13 +18,13 @@ def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) ->
     on_cpu = ranks[0].device_type == "cpu"
     default_tokens, default_patches, default_cache_gb = (512, 1024, 0.03) if on_cpu else (8192, 16384, 1)
     encoder_bytes = int(_GIB * (default_cache_gb if config.mm_encoder_cache_gb is None else config.mm_encoder_cache_gb))
-    block_bytes = max(rank.block_bytes for rank in ranks)
+    block_bytes = max(rank.report.block_bytes for rank in ranks)
 
     chosen = config.num_gpu_blocks_override or config.kv_cache_memory_bytes
     if chosen:
         blocks = config.num_gpu_blocks_override or chosen // block_bytes
     else:
-        blocks = max(0, min((rank.free_bytes - encoder_bytes) // rank.block_bytes for rank in ranks))
+        blocks = max(0, min((rank.free_bytes - encoder_bytes) // rank.report.block_bytes for rank in ranks))
     length = _max_model_len(config, family.decoder.max_positions, blocks)
     idle_blocks = blocks
     if on_cpu and not chosen:
@@ -33,16 +33,19 @@ def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) ->
         all_seats_full = config.max_num_seqs * one_context + idle_blocks
         blocks = min(blocks, all_seats_full, max(one_context, _CPU_POOL_BYTES // block_bytes))
 
+    if config.mm_encoder_tp_mode == "data":
+        default_patches *= config.tensor_parallel_size  # a tile for each rank
     patch_pixels = family.tower.patch_edge**2 if isinstance(family, VisionFamily) else 0
     budgets = Budgets(
         seats=config.max_num_seqs,
         step_tokens=config.max_num_batched_tokens or default_tokens,
         step_pixels=(config.mm_encoder_budget or default_patches) * patch_pixels,
-        encoder_rows=encoder_bytes // ranks[0].feature_bytes,
+        encoder_rows=encoder_bytes // max(1, ranks[0].report.feature_bytes),
         blocks=blocks,
         idle_blocks=idle_blocks,
         block_size=config.block_size,
         prefix_caching=config.enable_prefix_caching,
+        stages=config.pipeline_parallel_size,
     )
     return budgets, length
 

@@ -23,12 +23,11 @@ from vlm.engine.plan import (
 )
 from vlm.engine.runner import Runner
 from vlm.engine.sampler import Sampler, score
+from vlm.engine.shard import load_shard
 from vlm.kernels import select_kernels
 from vlm.models import family_of
 from vlm.models.checkpoint import Checkpoint
-from vlm.models.family import VisionFamily
-from vlm.parallel.group import Group
-from vlm.parallel.loader import Loader
+from vlm.parallel.mesh import Mesh
 
 # Prompt logprobs need a row of logits for every token, so they are made this many at a time.
 _SCORED_ROWS = 64
@@ -49,28 +48,21 @@ class Worker:
                 return self._sample(command.masks)
 
     def _load(self, command: Load) -> Loaded:
-        self._config, spec = command.config, command.spec
-        self._device = hardware.claim_device(self._config, command.rank)
-        self._group = Group.join(command.rank, self._config.tensor_parallel_size, command.rendezvous, self._device)
-        self._kernels = kernels = select_kernels(self._device, getattr(torch, spec.dtype), self._config.kernels)
+        config, spec, place = command.config, command.spec, command.place
+        self._config = config
+        self._device = hardware.claim_device(config, place)
+        sizes = config.tensor_parallel_size, config.pipeline_parallel_size
+        self._mesh = Mesh(command.rank, *sizes, place.rendezvous, self._device)
+        self._group = self._mesh.group
+        self._kernels = kernels = select_kernels(self._device, getattr(torch, spec.dtype), config.kernels)
         self._sampler = Sampler(kernels, spec.stop_token_ids, spec.vocab_size)
         self._encodings: dict[bytes, Tensor] = {}
-        family = family_of(spec)
-        with Checkpoint(Path(spec.folder), show_progress=self._group.leads) as checkpoint:
-            loader = Loader(checkpoint, kernels, self._group, quantization=self._config.quantization)
-            self._decoder = family.load_decoder(loader)
-            if isinstance(family, VisionFamily):
-                self._encode = family.load_encoder(loader)
+        with Checkpoint(Path(spec.folder), show_progress=command.rank == place.device_index == 0) as checkpoint:
+            shard = load_shard(config, family_of(spec), checkpoint, kernels, self._group, self._mesh.stage)
+        self._decoder, self._encode = shard.decoder, shard.encode
         hardware.release_loading_scratch()
-        kv_width = sum(sum(layer.attention.heads.widths[1:]) for layer in self._decoder.layers)
-        return Loaded(
-            device_type=self._device.type,
-            kernels=kernels.describe(),
-            weight_bytes=loader.held_bytes,
-            block_bytes=kv_width * self._config.block_size * kernels.dtype.itemsize,
-            feature_bytes=family.decoder.width * kernels.activation_dtype.itemsize,
-            free_bytes=hardware.free_bytes(self._config, self._device),
-        )
+        free_bytes = hardware.free_bytes(config, self._device, place.neighbours)
+        return Loaded(shard.report, self._device.type, kernels.describe(), free_bytes, checkpoint.unread)
 
     def _allocate(self, command: Allocate) -> Allocated:
         config = self._config
@@ -87,16 +79,30 @@ class Worker:
         return Allocated()
 
     def _execute(self, plan: StepPlan) -> None:
-        if self._group.leads:
-            for seating in plan.seatings:
-                self._sampler.seat(seating)
+        if self._mesh.is_first:
+            self._update_encodings(plan)
+            inputs = self._embed(plan)
+        else:
+            shape, dtype = (sum(plan.counts), self._decoder.config.width), self._kernels.activation_dtype
+            inputs = self._mesh.take_over(torch.empty(shape, dtype=dtype, device=self._device))
+        hidden = self._runner(plan, inputs)
+        if self._mesh.is_last:
+            self._prepare_to_sample(plan, hidden)
+        else:
+            self._mesh.pass_on(hidden)
+
+    def _update_encodings(self, plan: StepPlan) -> None:
         for key in plan.evict:
             del self._encodings[key]
         if plan.encode:
+            assert self._encode
             for tile, encoding in zip(plan.encode, self._encode(plan.encode), strict=True):
                 self._encodings[tile.key] = encoding.clone()  # a view would keep its batch-mates alive
 
-        hidden = self._runner(plan, self._embed(plan))
+    def _prepare_to_sample(self, plan: StepPlan, hidden: Tensor) -> None:
+        if self._group.leads:
+            for seating in plan.seatings:
+                self._sampler.seat(seating)
         self._plan = plan
         self._scores = [self._score(scoring, hidden) for scoring in plan.scorings]
         if plan.sampling_rows:

@@ -15,7 +15,7 @@ from vlm.models.files import weight_files
 
 
 class Checkpoint:
-    """A TensorSource. As a context, it shows progress, and ends by refusing tensors that nothing read."""
+    """A TensorSource. As a context, it shows progress."""
 
     def __init__(self, folder: Path, *, show_progress: bool) -> None:
         self._files: dict[str, Path] = {}
@@ -24,21 +24,18 @@ class Checkpoint:
                 self._files |= dict.fromkeys(file.keys(), folder / name)
         self._modules = {name[:end] for name in self._files for end, letter in enumerate(name) if letter == "."}
         # Old checkpoints store rotary frequencies, which the config decides.
-        self._unread = {name for name in self._files if not name.endswith("inv_freq")}
+        self.unread = {name for name in self._files if not name.endswith("inv_freq")}
         console = Console(stderr=True)
         self._progress = Progress(console=console, transient=True, disable=not (show_progress and console.is_terminal))
-        self._task = self._progress.add_task("Loading weights", total=len(self._unread))
+        self._task = self._progress.add_task("Loading weights", total=len(self.unread))
 
     def __enter__(self) -> "Checkpoint":
         self._progress.start()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, *_: object) -> None:
         if not self._progress.disable:
             self._progress.stop()
-        if kind is None and self._unread:
-            count, first = len(self._unread), min(self._unread)
-            raise ConfigError(f"the checkpoint has {count} tensors that its config does not call for, such as {first}")
 
     def __contains__(self, name: str) -> bool:
         return name in self._files or name in self._modules
@@ -53,7 +50,7 @@ class Checkpoint:
             raise ConfigError(f"the tensor {name} has shape {list(tensor.shape)}, but the config needs {list(shape)}")
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise ConfigError(f"the tensor {name} is stored as {tensor.dtype}; quantized weights are not supported")
-        self._unread.discard(name)
+        self.unread.discard(name)
         self._progress.advance(self._task)
         return tensor[index]
 

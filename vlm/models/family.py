@@ -12,7 +12,7 @@ from vlm.models.spec import ModelSpec
 from vlm.parallel.layers import activation_named
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
-from vlm.text.decoder import Decoder, DecoderConfig
+from vlm.text.decoder import DecoderConfig
 from vlm.text.rotary import frequencies
 from vlm.vision.geometry import ImageGeometry
 from vlm.vision.vit import TowerConfig
@@ -25,12 +25,12 @@ class Family(ABC):
     """Made from a spec alone, and reads no weights until asked. A config that it cannot serve is a ConfigError."""
 
     decoder: DecoderConfig
+    # What checkpoints call the decoder and its output head, in each layout.
+    body_names: Sequence[str]
+    head_names: Sequence[str] = ("lm_head",)
 
     @abstractmethod
     def __init__(self, spec: ModelSpec) -> None: ...
-
-    @abstractmethod
-    def load_decoder(self, loader: Loader) -> Decoder: ...
 
 
 class VisionFamily(Family):

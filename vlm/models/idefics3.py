@@ -11,7 +11,6 @@ from vlm.models.spec import ModelSpec
 from vlm.parallel.layers import SummedLinear, own_range
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
-from vlm.text.decoder import Decoder
 from vlm.vision.geometry import ImageGeometry, SquareTiles
 from vlm.vision.siglip import SiglipTower
 
@@ -26,6 +25,8 @@ _IMAGE_DEFAULTS: dict[str, Any] = {
 
 
 class Idefics3(VisionFamily):
+    body_names = ("model.text_model",)
+
     def __init__(self, spec: ModelSpec) -> None:
         config = spec.config
         self._images = _IMAGE_DEFAULTS | spec.image_config
@@ -45,9 +46,6 @@ class Idefics3(VisionFamily):
             split=self._images["do_image_splitting"],
             resample=Image.Resampling(self._images["resample"]),
         )
-
-    def load_decoder(self, loader: Loader) -> Decoder:
-        return Decoder(loader, self.decoder, body=["model.text_model"], head=["lm_head"])
 
     def load_encoder(self, loader: Loader) -> Encoder:
         tower = SiglipTower(loader.at("model.vision_model"), self.tower, self._side)

@@ -12,7 +12,6 @@ from vlm.models.spec import ModelSpec
 from vlm.parallel.layers import MLP, activation_named
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
-from vlm.text.decoder import Decoder
 from vlm.text.rotary import frequencies
 from vlm.vision.geometry import ImageGeometry, PatchRows
 from vlm.vision.pixtral import PixtralTower
@@ -26,6 +25,9 @@ _IMAGE_DEFAULTS: dict[str, Any] = {
 
 
 class Pixtral(VisionFamily):
+    body_names = ("language_model.model", "model.language_model")
+    head_names = ("language_model.lm_head", "lm_head")
+
     def __init__(self, spec: ModelSpec) -> None:
         self._config = config = spec.config
         require(config["vision_config"], model_type="pixtral")
@@ -37,10 +39,6 @@ class Pixtral(VisionFamily):
     def geometry(self, max_edge: int | None) -> ImageGeometry:
         edge = self._images["size"]["longest_edge"]
         return PatchRows(min(edge, max_edge or edge), self.tower.patch_edge, Image.Resampling(self._images["resample"]))
-
-    def load_decoder(self, loader: Loader) -> Decoder:
-        body, head = ["language_model.model", "model.language_model"], ["language_model.lm_head", "lm_head"]
-        return Decoder(loader, self.decoder, body, head)
 
     def load_encoder(self, loader: Loader) -> Encoder:
         theta = self._config["vision_config"]["rope_parameters"]["rope_theta"]

@@ -15,22 +15,12 @@ from vlm.parallel.shared_memory import SharedMemory
 
 
 class Group:
-    def __init__(self, rank: int = 0, size: int = 1) -> None:
+    def __init__(self, rank: int = 0, size: int = 1, links: "distributed.ProcessGroup | None" = None) -> None:
+        """Without `links`, a group of several is the whole of torch.distributed's world."""
         self.rank = rank
         self.size = size
+        self._links = links
         self._shared: SharedMemory | None = None
-
-    @classmethod
-    def join(cls, rank: int, size: int, rendezvous: str, device: torch.device) -> "Group":
-        """Meet the other ranks at a file that they all can reach."""
-        group = cls(rank, size)
-        if size > 1:
-            backend = "nccl" if device.type == "cuda" else "gloo"
-            store = distributed.FileStore(rendezvous, size)
-            distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
-            if device.type == "cpu" and sys.platform == "linux":
-                group._share_memory()
-        return group
 
     @property
     def leads(self) -> bool:
@@ -45,11 +35,11 @@ class Group:
                 for rank in range(2, self.size):
                     total += pieces[rank]
         elif self.size > 1:
-            distributed.all_reduce(tensor)
+            distributed.all_reduce(tensor, group=self._links)
 
     def max(self, tensor: Tensor) -> None:
         if self.size > 1:
-            distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
+            distributed.all_reduce(tensor, distributed.ReduceOp.MAX, group=self._links)
 
     def broadcast(self, tensor: Tensor) -> None:
         """Replace each rank's tensor with the leader's."""
@@ -68,11 +58,13 @@ class Group:
                 if self.leads:
                     parts.flatten(1).numpy()[:, place] = pieces
         else:
-            distributed.gather(padded, list(parts) or None, dst=0)
+            distributed.gather(padded, list(parts) or None, group=self._links, group_dst=0)
         return torch.cat([parts[rank, :, :width] for rank, width in enumerate(widths)], 1) if self.leads else None
 
-    def _share_memory(self) -> None:
+    def share_memory(self) -> None:
         """Use shared memory if every rank can open the leader's file, which proves that they share a machine."""
+        if sys.platform != "linux":
+            return
         number, shared = torch.tensor([secrets.randbits(63)]), None
         self.broadcast(number)
         path = shared_memory.FOLDER / f"vlm-{int(number)}"

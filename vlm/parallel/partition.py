@@ -1,6 +1,8 @@
 """Which heads, columns and rows each rank owns. Nothing here needs a size to divide evenly."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 
 def share(total: int, parts: int, index: int, step: int = 1) -> range:
@@ -29,3 +31,25 @@ class HeadShard:
         mine = share(group, len(holders), rank - holders.start)
         first = head * group
         return cls(range(first + mine.start, first + mine.stop), range(head, head + bool(mine)))
+
+
+def stage_layers(layers: int, stages: int, tower: float, head: float) -> list[range]:
+    """Each stage's layers, at least one, so that their work is level. `tower` and `head` are measured in layers.
+
+    The tower runs only for new images, so it counts for at most an eighth of a stage, or text would go slowly.
+    """
+    extras = [0.0] * stages
+    extras[0] += min(tower, (layers + head) / stages / 8)
+    extras[-1] += head
+    counts = [1] * stages
+    for _ in range(layers - stages):
+        counts[min(range(stages), key=lambda stage: counts[stage] + extras[stage])] += 1
+    return [range(end - count, end) for count, end in zip(counts, accumulate(counts), strict=True)]
+
+
+def deal(costs: Sequence[int], hands: int) -> list[list[int]]:
+    """The items' indices for each hand: the costliest first, each to the hand that has least."""
+    dealt: list[list[int]] = [[] for _ in range(hands)]
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        min(dealt, key=lambda hand: sum(costs[held] for held in hand)).append(index)
+    return dealt

@@ -46,16 +46,22 @@ class DecoderLayer:
 
 
 class Decoder:
-    def __init__(self, root: Loader, config: DecoderConfig, body: Sequence[str], head: Sequence[str]) -> None:
+    """A pipeline stage's layers. The first stage also has the embedding, and the last the final norm and the head."""
+
+    def __init__(
+        self, root: Loader, config: DecoderConfig, body: Sequence[str], head: Sequence[str], layers: range
+    ) -> None:
         """`body` and `head` are the names that checkpoints give those two modules."""
-        loader = root.at(*body)
+        loader, first, last = root.at(*body), layers.start == 0, layers.stop == config.layers
         self.config = config
         self._frequencies = config.frequencies.to(root.kernels.device)
-        self.embedding = Vocabulary(loader.at("embed_tokens"), config.vocab_size, config.width)
         tied = config.tied and not any(root.has(name) for name in head)
-        self.head = self.embedding if tied else Vocabulary(root.at(*head), config.vocab_size, config.width)
-        self.layers = [DecoderLayer(loader.at(f"layers.{index}"), config) for index in range(config.layers)]
-        self.norm = Norm(loader.at("norm"), config.width, config.norm_eps)
+        if first or (last and tied):
+            self.embedding = Vocabulary(loader.at("embed_tokens"), config.vocab_size, config.width)
+        if last:
+            self.head = self.embedding if tied else Vocabulary(root.at(*head), config.vocab_size, config.width)
+        self.layers = [DecoderLayer(loader.at(f"layers.{index}"), config) for index in layers]
+        self.norm = Norm(loader.at("norm"), config.width, config.norm_eps) if last else None
 
     def rotation(self, positions: Tensor) -> Rotation:
         angles = positions[:, None] * self._frequencies
@@ -64,4 +70,4 @@ class Decoder:
     def __call__(self, x: Tensor, rotation: Rotation, caches: Sequence[KVCache], batch: PagedBatch) -> Tensor:
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer(x, rotation, cache, batch)
-        return self.norm(x)
+        return self.norm(x) if self.norm else x
