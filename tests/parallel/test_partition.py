@@ -1,6 +1,6 @@
 import pytest
 
-from vlm.parallel.partition import HeadShard, share
+from vlm.parallel.partition import HeadShard, deal, share, stage_layers
 
 
 @pytest.mark.parametrize(
@@ -31,3 +31,18 @@ def test_shares_cover_everything_once_and_evenly(step):
             assert [item for part in ranges for item in part] == list(range(total))
             assert all(part.start % step == 0 for part in ranges if part)
             assert max(map(len, ranges)) - min(map(len, ranges)) < 2 * step
+
+
+def test_stages_cover_every_layer_and_make_room_for_tower_and_head():
+    for layers in range(1, 20):
+        for stages in range(1, layers + 1):
+            ranges = stage_layers(layers, stages, tower=25, head=8)
+            assert all(ranges)
+            assert [layer for stage in ranges for layer in stage] == list(range(layers))
+    assert list(map(len, stage_layers(40, 2, tower=2, head=0))) == [19, 21]
+    assert list(map(len, stage_layers(40, 4, tower=0, head=4))) == [11, 11, 11, 7]
+
+
+def test_tiles_are_dealt_by_cost():
+    assert deal([1, 5, 2, 2], 2) == [[1], [2, 3, 0]]
+    assert deal([7], 3) == [[0], [], []]

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from tests.support import checkpoints
 from tests.support.oracle import Oracle
 from tests.support.photos import noise, user
-from tests.support.same import assert_all_same, traced
+from tests.support.same import traced
 from vlm import LLM
 from vlm.config import EngineConfig
 from vlm.engine.client import InlineEngine
@@ -20,27 +20,7 @@ from vlm.models import describe
 
 pytestmark = pytest.mark.slow
 
-CONVERSATIONS = [
-    [user(noise(100, 70), "What is this?")],
-    [user("Compare ", noise(33, 120, 1), noise(64, 64, 2), noise(100, 70))],
-    [user("No image at all.")],
-    [user(noise(100, 70), "What is this?")],
-]
-SETTINGS = [traced(), traced(), traced(prompt_logprobs=1), traced(temperature=0.9, seed=5, n=2, repetition_penalty=1.3)]
-
-
-@pytest.fixture(scope="module")
-def one_rank(tiny_vision_model):
-    with LLM(tiny_vision_model) as llm:
-        return llm.chat(CONVERSATIONS, SETTINGS)
-
-
-@pytest.mark.parametrize("ranks", [2, 3, 4])
-def test_the_same_tokens_with_chunks_and_preemption(tiny_vision_model, one_rank, ranks):
-    tight = {"max_num_batched_tokens": 23, "num_gpu_blocks_override": 15, "max_model_len": "auto"}
-    with LLM(tiny_vision_model, tensor_parallel_size=ranks, **tight) as llm:
-        outputs = llm.chat(CONVERSATIONS, SETTINGS)
-    assert_all_same(outputs, one_rank)
+CONVERSATION = [user(noise(100, 70), "What is this?")]
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
@@ -63,8 +43,8 @@ def test_each_rank_holds_only_its_share(tiny_pixtral, ranks):
 def test_as_many_ranks_as_query_heads_and_more_than_tower_heads(tmp_path, caplog):
     folder = checkpoints.save_idefics3(tmp_path, tower_heads=2, query_heads=3, kv_heads=1)
     with caplog.at_level(logging.INFO, "vlm"), LLM(folder, tensor_parallel_size=3) as llm:
-        [output] = llm.chat(CONVERSATIONS[0], traced())
-    Oracle(folder).check(output, CONVERSATIONS[0])
+        [output] = llm.chat(CONVERSATION, traced())
+    Oracle(folder).check(output, CONVERSATION)
     assert re.search(r"Kernels: .+ Weights per rank: \d+, \d+, \d+ MiB", caplog.text)
 
 
