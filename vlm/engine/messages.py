@@ -45,10 +45,11 @@ class Update(msgspec.Struct, array_like=True):
 
 
 class Failure(msgspec.Struct, array_like=True):
-    """A request has been dropped, with all its choices, because its grammar cannot be followed."""
+    """A request has been dropped, with all its choices, because its grammar cannot be followed or its replica died."""
 
     id: str
     message: str
+    replica_died: bool = False
 
 
 class Updates(msgspec.Struct, tag=True):

@@ -1,5 +1,6 @@
 """Errors in OpenAI's shape."""
 
+import re
 from typing import Any
 
 from vlm.errors import EngineError, RequestError
@@ -11,6 +12,7 @@ _TYPES = {
     413: "RequestTooLargeError",
     503: "ServiceUnavailableError",
 }
+_PRIVATE = re.compile(r"\n|Traceback|(?<!\S)\S*[/\\]")
 
 
 class ModelNotFoundError(RequestError):
@@ -25,9 +27,10 @@ def error_body(status: int, message: str, param: str | None = None) -> dict[str,
 
 
 def describe_error(error: Exception) -> dict[str, Any]:
-    """Only the client's own mistakes are spelled out. Other messages may hold paths and belong in the log."""
+    """A client learns of its own mistakes, and of what stopped the engine. Paths and tracebacks stay in the log."""
     if isinstance(error, RequestError):
         return error_body(404 if isinstance(error, ModelNotFoundError) else 400, str(error), error.param)
     if isinstance(error, EngineError):
-        return error_body(503, "the engine has stopped; the server's log says why")
+        cause = _PRIVATE.split(str(error), maxsplit=1)[0][:300].rstrip(" :;,")
+        return error_body(503, f"the engine has stopped: {cause or 'the log of the server says why'}")
     return error_body(500, "internal error; the server's log has the details")

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 from vlm.chat.prompts import Draft
 from vlm.config import EngineConfig
-from vlm.engine.client import EngineProcess
 from vlm.errors import EngineError
 from vlm.sampling_params import SamplingParams
 from vlm.sdk.dispatcher import Dispatcher
@@ -28,7 +27,7 @@ class AsyncLLM:
     """The constructor blocks until the model has loaded. Options are the fields of `EngineConfig`."""
 
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
-        self._frontend = Frontend(EngineConfig.from_options(model=model, **options), EngineProcess())
+        self._frontend = Frontend(EngineConfig.from_options(model=model, **options), inline=False)
         self._dispatcher = Dispatcher(self._frontend.engine)
         # Apart from the image threads, so that text never queues behind a burst of photos.
         self._text_threads = ThreadPoolExecutor(4, thread_name_prefix="vlm-text")
@@ -45,7 +44,7 @@ class AsyncLLM:
 
     @property
     def error(self) -> EngineError | None:
-        """Why the engine has stopped, or None while it runs."""
+        """Why the engine has stopped, or None while any replica runs."""
         return self._dispatcher.error
 
     def chat(

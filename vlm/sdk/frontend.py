@@ -4,6 +4,7 @@ import itertools
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -12,9 +13,10 @@ from vlm.chat.prompts import Draft, PromptBuilder, Room
 from vlm.chat.reader import ChoiceReader
 from vlm.chat.vocabulary import load_tokenizer
 from vlm.config import EngineConfig
-from vlm.engine.client import EngineClient
+from vlm.engine.client import EngineClient, EngineProcess, InlineEngine
 from vlm.engine.messages import Failure, Request
-from vlm.errors import RequestError
+from vlm.engine.replicas import Replicas
+from vlm.errors import EngineError, RequestError, VLMError
 from vlm.models import describe, image_geometry
 from vlm.sampling_params import SamplingParams
 from vlm.sdk.generation import Generation
@@ -27,18 +29,22 @@ IMAGE_THREADS = max(2, min(8, (os.cpu_count() or 1) // 2))
 
 
 class Frontend:
-    def __init__(self, config: EngineConfig, engine: EngineClient) -> None:
+    def __init__(self, config: EngineConfig, *, inline: bool) -> None:
         """An engine with its own process imports torch while this one finds the model, and loads during the rest."""
         self.config = config
-        self.engine = engine
-        try:
+        with ExitStack() as resources:
+            if config.distributed_executor_backend == "ray":
+                from vlm.engine.ray_cluster import joined
+
+                # First, because engine processes find the cluster through the environment that they inherit.
+                resources.enter_context(joined(config))
+            self.engine = engine = _new_engine(config, inline)
+            resources.callback(engine.close)
             self.spec = spec = describe(config)
             engine.load(config, spec)
             self.prompts = PromptBuilder(config, spec, image_geometry(spec, config.max_image_edge))
-            self.max_model_len = self.engine.wait_ready().max_model_len
-        except BaseException:
-            self.engine.close()
-            raise
+            self.max_model_len = engine.wait_ready().max_model_len
+            self._resources = resources.pop_all()
         self.image_threads = ThreadPoolExecutor(IMAGE_THREADS, thread_name_prefix="vlm-images")
         # The engine's ids are our own, so a caller may reuse a request id while its old tokens still arrive.
         self._ids = itertools.count()
@@ -99,9 +105,17 @@ class Frontend:
         )
 
     def close(self) -> None:
-        self.engine.close()
+        self._resources.close()
         self.image_threads.shutdown(wait=False)
 
 
-def failure_error(failure: Failure) -> RequestError:
+def _new_engine(config: EngineConfig, inline: bool) -> EngineClient:
+    if config.data_parallel_size > 1:
+        return Replicas(config.data_parallel_size)
+    return InlineEngine() if inline else EngineProcess()
+
+
+def failure_error(failure: Failure) -> VLMError:
+    if failure.replica_died:
+        return EngineError(failure.message)
     return RequestError(f"the reply could not be kept to the tools' schemas: {failure.message}", "tools")

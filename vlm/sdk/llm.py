@@ -1,4 +1,4 @@
-"""Lists of requests, answered by an engine in this process."""
+"""Lists of requests, answered by an engine in this process, or by replicas in their own."""
 
 import itertools
 import threading
@@ -16,7 +16,6 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from vlm.chat.prompts import Draft
 from vlm.config import EngineConfig
-from vlm.engine.client import InlineEngine
 from vlm.errors import EngineError, RequestError
 from vlm.outputs import RequestOutput
 from vlm.sampling_params import SamplingParams
@@ -37,7 +36,7 @@ class LLM:
     """A model in this process. Options are the fields of `EngineConfig`."""
 
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
-        self._frontend = Frontend(EngineConfig.from_options(model=model, **options), InlineEngine())
+        self._frontend = Frontend(EngineConfig.from_options(model=model, **options), inline=True)
         self._request_ids = itertools.count()
         self._engine_lock = threading.Lock()
         self._closed = False
@@ -132,7 +131,7 @@ class LLM:
                 future.cancel()
 
     def _run(self, waiting: Iterator[Generation], tick: Callable[[], None]) -> list[Generation]:
-        """What shares a step depends on the inputs alone, never on timing, so a run can be repeated exactly."""
+        """What shares a step depends on the inputs alone, never on timing, so one replica's run can be repeated."""
         engine, max_running = self._frontend.engine, 2 * self._frontend.config.max_num_seqs
         started: list[Generation] = []
         running: dict[str, Generation] = {}

@@ -2,14 +2,18 @@
 
 import asyncio
 import logging
+import math
+import signal
 import socket
 import time
+from types import FrameType
 from typing import TYPE_CHECKING
 
 import uvicorn
 from starlette.types import ASGIApp
 
-from vlm.errors import ConfigError
+from vlm.errors import ConfigError, EngineError
+from vlm.server.gate import Gate
 
 if TYPE_CHECKING:
     from vlm.sdk import AsyncLLM
@@ -35,38 +39,64 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(app: ASGIApp, listener: socket.socket, llm: "AsyncLLM") -> None:
-    """Run until a signal comes. Raises the engine's error if it dies."""
+def serve(app: ASGIApp, listener: socket.socket, llm: "AsyncLLM", shutdown_timeout: float) -> None:
+    """Run until Ctrl-C, or until SIGTERM and the end of the open requests. Raises the engine's error if it dies."""
+    gate = Gate(app)
     config = uvicorn.Config(
-        app,
+        gate,
         lifespan="off",
         log_level="warning",
         access_log=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=5,
     )
-    server = _Server(config, llm)
+    server = _Server(config, llm, gate, shutdown_timeout)
     host, port = listener.getsockname()[:2]
     logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     server.run([listener])
-    if server.engine_died_at is not None and llm.error:
-        raise llm.error
+    if server.engine_error:
+        raise server.engine_error
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, llm: "AsyncLLM") -> None:
+    def __init__(self, config: uvicorn.Config, llm: "AsyncLLM", gate: Gate, shutdown_timeout: float) -> None:
         super().__init__(config)
         self._llm = llm
-        self.engine_died_at: float | None = None
+        self._gate = gate
+        self._shutdown_timeout = shutdown_timeout
+        self._draining = False
+        self._deadline = math.inf
+        self.engine_error: EngineError | None = None
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig != signal.SIGTERM:
+            super().handle_exit(sig, frame)
+        elif self._gate.closed:
+            self.should_exit = True
+        else:
+            self._gate.closed = True
 
     async def on_tick(self, counter: int) -> bool:
         """Whether to stop. After the engine dies, /health answers 503 for a moment first."""
-        if self._llm.error:
-            self.engine_died_at = self.engine_died_at or time.monotonic()
-            self.should_exit |= time.monotonic() - self.engine_died_at > _SECONDS_TO_REPORT_DEATH
+        if self._llm.error and not self.engine_error:
+            self.engine_error = self._llm.error
+            logger.error("The engine has stopped: %s", self.engine_error)
+            self._stop_within(_SECONDS_TO_REPORT_DEATH)
+        if self._gate.closed and not self._draining:
+            self._draining = True
+            logger.info("Draining: up to %g s for %d open requests", self._shutdown_timeout, self._gate.open_requests)
+            self._stop_within(self._shutdown_timeout)
+        if (self._draining and not self._gate.open_requests) or time.monotonic() >= self._deadline:
+            self.should_exit = True
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._gate.closed = True
+        if self._draining and self._gate.open_requests:
+            logger.warning("Ending %d unfinished requests", self._gate.open_requests)
         # Closing the engine first ends each open request with an error that its client can read.
         await asyncio.to_thread(self._llm.close)
         await super().shutdown(sockets)
+
+    def _stop_within(self, seconds: float) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
