@@ -1,6 +1,8 @@
 """Finds a checkpoint's files, on disk or on the hub."""
 
 import json
+import re
+import socket
 from pathlib import Path
 from typing import Any
 
@@ -53,11 +55,34 @@ def fetch_weights(config: EngineConfig, folder: Path) -> None:
             raise ConfigError(f"{config.model} has no {name}; weights are read from safetensors files only")
 
 
+def local_folder(config: EngineConfig, folder: str) -> Path:
+    """This machine's copy of the model that the driver, perhaps on another machine, has in `folder`."""
+    path = Path(folder)
+    if path.is_dir() and all((path / name).is_file() for name in weight_files(path)):
+        return path
+    # The hub's cache names a model's folder after its commit.
+    if path.parent.name == "snapshots" and re.fullmatch(r"[0-9a-f]{40}", path.name) and _names_hub_model(config):
+        try:
+            path = _fetch(config, _SMALL_FILES, commit=path.name, tqdm_class=_Unseen)
+            fetch_weights(config, path)
+        except ConfigError as error:
+            raise ConfigError(f"the node {socket.gethostname()} lacks {folder}: {error}") from None
+        return path
+    raise ConfigError(
+        f"the node {socket.gethostname()} lacks the folder {folder}, or the weights in it; "
+        "put the model at that path on every node, or name a model on the hub"
+    )
+
+
+def _names_hub_model(config: EngineConfig) -> bool:
+    return not config.model.startswith((".", "/", "~"))
+
+
 def _fetch(config: EngineConfig, patterns: list[str], commit: str | None = None, **options: Any) -> Path:
     path = Path(config.model).expanduser()
     if path.is_dir():
         return path.resolve()
-    if path.exists() or config.model.startswith((".", "/", "~")):
+    if path.exists() or not _names_hub_model(config):
         raise ConfigError(f"the model {config.model!r} is not a folder")
 
     try:

@@ -1,0 +1,95 @@
+"""The parts of the Ray backend that need no cluster."""
+
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from vlm.config import EngineConfig
+from vlm.engine import ray_cluster
+from vlm.engine.ray_placement import place
+from vlm.engine.ray_posts import Post, admit, call, listen
+from vlm.errors import ConfigError, EngineError
+from vlm.models import files
+
+CONFIG = EngineConfig(model="maker/model", distributed_executor_backend="ray")
+
+
+@pytest.mark.parametrize(
+    ("free", "replicas", "stages", "width", "expected"),
+    [
+        ({"a": 2, "b": 8}, 1, 2, 2, ["bbbb"]),
+        ({"a": 3, "b": 3}, 1, 2, 2, ["aabb"]),
+        ({"a": 1, "b": 2}, 1, 1, 3, ["bba"]),
+        ({"a": 3, "b": 1}, 1, 2, 2, ["aaab"]),
+        ({"a": 64, "b": 2}, 3, 1, 2, ["aa", "bb", "aa"]),
+        ({"a": 3, "b": 3, "c": 0}, 3, 2, 1, ["aa", "bb", "ab"]),
+    ],
+)
+def test_groups_stay_together_and_replicas_spread(free, replicas, stages, width, expected):
+    assert ["".join(nodes) for nodes in place(free, replicas, stages, width)] == expected
+
+
+def test_a_rank_admits_only_its_driver():
+    with ThreadPoolExecutor() as pool, listen("127.0.0.1") as listener:
+        listener.settimeout(60)
+        post = Post("127.0.0.1", listener.getsockname()[1], b"d" * 32, b"r" * 32, None, 1)
+        admitted = pool.submit(admit, listener, post)
+        with pytest.raises(EngineError, match="cannot reach rank 0"):
+            call(replace(post, driver_token=b"x" * 32), "rank 0")
+        with call(post, "rank 0") as driver, admitted.result() as rank:
+            driver.sendall(b"!")
+            assert rank.recv(1) == b"!"
+
+
+def test_without_ray_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ConfigError, match=r"vlm-engine\[ray\]"), ray_cluster.joined(CONFIG):
+        pass
+
+
+def test_the_cluster_that_is_joined(monkeypatch, tmp_path):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    with listen("127.0.0.1") as first, listen("127.0.0.1") as second, listen("127.0.0.1") as third:
+        started, named, own = (f"127.0.0.1:{head.getsockname()[1]}" for head in (first, second, third))
+        (tmp_path / "ray").mkdir()
+        (tmp_path / "ray/ray_current_cluster").write_text(started)
+        assert ray_cluster._find_cluster() == started
+        first.shutdown(socket.SHUT_RDWR)
+        assert ray_cluster._find_cluster() == "local"
+
+        monkeypatch.setenv("RAY_ADDRESS", started)
+        with pytest.raises(ConfigError, match=f"no Ray cluster answers at {started}"):
+            ray_cluster._find_cluster()
+        monkeypatch.setenv("RAY_ADDRESS", named)
+        assert ray_cluster._find_cluster() == named
+
+        context = SimpleNamespace(gcs_address=own)
+        ray = SimpleNamespace(is_initialized=lambda: True, get_runtime_context=lambda: context)
+        monkeypatch.setitem(sys.modules, "ray", ray)
+        assert ray_cluster._find_cluster() == own
+
+
+def test_a_node_fetches_the_drivers_commit(monkeypatch, tmp_path):
+    commit = "c" * 40
+
+    def download(model, revision, allow_patterns, **_):
+        assert model == CONFIG.model
+        (tmp_path / revision).mkdir(exist_ok=True)
+        if "model.safetensors" in allow_patterns:
+            (tmp_path / revision / "model.safetensors").touch()
+        return str(tmp_path / revision)
+
+    monkeypatch.setattr(files, "snapshot_download", download)
+    assert files.local_folder(CONFIG, str(tmp_path / "elsewhere/snapshots" / commit)) == tmp_path / commit
+    assert (tmp_path / commit / "model.safetensors").exists()
+
+
+def test_a_node_says_which_folder_it_lacks(tmp_path):
+    folder = str(tmp_path / "model")
+    with pytest.raises(ConfigError, match=f"{socket.gethostname()} lacks the folder {folder}"):
+        files.local_folder(EngineConfig(model=folder), folder)
