@@ -49,9 +49,8 @@ def main() -> None:
             for name, server in servers.items():
                 rates[name, workload].append(run_round(server, WORKLOADS[workload], load).requests_per_s)
 
-    print(
-        "| Layout | 8 photos, requests/s | 16 texts, requests/s | Each rank's peak while loading, MB |\n|---|---|---|---|"
-    )
+    print("| Layout | 8 photos, requests/s | 16 texts, requests/s | Each rank's peak while loading, MB |")
+    print("|---|---|---|---|")
     for name in LAYOUTS:
         cells = []
         for workload in TIMED:

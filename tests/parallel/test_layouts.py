@@ -98,7 +98,7 @@ def test_only_the_first_stage_receives_pixels_and_stages_overlap(tiny_pixtral, m
 
 @pytest.mark.parametrize("ranks", [3, 4, 8])
 def test_forty_query_heads_over_ten_kv_heads(tmp_path, ranks):
-    folder = checkpoints.save_text_model(tmp_path, query_heads=40, kv_heads=10, vocab_size=32064)
+    folder = checkpoints.save_text_model(tmp_path, query_heads=40, kv_heads=10, hidden_size=80, vocab_size=32064)
     conversation = [{"role": "user", "content": "Describe the weather in this picture."}]
     with LLM(folder, tensor_parallel_size=ranks) as llm:
         [output] = llm.chat(conversation, traced(16))
