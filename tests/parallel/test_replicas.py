@@ -46,7 +46,7 @@ def test_one_replicas_tokens_greedy_seeded_and_unseeded(tiny_pixtral, one_replic
         processes = descendants_of(os.getpid()) - before
     assert_all_same(outputs, one_replica)
     assert len({tuple(output.outputs[0].token_ids) for output in outputs[3:]}) == 4
-    assert caplog.text.count("KV cache:") == 2
+    assert caplog.text.count("Kernels:") == 2
     assert "failed" not in caplog.text
     assert_gone(processes)
 

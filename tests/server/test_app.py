@@ -71,6 +71,19 @@ def test_a_failure_reaches_the_client_without_internals(error, status):
     assert "secret" not in whole.text
 
 
+@pytest.mark.parametrize(
+    ("cause", "shown"),
+    [
+        ("rank 1 was killed by signal 9", "rank 1 was killed by signal 9"),
+        ("rank 0 failed: OSError: cannot read '/my models/secret'", "rank 0 failed: OSError: cannot read"),
+        ("rank 2 failed: RuntimeError: out of memory\nframe #0: secret", "rank 2 failed: RuntimeError: out of memory"),
+    ],
+)
+def test_a_client_learns_which_rank_failed_and_how(cause, shown):
+    response = call("POST", CHAT, [EngineError(cause)], json=REQUEST)
+    assert response.json()["error"]["message"] == f"the engine has stopped: {shown}"
+
+
 def test_health_follows_the_engine():
     alive, dead = call("GET", "/health"), call("GET", "/health", error=EngineError("gone"))
     assert (alive.status_code, alive.content, dead.status_code) == (200, b"", 503)

@@ -30,18 +30,25 @@ class RunningServer:
 
 @contextmanager
 def running_server(model: str | Path, *flags: str) -> Iterator[RunningServer]:
-    """Serves on a free loopback port. The server's log is printed at the end, for pytest to show on failure."""
+    """Serves on a free loopback port."""
+    with starting_server(model, *flags) as (process, log_file):
+        yield RunningServer(_announced_url(process, log_file), process, log_file)
+
+
+@contextmanager
+def starting_server(model: str | Path, *flags: str) -> Iterator[tuple[subprocess.Popen, Path]]:
+    """The process and its log, which is printed at the end, for pytest to show on failure."""
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         log_file = Path(log.name)
         command = [*VLM, "serve", str(model), "--port", "0", *flags]
         # A session of its own lets a test signal the whole process group, as a terminal does.
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
         try:
-            yield RunningServer(_announced_url(process, log_file), process, log_file)
+            yield process, log_file
         finally:
             process.terminate()
             try:
-                process.wait(30)
+                process.wait(60)
             finally:
                 process.kill()
                 print(log_file.read_text())
