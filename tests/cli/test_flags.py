@@ -52,7 +52,9 @@ def test_every_engine_option_is_a_documented_flag():
             "--limit-mm-per-prompt.image.count=5 --limit-mm-per-prompt.image.width 512",
             {"limit_mm_per_prompt": {"image": {"count": 5, "width": 512}}},
         ),
-        ("-pp 1 --load-format safetensors", {}),
+        ("--load-format safetensors", {}),
+        ("-pp 2 -dp 3", {"pipeline_parallel_size": 2, "data_parallel_size": 3}),
+        ("--distributed-executor-backend ray", {"distributed_executor_backend": "ray"}),
     ],
 )
 def test_spellings(flags, expected):
@@ -80,7 +82,8 @@ def test_spellings(flags, expected):
         ("--quantization fp8", "'fp8' is not one of int8"),
         ("--hf-overrides.rope_theta 1", "--hf-overrides is not supported"),
         ("--kv-cache-dtype fp8", "--kv-cache-dtype fp8 is not supported"),
-        ("-pp 2", "--pipeline-parallel-size 2 is not supported"),
+        ("-pp 0", "bad value for pipeline_parallel_size"),
+        ("--nnodes 2", "use --distributed-executor-backend ray"),
     ],
 )
 def test_mistakes_name_the_flag(flags, message):

@@ -45,7 +45,7 @@ def test_as_many_ranks_as_query_heads_and_more_than_tower_heads(tmp_path, caplog
     with caplog.at_level(logging.INFO, "vlm"), LLM(folder, tensor_parallel_size=3) as llm:
         [output] = llm.chat(CONVERSATION, traced())
     Oracle(folder).check(output, CONVERSATION)
-    assert re.search(r"Kernels: .+ Weights per rank: \d+, \d+, \d+ MiB", caplog.text)
+    assert re.search(r"Kernels: .+\nRank .+ Weights +KV cache\n(.+iB\n){3}KV cache: ", caplog.text)
 
 
 def test_an_error_on_a_rank_reaches_the_caller(tiny_llama, tmp_path):

@@ -16,6 +16,7 @@ from vlm.errors import ConfigError, VLMError
 COMMANDS = {
     "serve": "serve a model over an OpenAI-compatible HTTP API",
     "chat": "ask a model about images, once or interactively",
+    "plan": "show what each rank would hold, and whether the model fits, without loading it",
     "bench": "measure the latency and throughput of any OpenAI-compatible server",
 }
 

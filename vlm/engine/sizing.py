@@ -24,8 +24,8 @@ def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) ->
     if chosen:
         blocks = config.num_gpu_blocks_override or chosen // block_bytes
     else:
-        blocks = max(0, min((rank.free_bytes - encoder_bytes) // rank.report.block_bytes for rank in ranks))
-    length = _max_model_len(config, family.decoder.max_positions, blocks)
+        blocks = max(0, min(_room_in_blocks(rank, encoder_bytes) for rank in ranks))
+    length = _max_model_len(config, family, blocks)
     idle_blocks = blocks
     if on_cpu and not chosen:
         one_context = -(-length // config.block_size)
@@ -50,18 +50,30 @@ def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) ->
     return budgets, length
 
 
-def _max_model_len(config: EngineConfig, positions: int, blocks: int) -> int:
-    fits = blocks * config.block_size
-    if fits < 2:
-        raise ConfigError("there is no memory for a KV cache; free some, or raise kv_cache_memory_bytes")
+def wanted_length(config: EngineConfig, family: Family) -> int | None:
+    """The longest sequence that was asked for, or None for the longest that fits."""
     if isinstance(config.max_model_len, str) or config.max_model_len == -1:
-        return min(positions, fits)
+        return None
+    positions = family.decoder.max_positions
     length = config.max_model_len or positions
     if length > positions:
         raise ConfigError(f"max_model_len is {length}, but the model has only {positions} positions")
+    return length
+
+
+def _room_in_blocks(rank: Loaded, encoder_bytes: int) -> int:
+    """Only a rank that has a tower keeps encoded images."""
+    return (rank.free_bytes - (encoder_bytes if rank.report.feature_bytes else 0)) // rank.report.block_bytes
+
+
+def _max_model_len(config: EngineConfig, family: Family, blocks: int) -> int:
+    fits = blocks * config.block_size
+    if fits < 2:
+        raise ConfigError("there is no memory for a KV cache; free some, or raise kv_cache_memory_bytes")
+    length = wanted_length(config, family) or min(family.decoder.max_positions, fits)
     if length > fits:
         raise ConfigError(
             f"a sequence of {length} tokens does not fit in the KV cache, which holds {fits}; "
-            f"set max_model_len to {fits} or less, or to auto"
+            f"set max_model_len to {fits} or less, or to auto. `vlm plan` finds a layout with more room"
         )
     return length

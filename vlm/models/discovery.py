@@ -19,32 +19,48 @@ _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 def describe(config: EngineConfig) -> ModelSpec:
     """Fetch the checkpoint if need be. What cannot be served is refused before any weight is downloaded."""
+    spec = describe_settings(config)
+    fetch_weights(config, Path(spec.folder))
+    return spec
+
+
+def describe_settings(config: EngineConfig) -> ModelSpec:
+    """The same spec, with no weight fetched."""
     folder = fetch_settings(config)
     settings = _filled_config(folder, config.model)
     text = settings.get("text_config") or settings
     generation = read_json(folder / "generation_config.json")
-    stored_dtype = settings.get("dtype") or text.get("dtype") or "float32"
     fields = {
         "folder": str(folder),
         "config": settings,
         "image_config": _image_config(folder),
-        "dtype": stored_dtype if config.dtype == "auto" else _DTYPE_ALIASES.get(config.dtype, config.dtype),
+        "dtype": stored_dtype(settings) if config.dtype == "auto" else _DTYPE_ALIASES.get(config.dtype, config.dtype),
         "vocab_size": text["vocab_size"],
         "stop_token_ids": _stop_token_ids(folder, generation, text),
         "sampling_defaults": _sampling_defaults(generation) if config.generation_config == "auto" else {},
     }
     try:
         spec = msgspec.convert(fields, ModelSpec)
-        query_heads = family_of(spec).decoder.heads.query
+        decoder = family_of(spec).decoder
     except (msgspec.ValidationError, KeyError, TypeError) as error:
         raise ConfigError(f"the config of {config.model} has a missing or bad setting: {error}") from None
+    query_heads, layers = decoder.heads.query, decoder.layers
     if config.tensor_parallel_size > query_heads:
         raise ConfigError(
             f"tensor_parallel_size is {config.tensor_parallel_size}, but the model has {query_heads} query heads; "
             f"any size from 1 to {query_heads} works"
         )
-    fetch_weights(config, folder)
+    if config.pipeline_parallel_size > layers:
+        raise ConfigError(
+            f"pipeline_parallel_size is {config.pipeline_parallel_size}, but the model has {layers} layers; "
+            f"any size from 1 to {layers} works"
+        )
     return spec
+
+
+def stored_dtype(settings: dict[str, Any]) -> str:
+    """The type that a config says its weights are saved in."""
+    return settings.get("dtype") or (settings.get("text_config") or {}).get("dtype") or "float32"
 
 
 def _filled_config(folder: Path, model: str) -> dict[str, Any]:
