@@ -22,10 +22,12 @@ from vlm.errors import ConfigError, EngineError
 
 # Carries the ranks' addresses to the drivers, which may be child processes.
 POSTS_VARIABLE = "VLM_RAY_POSTS"
-QUIET_RAY = {
+_QUIET_RAY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # On any system, this stops Ray from replacing 127.0.0.1 with the address that routes to a public DNS server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Ray says this of every rank that exits. The engine reports the ones that should not have.
+    "RAY_DEDUP_LOGS_SKIP_REGEX": "A worker died or was killed",
 }
 _START_SECONDS = 180
 _STOP_SECONDS = 10
@@ -52,6 +54,11 @@ def joined(config: EngineConfig) -> Iterator[None]:
         finally:
             if os.environ.get(POSTS_VARIABLE) == published:  # a later engine may have replaced it
                 del os.environ[POSTS_VARIABLE]
+
+
+def own_ray_environment() -> dict[str, str]:
+    """For the nodes and clients of one new cluster."""
+    return _QUIET_RAY | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
 def _find_cluster() -> str:
@@ -84,9 +91,9 @@ def _answers(address: str) -> bool:
 @contextlib.contextmanager
 def _launcher(address: str) -> Iterator[socket.socket]:
     imports = os.pathsep.join(entry for entry in sys.path if entry and isinstance(entry, str))
-    environment = {**os.environ, **QUIET_RAY, "PYTHONPATH": imports, "RAY_ADDRESS": address}
+    environment = {**os.environ, **_QUIET_RAY, "PYTHONPATH": imports, "RAY_ADDRESS": address}
     if address == "local":
-        environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        environment |= own_ray_environment()
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 import ray
 from ray._private.state import available_resources_per_node
-from ray.util.placement_group import placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from vlm.config import EngineConfig
@@ -24,8 +24,9 @@ from vlm.engine.ray_placement import place
 from vlm.engine.ray_posts import Posts, Refusal
 from vlm.errors import ConfigError
 
-_RELEASE_SECONDS = 10  # for an engine that has just closed to give its share back
+_RELEASE_SECONDS = 10  # for a job that has just ended to give its share back
 _RESERVE_SECONDS = 30
+_RETURN_SECONDS = 5
 
 
 class _Launcher:
@@ -34,6 +35,7 @@ class _Launcher:
         self._need = config.ranks * config.data_parallel_size
         self._node = OwnNode() if os.environ["RAY_ADDRESS"] == "local" else None
         self._actors: list[Any] = []  # an actor lives as long as its handle
+        self._group: PlacementGroup | None = None
 
     def start(self) -> Posts:
         config, address = self._config, os.environ["RAY_ADDRESS"]
@@ -46,11 +48,12 @@ class _Launcher:
 
         nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
         has_gpus = any(node["Resources"].get("GPU") for node in nodes.values())
-        kind = "GPU" if config.device == "cuda" or (config.device == "auto" and has_gpus) else "CPU"
-        free = self._free(kind, {name: int(node["Resources"].get(kind, 0)) for name, node in nodes.items()})
+        self._kind = "GPU" if config.device == "cuda" or (config.device == "auto" and has_gpus) else "CPU"
+        free = self._find_room(sum(int(node["Resources"].get(self._kind, 0)) for node in nodes.values()), set(nodes))
         layout = place(free, config.data_parallel_size, config.pipeline_parallel_size, config.tensor_parallel_size)
         homes = [name for replica in layout for name in replica]
-        self._create_actors(kind, homes)
+        self._found_free = {name: free[name] for name in homes}
+        self._create_actors(homes)
 
         hosts = [nodes[name]["NodeManagerAddress"] for name in homes]
         per_host, per_node = Counter(hosts), Counter(homes)
@@ -67,24 +70,32 @@ class _Launcher:
     def stop(self) -> None:
         if self._node:
             self._node.stop()
+        elif self._group:
+            # Ray would do this later, but then the next engine might be placed around what we still held.
+            remove_placement_group(self._group)
+            deadline = time.monotonic() + _RETURN_SECONDS
+            while Counter(self._found_free) - self._free() and time.monotonic() < deadline:
+                time.sleep(0.05)
 
-    def _free(self, kind: str, totals: dict[str, int]) -> dict[str, int]:
-        shortage = f"this layout needs {self._need} {kind}s, one for each rank, and the Ray cluster has"
-        if (total := sum(totals.values())) < self._need:
+    def _free(self) -> Counter[str]:
+        return Counter({name: int(held.get(self._kind, 0)) for name, held in available_resources_per_node().items()})
+
+    def _find_room(self, total: int, nodes: set[str]) -> dict[str, int]:
+        shortage = f"this layout needs {self._need} {self._kind}s, one for each rank, and the Ray cluster has"
+        if total < self._need:
             raise ConfigError(f"{shortage} {total}")
         deadline = time.monotonic() + _RELEASE_SECONDS
         while True:
-            available = available_resources_per_node()
-            free = {name: int(available.get(name, {}).get(kind, 0)) for name in totals}
+            free = {name: count for name, count in self._free().items() if name in nodes}
             if sum(free.values()) >= self._need:
                 return free
             if time.monotonic() > deadline:
                 raise ConfigError(f"{shortage} {sum(free.values())} free, of {total}")
             time.sleep(0.1)
 
-    def _create_actors(self, kind: str, homes: list[str]) -> None:
-        selectors = [{"ray.io/node-id": name} for name in homes]
-        group = placement_group([{kind: 1.0}] * self._need, bundle_label_selector=selectors)
+    def _create_actors(self, homes: list[str]) -> None:
+        kind, selectors = self._kind, [{"ray.io/node-id": name} for name in homes]
+        self._group = group = placement_group([{kind: 1.0}] * self._need, bundle_label_selector=selectors)
         if not group.wait(_RESERVE_SECONDS):
             raise ConfigError(f"this layout needs {self._need} {kind}s, and another job took some as Ray reserved them")
         actor_class: Any = ray.remote(num_cpus=int(kind == "CPU"), num_gpus=int(kind == "GPU"))(Rank)
