@@ -2,7 +2,7 @@
 
     python benchmarks/layouts.py [--repeat 3]
 
-All the servers stay up and take turns. Photos are 512x512, one tile each, and replies have 32 tokens.
+All the servers stay up and take turns. Photos are 512x512, one tile each, and replies have 64 tokens.
 """
 
 import argparse
@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--repeat", type=positive, default=3, help="rounds (default: 3)")
     repeat = parser.parse_args().repeat
     os.environ["OMP_NUM_THREADS"] = "1"
-    load, servers, peaks, rates = Load(32, Pictures((512, 512))), {}, {}, defaultdict(list)
+    load, servers, peaks, rates = Load(64, Pictures((512, 512))), {}, {}, defaultdict(list)
     with ExitStack() as stack:
         for name, flags in LAYOUTS.items():
             pid, url = stack.enter_context(serving(*MODEL, *flags))

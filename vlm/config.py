@@ -52,7 +52,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         _help("most tokens of prompt and reply; the model's limit by default, and auto is the longest that fits"),
     ] = None
     max_num_seqs: Annotated[Positive, _help("most sequences that run at once")] = 256
-    max_num_batched_tokens: Annotated[Positive | None, _help("tokens per step; 512 on a CPU, 8192 on a GPU")] = None
+    max_num_batched_tokens: Annotated[
+        Positive | None, _help("tokens per step; 512 on a CPU (96 with stages), 8192 on a GPU")
+    ] = None
     block_size: Annotated[Positive, _help("tokens per KV block")] = 16
     num_gpu_blocks_override: Annotated[Positive | None, _help("the number of KV blocks, on any device")] = None
     kv_cache_memory_bytes: Annotated[Positive | None, _help("the size of each rank's KV cache")] = None

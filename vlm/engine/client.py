@@ -107,12 +107,13 @@ class EngineProcess:
         threading.Thread(target=self._write, daemon=True).start()
 
     def load(self, config: EngineConfig, spec: ModelSpec) -> None:
+        self._label = f"Replica {self._replica}: " if config.data_parallel_size > 1 else ""
         self._child.timeout = config.rank_timeout
         self._outbox.put(Start(config, spec, self._replica))
 
     def wait_ready(self) -> Limits:
         limits: Limits = self._child.receive()
-        _log.info("%s", limits.summary)
+        _log.info("%s%s", self._label, limits.summary)
         return limits
 
     def send(self, message: Request | Abort) -> None:

@@ -35,6 +35,8 @@ def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) ->
 
     if config.mm_encoder_tp_mode == "data":
         default_patches *= config.tensor_parallel_size  # a tile for each rank
+    if on_cpu and config.pipeline_parallel_size > 1:
+        default_tokens = 96  # still near peak on a CPU, and short enough that stages overlap in prefill
     patch_pixels = family.tower.patch_edge**2 if isinstance(family, VisionFamily) else 0
     budgets = Budgets(
         seats=config.max_num_seqs,

@@ -1,5 +1,8 @@
 """A rank's place among pipeline stages and tensor-parallel groups, and the links between stages."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from urllib.parse import urlsplit
 
@@ -22,7 +25,8 @@ class Mesh:
         ranks, links = group_size * stages, None
         if ranks > 1:
             backend, store = "nccl" if device.type == "cuda" else "gloo", _store(rendezvous, ranks)
-            distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=_FOR_EVER)
+            with _patient_threads():
+                distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=_FOR_EVER)
         if group_size > 1 and stages > 1:
             members = [list(range(first, first + group_size)) for first in range(0, ranks, group_size)]
             links = [distributed.new_group(stage, timeout=_FOR_EVER) for stage in members][self.stage]
@@ -41,6 +45,24 @@ class Mesh:
         """Fill a tensor with what the previous stage passed on."""
         distributed.recv(hidden, self._previous)
         return hidden
+
+
+@contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads started here never push a running one off its core.
+
+    Gloo's socket thread would preempt the thread that holds its lock, and then spin on that lock for a time slice.
+    """
+    if not hasattr(os, "SCHED_BATCH") or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _store(rendezvous: str, ranks: int) -> distributed.Store:
