@@ -36,7 +36,7 @@ def test_groups_stay_together_and_replicas_spread(free, replicas, stages, width,
 def test_a_rank_admits_only_its_driver():
     with ThreadPoolExecutor() as pool, listen("127.0.0.1") as listener:
         listener.settimeout(60)
-        post = Post("127.0.0.1", listener.getsockname()[1], b"d" * 32, b"r" * 32, None, 1)
+        post = Post("127.0.0.1", listener.getsockname()[1], b"d" * 32, b"r" * 32, "", 1)
         admitted = pool.submit(admit, listener, post)
         with pytest.raises(EngineError, match="cannot reach rank 0"):
             call(replace(post, driver_token=b"x" * 32), "rank 0")

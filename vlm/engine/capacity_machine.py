@@ -24,7 +24,7 @@ class Machine(msgspec.Struct, frozen=True):
             return cls("cuda", total, taken_bytes=total - free)
         if config.device == "cuda":
             raise ConfigError("PyTorch sees no GPU; give the size of one, as in --device-memory 80GiB")
-        return cls("cpu", int(hardware._available_memory()), shared=True)
+        return cls("cpu", int(hardware.available_memory()), shared=True)
 
     def spare_bytes(self, config: EngineConfig, held: list[int]) -> list[int]:
         """What is left on each rank's device, once the ranks of every replica hold this much."""
@@ -36,10 +36,7 @@ class Machine(msgspec.Struct, frozen=True):
     def free_bytes(self, config: EngineConfig, weights: list[int]) -> list[int]:
         """What `hardware.free_bytes` would tell ranks that have loaded these weights."""
         spares = self.spare_bytes(config, weights)
-        if self.device == "cpu":
-            return [int(spare * 0.8) for spare in spares]
-        unused = self.memory_bytes * (1 - config.gpu_memory_utilization)
-        return [int(spare - unused) - hardware._GPU_HEADROOM for spare in spares]
+        return [hardware.spendable(config, self.device, spare, self.memory_bytes) for spare in spares]
 
     def text(self) -> str:
         size = size_text(self.memory_bytes)

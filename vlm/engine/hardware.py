@@ -40,9 +40,15 @@ def free_bytes(config: EngineConfig, device: torch.device, neighbours: int) -> i
     """What one rank may spend on its caches, now that its weights are loaded."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(device)
-        return int(free - total * (1 - config.gpu_memory_utilization)) - _GPU_HEADROOM
-    return int(_available_memory() * 0.8) // neighbours
+        return spendable(config, "cuda", *torch.cuda.mem_get_info(device))
+    return spendable(config, "cpu", available_memory() / neighbours)
+
+
+def spendable(config: EngineConfig, device_type: str, free: float, total: int = 0) -> int:
+    """The part of a device's free memory that caches may take."""
+    if device_type == "cpu":
+        return int(free * 0.8)
+    return int(free - total * (1 - config.gpu_memory_utilization)) - _GPU_HEADROOM
 
 
 def usable_cores(cgroups: Path = _CGROUPS) -> int:
@@ -54,7 +60,7 @@ def usable_cores(cgroups: Path = _CGROUPS) -> int:
     return max(1, min([cores, *(quota[0] // quota[1] for quota in quotas if len(quota) == 2)]))
 
 
-def _available_memory() -> float:
+def available_memory() -> float:
     available: float = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
     if (kibibytes := _field(Path("/proc/meminfo"), "MemAvailable:")) is not None:
         available = kibibytes * 1024

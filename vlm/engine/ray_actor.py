@@ -4,6 +4,7 @@ import ipaddress
 import os
 import secrets
 import socket
+from pathlib import Path
 
 import psutil
 import ray
@@ -27,7 +28,7 @@ class Rank:
             port=self._listener.getsockname()[1],
             driver_token=secrets.token_bytes(32),
             rank_token=secrets.token_bytes(32),
-            store_port=self._store_listener.getsockname()[1] if self._store_listener else None,
+            rendezvous=self._rendezvous(host),
             neighbours=neighbours,
         )
         return self._post
@@ -40,6 +41,12 @@ class Rank:
             self._listener.close()  # also tells a waiting driver of a failure
         child.run("vlm.engine.rank_main", connection)
 
+    def _rendezvous(self, host: str) -> str:
+        if self._store_listener:
+            return f"tcp://{f'[{host}]' if ':' in host else host}:{self._store_listener.getsockname()[1]}"
+        # Within a node a file will do, and spares the DNS queries that torch makes for a TCP store.
+        return str(Path(ray._private.worker.global_worker.node.get_session_dir_path(), f"vlm-{secrets.token_hex(8)}"))
+
     def _prepare(self, most_threads: int) -> socket.socket:
         # Not before now, as OpenMP reads the environment when torch is imported.
         import torch
@@ -51,11 +58,11 @@ class Rank:
             threads = max(1, min(most_threads, min(torch.get_num_threads(), usable_cores()) // post.neighbours))
             os.environ["OMP_NUM_THREADS"] = str(threads)
             torch.set_num_threads(threads)
-        if self._store_listener and post.store_port:
+        if self._store_listener:
             # Left to make its own socket, the store would listen on every interface.
             self._store = torch.distributed.TCPStore(
                 post.host,
-                post.store_port,
+                self._store_listener.getsockname()[1],
                 is_master=True,
                 wait_for_workers=False,
                 master_listen_fd=self._store_listener.detach(),

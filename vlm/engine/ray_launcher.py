@@ -57,9 +57,10 @@ class _Launcher:
 
         hosts = [nodes[name]["NodeManagerAddress"] for name in homes]
         per_host, per_node = Counter(hosts), Counter(homes)
+        store_hosts = {index * config.ranks for index, replica in enumerate(layout) if len(set(replica)) > 1}
         environment = {name: value for name, value in os.environ.items() if name.startswith("OMP_")}
         posts = ray.get([
-            actor.open.remote(host, per_host[host], index % config.ranks == 0, environment)
+            actor.open.remote(host, per_host[host], index in store_hosts, environment)
             for index, (actor, host) in enumerate(zip(self._actors, hosts, strict=True))
         ])  # fmt: skip
         for actor, name in zip(self._actors, homes, strict=True):

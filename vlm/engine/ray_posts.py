@@ -18,7 +18,7 @@ class Post(msgspec.Struct):
     port: int
     driver_token: bytes
     rank_token: bytes
-    store_port: int | None  # of the rendezvous, which a replica's first rank hosts
+    rendezvous: str  # where this rank offers to meet the others; a replica takes its first rank's
     neighbours: int
 
 

@@ -24,8 +24,7 @@ def launch(config: EngineConfig, replica: int) -> Launch:
             Peer(name, connection, Answer, config.rank_timeout)
             for name, connection in zip(names, connections, strict=True)
         ]
-        host = f"[{posts[0].host}]" if ":" in posts[0].host else posts[0].host
         # Ray shows each rank only its own GPU.
-        places = [Place(f"tcp://{host}:{posts[0].store_port}", 0, post.neighbours) for post in posts]
+        places = [Place(posts[0].rendezvous, 0, post.neighbours) for post in posts]
         opened.pop_all()
         return Launch(peers, places, cluster.pop_all().close)
