@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import sys
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection
 
@@ -128,6 +129,14 @@ def test_workers_follow_a_server_killed_while_serving(tiny_llama):
         assert len(workers) >= 3
         server.process.kill()
         assert_gone(workers, 10)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the ranks meet at a file with a name")
+def test_a_server_leaves_no_temporary_files(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with server_that_leaves_nothing(tiny_llama, "-tp", "2", "-pp", "2") as server:
+        assert status(server, CHAT, SHORT) == 200
+    assert not list(tmp_path.glob("vlm-*"))
 
 
 def test_workers_follow_a_server_killed_while_loading(tiny_llama):

@@ -112,14 +112,20 @@ class Child(Peer):
     """Started with `python -m`, so the parent may be a notebook or a script with no `__main__` guard."""
 
     def __init__(
-        self, name: str, module: str, incoming: Any, timeout: float, environment: dict[str, str] | None = None
+        self,
+        name: str,
+        module: str,
+        incoming: Any,
+        timeout: float,
+        environment: dict[str, str] | None = None,
+        descriptors: tuple[int, ...] = (),
     ) -> None:
         ours, theirs = socket.socketpair()
         imports = os.pathsep.join(entry for entry in sys.path if entry and isinstance(entry, str))
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "vlm.engine.child", module, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *descriptors],
                 stdin=subprocess.DEVNULL,
                 env={**(environment or {}), **os.environ, "PYTHONPATH": imports},
                 start_new_session=True,  # Ctrl-C is for the parent to handle

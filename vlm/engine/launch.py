@@ -26,9 +26,20 @@ def local_place(config: EngineConfig, replica: int, rank: int, rendezvous: str =
 
 
 def launch_locally(config: EngineConfig, replica: int) -> Launch:
-    folder, ranks = tempfile.TemporaryDirectory(prefix="vlm-"), range(config.ranks)
-    return Launch(
-        [Child(f"rank {rank}", "vlm.engine.rank_main", Answer, config.rank_timeout, _LOOPBACK) for rank in ranks],
-        [local_place(config, replica, rank, str(Path(folder.name, "rendezvous"))) for rank in ranks],
-        folder.cleanup,
-    )
+    ranks = range(config.ranks)
+    rendezvous, descriptors, release = _meeting_file()
+    peers: list[Peer] = [
+        Child(f"rank {rank}", "vlm.engine.rank_main", Answer, config.rank_timeout, _LOOPBACK, descriptors)
+        for rank in ranks
+    ]
+    return Launch(peers, [local_place(config, replica, rank, rendezvous) for rank in ranks], release)
+
+
+def _meeting_file() -> tuple[str, tuple[int, ...], Callable[[], None]]:
+    """Its path in a rank, the descriptors that a rank must inherit, and what releases it."""
+    if Path("/proc/self/fd").is_dir():
+        # An engine's process ends without unwinding, and would leave a file with a name behind.
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        return f"/proc/self/fd/{file.fileno()}", (file.fileno(),), file.close
+    folder = tempfile.TemporaryDirectory(prefix="vlm-")
+    return str(Path(folder.name, "rendezvous")), (), folder.cleanup
