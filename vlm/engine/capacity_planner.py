@@ -148,7 +148,10 @@ class _Planner:
         weights = size_text(max(report.weight_bytes for report in reports))
         if self._config.num_gpu_blocks_override or self._config.kv_cache_memory_bytes:
             return f"a KV cache of the given size does not fit beside {weights} of weights on a rank, or holds no block"
-        return f"the model does not fit: {weights} of weights on a rank leave no room for a KV cache"
+        return (
+            f"the model does not fit: {weights} of weights on a rank, and the reserve for activations, "
+            "leave no room for a KV cache"
+        )
 
     def _advice(self, layout: Layout | None) -> str:
         if layout:
