@@ -66,7 +66,8 @@ def test_a_refusal_is_an_error(peer):
 def test_times_run_from_the_first_token_and_counts_come_from_usage(monkeypatch):
     def send(*_):
         chunks = zip((10.1, 12, 13, 15, 19), (ROLE, TEXT, TEXT, FINISH, usage(4)), strict=True)
-        return [client._timed_reply(10, [(time, f"data: {json.dumps(chunk)}") for time, chunk in chunks])] * 2
+        lines = [(time, f"data: {json.dumps(chunk)}".encode()) for time, chunk in chunks]
+        return [client._timed_reply(10, lines)] * 2
 
     monkeypatch.setattr(rounds, "_send", send)
     assert run_round(None, None, LOAD) == Round(2, 1, 8 / 5, 2 / 5, prompt_tokens=10, cached_tokens=None)
