@@ -1,6 +1,11 @@
+import signal
+
 import pytest
 
 from tests.support import checkpoints
+
+# A shell's background job ignores Ctrl-C, and its children inherit that. Several tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
