@@ -18,7 +18,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vlm.kernels import Activation, Draw, Heads, Kernels, PagedBatch, Rotation, Weight, int8_scales, select_kernels
+from vlm.kernels import Activation, Draw, Heads, Kernels, PagedBatch, Rotation, Weight, row_scales, select_kernels
 from vlm.kernels.cpu import choose_isa
 from vlm.kernels.cpu.library import Library
 from vlm.kernels.cpu.memory import WeightArena
@@ -77,7 +77,7 @@ def copies(size: int) -> range:
 def pack(
     kernels: Kernels, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False
 ) -> Weight:
-    return kernels.pack(matrix, bias, gated=gated, scales=int8_scales(matrix) if int8 else None)
+    return kernels.pack(matrix, bias, gated=gated, scales=row_scales(matrix) if int8 else None)
 
 
 def linear(

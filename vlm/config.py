@@ -26,7 +26,25 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "half", "float16", "bfloat16", "float", "float32"],
         _help("the number format of weights and KV cache; auto is the checkpoint's"),
     ] = "auto"
-    quantization: Annotated[Literal["int8"] | None, _help("round weights to 8 bits as they load")] = None
+    quantization: Annotated[
+        Literal["int8", "fp8", "compressed-tensors"] | None,
+        _help("int8 and fp8 round weights as they load; an FP8 checkpoint needs no option"),
+    ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3"], _help("auto is dtype; fp8 and fp8_e4m3 use the checkpoint's scales, or 1")
+    ] = "auto"
+    load_format: Annotated[
+        Literal["auto", "hf", "safetensors", "mistral", "dummy"],
+        _help("which weight files to read; auto prefers Mistral's, and dummy makes weights up"),
+    ] = "auto"
+    config_format: Annotated[
+        Literal["auto", "hf", "mistral"],
+        _help("config.json or Mistral's params.json; auto follows the weights"),
+    ] = "auto"
+    tokenizer_mode: Annotated[
+        Literal["auto", "hf", "mistral"],
+        _help("tokenizer.json or Mistral's tekken.json, which auto prefers"),
+    ] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], _help("auto is cuda where there is a GPU")] = "auto"
     kernels: Annotated[
         Literal["auto", "native", "reference"], _help("auto is native on a CPU; reference is plain PyTorch")

@@ -49,7 +49,7 @@ def test_a_config_that_does_not_fit(folder, changes, cause):
     ("change", "cause"),
     [
         (lambda tensors: tensors.pop(UP), "model.layers.1.mlp.up_proj"),
-        (lambda tensors: tensors.update({UP: tensors[UP].to(torch.int8)}), "up_proj.weight is stored as torch.int8"),
+        (lambda tensors: tensors.update({UP: tensors[UP].to(torch.int8)}), "up_proj.weight is stored as I8"),
     ],
 )
 def test_a_bad_tensor(folder, change, cause):

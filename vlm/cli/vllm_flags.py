@@ -9,7 +9,6 @@ from typing import Any
 
 from vlm.cli.parser import FlagParser, MergeObjects
 from vlm.config import EngineConfig
-from vlm.errors import ConfigError
 
 logger = logging.getLogger("vlm")
 
@@ -37,14 +36,6 @@ _NO_OPS: dict[str, dict[str, Any]] = {
     "trust_remote_code": _SWITCH,
 }
 
-# The values that ask for what the engine does anyway.
-_ONLY_VALUES = {
-    "config_format": ("auto", "hf"),
-    "kv_cache_dtype": ("auto",),
-    "load_format": ("auto", "hf", "safetensors"),
-    "tokenizer_mode": ("auto", "hf"),
-}
-
 _REFUSALS = {
     r"--api-key|--ssl-.*|--allowed-(origins|methods|headers)|--allow-credentials": "put a reverse proxy in front",
     r"--allowed-(local-media-path|media-domains)": "send images as data: URLs",
@@ -61,16 +52,12 @@ def spellings(name: str) -> list[str]:
 
 
 def add_vllm_flags(parser: FlagParser) -> None:
-    for name in (_NO_OPS.keys() | _ONLY_VALUES.keys()) - set(EngineConfig.__struct_fields__):
-        syntax = _NO_OPS.get(name, {})
-        parser.add_argument(*spellings(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **syntax)
+    for name in _NO_OPS.keys() - set(EngineConfig.__struct_fields__):
+        parser.add_argument(*spellings(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **_NO_OPS[name])
     parser.refusals |= _REFUSALS
 
 
 def check_vllm_flags(args: argparse.Namespace) -> None:
     given = {name: value for name, value in vars(args).items() if name not in EngineConfig.__struct_fields__}
-    for name, allowed in _ONLY_VALUES.items():
-        if name in given and given[name] not in allowed:
-            raise ConfigError(f"{spellings(name)[0]} {given[name]} is not supported; use {' or '.join(allowed)}")
     if ignored := [spellings(name)[0] for name in _NO_OPS if name in given]:
         logger.info("Ignoring flags that have no effect here: %s", " ".join(ignored))

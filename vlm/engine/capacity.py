@@ -23,7 +23,7 @@ class Capacity(msgspec.Struct, frozen=True):
     """The ranks, blocks and tokens are one replica's."""
 
     ranks: list[RankShare]
-    dtype: str
+    dtype: str  # of the KV cache
     blocks: int
     block_size: int
     tokens: int
@@ -50,7 +50,7 @@ class Capacity(msgspec.Struct, frozen=True):
         requests = min(config.max_num_seqs, blocks // -(-length // config.block_size))
         return cls(
             ranks=shares,
-            dtype=spec.dtype,
+            dtype=spec.dtype if config.kv_cache_dtype == "auto" else "fp8_e4m3",
             blocks=blocks,
             block_size=config.block_size,
             tokens=blocks * config.block_size,

@@ -16,8 +16,10 @@ from vlm.engine.sizing import choose_budgets, wanted_length
 from vlm.errors import ConfigError
 from vlm.kernels import select_kernels
 from vlm.models import family_of
-from vlm.models.discovery import describe_settings, stored_dtype
-from vlm.models.headers import AssumedShapes, NoHeadersError, StoredShapes
+from vlm.models.discovery import describe_settings
+from vlm.models.dummy import DummyTensors
+from vlm.models.headers import NoHeadersError, stored_shapes
+from vlm.models.stored import StoredTensors, refuse_unread
 
 _MOST_RANKS = 64
 
@@ -59,12 +61,12 @@ class _Planner:
         self._length = wanted_length(config, self._family)
         self._kernels = select_kernels(torch.device(machine.device), getattr(torch, spec.dtype), config.kernels)
         self._notes: list[str] = []
-        self._source: StoredShapes | AssumedShapes
+        self._source: StoredTensors | DummyTensors = DummyTensors(spec, "meta")
         try:
-            self._source = StoredShapes(config, Path(spec.folder))
+            if config.load_format != "dummy":
+                self._source = stored_shapes(config, Path(spec.folder))
         except NoHeadersError as error:
-            stored = getattr(torch, stored_dtype(spec.config))
-            self._source = AssumedShapes(stored, tied=self._family.decoder.tied)
+            self._spec = describe_settings(replace(config, load_format="dummy"))
             self._notes.append(f"Going by the config alone, as {error}.")
         needed = config.ranks * config.data_parallel_size
         if device_memory is None and machine.device == "cuda" and (gpus := torch.cuda.device_count()) < needed:
@@ -73,9 +75,7 @@ class _Planner:
     def forecast(self) -> Forecast:
         config = self._config
         reports = [self._measure(config, rank) for rank in range(config.ranks)]
-        if isinstance(self._source, StoredShapes) and (unread := self._source.unread):
-            count, first = len(unread), min(unread)
-            raise ConfigError(f"the checkpoint has {count} tensors that its config does not call for, such as {first}")
+        refuse_unread(self._source.unread)
         _, longest = self._sized(replace(config, max_model_len="auto"), reports) or (0, 0)
         sized = self._sized(config, reports)
         # A length that does not fit is shown beside the cache that there is room for.
@@ -85,7 +85,7 @@ class _Planner:
             model=config.model,
             layout=Layout(config.tensor_parallel_size, config.pipeline_parallel_size),
             machine=self._machine,
-            from_headers=isinstance(self._source, StoredShapes),
+            from_headers=isinstance(self._source, StoredTensors),
             notes=self._notes,
             capacity=Capacity.of(config, self._spec, self._loaded(config, reports), blocks, length),
             fits=sized is not None,
@@ -95,7 +95,7 @@ class _Planner:
         )
 
     def _measure(self, config: EngineConfig, rank: int) -> RankReport:
-        return measure_rank(config, self._family, self._source, self._kernels, rank)
+        return measure_rank(config, self._spec, self._source, self._kernels, rank)
 
     def _loaded(self, config: EngineConfig, reports: list[RankReport]) -> list[Loaded]:
         free = self._machine.free_bytes(config, [report.weight_bytes for report in reports])

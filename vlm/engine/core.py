@@ -20,9 +20,10 @@ from vlm.engine.scheduler import Scheduler, Step
 from vlm.engine.sequence import Sequence
 from vlm.engine.sizing import choose_budgets
 from vlm.engine.watchdog import Watchdog
-from vlm.errors import ConfigError, EngineError, VLMError
+from vlm.errors import EngineError, VLMError
 from vlm.models import family_of
 from vlm.models.spec import ModelSpec
+from vlm.models.stored import refuse_unread
 
 
 class Engine:
@@ -37,10 +38,7 @@ class Engine:
         self._executor = executor = start_executor(config, replica, on_failure)
         try:
             ranks = executor.load(config, spec)
-            if unread := set.intersection(*(rank.unread for rank in ranks)):
-                raise ConfigError(
-                    f"the checkpoint has {len(unread)} tensors that its config does not call for, such as {min(unread)}"
-                )
+            refuse_unread(set.intersection(*(rank.unread for rank in ranks)))
             budgets, length = choose_budgets(config, family_of(spec), ranks)
             executor.allocate(Allocate(budgets.blocks, length))
         except BaseException:

@@ -28,8 +28,8 @@ class _FixedStep:
     def fill(self, inputs: Tensor, rotation: Rotation, batch: PagedBatch) -> None:
         rows = len(inputs)
         self._inputs[:rows] = inputs
-        self._rotation.cos[:rows] = rotation.cos
-        self._rotation.sin[:rows] = rotation.sin
+        for fixed, part in zip(_parts(self._rotation), _parts(rotation), strict=True):
+            fixed[:rows] = part
         self._batch.slots[:rows] = batch.slots
         self._batch.context_lengths[:rows] = batch.context_lengths
         self._batch.block_tables[:rows, : batch.block_tables.shape[1]] = batch.block_tables
@@ -39,8 +39,12 @@ class _FixedStep:
         batch = PagedBatch(
             fixed.slots[:rows], fixed.query_starts[: rows + 1], fixed.context_lengths[:rows], fixed.block_tables[:rows]
         )
-        rotation = Rotation(self._rotation.cos[:rows], self._rotation.sin[:rows])
+        rotation = Rotation(*(part[:rows] for part in _parts(self._rotation)))
         return self._decoder(self._inputs[:rows], rotation, self._caches, batch)
+
+
+def _parts(rotation: Rotation) -> list[Tensor]:
+    return [part for part in (rotation.cos, rotation.sin, rotation.query_gain) if part is not None]
 
 
 class Runner:
@@ -50,7 +54,9 @@ class Runner:
         self._decoder = decoder
         self._device = kernels.device
         self._block_size = block_size
-        self._caches = [kernels.new_kv_cache(blocks, block_size, layer.attention.heads) for layer in decoder.layers]
+        self._caches = [
+            kernels.new_kv_cache(blocks, block_size, layer.attention.heads, layer.kv_scales) for layer in decoder.layers
+        ]
         self._block_tables = np.zeros((seats, -(-length // block_size)), np.int32)
         self._fixed = _FixedStep(decoder, kernels, self._caches, self._block_tables.shape)
         self._replay = None if eager else kernels.capture(self._fixed, seats)

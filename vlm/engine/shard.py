@@ -9,7 +9,9 @@ from torch import Tensor
 from vlm.config import EngineConfig
 from vlm.engine.plan import RankReport
 from vlm.kernels import Kernels
+from vlm.models import family_of
 from vlm.models.family import Encoder, Family, VisionFamily
+from vlm.models.spec import ModelSpec
 from vlm.parallel.group import Group
 from vlm.parallel.loader import Loader, TensorSource
 from vlm.parallel.partition import HeadShard, deal, stage_layers
@@ -25,15 +27,23 @@ class Shard:
 
 
 def load_shard(
-    config: EngineConfig, family: Family, source: TensorSource, kernels: Kernels, group: Group, stage: int
+    config: EngineConfig, spec: ModelSpec, source: TensorSource, kernels: Kernels, group: Group, stage: int
 ) -> Shard:
-    loader = Loader(source, kernels, group, quantization=config.quantization)
+    family, fp8_cache = family_of(spec), config.kv_cache_dtype != "auto"
+    loader = Loader(
+        source,
+        kernels,
+        group,
+        rounding=spec.rounding,
+        scale_blocks=spec.scale_blocks,
+        adjacent_pairs=spec.layout == "mistral",
+    )
     layers = _layers_by_stage(config, family)[stage]
-    decoder = Decoder(loader, family.decoder, family.body_names, family.head_names, layers)
+    decoder = Decoder(loader, family.decoder, family.body_names, family.head_names, layers, fp8_cache=fp8_cache)
     encode, tower_heads = None, 0
     if isinstance(family, VisionFamily) and stage == 0:
         tower_group = Group() if config.mm_encoder_tp_mode == "data" else group
-        encode = family.load_encoder(replace(loader, group=tower_group))
+        encode = family.load_encoder(replace(loader.sparing("fp8"), group=tower_group))
         if tower_group.size < group.size:
             encode = _sharing_out_tiles(encode, kernels, group, family.decoder.width)
         count = family.tower.head_count
@@ -46,7 +56,10 @@ def load_shard(
         kv_heads=heads.kv,
         tower_heads=tower_heads,
         weight_bytes=loader.held_bytes,
-        block_bytes=len(layers) * sum(heads.widths[1:]) * config.block_size * kernels.dtype.itemsize,
+        block_bytes=len(layers)
+        * sum(heads.widths[1:])
+        * config.block_size
+        * (1 if fp8_cache else kernels.dtype.itemsize),
         feature_bytes=family.decoder.width * kernels.activation_dtype.itemsize if encode else 0,
     )
     return Shard(decoder, encode, report)
@@ -55,7 +68,8 @@ def load_shard(
 def _layers_by_stage(config: EngineConfig, family: Family) -> list[range]:
     """The tower and the head are weighed in decoder layers, by their multiply-adds for one token or patch."""
     decoder, tower = family.decoder, 0
-    layer = decoder.width * (sum(decoder.heads.widths) + decoder.heads.widths[0] + 3 * decoder.mlp_width)
+    inner = decoder.mlp_width * (decoder.routing.chosen if decoder.routing else 1)
+    layer = decoder.width * (sum(decoder.heads.widths) + decoder.heads.widths[0] + 3 * inner)
     if isinstance(family, VisionFamily):
         tower = family.tower.layers * family.tower.width * (4 * family.tower.width + 2 * family.tower.mlp_width)
     head = decoder.vocab_size * decoder.width

@@ -24,9 +24,7 @@ from vlm.engine.runner import Runner
 from vlm.engine.sampler import Sampler, score
 from vlm.engine.shard import load_shard
 from vlm.kernels import select_kernels
-from vlm.models import family_of
-from vlm.models.checkpoint import Checkpoint
-from vlm.models.files import local_folder
+from vlm.models.checkpoint import open_weights
 from vlm.parallel.mesh import Mesh
 
 # Prompt logprobs need a row of logits for every token, so they are made this many at a time.
@@ -57,9 +55,8 @@ class Worker:
         self._kernels = kernels = select_kernels(self._device, getattr(torch, spec.dtype), config.kernels)
         self._sampler = Sampler(kernels, spec.stop_token_ids, spec.vocab_size)
         self._encodings: dict[bytes, Tensor] = {}
-        folder = local_folder(config, spec.folder)
-        with Checkpoint(folder, show_progress=command.rank == place.device_index == 0) as checkpoint:
-            shard = load_shard(config, family_of(spec), checkpoint, kernels, self._group, self._mesh.stage)
+        with open_weights(config, spec, show_progress=command.rank == place.device_index == 0) as checkpoint:
+            shard = load_shard(config, spec, checkpoint, kernels, self._group, self._mesh.stage)
         self._decoder, self._encode = shard.decoder, shard.encode
         hardware.release_loading_scratch()
         free_bytes = hardware.free_bytes(config, self._device, place.neighbours)

@@ -7,19 +7,37 @@ import torch
 
 from vlm.errors import ConfigError
 from vlm.kernels.cpu import CpuKernels, choose_isa
-from vlm.kernels.interface import Activation, Draw, Heads, Kernels, KVCache, PagedBatch, Rotation, Weight, int8_scales
+from vlm.kernels.fp8 import FP8, FP8_LARGEST, Fp8Matrix, Matrix, join_rows
+from vlm.kernels.interface import (
+    Activation,
+    Draw,
+    Experts,
+    Heads,
+    Kernels,
+    KVCache,
+    PagedBatch,
+    Rotation,
+    Weight,
+    row_scales,
+)
 from vlm.kernels.reference import ReferenceKernels
 
 __all__ = [
+    "FP8",
+    "FP8_LARGEST",
     "Activation",
     "Draw",
+    "Experts",
+    "Fp8Matrix",
     "Heads",
     "KVCache",
     "Kernels",
+    "Matrix",
     "PagedBatch",
     "Rotation",
     "Weight",
-    "int8_scales",
+    "join_rows",
+    "row_scales",
     "select_kernels",
 ]
 

@@ -8,6 +8,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from vlm.kernels.fp8 import Matrix
+
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 
@@ -20,11 +22,21 @@ class Weight:
     gated: bool
     data: Tensor
     bias: Tensor | None
-    scales: Tensor | None = None  # if `data` holds integers
+    scales: Tensor | None = None  # if `data` holds 8-bit numbers
+    group: int = 0  # these two as in Fp8Matrix
+    offset: int = 0
 
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in (self.data, self.bias, self.scales) if part is not None)
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """MLPs of one shape: each a gated weight, then a plain one."""
+
+    up: Sequence[Weight]
+    down: Sequence[Weight]
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,7 @@ class Rotation:
 
     cos: Tensor  # float32 [tokens, size / 2]
     sin: Tensor
+    query_gain: Tensor | None = None  # float32 [tokens], which multiplies each token's queries
 
 
 @dataclass(frozen=True)
@@ -55,6 +68,8 @@ class KVCache:
     keys: Tensor
     values: Tensor
     block_size: int
+    # Float32 [2, KV heads] for an FP8 cache, which holds each key and value divided by its scale, and clamped.
+    scales: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -78,10 +93,12 @@ class Draw:
     key: int  # 64 bits that decide the noise
 
 
-def int8_scales(matrix: Tensor) -> Tensor:
-    """Each row's float32 step. It is never zero, and is infinite for a row that is not finite."""
+def row_scales(matrix: Tensor, limit: float = 127) -> Tensor:
+    """Float32 divisors that bring each row within `limit`. None is zero; one is infinite if its row is not finite."""
+    if matrix.is_meta:
+        return matrix.new_empty(len(matrix), dtype=torch.float32)
     largest = torch.maximum(matrix.amax(1), -matrix.amin(1)) if matrix.shape[1] else matrix.new_zeros(len(matrix))
-    return (largest.float() / 127).nan_to_num(torch.inf, torch.inf).clamp(min=torch.finfo(torch.float32).tiny)
+    return (largest.float() / limit).nan_to_num(torch.inf, torch.inf).clamp(min=torch.finfo(torch.float32).tiny)
 
 
 class Kernels(ABC):
@@ -100,16 +117,17 @@ class Kernels(ABC):
 
     @abstractmethod
     def pack(
-        self, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False, scales: Tensor | None = None
+        self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False, scales: Tensor | None = None
     ) -> Weight:
         """Copy an [out, in] matrix of any float type and stride. A gated one has its gate rows, then its up rows.
 
-        With `scales` from `int8_scales`, each row is rounded to multiples of its scale, from -127 to 127.
+        With `scales` from `row_scales`, each row is rounded to multiples of its scale, from -127 to 127.
+        An Fp8Matrix keeps its exact values.
         """
 
     @abstractmethod
-    def new_kv_cache(self, blocks: int, block_size: int, heads: Heads) -> KVCache:
-        """Reserve a layer's cache without touching its memory."""
+    def new_kv_cache(self, blocks: int, block_size: int, heads: Heads, scales: Tensor | None = None) -> KVCache:
+        """Reserve a layer's cache without touching its memory. With `scales`, it is of FP8."""
 
     @abstractmethod
     def lookup(self, weight: Weight, rows: Tensor) -> Tensor:
@@ -124,6 +142,28 @@ class Kernels(ABC):
     @abstractmethod
     def norm(self, x: Tensor, scale: Tensor, shift: Tensor | None, eps: float) -> Tensor:
         """LayerNorm with a `shift`, RMSNorm without. Both vectors are of `activation_dtype`."""
+
+    @abstractmethod
+    def norm_heads(self, qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float) -> None:
+        """RMSNorm on each head of queries and keys, in place."""
+
+    def experts(
+        self, x: Tensor, scores: Tensor, experts: Experts, chosen: int, activation: Activation, residual: Tensor | None
+    ) -> Tensor:
+        """Each token's `chosen` best-scoring experts, weighted by the softmax of their scores, plus `residual`.
+
+        Every expert runs once, on all of its tokens.
+        """
+        best, choices = scores.float().topk(chosen, dim=1)
+        shares, order = best.softmax(1).flatten(), choices.flatten().argsort(stable=True)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        counts = choices.flatten().bincount(minlength=len(experts.up)).tolist()
+        for up, down, places in zip(experts.up, experts.down, order.split(counts), strict=True):
+            if len(places):
+                tokens = places // chosen
+                y = self.linear(self.linear(x[tokens], up, activation=activation), down)
+                total.index_add_(0, tokens, y * shares[places, None])
+        return (total if residual is None else total.add_(residual)).to(x.dtype)
 
     @abstractmethod
     def packed_attention(self, qkv: Tensor, heads: Heads, lengths: Sequence[int], rotation: Rotation | None) -> Tensor:

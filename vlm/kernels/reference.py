@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vlm.kernels.fp8 import FP8, FP8_LARGEST, Fp8Matrix, Matrix
 from vlm.kernels.interface import Activation, Draw, Heads, Kernels, KVCache, PagedBatch, Rotation, Weight
 
 _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
@@ -30,12 +31,14 @@ class ReferenceKernels(Kernels):
         return f"PyTorch reference on {self.device}"
 
     def pack(
-        self, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False, scales: Tensor | None = None
+        self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False, scales: Tensor | None = None
     ) -> Weight:
         def place(tensor: Tensor) -> Tensor:
             return tensor.to(self.device, self.activation_dtype, copy=True).contiguous()
 
-        if scales is None:
+        if isinstance(matrix, Fp8Matrix):
+            matrix = matrix.widened()
+        elif scales is None:
             matrix = matrix.to(self.dtype)
         else:
             steps = scales.to(self.device)[:, None]
@@ -44,9 +47,10 @@ class ReferenceKernels(Kernels):
         bias = None if bias is None else place(bias.to(self.dtype))
         return Weight(rows // 2 if gated else rows, columns, gated, place(matrix), bias)
 
-    def new_kv_cache(self, blocks: int, block_size: int, heads: Heads) -> KVCache:
-        keys = torch.empty(blocks * block_size, heads.kv, heads.size, dtype=self.dtype, device=self.device)
-        return KVCache(keys, torch.empty_like(keys), block_size)
+    def new_kv_cache(self, blocks: int, block_size: int, heads: Heads, scales: Tensor | None = None) -> KVCache:
+        dtype = self.dtype if scales is None else FP8
+        keys = torch.empty(blocks * block_size, heads.kv, heads.size, dtype=dtype, device=self.device)
+        return KVCache(keys, torch.empty_like(keys), block_size, scales)
 
     def lookup(self, weight: Weight, rows: Tensor) -> Tensor:
         return weight.data[rows]
@@ -64,6 +68,10 @@ class ReferenceKernels(Kernels):
             return functional.rms_norm(x.float(), scale.shape, eps=eps).to(x.dtype) * scale
         return functional.layer_norm(x, scale.shape, scale, shift, eps)
 
+    def norm_heads(self, qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float) -> None:
+        for part, scale in zip(qkv.split(list(heads.widths), dim=1), (query_scale, key_scale), strict=False):
+            part.copy_(ReferenceKernels.norm(self, part.unflatten(1, (-1, heads.size)), scale, None, eps).flatten(1))
+
     def packed_attention(self, qkv: Tensor, heads: Heads, lengths: Sequence[int], rotation: Rotation | None) -> Tensor:
         if heads.query == 0:
             return qkv
@@ -76,15 +84,19 @@ class ReferenceKernels(Kernels):
         if heads.query == 0:
             return qkv
         queries, keys, values = _split_heads(qkv, heads, rotation)
-        cache.keys[batch.slots] = keys.to(self.dtype)
-        cache.values[batch.slots] = values.to(self.dtype)
+        key_scales, value_scales = (None, None) if cache.scales is None else cache.scales[:, :, None]
+        _store(cache.keys, batch.slots, keys, key_scales)
+        _store(cache.values, batch.slots, values, value_scales)
         starts, outputs = batch.query_starts.tolist(), []
         for sequence, length in enumerate(batch.context_lengths.tolist()):
             q = queries[starts[sequence] : starts[sequence + 1]]
             context = torch.arange(length, device=self.device)
             blocks = batch.block_tables[sequence, context // cache.block_size].long()
             slots = blocks * cache.block_size + context % cache.block_size
-            k, v = cache.keys[slots].to(q.dtype), cache.values[slots].to(q.dtype)
+            k, v = (
+                _fetch(cache.keys, slots, key_scales).to(q.dtype),
+                _fetch(cache.values, slots, value_scales).to(q.dtype),
+            )
             piece = max(1, _MOST_SCORES // (heads.query * max(1, length)))
             for part, positions in zip(q.split(piece), context[length - len(q) :].split(piece), strict=True):
                 distance = positions[:, None] - context
@@ -95,8 +107,21 @@ class ReferenceKernels(Kernels):
         return torch.stack([_scores(row, draw).argmax() for row, draw in zip(logits, draws, strict=True)])
 
 
+def _store(cache: Tensor, slots: Tensor, x: Tensor, scales: Tensor | None) -> None:
+    if scales is None:
+        cache[slots] = x.to(cache.dtype)
+    else:
+        cache.view(torch.uint8)[slots] = (x / scales).clamp(-FP8_LARGEST, FP8_LARGEST).to(FP8).view(torch.uint8)
+
+
+def _fetch(cache: Tensor, slots: Tensor, scales: Tensor | None) -> Tensor:
+    return cache[slots] if scales is None else cache.view(torch.uint8)[slots].view(FP8).float() * scales
+
+
 def _split_heads(qkv: Tensor, heads: Heads, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = (part.unflatten(1, (-1, heads.size)) for part in qkv.split(list(heads.widths), dim=1))
+    if rotation and rotation.query_gain is not None:
+        q = (q * rotation.query_gain[:, None, None]).to(q.dtype)
     return (q, k, v) if rotation is None else (_rotate(q, rotation), _rotate(k, rotation), v)
 
 

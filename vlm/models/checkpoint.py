@@ -1,30 +1,35 @@
-"""Reads slices of tensors from safetensors files."""
+"""Reads tensors from safetensors files."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from vlm.config import EngineConfig
 from vlm.errors import ConfigError
-from vlm.models.files import weight_files
+from vlm.models.dummy import DummyTensors
+from vlm.models.files import local_folder, weight_files
+from vlm.models.spec import ModelSpec
+from vlm.models.stored import StoredTensors, file_entries
 
 
-class Checkpoint:
+def open_weights(
+    config: EngineConfig, spec: ModelSpec, *, show_progress: bool
+) -> AbstractContextManager["Checkpoint | DummyTensors"]:
+    if config.load_format == "dummy":
+        return nullcontext(DummyTensors(spec))
+    return Checkpoint(local_folder(config, spec.folder), show_progress=show_progress)
+
+
+class Checkpoint(StoredTensors):
     """A TensorSource. As a context, it shows progress."""
 
     def __init__(self, folder: Path, *, show_progress: bool) -> None:
-        self._files: dict[str, Path] = {}
-        for name in weight_files(folder):
-            with _opened(folder / name) as file:
-                self._files |= dict.fromkeys(file.keys(), folder / name)
-        self._modules = {name[:end] for name in self._files for end, letter in enumerate(name) if letter == "."}
-        # Old checkpoints store rotary frequencies, which the config decides.
-        self.unread = {name for name in self._files if not name.endswith("inv_freq")}
+        super().__init__([entry for file in weight_files(folder) for entry in file_entries(folder, file)])
+        self._folder = folder
         console = Console(stderr=True)
         self._progress = Progress(console=console, transient=True, disable=not (show_progress and console.is_terminal))
         self._task = self._progress.add_task("Loading weights", total=len(self.unread))
@@ -37,28 +42,15 @@ class Checkpoint:
         if not self._progress.disable:
             self._progress.stop()
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._files or name in self._modules
-
-    def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor:
-        if name not in self._files:
-            raise ConfigError(f"the checkpoint has no tensor {name}")
-        # A mapping for each tensor: the pages read leave memory with it, so loading never holds two copies.
-        with _opened(self._files[name]) as file:
-            tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise ConfigError(f"the tensor {name} has shape {list(tensor.shape)}, but the config needs {list(shape)}")
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise ConfigError(f"the tensor {name} is stored as {tensor.dtype}; quantized weights are not supported")
-        self.unread.discard(name)
-        self._progress.advance(self._task)
-        return tensor[index]
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise ConfigError(f"cannot read {path}, which may be cut short: {error}") from None
+    def read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
+        unread = len(self.unread)
+        super().read(name, shape)
+        self._progress.advance(self._task, unread - len(self.unread))
+        entry = self.entries[name]
+        path = self._folder / entry.file
+        try:
+            # A mapping for each tensor: the pages read leave memory with it, so loading never holds two copies.
+            with safe_open(path, "pt") as file:
+                return file.get_tensor(entry.name)
+        except (SafetensorError, OSError) as error:
+            raise ConfigError(f"cannot read {path}, which may be cut short: {error}") from None

@@ -9,6 +9,7 @@ import msgspec
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
 from vlm.models.files import fetch_settings, fetch_weights, read_json
+from vlm.models.quantization import rounding, scale_blocks
 from vlm.models.registry import FAMILIES, family_of
 from vlm.models.spec import ModelSpec
 from vlm.sampling_params import SamplingParams
@@ -20,7 +21,8 @@ _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 def describe(config: EngineConfig) -> ModelSpec:
     """Fetch the checkpoint if need be. What cannot be served is refused before any weight is downloaded."""
     spec = describe_settings(config)
-    fetch_weights(config, Path(spec.folder))
+    if config.load_format != "dummy":
+        fetch_weights(config, Path(spec.folder))
     return spec
 
 
@@ -30,6 +32,7 @@ def describe_settings(config: EngineConfig) -> ModelSpec:
     settings = _filled_config(folder, config.model)
     text = settings.get("text_config") or settings
     generation = read_json(folder / "generation_config.json")
+    quantization = settings.get("quantization_config") or text.get("quantization_config")
     fields = {
         "folder": str(folder),
         "config": settings,
@@ -38,6 +41,9 @@ def describe_settings(config: EngineConfig) -> ModelSpec:
         "vocab_size": text["vocab_size"],
         "stop_token_ids": _stop_token_ids(folder, generation, text),
         "sampling_defaults": _sampling_defaults(generation) if config.generation_config == "auto" else {},
+        "max_model_len": None if config.max_model_len in ("auto", -1) else config.max_model_len,
+        "scale_blocks": scale_blocks(quantization),
+        "rounding": rounding(config, quantization),
     }
     try:
         spec = msgspec.convert(fields, ModelSpec)
@@ -69,8 +75,6 @@ def _filled_config(folder: Path, model: str) -> dict[str, Any]:
         raise ConfigError(f"{model} has no config.json")
     if (kind := str(stored.get("model_type"))) not in FAMILIES:
         raise ConfigError(f"the model type {kind!r} is not supported; these are: {', '.join(FAMILIES)}")
-    if quantization := stored.get("quantization_config"):
-        raise ConfigError(f"the quantization {quantization.get('quant_method')!r} is not supported")
 
     from transformers import CONFIG_MAPPING
 

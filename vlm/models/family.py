@@ -13,9 +13,12 @@ from vlm.parallel.layers import activation_named
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 from vlm.text.decoder import DecoderConfig
-from vlm.text.rotary import frequencies
+from vlm.text.experts import Routing
+from vlm.text.rotary import Rotary
 from vlm.vision.geometry import ImageGeometry
 from vlm.vision.vit import TowerConfig
+
+_DECODERS = ("llama", "mistral", "ministral3", "mixtral", "phi3", "qwen3_vl_text")
 
 # Tower and projector: for each tile, one row per prompt slot.
 Encoder = Callable[[Sequence[Tile]], Sequence[Tensor]]
@@ -50,10 +53,11 @@ def require(settings: dict[str, Any], **supported: Any) -> None:
             raise ConfigError(f"{name}={settings[name]!r} is not supported for this model; it must be {value!r}")
 
 
-def decoder_config(text: dict[str, Any], tied: bool = False) -> DecoderConfig:
-    if text["model_type"] not in ("llama", "mistral"):
-        raise ConfigError(f"the decoder {text['model_type']!r} is not supported; these are: llama, mistral")
-    query_heads = text["num_attention_heads"]
+def decoder_config(spec: ModelSpec) -> DecoderConfig:
+    text = spec.config.get("text_config") or spec.config
+    if (kind := text["model_type"]) not in _DECODERS:
+        raise ConfigError(f"the decoder {kind!r} is not supported; these are: {', '.join(_DECODERS)}")
+    query_heads, positions = text["num_attention_heads"], text["max_position_embeddings"]
     head_size = text.get("head_dim") or text["hidden_size"] // query_heads
     return DecoderConfig(
         width=text["hidden_size"],
@@ -61,14 +65,17 @@ def decoder_config(text: dict[str, Any], tied: bool = False) -> DecoderConfig:
         layers=text["num_hidden_layers"],
         heads=Heads(query_heads, text.get("num_key_value_heads") or query_heads, head_size),
         vocab_size=text["vocab_size"],
-        max_positions=text["max_position_embeddings"],
+        max_positions=positions,
         norm_eps=text["rms_norm_eps"],
         activation=activation_named(text["hidden_act"]),
-        frequencies=frequencies(head_size, text["rope_parameters"]),
-        window=text.get("sliding_window") if text["model_type"] == "mistral" else None,
+        rotary=Rotary.of(head_size, text["rope_parameters"], positions, spec.max_model_len or positions),
+        window=None if kind in ("llama", "qwen3_vl_text") else text.get("sliding_window"),
         attention_bias=text.get("attention_bias", False),
         mlp_bias=text.get("mlp_bias", False),
-        tied=tied or text.get("tie_word_embeddings", False),
+        tied=any(config.get("tie_word_embeddings") for config in (spec.config, text)),
+        fused=kind == "phi3",
+        head_norms=kind == "qwen3_vl_text",
+        routing=Routing(text["num_local_experts"], text["num_experts_per_tok"]) if kind == "mixtral" else None,
     )
 
 

@@ -30,7 +30,7 @@ class Idefics3(VisionFamily):
     def __init__(self, spec: ModelSpec) -> None:
         config = spec.config
         self._images = _IMAGE_DEFAULTS | spec.image_config
-        self.decoder = decoder_config(config["text_config"], config.get("tie_word_embeddings", False))
+        self.decoder = decoder_config(spec)
         self.tower = tower_config(config["vision_config"], self._images)
         self._tile_edge = config["vision_config"]["image_size"]
         require(self._images, max_image_size={"longest_edge": self._tile_edge})

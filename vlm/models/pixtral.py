@@ -33,7 +33,7 @@ class Pixtral(VisionFamily):
         require(config["vision_config"], model_type="pixtral")
         require(config, vision_feature_layer=-1, vision_feature_select_strategy="full")
         self._images = _IMAGE_DEFAULTS | spec.image_config
-        self.decoder = decoder_config(config["text_config"], config.get("tie_word_embeddings", False))
+        self.decoder = decoder_config(spec)
         self.tower = tower_config(config["vision_config"], self._images)
 
     def geometry(self, max_edge: int | None) -> ImageGeometry:
@@ -42,7 +42,7 @@ class Pixtral(VisionFamily):
 
     def load_encoder(self, loader: Loader) -> Encoder:
         theta = self._config["vision_config"]["rope_parameters"]["rope_theta"]
-        rotary = frequencies(self.tower.heads.size, {"rope_theta": theta})
+        rotary = frequencies(self.tower.heads.size, theta)
         tower = PixtralTower(loader.at("vision_tower", "model.vision_tower"), self.tower, rotary)
         projector = MLP(
             loader.at("multi_modal_projector", "model.multi_modal_projector"),

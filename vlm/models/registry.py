@@ -7,7 +7,15 @@ from vlm.models.pixtral import Pixtral
 from vlm.models.spec import ModelSpec
 from vlm.vision.geometry import ImageGeometry
 
-FAMILIES: dict[str, type[Family]] = {"idefics3": Idefics3, "llava": Pixtral, "llama": Llama, "mistral": Llama}
+FAMILIES: dict[str, type[Family]] = {
+    "idefics3": Idefics3,
+    "llava": Pixtral,
+    "llama": Llama,
+    "mistral": Llama,
+    "ministral3": Llama,
+    "mixtral": Llama,
+    "phi3": Llama,
+}
 
 
 def family_of(spec: ModelSpec) -> Family:

@@ -13,3 +13,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     vocab_size: int
     stop_token_ids: list[int]
     sampling_defaults: dict[str, Any]  # keywords of SamplingParams
+    max_model_len: int | None = None  # if a number was asked for
+    rounding: Literal["int8", "fp8"] | None = None  # what weights are rounded to as they load
+    scale_blocks: list[tuple[int, int]] = []  # rows and columns that share a stored FP8 scale
+    layout: Literal["hf", "mistral"] = "hf"  # of the weight files

@@ -1,12 +1,14 @@
 """The layers that towers, projectors and decoders are made of. Each loads only its rank's slice."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from vlm.errors import ConfigError
-from vlm.kernels import Activation, Heads, Weight
+from vlm.kernels import Activation, Heads, Kernels, Matrix, Weight, join_rows
+from vlm.parallel.group import Group
 from vlm.parallel.loader import Loader
 from vlm.parallel.partition import HeadShard, share
 
@@ -32,11 +34,33 @@ def own_range(loader: Loader, total: int) -> range:
     return share(total, loader.group.size, loader.group.rank, _CUT)
 
 
-def _stack(parts: Sequence[tuple[Loader, int, range]], width: int, bias: bool, gated: bool = False) -> Weight:
-    """One weight from chosen output rows of several (module, its output count, rows) that read the same input."""
-    matrix = torch.cat([module.read("weight", (total, width), rows) for module, total, rows in parts])
-    biases = torch.cat([module.read("bias", (total,), rows) for module, total, rows in parts]) if bias else None
+Rows = tuple[Loader, int, range]  # a module, its number of outputs, and the chosen ones
+
+
+def stack_rows(parts: Sequence[Rows], width: int, *, bias: bool, gated: bool = False) -> Weight:
+    """One weight from rows of modules that read the same input."""
+    matrix, biases = _joined(parts, width, bias)
     return parts[0][0].pack(matrix, biases, gated=gated)
+
+
+def _joined(parts: Sequence[Rows], width: int, bias: bool) -> tuple[Matrix, Tensor | None]:
+    matrix = join_rows([module.matrix((total, width), rows) for module, total, rows in parts])
+    return matrix, torch.cat([module.read("bias", (total,), rows) for module, total, rows in parts]) if bias else None
+
+
+def _sections(loader: Loader, names: Sequence[str], totals: Sequence[int], chosen: Sequence[range]) -> list[Rows]:
+    """A name that is repeated is one module, which holds those sections one after another."""
+    if len(set(names)) == len(names):
+        return list(zip(map(loader.at, names), totals, chosen, strict=True))
+    starts = zip(accumulate(totals, initial=0), chosen, strict=False)
+    return [(loader.at(names[0]), sum(totals), range(at + rows.start, at + rows.stop)) for at, rows in starts]
+
+
+def summed(y: Tensor, kernels: Kernels, group: Group) -> Tensor:
+    """The sum of every rank's `y`, in place."""
+    if group.size > 1:
+        kernels.call(lambda: group.sum(y))
+    return y
 
 
 class Norm:
@@ -57,28 +81,38 @@ class SummedLinear:
 
     def __init__(self, loader: Loader, shape: tuple[int, int], columns: range, bias: bool) -> None:
         self._kernels, self._group = loader.kernels, loader.group
-        matrix = loader.read("weight", shape, range(shape[0]), columns)
+        matrix = loader.matrix(shape, columns=columns)
         biases = loader.read("bias", shape[:1]) if bias else None
         # The leader alone adds the bias and the residual, so the sum has each once.
         self._weight = loader.pack(matrix, biases if self._group.leads else None, summed=True)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         y = self._kernels.linear(x, self._weight, residual=residual if self._group.leads else None)
-        if self._group.size > 1:
-            self._kernels.call(lambda: self._group.sum(y))
-        return y
+        return summed(y, self._kernels, self._group)
 
 
 class AttentionWeights:
-    """The projections around attention, for this rank's heads."""
+    """The projections around attention, for this rank's heads. `fused` names a module that holds q, k and v."""
 
-    def __init__(self, loader: Loader, width: int, heads: Heads, *, bias: bool, output: str = "o_proj") -> None:
-        shard = HeadShard.of(heads.query, heads.kv, loader.group.size, loader.group.rank)
-        queries, keys = (range(part.start * heads.size, part.stop * heads.size) for part in (shard.query, shard.kv))
-        modules = [loader.at(name) for name in ("q_proj", "k_proj", "v_proj")]
+    def __init__(
+        self, loader: Loader, width: int, heads: Heads, *, bias: bool, output: str = "o_proj", fused: str | None = None
+    ) -> None:
+        self.shard = shard = HeadShard.of(heads.query, heads.kv, loader.group.size, loader.group.rank)
         self.heads = Heads(len(shard.query), len(shard.kv), heads.size)
-        self.qkv = _stack(list(zip(modules, heads.widths, (queries, keys, keys), strict=True)), width, bias)
+        queries, keys = (range(part.start * heads.size, part.stop * heads.size) for part in (shard.query, shard.kv))
+        names = [fused] * 3 if fused else ["q_proj", "k_proj", "v_proj"]
+        matrix, biases = _joined(_sections(loader, names, heads.widths, (queries, keys, keys)), width, bias)
+        if loader.adjacent_pairs:
+            order = _even_rows_first(self.heads)
+            matrix, biases = matrix[order], None if biases is None else biases[order]
+        self.qkv = loader.pack(matrix, biases)
         self.output = SummedLinear(loader.at(output), (width, heads.widths[0]), queries, bias)
+
+
+def _even_rows_first(heads: Heads) -> Tensor:
+    """Within each head of queries and keys, which puts a rotary pair half a head apart."""
+    rotated, values = torch.arange(sum(heads.widths)).split([sum(heads.widths[:2]), heads.widths[2]])
+    return torch.cat([rotated.view(heads.query + heads.kv, heads.size // 2, 2).transpose(1, 2).flatten(), values])
 
 
 class MLP:
@@ -89,11 +123,12 @@ class MLP:
     ) -> None:
         width, inner, output = widths
         mine = own_range(loader, inner)
-        *ups, down = (loader.at(name) for name in names)
+        *ups, down = names
         self._kernels = loader.kernels
         self._activation = activation
-        self._up = _stack([(module, inner, mine) for module in ups], width, bias, gated=len(ups) == 2)
-        self._down = SummedLinear(down, (output, inner), mine, bias)
+        parts = _sections(loader, ups, [inner] * len(ups), [mine] * len(ups))
+        self._up = stack_rows(parts, width, bias=bias, gated=len(ups) == 2)
+        self._down = SummedLinear(loader.at(down), (output, inner), mine, bias)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self._down(self._kernels.linear(x, self._up, activation=self._activation), residual)
@@ -106,7 +141,7 @@ class Vocabulary:
         self._kernels, self._group = loader.kernels, loader.group
         self._counts = [len(share(tokens, self._group.size, rank)) for rank in range(self._group.size)]
         self._rows = share(tokens, self._group.size, self._group.rank)
-        self._weight = loader.pack(loader.read("weight", (tokens, width), self._rows))
+        self._weight = loader.sparing("fp8").pack(loader.matrix((tokens, width), self._rows))
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self._group.size == 1:

@@ -8,6 +8,8 @@ from torch import Tensor
 from vlm.kernels import Activation, Heads, KVCache, PagedBatch, Rotation
 from vlm.parallel.layers import MLP, AttentionWeights, Norm, Vocabulary
 from vlm.parallel.loader import Loader
+from vlm.text.experts import MixtureOfExperts, Routing
+from vlm.text.rotary import Rotary
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,52 +22,71 @@ class DecoderConfig:
     max_positions: int
     norm_eps: float
     activation: Activation
-    frequencies: Tensor
+    rotary: Rotary
     window: int | None
     attention_bias: bool
     mlp_bias: bool
     tied: bool
+    fused: bool = False  # q, k and v are stored as one tensor, and so are gate and up
+    head_norms: bool = False  # an RMSNorm on each head of queries and keys
+    routing: Routing | None = None
 
 
 class DecoderLayer:
-    def __init__(self, loader: Loader, config: DecoderConfig) -> None:
-        width = config.width
-        self._kernels = loader.kernels
-        self._window = config.window
+    def __init__(self, loader: Loader, config: DecoderConfig, fp8_cache: bool) -> None:
+        width, heads, attention = config.width, config.heads, loader.at("self_attn")
+        self._kernels, self._config = loader.kernels, config
         self.attention_norm = Norm(loader.at("input_layernorm"), width, config.norm_eps)
-        self.attention = AttentionWeights(loader.at("self_attn"), width, config.heads, bias=config.attention_bias)
+        fused = "qkv_proj" if config.fused else None
+        self.attention = AttentionWeights(attention, width, heads, bias=config.attention_bias, fused=fused)
+        norms = ("q_norm.weight", "k_norm.weight") if config.head_norms else ()
+        self.head_scales = [attention.keep(attention.read(name, (heads.size,))) for name in norms]
+        self.kv_scales = attention.kv_scales(heads.kv, self.attention.shard.kv) if fp8_cache else None
         self.mlp_norm = Norm(loader.at("post_attention_layernorm"), width, config.norm_eps)
-        names, widths = ("gate_proj", "up_proj", "down_proj"), (width, config.mlp_width, width)
-        self.mlp = MLP(loader.at("mlp"), names, widths, config.activation, bias=config.mlp_bias)
+        self.mlp = _feed_forward(loader, config)
 
     def __call__(self, x: Tensor, rotation: Rotation, cache: KVCache, batch: PagedBatch) -> Tensor:
+        heads, config = self.attention.heads, self._config
         qkv = self._kernels.linear(self.attention_norm(x), self.attention.qkv)
-        attended = self._kernels.paged_attention(qkv, self.attention.heads, rotation, cache, batch, self._window)
+        if self.head_scales:
+            self._kernels.norm_heads(qkv, heads, self.head_scales[0], self.head_scales[1], config.norm_eps)
+        attended = self._kernels.paged_attention(qkv, heads, rotation, cache, batch, config.window)
         x = self.attention.output(attended, residual=x)
         return self.mlp(self.mlp_norm(x), residual=x)
+
+
+def _feed_forward(loader: Loader, config: DecoderConfig) -> MLP | MixtureOfExperts:
+    width, inner = config.width, config.mlp_width
+    if config.routing:
+        return MixtureOfExperts(loader.at("block_sparse_moe"), width, inner, config.activation, config.routing)
+    ups = ("gate_up_proj", "gate_up_proj") if config.fused else ("gate_proj", "up_proj")
+    return MLP(loader.at("mlp"), (*ups, "down_proj"), (width, inner, width), config.activation, bias=config.mlp_bias)
 
 
 class Decoder:
     """A pipeline stage's layers. The first stage also has the embedding, and the last the final norm and the head."""
 
     def __init__(
-        self, root: Loader, config: DecoderConfig, body: Sequence[str], head: Sequence[str], layers: range
+        self,
+        root: Loader,
+        config: DecoderConfig,
+        body: Sequence[str],
+        head: Sequence[str],
+        layers: range,
+        *,
+        fp8_cache: bool = False,
     ) -> None:
         """`body` and `head` are the names that checkpoints give those two modules."""
         loader, first, last = root.at(*body), layers.start == 0, layers.stop == config.layers
         self.config = config
-        self._frequencies = config.frequencies.to(root.kernels.device)
+        self.rotation = config.rotary.to(root.kernels.device)
         tied = config.tied and not any(root.has(name) for name in head)
         if first or (last and tied):
             self.embedding = Vocabulary(loader.at("embed_tokens"), config.vocab_size, config.width)
         if last:
             self.head = self.embedding if tied else Vocabulary(root.at(*head), config.vocab_size, config.width)
-        self.layers = [DecoderLayer(loader.at(f"layers.{index}"), config) for index in layers]
+        self.layers = [DecoderLayer(loader.at(f"layers.{index}"), config, fp8_cache) for index in layers]
         self.norm = Norm(loader.at("norm"), config.width, config.norm_eps) if last else None
-
-    def rotation(self, positions: Tensor) -> Rotation:
-        angles = positions[:, None] * self._frequencies
-        return Rotation(angles.cos(), angles.sin())
 
     def __call__(self, x: Tensor, rotation: Rotation, caches: Sequence[KVCache], batch: PagedBatch) -> Tensor:
         for layer, cache in zip(self.layers, caches, strict=True):

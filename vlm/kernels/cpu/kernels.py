@@ -15,7 +15,8 @@ from vlm.kernels.cpu.capture import CapturedStep, Recording
 from vlm.kernels.cpu.library import Library, Program
 from vlm.kernels.cpu.memory import ActivationPool, WeightArena
 from vlm.kernels.cpu.ops import ACTIVATIONS, BFLOAT16_TWINS, FORMATS, INT8_TWINS, MATRIX_FORMATS, Kind
-from vlm.kernels.interface import Activation, Draw, Heads, Kernels, KVCache, PagedBatch, Rotation, Weight
+from vlm.kernels.fp8 import Matrix, widened
+from vlm.kernels.interface import Activation, Draw, Experts, Heads, Kernels, KVCache, PagedBatch, Rotation, Weight
 
 
 class CpuKernels(Kernels):
@@ -36,8 +37,9 @@ class CpuKernels(Kernels):
         return f"native CPU kernels ({self._isa}, {threads} thread{'s' * (threads != 1)})"
 
     def pack(
-        self, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False, scales: Tensor | None = None
+        self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False, scales: Tensor | None = None
     ) -> Weight:
+        matrix = widened(matrix)
         rows, _ = _matrix_shape("matrix", matrix)
         if gated and rows % 2:
             raise ValueError(f"a gated matrix must have an even number of rows, not {rows}")
@@ -57,7 +59,9 @@ class CpuKernels(Kernels):
             storage = BFLOAT16_TWINS
         return replace(self._pack(matrix, storage, gated), bias=bias)
 
-    def new_kv_cache(self, blocks: int, block_size: int, heads: Heads) -> KVCache:
+    def new_kv_cache(self, blocks: int, block_size: int, heads: Heads, scales: Tensor | None = None) -> KVCache:
+        if scales is not None:
+            raise ConfigError("the native CPU kernels have no FP8 cache")
         keys = torch.empty(self._cache_shape(blocks * block_size, heads), dtype=self.dtype, device="cpu")
         return KVCache(keys, torch.empty_like(keys), block_size)
 
@@ -98,6 +102,25 @@ class CpuKernels(Kernels):
         self._run(op, x, scale, shift)
         return out
 
+    def norm_heads(self, qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float) -> None:
+        def in_place() -> None:
+            for part, scale in zip(qkv.split(list(heads.widths), dim=1), (query_scale, key_scale), strict=False):
+                part.copy_(torch.rms_norm(part.unflatten(1, (-1, heads.size)), [heads.size], scale, eps).flatten(1))
+
+        self.call(in_place)
+
+    def experts(
+        self, x: Tensor, scores: Tensor, experts: Experts, chosen: int, activation: Activation, residual: Tensor | None
+    ) -> Tensor:
+        # The routing decides the shapes, so a captured step cannot hold these products.
+        out, grouped = self._empty(*x.shape), super().experts
+
+        def fill() -> None:
+            out.copy_(grouped(x, scores, experts, chosen, activation, residual))
+
+        self.call(fill)
+        return out
+
     def packed_attention(self, qkv: Tensor, heads: Heads, lengths: Sequence[int], rotation: Rotation | None) -> Tensor:
         if sum(lengths) != len(qkv) or min(lengths, default=0) < 0:
             raise ValueError(f"lengths {list(lengths)} do not divide {len(qkv)} tokens")
@@ -113,6 +136,8 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         if window is not None and window < 0:
             raise ValueError(f"window must not be negative, but is {window}")
+        if (gain := rotation.query_gain) is not None:
+            self.call(lambda: (qkv[:, : heads.widths[0]].mul_(gain[:, None]), None)[1])
         tables = batch.block_tables
         sequences, table_width = _matrix_shape("block_tables", tables)
         out = self._empty(qkv.shape[0], heads.widths[0])

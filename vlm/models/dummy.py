@@ -1,0 +1,40 @@
+"""Made-up weights, for sizing and timing a model from its config alone."""
+
+import math
+import zlib
+
+import torch
+from torch import Tensor
+
+from vlm.models.discovery import stored_dtype
+from vlm.models.registry import family_of
+from vlm.models.spec import ModelSpec
+from vlm.parallel.scales import OPTIONAL_SCALES
+
+_ROW_STEP = 17
+_STARTS = 2**16
+
+
+class DummyTensors:
+    """A TensorSource that has whatever the config calls for. Values depend on the name alone, not on the layout."""
+
+    def __init__(self, spec: ModelSpec, device: str = "cpu") -> None:
+        self._dtype, self._device = getattr(torch, stored_dtype(spec.config)), device
+        self._tied = family_of(spec).decoder.tied
+        self._noise = torch.empty(0)
+        self.unread: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return not name.endswith(OPTIONAL_SCALES) and not (self._tied and name.endswith("lm_head"))
+
+    def read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
+        assert shape
+        if len(shape) == 1 or self._device == "meta":
+            return torch.full(shape, name.endswith("weight"), dtype=self._dtype, device=self._device)
+        # Rows are overlapping windows on one run of noise, since drawing billions of numbers takes minutes.
+        rows, columns = shape[0], math.prod(shape[1:])
+        while len(self._noise) < _STARTS + rows * _ROW_STEP + columns:
+            more = torch.randn(2**20, generator=torch.Generator().manual_seed(len(self._noise)))
+            self._noise = torch.cat([self._noise, 0.02 * more]).to(self._dtype)
+        start = zlib.crc32(name.encode()) % _STARTS
+        return self._noise.as_strided((rows, columns), (_ROW_STEP, 1), start).unflatten(1, shape[1:])
