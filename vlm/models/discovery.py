@@ -8,7 +8,7 @@ import msgspec
 
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
-from vlm.models.files import fetch_settings, fetch_weights, read_json
+from vlm.models.files import fetch_settings, fetch_weights, mistral_tokenizer_file, read_json
 from vlm.models.quantization import rounding, scale_blocks
 from vlm.models.registry import FAMILIES, family_of
 from vlm.models.spec import ModelSpec
@@ -44,6 +44,7 @@ def describe_settings(config: EngineConfig) -> ModelSpec:
         "max_model_len": None if config.max_model_len in ("auto", -1) else config.max_model_len,
         "scale_blocks": scale_blocks(quantization),
         "rounding": rounding(config, quantization),
+        "mistral_tokenizer": _mistral_tokenizer(config, folder),
     }
     try:
         spec = msgspec.convert(fields, ModelSpec)
@@ -67,6 +68,15 @@ def describe_settings(config: EngineConfig) -> ModelSpec:
 def stored_dtype(settings: dict[str, Any]) -> str:
     """The type that a config says its weights are saved in."""
     return settings.get("dtype") or (settings.get("text_config") or {}).get("dtype") or "float32"
+
+
+def _mistral_tokenizer(config: EngineConfig, folder: Path) -> str | None:
+    file = mistral_tokenizer_file(folder)
+    if config.tokenizer_mode == "mistral" and not file:
+        raise ConfigError(f"tokenizer_mode is 'mistral', but {config.model} has no tekken.json or tokenizer.model.v*")
+    # Mistral's tokenizer has no template to replace.
+    templated = config.chat_template and (folder / "tokenizer.json").is_file()
+    return file if config.tokenizer_mode == "mistral" or (config.tokenizer_mode == "auto" and not templated) else None
 
 
 def _filled_config(folder: Path, model: str) -> dict[str, Any]:

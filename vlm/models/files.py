@@ -13,7 +13,7 @@ from vlm.config import EngineConfig
 from vlm.errors import ConfigError
 
 _INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "tokenizer.model.v*"]
 
 
 class _Unseen(tqdm):
@@ -39,6 +39,14 @@ def read_json(path: Path) -> dict[str, Any]:
 def weight_files(folder: Path) -> list[str]:
     """Only what the index names: a repository may hold a second copy of the weights."""
     return sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values())) or ["model.safetensors"]
+
+
+def mistral_tokenizer_file(folder: Path) -> str | None:
+    """Tekken if it is there, else the latest version of the SentencePiece model."""
+    if (folder / "tekken.json").is_file():
+        return "tekken.json"
+    matches = [re.fullmatch(r"tokenizer\.model\.v(\d+)(m\d+)?", path.name) for path in folder.iterdir()]
+    return max(((int(match[1]), match[0]) for match in matches if match), default=(0, None))[1]
 
 
 def fetch_settings(config: EngineConfig) -> Path:

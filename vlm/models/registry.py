@@ -3,6 +3,7 @@
 from vlm.models.family import Family, VisionFamily
 from vlm.models.idefics3 import Idefics3
 from vlm.models.llama import Llama
+from vlm.models.mistral3 import Mistral3
 from vlm.models.pixtral import Pixtral
 from vlm.models.spec import ModelSpec
 from vlm.vision.geometry import ImageGeometry
@@ -10,6 +11,7 @@ from vlm.vision.geometry import ImageGeometry
 FAMILIES: dict[str, type[Family]] = {
     "idefics3": Idefics3,
     "llava": Pixtral,
+    "mistral3": Mistral3,
     "llama": Llama,
     "mistral": Llama,
     "ministral3": Llama,

@@ -17,3 +17,4 @@ class ModelSpec(msgspec.Struct, frozen=True):
     rounding: Literal["int8", "fp8"] | None = None  # what weights are rounded to as they load
     scale_blocks: list[tuple[int, int]] = []  # rows and columns that share a stored FP8 scale
     layout: Literal["hf", "mistral"] = "hf"  # of the weight files
+    mistral_tokenizer: str | None = None  # its file in the folder, if Mistral's own tokenizer is to be used
