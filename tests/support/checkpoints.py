@@ -120,8 +120,8 @@ def _save(model, folder, dtype=torch.float32, **options):
         elif "embed_tokens" in name and model.config.tie_word_embeddings:
             values *= 0.2
         elif "embed_tokens" not in name and "position_embedding" not in name:
-            gain = 1.5 if any(part in name for part in ("q_proj", "k_proj", "lm_head")) else 1
-            values *= gain / parameter[0].numel() ** 0.5
+            gain = 1.5 if any(part in name for part in ("q_proj", "k_proj", "qkv_proj", "lm_head")) else 1
+            values *= gain / (parameter.shape[-1] if "experts" in name else parameter[0].numel()) ** 0.5
         parameter.data = values
     model.to(dtype).save_pretrained(folder, **options)
     return str(folder)

@@ -11,7 +11,7 @@ class Oracle:
         self.kind = transformers.AutoConfig.from_pretrained(model).model_type
         has_images = self.kind in ("idefics3", "llava")
         auto = transformers.AutoModelForImageTextToText if has_images else transformers.AutoModelForCausalLM
-        self.model = auto.from_pretrained(model, dtype=torch.float32).eval()
+        self.model = auto.from_pretrained(model, dtype=torch.float32, experts_implementation="eager").eval()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         if self.kind == "idefics3":
             self.processor = transformers.Idefics3Processor.from_pretrained(model)
