@@ -12,7 +12,9 @@ from tokenizers import Tokenizer
 from tests.support.checkpoints import save_text_model
 from tests.support.same import assert_same, traced
 from vlm import LLM, SamplingParams
+from vlm.config import EngineConfig
 from vlm.errors import ConfigError
+from vlm.models.discovery import describe
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -73,7 +75,9 @@ def test_a_file_that_is_cut_short_or_missing(folder, name):
 def test_a_mistral_repository_with_both_kinds_of_tokenizer(tmp_path):
     folder = save_text_model(tmp_path, kind="mistral")
     shutil.copy(files("mistral_common") / "data/tekken_240718.json", tmp_path / "tekken.json")
-    with LLM(folder) as llm:
+    for options, file in [({}, "tekken.json"), ({"chat_template": "{{ 1 }}"}, None), ({"tokenizer_mode": "hf"}, None)]:
+        assert describe(EngineConfig(model=folder, **options)).mistral_tokenizer == file
+    with LLM(folder, tokenizer_mode="hf") as llm:
         [output] = llm.generate("Hi there", traced(1))
     assert output.prompt_token_ids == Tokenizer.from_file(f"{folder}/tokenizer.json").encode("Hi there").ids
 

@@ -12,7 +12,7 @@ from vlm.config import EngineConfig
 from vlm.errors import ConfigError
 from vlm.models.dummy import DummyTensors
 from vlm.models.files import local_folder, weight_files
-from vlm.models.spec import ModelSpec
+from vlm.models.spec import Layout, ModelSpec
 from vlm.models.stored import StoredTensors, file_entries
 
 
@@ -21,14 +21,16 @@ def open_weights(
 ) -> AbstractContextManager["Checkpoint | DummyTensors"]:
     if config.load_format == "dummy":
         return nullcontext(DummyTensors(spec))
-    return Checkpoint(local_folder(config, spec.folder), show_progress=show_progress)
+    return Checkpoint(local_folder(config, spec.folder, spec.layout), spec.layout, show_progress=show_progress)
 
 
 class Checkpoint(StoredTensors):
     """A TensorSource. As a context, it shows progress."""
 
-    def __init__(self, folder: Path, *, show_progress: bool) -> None:
-        super().__init__([entry for file in weight_files(folder) for entry in file_entries(folder, file)])
+    def __init__(self, folder: Path, layout: Layout = "hf", *, show_progress: bool) -> None:
+        super().__init__(
+            [entry for file in weight_files(folder, layout) for entry in file_entries(folder, file)], layout
+        )
         self._folder = folder
         console = Console(stderr=True)
         self._progress = Progress(console=console, transient=True, disable=not (show_progress and console.is_terminal))

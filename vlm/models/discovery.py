@@ -8,43 +8,66 @@ import msgspec
 
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
-from vlm.models.files import fetch_settings, fetch_weights, mistral_tokenizer_file, read_json
+from vlm.models.files import fetch_settings, fetch_weights, has_weights, mistral_tokenizer_file, read_json, weight_files
+from vlm.models.layouts import CONFIG_FILES, config_layout, weight_layout
+from vlm.models.mistral_facts import ImageSizes, tokenizer_facts
+from vlm.models.mistral_params import translate
 from vlm.models.quantization import rounding, scale_blocks
 from vlm.models.registry import FAMILIES, family_of
-from vlm.models.spec import ModelSpec
+from vlm.models.spec import Layout, ModelSpec
+from vlm.models.stored import file_entries
 from vlm.sampling_params import SamplingParams
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_WIDE_DTYPES = {"F32": "float32", "F16": "float16"}
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 def describe(config: EngineConfig) -> ModelSpec:
     """Fetch the checkpoint if need be. What cannot be served is refused before any weight is downloaded."""
     spec = describe_settings(config)
-    if config.load_format != "dummy":
-        fetch_weights(config, Path(spec.folder))
-    return spec
+    folder = Path(spec.folder)
+    if config.load_format == "dummy" or has_weights(folder, spec.layout):
+        return spec
+    fetch_weights(config, folder, spec.layout)
+    # With params.json, only the weights say what type they have.
+    return _spec(config, folder, spec.layout)
 
 
 def describe_settings(config: EngineConfig) -> ModelSpec:
     """The same spec, with no weight fetched."""
     folder = fetch_settings(config)
-    settings = _filled_config(folder, config.model)
+    return _spec(config, folder, weight_layout(config, folder))
+
+
+def _spec(config: EngineConfig, folder: Path, layout: Layout) -> ModelSpec:
+    source = config_layout(config, folder, layout)
+    if source == "mistral":
+        stored, images = _from_params(config, folder, layout)
+    else:
+        stored, images = read_json(folder / "config.json"), _image_config(folder)
+    settings = _filled_config(stored, f"the {CONFIG_FILES[source]} of {config.model}")
+    tokenizer = _mistral_tokenizer(config, folder)
+    facts = tokenizer_facts(folder / tokenizer) if tokenizer else None
     text = settings.get("text_config") or settings
     generation = read_json(folder / "generation_config.json")
+    # params.json names no end token, and transformers' default is only a guess.
+    guessed = source == "mistral" and facts
+    ends = [*_listed_ends(folder, generation, {} if guessed else text), *([facts.end_id] if facts else [])]
     quantization = settings.get("quantization_config") or text.get("quantization_config")
     fields = {
         "folder": str(folder),
         "config": settings,
-        "image_config": _image_config(folder),
+        "image_config": images | _tokenizers_image_config(facts.images if facts and text is not settings else None),
         "dtype": stored_dtype(settings) if config.dtype == "auto" else _DTYPE_ALIASES.get(config.dtype, config.dtype),
         "vocab_size": text["vocab_size"],
-        "stop_token_ids": _stop_token_ids(folder, generation, text),
+        "stop_token_ids": [token for token in dict.fromkeys(ends) if 0 <= token < text["vocab_size"]],
         "sampling_defaults": _sampling_defaults(generation) if config.generation_config == "auto" else {},
         "max_model_len": None if config.max_model_len in ("auto", -1) else config.max_model_len,
         "scale_blocks": scale_blocks(quantization),
         "rounding": rounding(config, quantization),
-        "mistral_tokenizer": _mistral_tokenizer(config, folder),
+        "layout": layout,
+        "mistral_tokenizer": tokenizer,
     }
     try:
         spec = msgspec.convert(fields, ModelSpec)
@@ -79,10 +102,26 @@ def _mistral_tokenizer(config: EngineConfig, folder: Path) -> str | None:
     return file if config.tokenizer_mode == "mistral" or (config.tokenizer_mode == "auto" and not templated) else None
 
 
-def _filled_config(folder: Path, model: str) -> dict[str, Any]:
-    stored = read_json(folder / "config.json")
-    if not stored:
-        raise ConfigError(f"{model} has no config.json")
+def _from_params(config: EngineConfig, folder: Path, layout: Layout) -> tuple[dict[str, Any], dict[str, Any]]:
+    params, beside = read_json(folder / "params.json"), read_json(folder / "config.json")
+    try:
+        stored, images = translate(params, (beside.get("text_config") or beside).get("max_position_embeddings"))
+    except ConfigError as error:
+        hint = "; config_format='hf' reads its config.json" if beside and config.config_format == "auto" else ""
+        raise ConfigError(
+            f"the params.json of {config.model} has a bad or unsupported setting: {error}{hint}"
+        ) from None
+    return stored | {"dtype": _dtype_of_norms(folder, layout)}, images
+
+
+def _dtype_of_norms(folder: Path, layout: Layout) -> str:
+    """Norms are never quantized. Until the weights are here, the type is the one that Mistral publishes."""
+    files = weight_files(folder, layout) if has_weights(folder, layout) else []
+    kinds = (entry.kind for file in files for entry in file_entries(folder, file) if entry.name.endswith("norm.weight"))
+    return _WIDE_DTYPES.get(next(kinds, ""), "bfloat16")
+
+
+def _filled_config(stored: dict[str, Any], origin: str) -> dict[str, Any]:
     if (kind := str(stored.get("model_type"))) not in FAMILIES:
         raise ConfigError(f"the model type {kind!r} is not supported; these are: {', '.join(FAMILIES)}")
 
@@ -91,7 +130,7 @@ def _filled_config(folder: Path, model: str) -> dict[str, Any]:
     try:
         return json.loads(CONFIG_MAPPING[kind].from_dict(stored).to_json_string(use_diff=False))
     except Exception as error:  # transformers' validators share no base class
-        raise ConfigError(f"the config.json of {model} is not valid: {error}") from None
+        raise ConfigError(f"{origin} is not valid: {error}") from None
 
 
 def _image_config(folder: Path) -> dict[str, Any]:
@@ -100,7 +139,15 @@ def _image_config(folder: Path) -> dict[str, Any]:
     return {name: value for name, value in stored.items() if value is not None}
 
 
-def _stop_token_ids(folder: Path, generation: dict[str, Any], text: dict[str, Any]) -> list[int]:
+def _tokenizers_image_config(sizes: ImageSizes | None) -> dict[str, Any]:
+    """mistral-common sizes images by what the tokenizer's file says."""
+    if not sizes:
+        return {}
+    token_edge = sizes.image_patch_size * sizes.spatial_merge_size
+    return {"size": {"longest_edge": sizes.max_image_size}, "token_edge": token_edge}
+
+
+def _listed_ends(folder: Path, generation: dict[str, Any], text: dict[str, Any]) -> list[int]:
     """The generation config's, else the model config's, and the tokenizer's own end token."""
     listed = generation.get("eos_token_id", text.get("eos_token_id"))
     ids = [] if listed is None else listed if isinstance(listed, list) else [listed]
@@ -108,8 +155,7 @@ def _stop_token_ids(folder: Path, generation: dict[str, Any], text: dict[str, An
     end = tokenizer.get("eos_token")
     end = end.get("content") if isinstance(end, dict) else end
     added = tokenizer.get("added_tokens_decoder", {})
-    ids = [*ids, *(int(index) for index, token in added.items() if token.get("content") == end)]
-    return [token for token in dict.fromkeys(ids) if 0 <= token < text["vocab_size"]]
+    return [*ids, *(int(index) for index, token in added.items() if token.get("content") == end)]
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:

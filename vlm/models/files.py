@@ -3,16 +3,17 @@
 import json
 import re
 import socket
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import file_exists, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
+from vlm.models.spec import Layout
 
-_INDEX = "model.safetensors.index.json"
+_WEIGHTS = {"hf": "model.safetensors", "mistral": "consolidated.safetensors"}
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "tokenizer.model.v*"]
 
 
@@ -36,9 +37,32 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def weight_files(folder: Path) -> list[str]:
+def weight_files(folder: Path, layout: Layout = "hf") -> list[str]:
     """Only what the index names: a repository may hold a second copy of the weights."""
-    return sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values())) or ["model.safetensors"]
+    index = folder / f"{_WEIGHTS[layout]}.index.json"
+    places = read_json(index).get("weight_map", {})
+    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+        raise ConfigError(f"the weight_map of {index} must give a file name for each tensor")
+    names = sorted(set(places.values()))
+    for name in names:
+        path = PureWindowsPath(name)  # which knows both kinds of slash, and drives
+        if path.anchor or ".." in path.parts:
+            raise ConfigError(f"{index} names {name!r}, which is outside the model's folder")
+    return names or [_WEIGHTS[layout]]
+
+
+def has_weights(folder: Path, layout: Layout) -> bool:
+    return all((folder / name).is_file() for name in weight_files(folder, layout))
+
+
+def on_the_hub(config: EngineConfig, folder: Path, name: str) -> bool:
+    """False also for a model on disk, and where the hub is out of reach."""
+    if Path(config.model).expanduser().is_dir():
+        return False
+    try:
+        return file_exists(config.model, name, revision=folder.name)
+    except Exception:  # a download will name the cause
+        return False
 
 
 def mistral_tokenizer_file(folder: Path) -> str | None:
@@ -54,25 +78,25 @@ def fetch_settings(config: EngineConfig) -> Path:
     return _fetch(config, _SMALL_FILES, tqdm_class=_Unseen)
 
 
-def fetch_weights(config: EngineConfig, folder: Path) -> None:
-    names = weight_files(folder)
-    if not all((folder / name).is_file() for name in names):
+def fetch_weights(config: EngineConfig, folder: Path, layout: Layout = "hf") -> None:
+    names = weight_files(folder, layout)
+    if not has_weights(folder, layout):
         _fetch(config, names, commit=folder.name)
     for name in names:
         if not (folder / name).is_file():
             raise ConfigError(f"{config.model} has no {name}; weights are read from safetensors files only")
 
 
-def local_folder(config: EngineConfig, folder: str) -> Path:
+def local_folder(config: EngineConfig, folder: str, layout: Layout = "hf") -> Path:
     """This machine's copy of the model that the driver, perhaps on another machine, has in `folder`."""
     path = Path(folder)
-    if path.is_dir() and all((path / name).is_file() for name in weight_files(path)):
+    if path.is_dir() and has_weights(path, layout):
         return path
     # The hub's cache names a model's folder after its commit.
     if path.parent.name == "snapshots" and re.fullmatch(r"[0-9a-f]{40}", path.name) and _names_hub_model(config):
         try:
             path = _fetch(config, _SMALL_FILES, commit=path.name, tqdm_class=_Unseen)
-            fetch_weights(config, path)
+            fetch_weights(config, path, layout)
         except ConfigError as error:
             raise ConfigError(f"the node {socket.gethostname()} lacks {folder}: {error}") from None
         return path

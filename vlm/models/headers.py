@@ -8,6 +8,7 @@ from huggingface_hub import HfApi
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
 from vlm.models.files import weight_files
+from vlm.models.layouts import weight_layout
 from vlm.models.stored import Entry, StoredTensors, file_entries
 
 _HUB_TIMEOUT = 10
@@ -18,9 +19,10 @@ class NoHeadersError(ConfigError):
 
 
 def stored_shapes(config: EngineConfig, folder: Path) -> StoredTensors:
+    layout = weight_layout(config, folder)
     with ThreadPoolExecutor(8) as pool:
-        files = list(pool.map(lambda name: _entries(config, folder, name), weight_files(folder)))
-    return StoredTensors([entry for entries in files for entry in entries])
+        files = list(pool.map(lambda name: _entries(config, folder, name), weight_files(folder, layout)))
+    return StoredTensors([entry for entries in files for entry in entries], layout)
 
 
 def _entries(config: EngineConfig, folder: Path, name: str) -> list[Entry]:

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 import msgspec
 
+Layout = Literal["hf", "mistral"]
+
 
 class ModelSpec(msgspec.Struct, frozen=True):
     folder: str
@@ -16,5 +18,5 @@ class ModelSpec(msgspec.Struct, frozen=True):
     max_model_len: int | None = None  # if a number was asked for
     rounding: Literal["int8", "fp8"] | None = None  # what weights are rounded to as they load
     scale_blocks: list[tuple[int, int]] = []  # rows and columns that share a stored FP8 scale
-    layout: Literal["hf", "mistral"] = "hf"  # of the weight files
+    layout: Layout = "hf"  # of the weight files
     mistral_tokenizer: str | None = None  # its file in the folder, if Mistral's own tokenizer is to be used

@@ -1,7 +1,7 @@
 """The tensors that a checkpoint's headers list, and the checks that every reader of them makes."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from vlm.errors import ConfigError
 from vlm.kernels import FP8
+from vlm.models.mistral_names import renamer
+from vlm.models.spec import Layout
 from vlm.parallel.scales import OPTIONAL_SCALES
 
 _TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": FP8}
@@ -26,9 +28,10 @@ class Entry(NamedTuple):
 
 
 class StoredTensors:
-    """A TensorSource of meta tensors. `rename` turns a stored name into the one that the model asks for."""
+    """A TensorSource of meta tensors. The model asks for them by transformers' names, whatever the layout."""
 
-    def __init__(self, entries: list[Entry], rename: Callable[[str], str] = str) -> None:
+    def __init__(self, entries: list[Entry], layout: Layout = "hf") -> None:
+        rename = renamer(entry.name for entry in entries) if layout == "mistral" else str
         self.entries: Mapping[str, Entry] = {rename(entry.name): entry for entry in entries}
         self._modules = {name[:end] for name in self.entries for end, letter in enumerate(name) if letter == "."}
         self.unread = {entry.name for entry in entries if entry.name.rpartition(".")[2] not in _OPTIONAL}

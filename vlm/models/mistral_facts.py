@@ -1,0 +1,57 @@
+"""What the files of Mistral's tokenizers say about a model: its end token, and how it sizes images."""
+
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+from vlm.errors import ConfigError
+
+_Count = Annotated[int, msgspec.Meta(gt=0)]
+_FIRST_TEKKENS_END = 2  # they list no special tokens
+
+
+class ImageSizes(msgspec.Struct):
+    image_patch_size: _Count
+    max_image_size: _Count
+    spatial_merge_size: _Count = 1
+
+
+class TokenizerFacts(NamedTuple):
+    end_id: int
+    images: ImageSizes | None
+
+
+class _Special(msgspec.Struct):
+    rank: int
+    token_str: str
+
+
+class _Tekken(msgspec.Struct):
+    special_tokens: list[_Special] | None = None
+    image: ImageSizes | None = None
+    multimodal: ImageSizes | None = None  # the older name
+
+
+def tokenizer_facts(path: Path) -> TokenizerFacts:
+    try:
+        return _of_tekken(path) if path.suffix == ".json" else _of_sentencepiece(path)
+    except (OSError, RuntimeError, ValueError, msgspec.DecodeError) as error:
+        raise ConfigError(f"cannot read {path}: {error}") from None
+
+
+def _of_tekken(path: Path) -> TokenizerFacts:
+    tekken = msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=_Tekken)
+    ends = (token.rank for token in tekken.special_tokens or () if token.token_str == "</s>")
+    return TokenizerFacts(next(ends, _FIRST_TEKKENS_END), tekken.multimodal or tekken.image)
+
+
+def _of_sentencepiece(path: Path) -> TokenizerFacts:
+    try:
+        from sentencepiece import SentencePieceProcessor
+    except ImportError:
+        raise ConfigError(f"{path.name} needs sentencepiece: pip install sentencepiece") from None
+
+    # The name's ending is all that says whether, and how, such a tokenizer takes images.
+    images = ImageSizes(16, 1024) if path.name.endswith("m1") else None
+    return TokenizerFacts(SentencePieceProcessor(model_file=str(path)).eos_id(), images)
