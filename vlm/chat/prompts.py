@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,11 +10,12 @@ from vlm.chat.calls import CallParser, NamedCallParser
 from vlm.chat.checks import as_flag, as_json, as_object, as_text
 from vlm.chat.dialects import generic
 from vlm.chat.images import TileCache
-from vlm.chat.messages import ImagePart, Message, parse_messages
+from vlm.chat.loading import load_chat
+from vlm.chat.messages import ImagePart, parse_messages
+from vlm.chat.renderer import Chat
 from vlm.chat.schema import arguments_rule, grammar_error
-from vlm.chat.template import RESERVED_VARIABLES, Template, find_template
+from vlm.chat.template import RESERVED_VARIABLES, TemplateRenderer
 from vlm.chat.tools import Tool, ToolOffer, parse_offer
-from vlm.chat.vocabulary import Vocabulary, load_tokenizer
 from vlm.config import EngineConfig
 from vlm.errors import RequestError
 from vlm.models.spec import ModelSpec
@@ -58,14 +58,11 @@ class PromptBuilder:
     """Safe to use from several threads."""
 
     def __init__(self, config: EngineConfig, spec: ModelSpec, geometry: ImageGeometry | None) -> None:
-        tokenizer = load_tokenizer(spec)
-        self._template = find_template(spec.folder, config.chat_template, tokenizer.chat_template)
-        self._named_tokens = dict(tokenizer.special_tokens_map)
         self._placeholder = geometry.placeholder if geometry else None
         self._cache = TileCache(geometry, int(config.mm_processor_cache_gb * 2**30)) if geometry else None
         self._max_images = config.max_images
         self._vocab_size = spec.vocab_size
-        self.vocabulary = Vocabulary(tokenizer, self._placeholder)
+        self.vocabulary, self._renderer = load_chat(spec, config.chat_template, self._placeholder)
 
     def draft_chat(
         self,
@@ -82,31 +79,22 @@ class PromptBuilder:
     ) -> Draft:
         _refuse_processor_settings(mm_processor_kwargs)
         conversation = parse_messages(messages)
-        images = [image for message in conversation for image in message.images]
-        self._check_image_count(len(images), "messages")
+        self._check_image_count(sum(len(message.images) for message in conversation), "messages")
         offer = parse_offer(tools, tool_choice, parallel_tool_calls)
         grammar, new_call_parser = _enforcement(offer)
 
-        source = self._template if chat_template is None else as_text(chat_template, "chat_template")
-        if source is None:
+        renderer = self._renderer
+        if chat_template is not None:
+            renderer = TemplateRenderer(as_text(chat_template, "chat_template"), self.vocabulary)
+        if renderer is None:
             raise RequestError("this model has no chat template; give one with the chat_template option", "messages")
-        variables = self._named_tokens | self.vocabulary.escape(_template_variables(chat_template_kwargs))
-        variables |= _ending(add_generation_prompt, continue_final_message)
-        text = self._render(Template(source, self.vocabulary, self._placeholder, variables), conversation, offer)
+        variables = _template_variables(chat_template_kwargs)
+        ending = _ending(add_generation_prompt, continue_final_message)
+        text, images = renderer.render(Chat(conversation, offer, variables, **ending))
         # transformers' processors, unlike its tokenizers, add a first token that the template left out.
-        add_first = self._placeholder is not None and not text.startswith(self._named_tokens.get("bos_token", ""))
+        first = self.vocabulary.named_tokens.get("bos_token", "")
+        add_first = self._placeholder is not None and not text.startswith(first)
         return Draft(text, "messages", images, add_first, grammar, new_call_parser)
-
-    def _render(self, template: Template, messages: list[Message], offer: ToolOffer) -> str:
-        # Calls are read back only in the generic dialect, so it must be the one shown when the model may choose.
-        uses_tools = offer.tools or any(message.calls for message in messages)
-        if uses_tools and "tool" in template.source and offer.choice not in ("auto", "required"):
-            with suppress(RequestError):
-                return template.render(messages, offer.tools)
-        text = template.render(generic.rewrite(messages, offer))
-        if isinstance(offer.choice, Tool):  # opened for the model, which saves it a step for each of these tokens
-            text += self.vocabulary.escape(generic.opening(offer.choice.name))
-        return text
 
     def draft_raw(self, prompt: object) -> Draft:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt

@@ -7,14 +7,16 @@ conversation is tried as it was sent and then in plainer forms, each first with 
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from vlm.chat.dialects import native
+from vlm.chat.dialects import generic, native
 from vlm.chat.messages import Message
+from vlm.chat.renderer import Chat, Rendered
 from vlm.chat.tools import Tool
 from vlm.chat.vocabulary import Vocabulary, secret_number
 from vlm.errors import ConfigError, RequestError
@@ -44,9 +46,12 @@ _FORMS: tuple[_Form, ...] = (
 )
 
 
-def find_template(folder: str, override: str | None, tokenizers_own: str | dict[str, str] | None) -> str | None:
-    if override is not None:
-        return _checked(override if re.search(r"{[{%]", override) else _read(Path(override).expanduser()))
+def given_template(option: str) -> str:
+    """The option holds Jinja text, or a file's name."""
+    return _checked(option if re.search(r"{[{%]", option) else _read(Path(option).expanduser()))
+
+
+def find_template(folder: str, tokenizers_own: str | dict[str, str] | None) -> str | None:
     for name in ("chat_template.json", "chat_template.jinja"):
         if (path := Path(folder, name)).exists():
             return _read(path)
@@ -75,11 +80,33 @@ def _checked(source: str) -> str:
 
 
 @dataclass(frozen=True)
-class Template:
+class TemplateRenderer:
     source: str
     vocabulary: Vocabulary
-    placeholder: str | None
-    variables: Mapping[str, Any] = field(default_factory=dict)
+
+    def render(self, chat: Chat) -> Rendered:
+        variables = self.vocabulary.named_tokens | self.vocabulary.escape(dict(chat.variables))
+        variables["add_generation_prompt"] = chat.add_generation_prompt
+        variables["continue_final_message"] = chat.continue_final_message
+        template = _Template(self.source, self.vocabulary, variables)
+        messages, offer = chat.messages, chat.offer
+        images = [image for message in messages for image in message.images]
+
+        uses_tools = offer.tools or any(message.calls for message in messages)
+        if uses_tools and "tool" in self.source and not chat.may_choose_calls:
+            with suppress(RequestError):
+                return Rendered(template.render(messages, offer.tools), images)
+        text = template.render(generic.rewrite(messages, offer))
+        if isinstance(offer.choice, Tool):  # opened for the model, which saves it a step for each of these tokens
+            text += self.vocabulary.escape(generic.opening(offer.choice.name))
+        return Rendered(text, images)
+
+
+@dataclass(frozen=True)
+class _Template:
+    source: str
+    vocabulary: Vocabulary
+    variables: Mapping[str, Any]
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
         """The prompt, with client text escaped. Raises `RequestError` if the template cannot show all of it."""
@@ -105,8 +132,9 @@ class Template:
         if _UNREAD in rendered or not set(marks) <= set(re.findall(rf"{_MARK}\d{{9}}", rendered)):
             raise ValueError("it leaves some of their text out")
         images = sum(len(message.images) for message in messages)
-        if self.placeholder and (written := rendered.count(self.placeholder)) != images:
-            raise ValueError(f"it writes {self.placeholder} {written} times for {images} images")
+        placeholder = self.vocabulary.placeholder
+        if placeholder and (written := rendered.count(placeholder)) != images:
+            raise ValueError(f"it writes {placeholder} {written} times for {images} images")
 
     def _render(
         self, messages: Sequence[Message], tools: Sequence[Tool], form: _Form, show: Callable[[str], str]

@@ -1,5 +1,6 @@
 """The tools that a request offers, and what it asks the model to do with them."""
 
+import hashlib
 import secrets
 import string
 from collections.abc import Mapping
@@ -29,6 +30,14 @@ class ToolOffer:
 
 def new_call_id() -> str:
     return "".join(secrets.choice(CALL_ID_ALPHABET) for _ in range(CALL_ID_LENGTH))
+
+
+def accepted_id(call_id: str) -> str:
+    """Foreign ids are hashed whole, since many share their first or last characters."""
+    if len(call_id) == CALL_ID_LENGTH and set(call_id) <= set(CALL_ID_ALPHABET):
+        return call_id
+    digest = hashlib.sha256(call_id.encode()).digest()
+    return "".join(CALL_ID_ALPHABET[byte % len(CALL_ID_ALPHABET)] for byte in digest[:CALL_ID_LENGTH])
 
 
 def parse_offer(tools: object, tool_choice: Any, parallel_tool_calls: object) -> ToolOffer:

@@ -1,82 +1,37 @@
-"""The checkpoint's tokenizer, made to keep client text apart from control text.
+"""What a tokenizer must do here, and how client text is kept apart from control text.
 
-Client text is `escape`d before it enters a template: a secret number breaks up any control token in it.
-`encode` puts a second secret before the control tokens that are still whole, removes the first, and tokenizes once,
-with a tokenizer that knows control tokens only under those aliases. So ordinary text merges, and gets its prefix
-spaces, exactly as it does in transformers. The secrets are digits because no template filter alters those.
+Client text is `escape`d before it enters a prompt: a secret number breaks up any control token in it, and `encode`
+removes the number again. The secret is digits because no template filter alters those.
 """
 
-import copy
 import re
 import secrets
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
-
-from tokenizers import AddedToken
+from typing import Any
 
 from vlm.errors import ConfigError
-from vlm.models.spec import ModelSpec
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-# Byte-level BPE writes the bytes that print as themselves, and the others as the characters from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {0x100 + index: byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-
-
-def load_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":
-    from transformers import AutoConfig, AutoTokenizer
-
-    folder = spec.folder
-    config = AutoConfig.for_model(**copy.deepcopy(spec.config) | {"_name_or_path": folder})
-    try:
-        # With mistral-common installed, transformers would pass over tokenizer.json for a tekken.json beside it.
-        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, mistral_format=False)
-    except Exception as error:  # the Rust library raises the base class
-        raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from error
 
 
 def secret_number() -> str:
     return str(10**23 + secrets.randbelow(9 * 10**23))
 
 
-class Vocabulary:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", placeholder: str | None = None) -> None:
-        """Takes the tokenizer over: it is of no other use afterwards."""
-        backend = getattr(tokenizer, "backend_tokenizer", None)
-        decoder = backend.decoder.__getstate__().decode() if backend and backend.decoder else ""
-        self._byte_level = "ByteLevel" in decoder
-        if backend is None or not (self._byte_level or "▁" in decoder):
-            raise ConfigError("the checkpoint needs a tokenizer.json of the byte-level or the SentencePiece kind")
-        self._added = backend.get_added_tokens_decoder()
-        controls = {id_: token for id_, token in self._added.items() if token.special or token.content == placeholder}
-        names = [token.content for token in controls.values()]
-        if placeholder is not None and placeholder not in names:
+class Vocabulary(ABC):
+    def __init__(
+        self, controls: Mapping[str, int], named_tokens: dict[str, Any], longest_token: int, placeholder: str | None
+    ) -> None:
+        if placeholder is not None and placeholder not in controls:
             raise ConfigError(f"the tokenizer lacks the image token {placeholder}")
-
-        self.control_ids = frozenset(controls)
-        self.longest_token = max(map(len, backend.get_vocab()))
-        self._size = max([backend.get_vocab_size(with_added_tokens=False) - 1, *self._added]) + 1
-        self._bytes: dict[int, bytes] = {}
-        self._break, self._alias = secret_number(), secret_number()
-        self._control = re.compile(_any_of(names))
+        self.control_ids = frozenset(controls.values())
+        self.named_tokens = named_tokens  # bos_token and its like, for templates
+        self.longest_token = longest_token  # no token stands for more characters
+        self.placeholder = placeholder
+        self._break = secret_number()
+        self._control = re.compile(f"({_any_of(controls)})")
         # Text that ends with the start of a control token counts too, as the next part may complete it.
-        self._control_start = re.compile(f"(?={_any_of(names, or_cut_by=_END_OF_TEXT)}).", re.DOTALL)
-
-        backend.no_padding()
-        backend.no_truncation()
-        backend.encode_special_tokens = True
-        backend.add_tokens(
-            [
-                AddedToken(self._alias + t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized)
-                for t in controls.values()
-            ]
-        )
-        self._id_of_alias = {backend.token_to_id(self._alias + t.content): id_ for id_, t in controls.items()}
-        self._tokenizer = backend
+        self._control_start = re.compile(f"(?={_any_of(controls, or_cut_by=_END_OF_TEXT)}).", re.DOTALL)
 
     def escape(self, value: Any) -> Any:
         """Make a string, or every string in a JSON value, mere text."""
@@ -89,37 +44,13 @@ class Vocabulary:
     def unescape(self, text: str) -> str:
         return text.replace(self._break, "")
 
+    @abstractmethod
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        aliased = self.unescape(self._control.sub(rf"{self._alias}\g<0>", text))
-        # Unlike `encode`, this releases the GIL.
-        [encoding] = self._tokenizer.encode_batch([aliased], add_special_tokens=add_special_tokens)
-        ids: list[int] = []
-        for id_, added in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
-            if id_ in self.control_ids and not added:
-                ids += self._spelled_out(id_)
-            else:
-                ids.append(self._id_of_alias.get(id_, id_))
-        return ids
+        """Control tokens come only from the names that were not escaped."""
 
-    def _spelled_out(self, control_id: int) -> list[int]:
-        """Some vocabularies can reach a control token by merging ordinary text."""
-        model, name = self._tokenizer.model, self._added[control_id].content
-        if name == getattr(model, "unk_token", None):
-            return [control_id]
-        return [token.id for character in name for token in model.tokenize(character)]
-
+    @abstractmethod
     def token_bytes(self, token_id: int) -> bytes:
-        if token_id not in self._bytes:
-            self._bytes[token_id] = self._look_up_bytes(token_id)
-        return self._bytes[token_id]
-
-    def _look_up_bytes(self, token_id: int) -> bytes:
-        # A model's vocabulary is often padded beyond its tokenizer's.
-        piece = (token_id < self._size and self._tokenizer.id_to_token(token_id)) or ""
-        if not self._byte_level:
-            byte = _BYTE_TOKEN.fullmatch(piece)
-            return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
-        return piece.encode() if token_id in self._added else piece.translate(_BYTE_OF).encode("latin-1", "replace")
+        """A control token gives its name, and an id beyond the tokenizer's gives nothing."""
 
 
 _END_OF_TEXT = r"\s*+\Z"  # templates may trim

@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from vlm.chat.checks import as_text
+from vlm.chat.loading import load_tokenizer
 from vlm.chat.prompts import Draft, PromptBuilder, Room
 from vlm.chat.reader import ChoiceReader
-from vlm.chat.vocabulary import load_tokenizer
 from vlm.config import EngineConfig
 from vlm.engine.client import EngineClient, EngineProcess, InlineEngine
 from vlm.engine.messages import Failure, Request

@@ -1,0 +1,57 @@
+"""Chooses between a checkpoint's tokenizer.json with its template, and Mistral's own tokenizer with its format."""
+
+import copy
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vlm.chat.dialects.mistral import MistralRenderer
+from vlm.chat.hf_vocabulary import HFVocabulary
+from vlm.chat.mistral_vocabulary import MistralVocabulary
+from vlm.chat.renderer import Renderer
+from vlm.chat.template import TemplateRenderer, find_template, given_template
+from vlm.chat.vocabulary import Vocabulary
+from vlm.errors import ConfigError
+from vlm.models.spec import ModelSpec
+from vlm.models.tekken import read_tokenizer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def load_chat(spec: ModelSpec, template: str | None, placeholder: str | None) -> tuple[Vocabulary, Renderer | None]:
+    """`template` is the chat_template option. A base model has no renderer without it."""
+    source = None if template is None else given_template(template)
+    vocabulary: Vocabulary
+    if spec.mistral_tokenizer:
+        file = read_tokenizer(Path(spec.folder, spec.mistral_tokenizer))
+        vocabulary = MistralVocabulary(file, placeholder)
+        if source is None:
+            return vocabulary, MistralRenderer(file, vocabulary)
+    else:
+        tokenizer = load_tokenizer(spec)
+        if source is None:
+            source = find_template(spec.folder, tokenizer.chat_template)
+        vocabulary = HFVocabulary(tokenizer, placeholder)
+    return vocabulary, None if source is None else TemplateRenderer(source, vocabulary)
+
+
+def load_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":
+    """The checkpoint's tokenizer, as transformers presents it."""
+    import transformers
+
+    folder = spec.folder
+    if spec.mistral_tokenizer and not find_spec("mistral_common"):
+        raise ConfigError(
+            f"transformers needs mistral-common to present {spec.mistral_tokenizer}: pip install 'vlm-engine[mistral]'"
+        )
+    try:
+        if spec.mistral_tokenizer:
+            return transformers.MistralCommonBackend(Path(folder, spec.mistral_tokenizer))
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(spec.config) | {"_name_or_path": folder})
+        # With mistral-common installed, transformers would pass over tokenizer.json for a tekken.json beside it.
+        return transformers.AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=False, mistral_format=False
+        )
+    except Exception as error:  # the Rust library raises the base class
+        raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from error

@@ -1,0 +1,122 @@
+"""Reads Mistral's own tokenizer files: `tekken.json`, and the SentencePiece `tokenizer.model.v*` before it."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from vlm.errors import ConfigError
+
+_VERSIONS = (1, 2, 3, 7, 11, 13, 15)
+# Files up to v7 need not list their control tokens.
+_UNLISTED_CONTROLS = (
+    "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS] [TOOL_CALLS] "
+    "[IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]"
+)
+# Protobuf for `normalizer_spec { add_dummy_prefix: false }`. Appended to a model, it overrides that one field.
+_NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
+
+
+class Setting(msgspec.Struct):
+    """Something that a v15 prompt tells the model, such as its reasoning effort."""
+
+    default: str | None = None
+    values: list[str] = []
+
+
+@dataclass(frozen=True)
+class MistralTokenizer:
+    version: int  # of the prompt format
+    tokens: list[bytes]  # by id; a control token has its name
+    controls: dict[str, int]
+    encode: Callable[[str], list[int]]  # gives no control token, and adds no space
+    prefix: str = ""  # what the model expects before each text
+    reasoning_effort: Setting | None = None
+
+
+def read_tokenizer(path: Path) -> MistralTokenizer:
+    try:
+        tokenizer = _read_tekken(path) if path.suffix == ".json" else _read_sentencepiece(path)
+        if missing := {"<s>", "</s>"} - tokenizer.controls.keys():
+            raise ValueError(f"it lacks the control token {min(missing)}")
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ConfigError(f"cannot load the tokenizer {path}: {error}") from None
+    return tokenizer
+
+
+def _version(name: str) -> int:
+    known = [f"v{version}" for version in _VERSIONS]
+    if name not in known:
+        raise ValueError(f"its version {name!r} is not supported; these are: {', '.join(known)}")
+    return int(name[1:])
+
+
+class _Token(msgspec.Struct, gc=False):
+    token_bytes: bytes
+
+
+class _Control(msgspec.Struct):
+    rank: int
+    token_str: str
+
+
+class _Config(msgspec.Struct):
+    pattern: str
+    default_vocab_size: int
+    default_num_special_tokens: int
+    version: str
+
+
+class _Settings(msgspec.Struct):
+    reasoning_effort: Setting | None = None
+
+
+class _Tekken(msgspec.Struct):
+    config: _Config
+    vocab: list[_Token]
+    special_tokens: list[_Control] | None = None
+    model_settings_builder: _Settings | None = None
+
+
+def _read_tekken(path: Path) -> MistralTokenizer:
+    import tiktoken
+
+    file = msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=_Tekken)
+    version, reserved = _version(file.config.version), file.config.default_num_special_tokens
+    if file.special_tokens is not None:
+        named = {control.rank: control.token_str for control in file.special_tokens}
+    elif version <= 7:
+        named = dict(enumerate(_UNLISTED_CONTROLS.split()))
+    else:
+        raise ValueError("it has no special_tokens")
+    names = [named.get(id_, f"<SPECIAL_{id_}>") for id_ in range(reserved)]
+
+    texts = [token.token_bytes for token in file.vocab[: file.config.default_vocab_size - reserved]]
+    ids = {text: id_ for id_, text in enumerate(texts, reserved)}
+    if len(ids) != len(texts) or not all(bytes([byte]) in ids for byte in range(256)):
+        raise ValueError("its vocab must hold every single byte, and no token twice")
+    encoding = tiktoken.Encoding(path.name, pat_str=file.config.pattern, mergeable_ranks=ids, special_tokens={})
+    return MistralTokenizer(
+        version,
+        [*map(str.encode, names), *texts],
+        {name: id_ for id_, name in enumerate(names)},
+        encoding.encode,
+        reasoning_effort=(file.model_settings_builder or _Settings()).reasoning_effort,
+    )
+
+
+def _read_sentencepiece(path: Path) -> MistralTokenizer:
+    from sentencepiece import SentencePieceProcessor
+
+    # Only the name tells the version. In "v7m1", the rest stands for image settings.
+    version = 1 if path.suffix == ".model" else _version(re.sub(r"m\d+$", "", path.suffix[1:]))
+    model = SentencePieceProcessor(model_proto=path.read_bytes() + _NO_DUMMY_PREFIX)
+    pieces = model.id_to_piece(list(range(model.get_piece_size())))
+    tokens = [
+        bytes.fromhex(piece[3:5]) if model.is_byte(id_) else piece.replace("▁", " ").encode()
+        for id_, piece in enumerate(pieces)
+    ]
+    controls = {piece: id_ for id_, piece in enumerate(pieces) if model.is_control(id_) or model.is_unknown(id_)}
+    return MistralTokenizer(version, tokens, controls, model.encode, prefix=" ")
