@@ -97,9 +97,9 @@ class ProcessExecutor:
         self._ask_each([command] * len(self._ranks))
 
     def execute(self, plan: StepPlan) -> None:
-        without_images = replace(plan, evict=[], encode=[], features=[])
+        without_pixels = replace(plan, evict=[], encode=[])
         for rank, peer in enumerate(self._ranks):
-            peer.send(plan if rank < self._group_size else without_images)
+            peer.send(plan if rank < self._group_size else without_pixels)
 
     def sample(self, command: Sample) -> Future[StepResult]:
         leader = len(self._ranks) - self._group_size  # of the last stage

@@ -4,6 +4,7 @@ import msgspec
 
 from vlm.config import EngineConfig
 from vlm.engine.messages import TokenLogprobs
+from vlm.models.family import PlacedTile
 from vlm.models.spec import ModelSpec
 from vlm.prompt import Tile
 from vlm.sampling_params import SamplingParams
@@ -74,6 +75,7 @@ class Seating(msgspec.Struct, array_like=True):
     choice: int
     prompt_length: int
     history: list[int]  # every token so far, if penalties need them
+    tiles: list[PlacedTile] = []  # from which the family works out its positions
 
 
 class Features(msgspec.Struct, array_like=True):

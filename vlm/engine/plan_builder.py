@@ -5,6 +5,7 @@ from bisect import bisect_left
 from vlm.engine.encoder_cache import EncoderCache
 from vlm.engine.plan import LAST_SAMPLED, Features, Scoring, Seating, StepPlan, penalises
 from vlm.engine.sequence import Sequence
+from vlm.models.family import PlacedTile
 from vlm.prompt import ImageSpan
 
 
@@ -53,8 +54,11 @@ class PlanBuilder:
         if sequence.announced == 0:
             params = sequence.request.params
             history = list(sequence.tokens) if penalises(params) else []
-            seating = Seating(sequence.seat, params, sequence.seed, sequence.choice, sequence.prompt_length, history)
-            self.plan.seatings.append(seating)
+            spans = sequence.request.prompt.spans
+            tiles = [PlacedTile(span.slots[0], span.tile.width, span.tile.height) for span in spans]
+            self.plan.seatings.append(
+                Seating(sequence.seat, params, sequence.seed, sequence.choice, sequence.prompt_length, history, tiles)
+            )
         self.plan.new_blocks.append((sequence.seat, sequence.announced, sequence.blocks[sequence.announced :]))
         sequence.announced = len(sequence.blocks)
 

@@ -5,8 +5,9 @@ import torch
 from torch import Tensor
 
 from vlm.engine.plan import StepPlan
+from vlm.engine.seat_positions import SeatPositions
 from vlm.kernels import Kernels, KVCache, PagedBatch, Rotation
-from vlm.text.decoder import Decoder
+from vlm.text.decoder import Decoder, LayerFeatures
 
 
 class _FixedStep:
@@ -49,9 +50,19 @@ def _parts(rotation: Rotation) -> list[Tensor]:
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, kernels: Kernels, *, blocks: int, block_size: int, seats: int, length: int, eager: bool
+        self,
+        decoder: Decoder,
+        kernels: Kernels,
+        positions: SeatPositions,
+        *,
+        blocks: int,
+        block_size: int,
+        seats: int,
+        length: int,
+        eager: bool,
     ) -> None:
         self._decoder = decoder
+        self._positions = positions
         self._device = kernels.device
         self._block_size = block_size
         self._caches = [
@@ -61,14 +72,14 @@ class Runner:
         self._fixed = _FixedStep(decoder, kernels, self._caches, self._block_tables.shape)
         self._replay = None if eager else kernels.capture(self._fixed, seats)
 
-    def __call__(self, plan: StepPlan, inputs: Tensor) -> Tensor:
+    def __call__(self, plan: StepPlan, inputs: Tensor, features: LayerFeatures | None) -> Tensor:
         """The final hidden state of each token, valid until the next call."""
         for seat, first, blocks in plan.new_blocks:
             self._block_tables[seat, first : first + len(blocks)] = blocks
         positions, batch = self._locate(plan)
         rotation = self._decoder.rotation(positions)
-        if self._replay is None or len(plan.seats) < len(inputs):
-            return self._decoder(inputs, rotation, self._caches, batch)
+        if self._replay is None or len(plan.seats) < len(inputs) or features:
+            return self._decoder(inputs, rotation, self._caches, batch, features)
         self._fixed.fill(inputs, rotation, batch)
         return self._replay(len(inputs))
 
@@ -79,8 +90,8 @@ class Runner:
         lengths = starts + counts
         tables = self._block_tables[plan.seats, : -(-lengths.max() // size)]
         row_of_token = np.arange(len(counts)).repeat(counts)
-        positions = np.arange(len(row_of_token)) + (starts - query_starts[:-1])[row_of_token]
-        slots = tables[row_of_token, positions // size].astype(np.int64) * size + positions % size
-        arrays = (positions, slots, query_starts, lengths, tables)
+        indices = np.arange(len(row_of_token)) + (starts - query_starts[:-1])[row_of_token]
+        slots = tables[row_of_token, indices // size].astype(np.int64) * size + indices % size
+        arrays = (self._positions(plan, indices), slots, query_starts, lengths, tables)
         position_tensor, *parts = (torch.from_numpy(array).to(self._device) for array in arrays)
         return position_tensor, PagedBatch(*parts)

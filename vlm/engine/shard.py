@@ -45,7 +45,7 @@ def load_shard(
         tower_group = Group() if config.mm_encoder_tp_mode == "data" else group
         encode = family.load_encoder(replace(loader.sparing("fp8"), group=tower_group))
         if tower_group.size < group.size:
-            encode = _sharing_out_tiles(encode, kernels, group, family.decoder.width)
+            encode = _sharing_out_tiles(encode, kernels, group, family.decoder.feature_width)
         count = family.tower.head_count
         tower_heads = len(HeadShard.of(count, count, tower_group.size, tower_group.rank).query)
     heads = decoder.layers[0].attention.heads
@@ -60,7 +60,7 @@ def load_shard(
         * sum(heads.widths[1:])
         * config.block_size
         * (1 if fp8_cache else kernels.dtype.itemsize),
-        feature_bytes=family.decoder.width * kernels.activation_dtype.itemsize if encode else 0,
+        feature_bytes=family.decoder.feature_width * kernels.activation_dtype.itemsize if encode else 0,
     )
     return Shard(decoder, encode, report)
 

@@ -1,16 +1,20 @@
 """Fills in the options left to the engine, from the model and from what its ranks report."""
 
+from collections import Counter
+
 from vlm.config import EngineConfig
 from vlm.engine.plan import Loaded
 from vlm.engine.scheduler import Budgets
 from vlm.errors import ConfigError
 from vlm.models.family import Family, VisionFamily
+from vlm.vision.geometry import Slots
 
 _GIB = 2**30
 # A CPU's memory is shared with other programs. The pool has address space for busy moments, or for one full
 # context, and touches it only when used. New sequences take released blocks once more than a few are cached.
 _CPU_POOL_BYTES = 8 * _GIB
 _CPU_IDLE_TOKENS = 4096
+_HUGE_EDGE = 2**14  # in pixels; every family shrinks such an image
 
 
 def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) -> tuple[Budgets, int]:
@@ -24,7 +28,9 @@ def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) ->
     if chosen:
         blocks = config.num_gpu_blocks_override or chosen // block_bytes
     else:
-        blocks = max(0, min(_room_in_blocks(rank, encoder_bytes) for rank in ranks))
+        # The encoder cache lets one tile in, however large.
+        reserved = max(encoder_bytes, _largest_tile_rows(config, family) * ranks[0].report.feature_bytes)
+        blocks = max(0, min(_room_in_blocks(rank, reserved) for rank in ranks))
     length = _max_model_len(config, family, blocks)
     idle_blocks = blocks
     if on_cpu and not chosen:
@@ -61,6 +67,16 @@ def wanted_length(config: EngineConfig, family: Family) -> int | None:
     if length > positions:
         raise ConfigError(f"max_model_len is {length}, but the model has only {positions} positions")
     return length
+
+
+def _largest_tile_rows(config: EngineConfig, family: Family) -> int:
+    if not isinstance(family, VisionFamily) or config.max_images == 0:
+        return 0
+    rows: Counter[int] = Counter()
+    for piece in family.geometry(config.max_image_edge).layout(_HUGE_EDGE, _HUGE_EDGE):
+        if isinstance(piece, Slots):
+            rows[piece.tile] += piece.count
+    return min(max(rows.values()), wanted_length(config, family) or family.decoder.max_positions)
 
 
 def _room_in_blocks(rank: Loaded, encoder_bytes: int) -> int:

@@ -22,10 +22,13 @@ from vlm.engine.plan import (
 )
 from vlm.engine.runner import Runner
 from vlm.engine.sampler import Sampler, score
+from vlm.engine.seat_positions import SeatPositions
 from vlm.engine.shard import load_shard
 from vlm.kernels import select_kernels
+from vlm.models import family_of
 from vlm.models.checkpoint import open_weights
 from vlm.parallel.mesh import Mesh
+from vlm.text.decoder import LayerFeatures
 
 # Prompt logprobs need a row of logits for every token, so they are made this many at a time.
 _SCORED_ROWS = 64
@@ -58,6 +61,9 @@ class Worker:
         with open_weights(config, spec, show_progress=command.rank == place.device_index == 0) as checkpoint:
             shard = load_shard(config, spec, checkpoint, kernels, self._group, self._mesh.stage)
         self._decoder, self._encode = shard.decoder, shard.encode
+        self._positions = SeatPositions(family_of(spec))
+        # Those of this stage and of later ones.
+        self._image_layers = max(0, shard.decoder.config.image_layers - shard.report.layers[0])
         hardware.release_loading_scratch()
         free_bytes = hardware.free_bytes(config, self._device, place.neighbours)
         return Loaded(shard.report, self._device.type, kernels.describe(), free_bytes, checkpoint.unread)
@@ -67,6 +73,7 @@ class Worker:
         self._runner = Runner(
             self._decoder,
             self._kernels,
+            self._positions,
             blocks=command.blocks,
             block_size=config.block_size,
             seats=config.max_num_seqs,
@@ -79,15 +86,29 @@ class Worker:
     def _execute(self, plan: StepPlan) -> None:
         if self._mesh.is_first:
             self._update_encodings(plan)
-            inputs = self._embed(plan)
+            inputs, features = self._embed(plan)
         else:
-            shape, dtype = (sum(plan.counts), self._decoder.config.width), self._kernels.activation_dtype
-            inputs = self._mesh.take_over(torch.empty(shape, dtype=dtype, device=self._device))
-        hidden = self._runner(plan, inputs)
+            inputs, features = self._take_over(plan)
+        hidden = self._runner(plan, inputs, features)
         if self._mesh.is_last:
             self._prepare_to_sample(plan, hidden)
         else:
-            self._mesh.pass_on(hidden)
+            self._pass_on(hidden, features)
+
+    def _pass_on(self, hidden: Tensor, features: LayerFeatures | None) -> None:
+        """Features for later stages' layers travel as further rows, so a step is one message."""
+        if features:
+            hidden = torch.cat([hidden, features.rows[:, len(self._decoder.layers) :].flatten(0, 1)])
+        self._mesh.pass_on(hidden)
+
+    def _take_over(self, plan: StepPlan) -> tuple[Tensor, LayerFeatures | None]:
+        tokens, width = sum(plan.counts), self._decoder.config.width
+        slots = sum(len(part.token_indices) for part in plan.features)
+        shape = (tokens + slots * self._image_layers, width)
+        rows = self._mesh.take_over(torch.empty(shape, dtype=self._kernels.activation_dtype, device=self._device))
+        if len(rows) == tokens:
+            return rows, None
+        return rows[:tokens], LayerFeatures(self._slots(plan), rows[tokens:].view(slots, -1, width))
 
     def _update_encodings(self, plan: StepPlan) -> None:
         for key in plan.evict:
@@ -109,16 +130,21 @@ class Worker:
                 hidden = hidden[self._indices([ends[row] - 1 for row in plan.sampling_rows])]
             self._logits = self._decoder.head.logits(hidden)
 
-    def _embed(self, plan: StepPlan) -> Tensor:
+    def _embed(self, plan: StepPlan) -> tuple[Tensor, LayerFeatures | None]:
         token_ids = self._indices(plan.token_ids)
         if LAST_SAMPLED in plan.token_ids:
             seats = [seat for seat, count in zip(plan.seats, plan.counts, strict=True) for _ in range(count)]
             token_ids = torch.where(token_ids == LAST_SAMPLED, self._last_sampled[self._indices(seats)], token_ids)
         inputs = self._decoder.embedding.embed(token_ids)
-        for part in plan.features:
-            rows = self._encodings[part.key][part.first_row : part.first_row + len(part.token_indices)]
-            inputs[self._indices(part.token_indices)] = rows
-        return inputs
+        if not plan.features:
+            return inputs, None
+        parts = [self._encodings[part.key][part.first_row :][: len(part.token_indices)] for part in plan.features]
+        slots, rows = self._slots(plan), torch.cat(parts).unflatten(1, (-1, inputs.shape[1]))
+        inputs[slots] = rows[:, 0]
+        return inputs, LayerFeatures(slots, rows[:, 1:]) if self._image_layers else None
+
+    def _slots(self, plan: StepPlan) -> Tensor:
+        return self._indices([index for part in plan.features for index in part.token_indices])
 
     def _score(self, scoring: Scoring, hidden: Tensor) -> list[TokenLogprobs]:
         scores = []

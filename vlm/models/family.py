@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,14 +14,23 @@ from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 from vlm.text.decoder import DecoderConfig
 from vlm.text.experts import Routing
+from vlm.text.positions import Positions
 from vlm.text.rotary import Rotary
 from vlm.vision.geometry import ImageGeometry
 from vlm.vision.vit import TowerConfig
 
 _DECODERS = ("llama", "mistral", "ministral3", "mixtral", "phi3", "qwen3_vl_text")
 
-# Tower and projector: for each tile, one row per prompt slot.
+# Tower and projector: for each tile, one row of the decoder's `feature_width` per prompt slot.
 Encoder = Callable[[Sequence[Tile]], Sequence[Tensor]]
+
+
+class PlacedTile(NamedTuple):
+    """Where a tile starts in a prompt, and its size in pixels."""
+
+    first_slot: int
+    width: int
+    height: int
 
 
 class Family(ABC):
@@ -34,6 +43,10 @@ class Family(ABC):
 
     @abstractmethod
     def __init__(self, spec: ModelSpec) -> None: ...
+
+    def positions(self, tiles: Sequence[PlacedTile]) -> Positions | None:
+        """The rotary positions of a sequence with these tiles, or None if each token's is its index."""
+        return None
 
 
 class VisionFamily(Family):

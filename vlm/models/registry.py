@@ -5,6 +5,7 @@ from vlm.models.idefics3 import Idefics3
 from vlm.models.llama import Llama
 from vlm.models.mistral3 import Mistral3
 from vlm.models.pixtral import Pixtral
+from vlm.models.qwen3_vl import Qwen3VL
 from vlm.models.spec import ModelSpec
 from vlm.vision.geometry import ImageGeometry
 
@@ -12,6 +13,7 @@ FAMILIES: dict[str, type[Family]] = {
     "idefics3": Idefics3,
     "llava": Pixtral,
     "mistral3": Mistral3,
+    "qwen3_vl": Qwen3VL,
     "llama": Llama,
     "mistral": Llama,
     "ministral3": Llama,

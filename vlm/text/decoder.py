@@ -30,6 +30,20 @@ class DecoderConfig:
     fused: bool = False  # q, k and v are stored as one tensor, and so are gate and up
     head_norms: bool = False  # an RMSNorm on each head of queries and keys
     routing: Routing | None = None
+    image_layers: int = 0  # how many layers, from the first, have image features added to their output
+
+    @property
+    def feature_width(self) -> int:
+        """Of a row of encoder output: the input's features, then those of each image layer."""
+        return self.width * (1 + self.image_layers)
+
+
+@dataclass(frozen=True)
+class LayerFeatures:
+    """What is added to some tokens after each of a run of layers."""
+
+    token_indices: Tensor
+    rows: Tensor  # [tokens, layers, width]
 
 
 class DecoderLayer:
@@ -88,7 +102,17 @@ class Decoder:
         self.layers = [DecoderLayer(loader.at(f"layers.{index}"), config, fp8_cache) for index in layers]
         self.norm = Norm(loader.at("norm"), config.width, config.norm_eps) if last else None
 
-    def __call__(self, x: Tensor, rotation: Rotation, caches: Sequence[KVCache], batch: PagedBatch) -> Tensor:
-        for layer, cache in zip(self.layers, caches, strict=True):
+    def __call__(
+        self,
+        x: Tensor,
+        rotation: Rotation,
+        caches: Sequence[KVCache],
+        batch: PagedBatch,
+        features: LayerFeatures | None = None,
+    ) -> Tensor:
+        """`features` start at this stage's first layer."""
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             x = layer(x, rotation, cache, batch)
+            if features and index < features.rows.shape[1]:
+                x[features.token_indices] += features.rows[:, index]
         return self.norm(x) if self.norm else x

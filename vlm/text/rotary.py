@@ -25,6 +25,7 @@ class Rotary:
     # Queries grow by `query_growth` times the logarithm of how many `trained_length`s have passed.
     query_growth: float = 0.0
     trained_length: int = 1
+    axes: Tensor | None = None  # where positions have several axes, the one that turns each pair
 
     @classmethod
     def of(cls, head_size: int, parameters: dict[str, Any], max_positions: int, served_length: int) -> "Rotary":
@@ -52,10 +53,16 @@ class Rotary:
         return cls(base, amplitude, parameters.get("llama_4_scaling_beta") or 0.0, trained)
 
     def to(self, device: torch.device) -> "Rotary":
-        return replace(self, frequencies=self.frequencies.to(device))
+        axes = None if self.axes is None else self.axes.to(device)
+        return replace(self, frequencies=self.frequencies.to(device), axes=axes)
 
     def __call__(self, positions: Tensor) -> Rotation:
-        angles = positions[:, None] * self.frequencies
+        """`positions` is [tokens, axes], or [tokens] if they are the same on every axis."""
+        if positions.dim() == 1:
+            angles = positions[:, None] * self.frequencies
+        else:
+            assert self.axes is not None
+            angles, positions = positions.index_select(1, self.axes) * self.frequencies, positions[:, 0]
         cos, sin = angles.cos(), angles.sin()
         if self.amplitude != 1:
             cos, sin = cos * self.amplitude, sin * self.amplitude

@@ -9,6 +9,7 @@ from PIL import Image
 from vlm.prompt import Tile
 
 _MAX_TILED_EDGE = 4096  # Idefics3's processor never goes above this, whatever its settings
+_MAX_ASPECT = 200  # Qwen's processor refuses thinner images
 
 
 @dataclass(frozen=True)
@@ -110,3 +111,40 @@ class PatchRows:
     def _size(self, width: int, height: int) -> tuple[int, int]:
         shrink = max(1, max(width, height) / self.longest_edge)
         return _round_up(int(width / shrink), self.patch_edge), _round_up(int(height / shrink), self.patch_edge)
+
+
+@dataclass(frozen=True)
+class BoundedArea:
+    """Qwen: the image whole, near its own shape, with its area between two bounds and a token for each square."""
+
+    min_pixels: int
+    max_pixels: int
+    longest_edge: int | None  # overrules `min_pixels`
+    token_edge: int
+    resample: Image.Resampling
+    placeholder: str = "<|image_pad|>"
+
+    def layout(self, width: int, height: int) -> list[str | Slots]:
+        return [Slots(0, math.prod(self._grid(width, height)))]
+
+    def cut(self, image: Image.Image) -> list[Tile]:
+        columns, rows = self._grid(*image.size)
+        return [_tile(image.resize((columns * self.token_edge, rows * self.token_edge), self.resample))]
+
+    def _grid(self, width: int, height: int) -> tuple[int, int]:
+        """Columns and rows of tokens."""
+        edge, sides = self.token_edge, (width, height)
+        grid = [round(side / edge) for side in sides]
+        if (area := math.prod(grid) * edge**2) > self.max_pixels:
+            shrink = math.sqrt(width * height / self.max_pixels)
+            grid = [math.floor(side / shrink / edge) for side in sides]
+        elif area < self.min_pixels:
+            growth = math.sqrt(self.min_pixels / (width * height))
+            grid = [math.ceil(side * growth / edge) for side in sides]
+        most = self.longest_edge // edge if self.longest_edge else max(grid)
+        if max(sides) > _MAX_ASPECT * min(sides):
+            # The short side cannot go below one token, so the long one must keep the area in bounds.
+            most = min(most, self.max_pixels // edge**2 // max(1, min(grid)))
+        if max(grid) > most:
+            grid = [round(side * most / max(sides)) for side in sides]
+        return max(1, grid[0]), max(1, grid[1])

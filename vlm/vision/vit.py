@@ -42,9 +42,15 @@ class TowerConfig:
 class PatchEmbedding:
     """The strided convolution, as a linear layer over flattened patches. Whole on every rank."""
 
-    def __init__(self, loader: Loader, config: TowerConfig, *, bias: bool) -> None:
+    def __init__(self, loader: Loader, config: TowerConfig, *, bias: bool, frames: int | None = None) -> None:
+        """`frames` is the depth in time of a convolution that was made for video."""
         self._kernels, self._config = loader.kernels, config
-        matrix = loader.read("weight", (config.width, 3, config.patch_edge, config.patch_edge))
+        patch = config.patch_edge, config.patch_edge
+        if frames is None:
+            matrix = loader.read("weight", (config.width, 3, *patch))
+        else:
+            # An image is the same in every frame, so the frames' weights add up.
+            matrix = loader.read("weight", (config.width, 3, frames, *patch)).float().sum(2)
         # Channels go last, as they are in the pixels.
         self._weight = loader.pack(
             matrix.permute(0, 2, 3, 1).flatten(1), loader.read("bias", (config.width,)) if bias else None

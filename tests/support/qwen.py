@@ -1,0 +1,93 @@
+"""A random-weight Qwen3-VL in the published layout, with the 2B model's head counts, and transformers' answers."""
+
+import json
+
+import torch
+import transformers
+
+from tests.support.checkpoints import _decoder, _save, _save_tokenizer
+from tests.support.oracle import Oracle
+
+_CONTROLS = [
+    *("<|endoftext|>", "<|im_start|>", "<|im_end|>"),
+    *("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"),
+]
+_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{% if part.type == 'image' or 'image' in part or 'image_url' in part %}"
+    "<|vision_start|><|image_pad|><|vision_end|>{% elif 'text' in part %}{{ part.text }}{% endif %}{% endfor %}"
+    "{% endif %}<|im_end|>{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>{{ 'assistant\\n' }}{% endif %}"
+)
+IMAGE_SETTINGS = {
+    "size": {"shortest_edge": 64 * 64, "longest_edge": 192 * 192},
+    "patch_size": 16,
+    "temporal_patch_size": 2,
+    "merge_size": 2,
+    "image_mean": [0.5, 0.5, 0.5],
+    "image_std": [0.5, 0.5, 0.5],
+}
+
+
+def save_qwen3_vl(folder, tied=False, tower_width=128, tower_heads=16, dtype=torch.float32):
+    """Four layers, of which the first three take deep-stack features. An image is 4 to 36 tokens."""
+    tokenizer = _save_tokenizer(folder, _CONTROLS, _TEMPLATE, adds_bos=False)
+    rope = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [24, 20, 20]}
+    text = _decoder(tokenizer, 16, 8) | {"num_hidden_layers": 4, "head_dim": 128}
+    vision = {"depth": 4, "hidden_size": tower_width, "intermediate_size": 200, "num_heads": tower_heads}
+    config = transformers.Qwen3VLConfig(
+        text_config=text | {"rope_parameters": rope | {"rope_theta": 1e4}},
+        vision_config=vision | {"out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": [0, 1, 2]},
+        vision_start_token_id=3,
+        vision_end_token_id=4,
+        image_token_id=5,
+        video_token_id=6,
+        tie_word_embeddings=tied,
+    )
+    model = transformers.Qwen3VLForConditionalGeneration(config)
+    _save(model, folder, dtype)
+
+    # The published files predate `rope_parameters`, and give the tower the whole model's type.
+    stored = json.loads((folder / "config.json").read_text())
+    del stored["text_config"]["rope_parameters"], stored["vision_config"]["rope_parameters"]
+    stored["text_config"] |= {"rope_scaling": rope, "rope_theta": 1e4}
+    stored["vision_config"]["model_type"] = "qwen3_vl"
+    (folder / "config.json").write_text(json.dumps(stored))
+    classes = {"processor_class": "Qwen3VLProcessor", "image_processor_type": "Qwen2VLImageProcessorFast"}
+    (folder / "preprocessor_config.json").write_text(json.dumps(IMAGE_SETTINGS | classes))
+    return str(folder)
+
+
+class QwenOracle(Oracle):
+    def __init__(self, model):
+        self.model = transformers.Qwen3VLForConditionalGeneration.from_pretrained(model, dtype=torch.float32).eval()
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        self.processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(model)
+
+    def logprobs(self, prompt, reply, pixels):
+        self.model.model.rope_deltas = None  # else a prompt without images gets the previous one's
+        return super().logprobs(prompt, reply, pixels)
+
+    def inputs(self, messages, max_edge=None):
+        """Qwen3VLProcessor needs torchvision, so the placeholders are expanded here."""
+        assert max_edge is None, "transformers bounds the area alone"
+        parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
+        images = [part["image_pil"] for part in parts if part["type"] == "image_pil"]
+        shown = [message | {"content": _shown(message["content"])} for message in messages]
+        text = self.tokenizer.apply_chat_template(shown, tokenize=False, add_generation_prompt=True)
+        if not images:
+            return self.tokenizer.encode(text, add_special_tokens=False), {}
+        pixels = dict(self.processor(images, return_tensors="pt"))
+        expanded, *rest = text.split("<|image_pad|>")
+        for patches, after in zip(pixels["image_grid_thw"].prod(1).tolist(), rest, strict=True):
+            expanded += "<|image_pad|>" * (patches // 4) + after
+        prompt = self.tokenizer.encode(expanded, add_special_tokens=False)
+        return prompt, pixels | {
+            "mm_token_type_ids": (torch.tensor([prompt]) == self.model.config.image_token_id).int()
+        }
+
+
+def _shown(content):
+    if isinstance(content, str):
+        return content
+    return [{"type": "image"} if part["type"] == "image_pil" else part for part in content]

@@ -1,0 +1,76 @@
+"""Qwen3-VL's tower: images of any shape, with learned and rotary positions, read out after several blocks."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vlm.kernels import Rotation
+from vlm.parallel.layers import MLP, AttentionWeights, Norm
+from vlm.parallel.loader import Loader
+from vlm.prompt import Tile
+from vlm.vision.vit import Block, PatchEmbedding, TowerConfig
+
+_MLP_NAMES = ("linear_fc1", "linear_fc2")
+
+
+class Qwen3Tower:
+    def __init__(
+        self, loader: Loader, config: TowerConfig, frequencies: Tensor, *, frames: int, side: int, merge: int
+    ) -> None:
+        """The position table is `side` by `side`. Patches come out in squares of `merge` by `merge`."""
+        self._config, self._merge = config, merge
+        self._frequencies = frequencies.to(loader.kernels.device)
+        self.patches = PatchEmbedding(loader.at("patch_embed.proj"), config, bias=True, frames=frames)
+        self.positions = loader.keep(loader.read("pos_embed.weight", (side * side, config.width))).view(side, side, -1)
+        self.blocks = [_block(loader.at(f"blocks.{index}"), config) for index in range(config.layers)]
+
+    def __call__(self, tiles: Sequence[Tile]) -> Iterator[Tensor]:
+        """The output of each block in turn."""
+        grids = [self._config.grid(tile) for tile in tiles]
+        lengths = [rows * columns for rows, columns in grids]
+        x = self.patches(tiles, residual=torch.cat([self._learned(*grid) for grid in grids]))
+        x = torch.cat([self._in_squares(part, *grid) for part, grid in zip(x.split(lengths), grids, strict=True)])
+        angles = torch.cat([self._in_squares(self._angles(*grid), *grid) for grid in grids])
+        rotation = Rotation(angles.cos(), angles.sin())
+        for block in self.blocks:
+            x = block(x, lengths, rotation)
+            yield x
+
+    def _learned(self, rows: int, columns: int) -> Tensor:
+        table = self.positions.float().permute(2, 0, 1)[None]
+        stretched = functional.interpolate(table, (rows, columns), mode="bilinear", align_corners=True)
+        return stretched[0].flatten(1).T.to(self.positions.dtype).contiguous()
+
+    def _angles(self, rows: int, columns: int) -> Tensor:
+        """A patch's row turns the first half of the pairs, and its column the second."""
+        patch = torch.arange(rows * columns, device=self._frequencies.device)[:, None]
+        return torch.cat([patch // columns * self._frequencies, patch % columns * self._frequencies], 1)
+
+    def _in_squares(self, x: Tensor, rows: int, columns: int) -> Tensor:
+        merge = self._merge
+        return x.view(rows // merge, merge, columns // merge, merge, -1).transpose(1, 2).reshape(x.shape)
+
+
+class Merger:
+    """Makes one row of each square of patches. The norm is over a whole square if `joined_norm`, else over a patch."""
+
+    def __init__(self, loader: Loader, config: TowerConfig, merge: int, output: int, *, joined_norm: bool) -> None:
+        self._joined = config.width * merge**2
+        self._normed = self._joined if joined_norm else config.width
+        self.norm = Norm(loader.at("norm"), self._normed, config.norm_eps, centred=True)
+        self.mlp = MLP(loader, _MLP_NAMES, (self._joined, self._joined, output), "gelu", bias=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.mlp(self.norm(x.view(-1, self._normed)).view(-1, self._joined))
+
+
+def _block(loader: Loader, config: TowerConfig) -> Block:
+    first, second = (Norm(loader.at(name), config.width, config.norm_eps, centred=True) for name in ("norm1", "norm2"))
+    return Block(
+        loader,
+        (first, second),
+        AttentionWeights(loader.at("attn"), config.width, config.heads, bias=True, output="proj", fused="qkv"),
+        MLP(loader.at("mlp"), _MLP_NAMES, config.mlp_widths, config.activation, bias=True),
+    )
