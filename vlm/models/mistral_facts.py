@@ -47,10 +47,7 @@ def _of_tekken(path: Path) -> TokenizerFacts:
 
 
 def _of_sentencepiece(path: Path) -> TokenizerFacts:
-    try:
-        from sentencepiece import SentencePieceProcessor
-    except ImportError:
-        raise ConfigError(f"{path.name} needs sentencepiece: pip install sentencepiece") from None
+    from sentencepiece import SentencePieceProcessor
 
     # The name's ending is all that says whether, and how, such a tokenizer takes images.
     images = ImageSizes(16, 1024) if path.name.endswith("m1") else None

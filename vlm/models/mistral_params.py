@@ -98,8 +98,10 @@ def translate(stored: dict[str, Any], known_context: int | None) -> tuple[dict[s
         raise ConfigError(str(error)) from None
     if not params.causal or params.use_biases:
         raise ConfigError("causal must be true and use_biases false")
-    text, shared = _text(params, known_context), {"quantization_config": _quantization(params)}
-    shared = _without_nulls(shared) | {"tie_word_embeddings": params.tied_embeddings}
+    text = _text(params, known_context)
+    shared: dict[str, Any] = {"tie_word_embeddings": params.tied_embeddings}
+    if quantization := _quantization(params):
+        shared["quantization_config"] = quantization
     if not (vision := params.vision_encoder):
         return text | shared, {}
     images = {"size": {"longest_edge": vision.max_image_size or vision.image_size}}
