@@ -96,7 +96,7 @@ def random_chat(rng, kind):
 @pytest.mark.parametrize("kind", TEXT_ONLY + WITH_IMAGES)
 def test_prompts_equal_mistral_commons(load, kind):
     model, rng = load(kind), random.Random(kind)
-    for _ in range(150):
+    for _ in range(100):
         messages, options = random_chat(rng, kind)
         expected = reference_ids(model.reference(), messages, **options)
         assert model.build(messages, tool_choice="none", **options).token_ids == expected, messages

@@ -38,7 +38,7 @@ def load_chat(spec: ModelSpec, template: str | None, placeholder: str | None) ->
 
 def load_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":
     """The checkpoint's tokenizer, as transformers presents it."""
-    import transformers
+    from transformers import AutoConfig, AutoTokenizer
 
     folder = spec.folder
     if spec.mistral_tokenizer and not find_spec("mistral_common"):
@@ -47,11 +47,11 @@ def load_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":
         )
     try:
         if spec.mistral_tokenizer:
-            return transformers.MistralCommonBackend(Path(folder, spec.mistral_tokenizer))
-        config = transformers.AutoConfig.for_model(**copy.deepcopy(spec.config) | {"_name_or_path": folder})
+            from transformers.tokenization_mistral_common import MistralCommonBackend
+
+            return MistralCommonBackend(Path(folder, spec.mistral_tokenizer))
+        config = AutoConfig.for_model(**copy.deepcopy(spec.config) | {"_name_or_path": folder})
         # With mistral-common installed, transformers would pass over tokenizer.json for a tekken.json beside it.
-        return transformers.AutoTokenizer.from_pretrained(
-            folder, config=config, trust_remote_code=False, mistral_format=False
-        )
+        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, mistral_format=False)
     except Exception as error:  # the Rust library raises the base class
         raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from error
