@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_float, c_int64, c_void_p
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -22,12 +23,14 @@ from vlm.kernels import Activation, Draw, Heads, Kernels, PagedBatch, Rotation, 
 from vlm.kernels.cpu import choose_isa
 from vlm.kernels.cpu.library import Library
 from vlm.kernels.cpu.memory import WeightArena
-from vlm.kernels.cpu.ops import BFLOAT16_TWINS, INT8_TWINS, MATRIX_FORMATS
+from vlm.kernels.cpu.ops import ALL_FORMATS, BFLOAT16_TWINS, INT8_TWINS
+from vlm.kernels.fp8 import FP8, FP8_LARGEST, Fp8Matrix
 
 COLD_BYTES = 256 << 20  # weights and caches are cycled through this much memory, so they come from outside the caches
 BLOCK_SIZE = 16
 DECODER_HEADS = Heads(9, 3, 64)
 
+Narrow = Literal["", "int8", "fp8"]  # the format of 8-bit weights; bfloat16 without one
 Run = Callable[[], object]
 
 
@@ -59,7 +62,7 @@ def machine_limits() -> tuple[float, float, float]:
     with ThreadPoolExecutor(threads) as pool:
 
         def peak(weights: torch.dtype) -> float:
-            compute = partial(multiply_adds, rounds, MATRIX_FORMATS[weights])
+            compute = partial(multiply_adds, rounds, ALL_FORMATS[weights])
             return compute() * threads / best_time(lambda: list(pool.map(lambda _: compute(), range(threads))), 2)
 
         reading = best_time(lambda: list(pool.map(lambda part: read(part.data_ptr(), len(part)), data)), 2)
@@ -75,9 +78,11 @@ def copies(size: int) -> range:
 
 
 def pack(
-    kernels: Kernels, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False
+    kernels: Kernels, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False, narrow: Narrow = ""
 ) -> Weight:
-    return kernels.pack(matrix, bias, gated=gated, scales=row_scales(matrix) if int8 else None)
+    if narrow == "fp8":
+        return kernels.pack(Fp8Matrix.rounded(matrix, row_scales(matrix, FP8_LARGEST)), bias, gated=gated)
+    return kernels.pack(matrix, bias, gated=gated, scales=row_scales(matrix) if narrow else None)
 
 
 def linear(
@@ -88,19 +93,19 @@ def linear(
     activation: Activation | None = None,
     *,
     bias: bool = False,
-    int8: bool = False,
+    narrow: Narrow = "",
 ) -> Case:
     gated = activation == "silu"
     height = outputs * (1 + gated)
-    work, size = rows * inputs * height, (2 - int8) * inputs * height
+    work, size = rows * inputs * height, (1 if narrow else 2) * inputs * height
 
     def prepare(kernels: Kernels) -> Run:
         matrix, x = torch.empty(height, inputs).uniform_(-0.05, 0.05).bfloat16(), torch.randn(rows, inputs)
         offsets = torch.randn(height) if bias else None
-        weights = itertools.cycle([pack(kernels, matrix, offsets, gated=gated, int8=int8) for _ in copies(size)])
+        weights = itertools.cycle([pack(kernels, matrix, offsets, gated=gated, narrow=narrow) for _ in copies(size)])
         return lambda: kernels.linear(x, next(weights), activation=activation)
 
-    return Case(f"{'int8 ' * int8}{name} {rows}x{inputs}x{height}", work, size, prepare, work * int8)
+    return Case(f"{narrow} {name} {rows}x{inputs}x{height}".strip(), work, size, prepare, work * (narrow == "int8"))
 
 
 def tower_attention(name: str, tokens: int, heads: Heads) -> Case:
@@ -140,16 +145,17 @@ def paged_attention(name: str, heads: Heads, sequences: int, tokens: int, contex
     return Case(f"{name} attention {sequences}x{tokens} of {context}", 2 * pairs * heads.widths[0], size, prepare)
 
 
-def decode_step(rows: int, context: int, *, int8: bool) -> Case:
-    """SmolVLM-256M's 30 layers and head, captured."""
+def decode_step(rows: int, context: int, *, narrow: Narrow) -> Case:
+    """SmolVLM-256M's 30 layers and head, captured. Beside FP8 layers the head is of bfloat16."""
     layers, shapes, vocabulary = 30, [(960, 576), (576, 576), (3072, 576), (576, 1536)], 49280
+    head_format: Narrow = "" if narrow == "fp8" else narrow
 
     def prepare(k: Kernels) -> Run:
         matrices = [(torch.randn(shape) / 50).bfloat16() for shape in shapes]
         weights = [
-            [pack(k, matrix, gated=len(matrix) == 3072, int8=int8) for matrix in matrices] for _ in range(layers)
+            [pack(k, matrix, gated=len(matrix) == 3072, narrow=narrow) for matrix in matrices] for _ in range(layers)
         ]
-        head = pack(k, matrices[1][:1].expand(vocabulary, -1), int8=int8)
+        head = pack(k, matrices[1][:1].expand(vocabulary, -1), narrow=head_format)
         paged = Paged(k, DECODER_HEADS, rows, 1, context, layers)
         hidden, scale = torch.randn(rows, 576), torch.ones(576)
 
@@ -167,9 +173,14 @@ def decode_step(rows: int, context: int, *, int8: bool) -> Case:
     parameters = layers * sum(height * width for height, width in shapes) + vocabulary * 576
     keys = layers * rows * context
     multiply_adds = rows * parameters + 2 * keys * DECODER_HEADS.widths[0]
-    size = (2 - int8) * parameters + 4 * keys * DECODER_HEADS.widths[1]
+    size = (1 if narrow else 2) * parameters + 4 * keys * DECODER_HEADS.widths[1]
+    size += vocabulary * 576 * (narrow == "fp8")
     return Case(
-        f"{'int8 ' * int8}decode step {rows} of {context}", multiply_adds, size, prepare, rows * parameters * int8
+        f"{narrow} decode step {rows} of {context}".strip(),
+        multiply_adds,
+        size,
+        prepare,
+        rows * parameters * (narrow == "int8"),
     )
 
 
@@ -179,14 +190,16 @@ def other_cases() -> Iterator[Case]:
     yield Case("norm 1024x768", 0, 0, lambda k: partial(k.norm, x, x[0], x[1], 1e-6))
     embedding = torch.ones(49280, 576, dtype=torch.bfloat16)
     yield Case("pack 49280x576", 0, 0, lambda k: partial(pack, k, embedding))
-    yield Case("int8 pack 49280x576", 0, 0, lambda k: partial(pack, k, embedding, int8=True))
+    yield Case("int8 pack 49280x576", 0, 0, lambda k: partial(pack, k, embedding, narrow="int8"))
+    codes = Fp8Matrix(embedding.to(FP8), torch.ones(len(embedding), 1))
+    yield Case("fp8 pack 49280x576", 0, 0, lambda k: partial(k.pack, codes))
     draws = {"greedy": Draw(0, 0, 1, 0, 1), "plain": Draw(1, 0, 1, 0, 1), "top-p": Draw(1, 0, 0.9, 0, 1)}
     for name, draw in draws.items():
         yield Case(f"sample {name}", 0, 0, lambda k, draw=draw: partial(k.sample, logits, [draw]))
 
 
-def products(int8: bool) -> Iterator[Case]:
-    product = partial(linear, int8=int8)
+def products(narrow: Narrow) -> Iterator[Case]:
+    product = partial(linear, narrow=narrow)
     yield product("tower qkv", 1024, 768, 2304, bias=True)
     yield product("tower out", 1024, 768, 768, bias=True)
     yield product("tower up", 1024, 768, 3072, "gelu_tanh", bias=True)
@@ -197,15 +210,15 @@ def products(int8: bool) -> Iterator[Case]:
     for rows in (1, 16):
         yield product("decoder head", rows, 576, 49280)
     for rows, context in ((1, 50), (1, 500), (1, 8000), (4, 100), (8, 250), (16, 100)):
-        yield decode_step(rows, context, int8=int8)
+        yield decode_step(rows, context, narrow=narrow)
     for rows in (1, 16, 256):
         yield product("pixtral qkv", rows, 5120, 6144)
         yield product("pixtral down", rows, 14336, 5120)
 
 
 def cases() -> Iterator[Case]:
-    yield from products(int8=False)
-    yield from products(int8=True)
+    for narrow in get_args(Narrow):
+        yield from products(narrow)
     yield tower_attention("tower", 1024, Heads(12, 12, 64))
     for shape in ((1, 512, 512), (1, 256, 4000), (1, 1, 8000), (16, 1, 500)):
         yield paged_attention("decoder", DECODER_HEADS, *shape)

@@ -8,8 +8,9 @@ namespace vlm {
 
 using Int = int64_t;
 
-enum class Kind : Int { pack, lookup, linear, norm, packed_attention, paged_attention, sample };
-enum class Format : Int { float32, bfloat16, float16, int8_twins, bfloat16_twins };  // twins are for matrices only
+enum class Kind : Int { pack, lookup, linear, norm, packed_attention, paged_attention, sample, norm_heads };
+// Twins are for matrices only.
+enum class Format : Int { float32, bfloat16, float16, int8_twins, bfloat16_twins, fp8 };
 enum class Activation : Int { none, silu, gelu, gelu_tanh };
 
 // A matrix in panels; see panels.h.
@@ -17,7 +18,8 @@ struct Matrix {
   void* data;
   Format format;
   Int out_features, in_features, gated;
-  const float* scales;  // of an int8 matrix's rows, packed as a bias is
+  const float* scales;  // of an 8-bit matrix, packed as a matrix with one input feature for each group
+  Int group, offset;    // as in Fp8Matrix, with the offset less than the group
 };
 
 struct Pack {
@@ -26,6 +28,7 @@ struct Pack {
   Format format;
   Int row_stride, column_stride;
   Matrix matrix;
+  Int* found_nan;  // set to one if an FP8 source holds a NaN
 };
 
 struct Lookup {
@@ -56,11 +59,19 @@ struct Norm {
   float* out;
 };
 
+struct NormHeads {
+  Kind kind;
+  float* qkv;
+  Int tokens, query_heads, kv_heads, head_size;
+  const float *query_scale, *key_scale;
+  double eps;
+};
+
 struct Attention {
   float* qkv;
   Int tokens, query_heads, kv_heads, head_size;
-  const float *cos, *sin;  // may be null
-  const int32_t* starts;   // each sequence's first token, then the number of tokens
+  const float *cos, *sin, *query_gain;  // may be null
+  const int32_t* starts;                // each sequence's first token, then the number of tokens
   Int sequences;
   float* out;
 };
@@ -75,6 +86,7 @@ struct Cache {
   void *keys, *values;
   Format format;
   Int slots, block_size;
+  const float* scales;  // of an FP8 cache: [2, kv heads]
 };
 
 struct PagedAttention {

@@ -11,6 +11,11 @@ constexpr Int kMostTaskQueries = 512;
 Int token_count(const Attention& a, Int sequence) { return a.starts[sequence + 1] - a.starts[sequence]; }
 
 void rotate(const Attention& a, Int token) {
+  if (a.query_gain) {
+    float* queries = fused_head(a, token, 0);
+    const float gain = a.query_gain[token];
+    for (Int i = 0; i < a.query_heads * a.head_size; ++i) queries[i] *= gain;
+  }
   const Int half = a.head_size / 2;
   for (Int i = 0; i < half; i += kLanes) {
     const Int left = half - i;
@@ -28,15 +33,17 @@ template <class T>
 void write_cache(const PagedAttention& op, Int token) {
   const Attention& a = op.attention;
   for (Int head = 0; head < a.kv_heads; ++head) {
-    const float* key = fused_head(a, token, a.query_heads + head);
-    const float* value = key + a.kv_heads * a.head_size;
     const Int at = (head * op.cache.slots + op.slots[token]) * padded_size(a);
-    for (Int d = 0; d < a.head_size; d += kPair) {
-      Vec pair[2];
-      load_padded(a, key, d, pair);
-      store_pair(static_cast<T*>(op.cache.keys) + at + d, pair);
-      load_padded(a, value, d, pair);
-      store_pair(static_cast<T*>(op.cache.values) + at + d, pair);
+    for (const Side side : {kKeys, kValues}) {
+      const float* from = fused_head(a, token, a.query_heads + side * a.kv_heads + head);
+      T* to = static_cast<T*>(side == kKeys ? op.cache.keys : op.cache.values) + at;
+      for (Int d = 0; d < a.head_size; d += kPair) {
+        Vec pair[2];
+        load_padded(a, from, d, pair);
+        if constexpr (kIsFp8<T>)
+          for (Vec& x : pair) x /= cache_scale(op, side, head);
+        store_pair(to + d, pair);
+      }
     }
   }
 }
@@ -148,14 +155,16 @@ Int workspace(const PagedAttention& op) {
 }
 
 void run(const PagedAttention& op, Worker& worker) {
-  with_format(op.cache.format, [&]<class T>(T) {
+  const auto attend = [&]<class T>(T) {
     worker.share(op.attention.tokens, 8, [&](Int token) {
       rotate(op.attention, token);
       write_cache<T>(op, token);
     });
     prefill<T>(op, worker);
     decode<T>(op, worker);
-  });
+  };
+  if (op.cache.format == Format::fp8) return attend(Fp8{});
+  with_format(op.cache.format, attend);
 }
 
 }  // namespace vlm

@@ -132,7 +132,7 @@ void attend_span(const PagedContext<T>& context, Span span, float* partials) {
 
   float* queries = scratch(group * (size + kScores));
   float* scores = queries + group * size;
-  const float scale = score_scale(a);
+  const float scale = score_scale(a) * context.factor(kKeys);
   for (Int head = 0; head < group; ++head) {
     for (Int d = 0; d < size; d += kPair) {
       Vec pair[2];
@@ -158,6 +158,11 @@ void attend_span(const PagedContext<T>& context, Span span, float* partials) {
     add_values<heads.value>(scores + head * kScores + key, rows + padded + key, keys, size,
                             partials + head * out_stride, out_stride);
   });
+  if constexpr (kIsFp8<T>) {
+    const float factor = context.factor(kValues);
+    for (float* out = partials; out < partials + group * out_stride; out += out_stride)
+      for (Int d = 0; d < size; d += kLanes) store(out + d, load(out + d) * factor);
+  }
 }
 
 // Merges one head's `count` partial results, which lie `step` apart.

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "fp8.h"
 #include "functions.h"
 
 namespace vlm {
@@ -34,6 +35,12 @@ VLM_INLINE void load_padded(const Attention& a, const float* head, Int d, Vec* p
   pair[1] = load(head + d + kLanes, a.head_size - d - kLanes);
 }
 
+enum Side { kKeys, kValues };
+
+inline float cache_scale(const PagedAttention& op, Side side, Int head) {
+  return op.cache.scales[side * op.attention.kv_heads + head];
+}
+
 // A context is what one KV head of one sequence can attend to. `each(first, end, body)` calls
 // body(position, count, keys, values) for runs of adjacent heads, `padded_size` apart.
 struct FusedContext {
@@ -42,7 +49,7 @@ struct FusedContext {
   const Attention& attention;
   Int sequence, head;
 
-  VLM_INLINE void widen(const float* from, Int at, Vec* pair) const { load_padded(attention, from, at, pair); }
+  VLM_INLINE void widen(Side, const float* from, Int at, Vec* pair) const { load_padded(attention, from, at, pair); }
 
   void each(Int first, Int end, auto body) const {
     const Attention& a = attention;
@@ -64,7 +71,13 @@ struct PagedContext {
   const PagedAttention& op;
   Int sequence, head;
 
-  VLM_INLINE void widen(const T* from, Int at, Vec* pair) const { load_pair(from + at, pair); }
+  // What the result of `load_pair` must be multiplied by.
+  VLM_INLINE float factor(Side side) const { return kIsFp8<T> ? cache_scale(op, side, head) * kFp8Shortfall : 1; }
+
+  VLM_INLINE void widen(Side side, const T* from, Int at, Vec* pair) const {
+    load_pair(from + at, pair);
+    if constexpr (kIsFp8<T>) pair[0] *= factor(side), pair[1] *= factor(side);
+  }
 
   VLM_INLINE void each(Int first, Int end, auto body) const {
     const Cache& cache = op.cache;

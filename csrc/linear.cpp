@@ -1,8 +1,7 @@
 // Matrix products over panels, with bias, activation, gate and residual applied as each tile is finished.
-#include "functions.h"
 #include "inputs.h"
 #include "ops.h"
-#include "tile.h"
+#include "products.h"
 
 namespace vlm {
 namespace {
@@ -12,42 +11,10 @@ namespace {
 constexpr Int kBlockBytes = 128 << 10;
 constexpr Int kFewestBlockRows = 48;
 
-struct Range {
-  Int first, end;
-
-  Int size() const { return end - first; }
-  Range part(Int index, Int parts) const {
-    return {first + size() * index / parts, first + size() * (index + 1) / parts};
-  }
-};
-
 // What a tile prefetches: at step k, the byte `offset + k * step` from the start of each of its panels.
 struct Lookahead {
   Int offset, step;
 };
-
-// `sums` has a pair of vectors for each row.
-void finish(const Linear& op, const Vec* sums, const float* row_scales, Range rows, Int panel) {
-  const Int width = op.matrix.out_features, column = panel * outputs_per_panel(op.matrix), left = width - column;
-  const Activation activation = op.activation;
-  const bool gated = op.matrix.gated;
-  const float* residual = op.residual;
-  float* out = op.out;
-  const auto emit = [&](Int at, Vec y, Int available) {
-    store(out + at, residual ? y + load(residual + at, available) : y, available);
-  };
-  Vec bias[2] = {}, scales[2] = {};
-  if (row_scales) load_pair(op.matrix.scales + panel * kPanelWidth, scales);
-  if (op.bias) load_pair(op.bias + panel * kPanelWidth, bias);
-
-  for (Int row = rows.first; row < rows.end; ++row, sums += 2) {
-    const Int at = row * width + column;
-    const auto biased = [&](int v) { return (row_scales ? sums[v] * scales[v] * row_scales[row] : sums[v]) + bias[v]; };
-    const Vec first = activate(biased(0), activation), second = biased(1);
-    emit(at, gated ? first * second : first, left);
-    if (!gated && left > kLanes) emit(at + kLanes, activate(second, activation), left - kLanes);
-  }
-}
 
 // The tile's panels are `spacing` apart.
 template <class W, int Rows, int Panels>
@@ -98,24 +65,36 @@ void multiply_block(const Linear& op, const Inputs<W>& inputs, Range rows, Range
   }
 }
 
+// Calls multiply(rows, panels) for each task.
+void share_blocks(const Linear& op, Worker& worker, Int row_bytes, auto multiply) {
+  const Range panels{0, panel_count(op.matrix)}, tiles{0, ceil_div(op.rows, kTileRows)};
+  const Int blocks = ceil_div(op.rows, std::max(kFewestBlockRows, kBlockBytes / std::max<Int>(1, row_bytes)));
+  // A few rows are bound by memory, which likes long streams. More are bound by arithmetic, which likes even shares.
+  const Int tasks = worker.team.size * std::min<Int>(tiles.size(), 16);
+  const Int strips = std::min(ceil_div(tasks, blocks), ceil_div(panels.size(), kTileVectors / 2));
+  worker.share(blocks * strips, [&](Int task) {
+    const Range block = tiles.part(task / strips, blocks);
+    multiply(Range{block.first * kTileRows, std::min(op.rows, block.end * kTileRows)},
+             panels.part(task % strips, strips));
+  });
+}
+
 }  // namespace
 
-Int workspace(const Linear& op) { return op.matrix.format < Format::int8_twins ? 0 : op.rows * (twins_stride(op) + 1); }
+Int workspace(const Linear& op) {
+  const bool twins = op.matrix.format == Format::int8_twins || op.matrix.format == Format::bfloat16_twins;
+  return twins ? op.rows * (twins_stride(op) + 1) : 0;
+}
 
 void run(const Linear& op, Worker& worker) {
-  const Range panels{0, panel_count(op.matrix)}, tiles{0, ceil_div(op.rows, kTileRows)};
-  if (tiles.size() == 0 || panels.size() == 0) return;
-
+  if (op.rows == 0 || op.matrix.out_features == 0) return;
+  if (op.matrix.format == Format::fp8) {
+    return share_blocks(op, worker, op.matrix.in_features * sizeof(float),
+                        [&](Range rows, Range strip) { multiply_fp8(op, rows, strip); });
+  }
   with_weights(op.matrix.format, [&]<class W>(W) {
     const Inputs<W> inputs = prepare<W>(op, worker);
-    const Int row_bytes = std::max<Int>(1, inputs.stride * sizeof(*inputs.data));
-    const Int blocks = ceil_div(op.rows, std::max(kFewestBlockRows, kBlockBytes / row_bytes));
-    // A few rows are bound by memory, which likes long streams. More are bound by arithmetic, which likes even shares.
-    const Int tasks = worker.team.size * std::min<Int>(tiles.size(), 16);
-    const Int strips = std::min(ceil_div(tasks, blocks), ceil_div(panels.size(), kTileVectors / 2));
-    worker.share(blocks * strips, [&](Int task) {
-      const Range block = tiles.part(task / strips, blocks), strip = panels.part(task % strips, strips);
-      const Range rows{block.first * kTileRows, std::min(op.rows, block.end * kTileRows)};
+    share_blocks(op, worker, inputs.stride * sizeof(*inputs.data), [&](Range rows, Range strip) {
       if (op.rows == 1) return multiply_block<W, 1, 4>(op, inputs, rows, strip);
       if (op.rows <= 3) return multiply_block<W, 3, 2>(op, inputs, rows, strip);
       multiply_block<W, kTileRows, kTileVectors / 2>(op, inputs, rows, strip);

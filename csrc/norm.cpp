@@ -39,4 +39,14 @@ void run(const Norm& op, Worker& worker) {
   worker.share(op.rows, 8, [&](Int row) { normalize(op, op.x + row * op.width, op.out + row * op.width); });
 }
 
+void run(const NormHeads& op, Worker& worker) {
+  worker.share(op.tokens, 8, [&](Int token) {
+    float* x = op.qkv + token * (op.query_heads + 2 * op.kv_heads) * op.head_size;
+    for (Int head = 0; head < op.query_heads + op.kv_heads; ++head, x += op.head_size) {
+      const float* scale = head < op.query_heads ? op.query_scale : op.key_scale;
+      normalize({Kind::norm, x, 1, op.head_size, scale, nullptr, op.eps, x}, x, x);
+    }
+  });
+}
+
 }  // namespace vlm

@@ -9,6 +9,7 @@ void run(const Pack&, Worker&);
 void run(const Lookup&, Worker&);
 void run(const Linear&, Worker&);
 void run(const Norm&, Worker&);
+void run(const NormHeads&, Worker&);
 void run(const PackedAttention&, Worker&);
 void run(const PagedAttention&, Worker&);
 void run(const Sample&, Worker&);

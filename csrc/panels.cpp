@@ -35,9 +35,8 @@ void pack_panel(const Pack& op, Int panel) {
   for (Int first = 0; first < matrix.in_features; first += kColumns) {
     const Int columns = std::min(kColumns, matrix.in_features - first);
     for (Int i = 0; i < kPanelWidth; ++i) {
-      const Int output = panel * outputs_per_panel(matrix) + (matrix.gated ? i % kLanes : i);
-      if (output >= matrix.out_features) continue;
-      const Int row = matrix.gated && i >= kLanes ? matrix.out_features + output : output;
+      const Int row = source_row(matrix, panel, i);
+      if (row < 0) continue;
       for (Int k = 0; k < columns; ++k) gathered[k][i] = source[row * op.row_stride + (first + k) * op.column_stride];
     }
     for (Int k = 0; k < columns; k += Product<W>::kFeatures) {
@@ -64,6 +63,8 @@ void unpack_row(const Matrix& matrix, Int row, float* out) {
 }  // namespace
 
 void run(const Pack& op, Worker& worker) {
+  if (op.format == Format::fp8)
+    return worker.share(panel_count(op.matrix), 16, [&](Int panel) { pack_fp8_panel(op, panel); });
   with_format(op.format, [&]<class Source>(Source) {
     with_weights(op.matrix.format, [&]<class W>(W) {
       worker.share(panel_count(op.matrix), 16, [&](Int panel) { pack_panel<Source, W>(op, panel); });
@@ -77,8 +78,11 @@ const char* check(const Lookup& op) {
 }
 
 void run(const Lookup& op, Worker& worker) {
+  const auto out = [&](Int i) { return op.out + i * op.matrix.in_features; };
+  if (op.matrix.format == Format::fp8)
+    return worker.share(op.count, 4, [&](Int i) { unpack_fp8_row(op.matrix, op.rows[i], out(i)); });
   with_weights(op.matrix.format, [&]<class W>(W) {
-    worker.share(op.count, 4, [&](Int i) { unpack_row<W>(op.matrix, op.rows[i], op.out + i * op.matrix.in_features); });
+    worker.share(op.count, 4, [&](Int i) { unpack_row<W>(op.matrix, op.rows[i], out(i)); });
   });
 }
 

@@ -3,7 +3,7 @@
 // In a format of twins, each step of the stream holds two input features.
 #pragma once
 
-#include "twins.h"
+#include "fp8.h"
 
 namespace vlm {
 
@@ -39,7 +39,7 @@ constexpr bool kTwins = Product<W>::kFeatures == 2;
 template <class W>
 constexpr bool kScaled = std::is_same_v<W, Int8Twins>;
 
-// As `with_format`, for the formats that a matrix may have.
+// As `with_format`, for the formats that a matrix may have, other than FP8.
 void with_weights(Format format, auto body) {
   with_format(format, body);
   if (format == Format::int8_twins) body(Int8Twins{});
@@ -60,5 +60,21 @@ template <class W>
 W* panel_at(const Matrix& matrix, Int panel) {
   return static_cast<W*>(matrix.data) + panel * panel_steps<W>(matrix) * kPanelWidth;
 }
+
+// The row of the unpacked matrix that a panel holds in one of its lanes, or -1 for padding.
+inline Int source_row(const Matrix& matrix, Int panel, Int lane) {
+  const Int output = panel * outputs_per_panel(matrix) + (matrix.gated ? lane % kLanes : lane);
+  if (output >= matrix.out_features) return -1;
+  return matrix.gated && lane >= kLanes ? matrix.out_features + output : output;
+}
+
+// An FP8 panel's scales: a pair of vectors for each group in turn.
+inline const float* group_scales(const Matrix& matrix, Int panel) {
+  const Int groups = matrix.group ? ceil_div(matrix.in_features + matrix.offset, matrix.group) : 1;
+  return matrix.scales + panel * groups * kPanelWidth;
+}
+
+void pack_fp8_panel(const Pack& op, Int panel);
+void unpack_fp8_row(const Matrix& matrix, Int row, float* out);
 
 }  // namespace vlm

@@ -16,6 +16,7 @@ void visit(const Kind* op, auto body) {
     case Kind::lookup: return body(*reinterpret_cast<const Lookup*>(op));
     case Kind::linear: return body(*reinterpret_cast<const Linear*>(op));
     case Kind::norm: return body(*reinterpret_cast<const Norm*>(op));
+    case Kind::norm_heads: return body(*reinterpret_cast<const NormHeads*>(op));
     case Kind::packed_attention: return body(*reinterpret_cast<const PackedAttention*>(op));
     case Kind::paged_attention: return body(*reinterpret_cast<const PagedAttention*>(op));
     case Kind::sample: return body(*reinterpret_cast<const Sample*>(op));

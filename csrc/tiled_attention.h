@@ -194,8 +194,8 @@ void attend_tiled(const Attention& a, Queries queries, const Visibility& visible
     context.each(first, chunk_end, [&](Int position, Int count, const auto* key, const auto* value) {
       const Int at = (position - first) * size;
       for (Int i = 0; i < count * size; i += kPair) {
-        context.widen(key, i, reinterpret_cast<Vec*>(keys + at + i));
-        context.widen(value, i, reinterpret_cast<Vec*>(values + at + i));
+        context.widen(kKeys, key, i, reinterpret_cast<Vec*>(keys + at + i));
+        context.widen(kValues, value, i, reinterpret_cast<Vec*>(values + at + i));
       }
     });
     for (Band& band : bands) band.attend(keys, values, first, chunk_end);

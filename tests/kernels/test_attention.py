@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 from itertools import accumulate
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from vlm.kernels import Heads, PagedBatch, Rotation
+from vlm.kernels.fp8 import FP8
 from vlm.kernels.reference import ReferenceKernels
 
 HEADS = [
@@ -35,10 +37,10 @@ def random_inputs(tokens, heads):
 class Conversation:
     """Sequences in scattered blocks of a cache that starts full of NaN."""
 
-    def __init__(self, kernels, heads, block_size, lengths):
+    def __init__(self, kernels, heads, block_size, lengths, scales=None):
         self.kernels, self.heads, self.block_size = kernels, heads, block_size
         counts = [-(-length // block_size) for length in lengths]
-        self.cache = kernels.new_kv_cache(sum(counts), block_size, heads)
+        self.cache = kernels.new_kv_cache(sum(counts), block_size, heads, scales)
         self.cache.keys.fill_(torch.nan)
         self.cache.values.fill_(torch.nan)
         self.tables = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0)).split(counts)
@@ -133,3 +135,46 @@ def test_results_do_not_depend_on_chunks_or_threads(kernels, window):
         return torch.cat([conversation.step([n], part, Rotation(cos, sin), window) for n, part, cos, sin in parts])
 
     assert torch.equal(run([600, 1], 1), run([2, 95, 300, 203, 1], 3))
+
+
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_an_fp8_cache_matches_the_reference(kernels, heads):
+    reference = ReferenceKernels(torch.device("cpu"), torch.float32)
+    steps = [[1, 3, 254], [1, 101, 1], [15, 1, 1], [1, 1, 20], [1, 1, 1]]
+    lengths = [sum(counts) for counts in zip(*steps, strict=True)]
+    # From scales that clamp to those that leave mostly subnormals.
+    scales = 10 ** (torch.rand(2, heads.kv) * 4.5 - 2.5)
+    for block_size, window in [(16, None), (7, 100)]:
+        conversations = [Conversation(k, heads, block_size, lengths, scales) for k in (kernels, reference)]
+        assert conversations[0].cache.keys.element_size() == 1
+        for counts in steps:
+            inputs = random_inputs(sum(counts), heads)
+            actual, expected = (conversation.step(counts, *inputs, window) for conversation in conversations)
+            assert_close(actual, expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("scale", [1, 0.3])
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_an_fp8_cache_rounds_as_torch_does(kernels, scale, tokens):
+    exact = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties = (exact[1:] + exact[:-1]) / 2
+    special = torch.tensor([1e-40, 464, 480, 1e30, torch.inf, torch.nan])
+    sizes = torch.cat([exact, ties, ties.nextafter(exact[1:]), ties.nextafter(exact[:-1]), special])
+    values = torch.cat([sizes, -sizes]) * scale
+    heads = Heads(1, 1, len(values))
+    qkv = torch.cat([torch.zeros(2 * len(values)), values]).repeat(tokens, 1)
+    conversation = Conversation(kernels, heads, 4, [tokens], torch.full((2, 1), scale))
+    # Every key has the same value, so attention returns it.
+    actual = conversation.step([tokens], qkv, random_rotation(tokens, heads))
+    expected = (values / scale).clamp(-448, 448).to(FP8).float() * scale
+    assert_close(actual, expected.expand_as(actual), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_query_gain_matches_the_reference(kernels, heads):
+    both = kernels, ReferenceKernels(torch.device("cpu"), torch.float32)
+    qkv, rotation = random_inputs(21, heads)
+    rotation = replace(rotation, query_gain=torch.rand(21) + 1)
+    paged = (Conversation(k, heads, 4, [20, 1]).step([20, 1], qkv, rotation) for k in both)
+    assert_close(*paged, atol=1e-5, rtol=1e-5)
+    assert_close(*(k.packed_attention(qkv.clone(), heads, [20, 1], rotation) for k in both), atol=1e-5, rtol=1e-5)

@@ -15,7 +15,7 @@ class Decoder:
         self.qkv = kernels.pack(torch.randn(sum(HEADS.widths), WIDTH) / 6)
         self.out = kernels.pack(torch.randn(WIDTH, HEADS.widths[0]) / 6)
         self.mlp = kernels.pack(torch.randn(2 * WIDTH, WIDTH) / 6, gated=True)
-        self.scale = torch.randn(WIDTH)
+        self.scale, self.head_scales, self.gain = torch.randn(WIDTH), torch.randn(2, HEADS.size), torch.empty(MAX_ROWS)
         self.caches = [kernels.new_kv_cache(MAX_ROWS * BLOCKS_PER_ROW, 4, HEADS) for _ in range(LAYERS)]
         self.hidden, self.angles = torch.empty(MAX_ROWS, WIDTH), torch.empty(2, MAX_ROWS, HEADS.size // 2)
         self.slots, self.lengths = torch.empty(MAX_ROWS, dtype=torch.int64), torch.zeros(MAX_ROWS, dtype=torch.int32)
@@ -26,15 +26,17 @@ class Decoder:
         torch.manual_seed(seed)
         self.hidden.normal_()
         self.angles.normal_()
+        self.gain.uniform_(1, 2)
         self.slots[:] = self.tables[:, 0] * 4 + self.lengths
         self.lengths[:rows] += 1
 
     def step(self, rows):
         k, x = self.kernels, self.hidden[:rows]
-        rotation = Rotation(self.angles[0, :rows], self.angles[1, :rows])
+        rotation = Rotation(self.angles[0, :rows], self.angles[1, :rows], self.gain[:rows])
         batch = PagedBatch(self.slots[:rows], self.starts[: rows + 1], self.lengths[:rows], self.tables[:rows])
         for cache in self.caches:
             qkv = k.linear(k.norm(x, self.scale, None, 1e-5), self.qkv)
+            k.norm_heads(qkv, HEADS, *self.head_scales, 1e-5)
             x = self.reduce(k.linear(k.paged_attention(qkv, HEADS, rotation, cache, batch, None), self.out, residual=x))
             x = k.linear(k.norm(x, self.scale, None, 1e-5), self.mlp, activation="silu", residual=x)
         return x

@@ -14,8 +14,8 @@ from vlm.kernels.cpu import ops
 from vlm.kernels.cpu.capture import CapturedStep, Recording
 from vlm.kernels.cpu.library import Library, Program
 from vlm.kernels.cpu.memory import ActivationPool, WeightArena
-from vlm.kernels.cpu.ops import ACTIVATIONS, BFLOAT16_TWINS, FORMATS, INT8_TWINS, MATRIX_FORMATS, Kind
-from vlm.kernels.fp8 import Matrix, widened
+from vlm.kernels.cpu.ops import ACTIVATIONS, ALL_FORMATS, BFLOAT16_TWINS, FORMATS, INT8_TWINS, Kind
+from vlm.kernels.fp8 import FP8, Fp8Matrix, Matrix
 from vlm.kernels.interface import Activation, Draw, Experts, Heads, Kernels, KVCache, PagedBatch, Rotation, Weight
 
 
@@ -39,8 +39,7 @@ class CpuKernels(Kernels):
     def pack(
         self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False, scales: Tensor | None = None
     ) -> Weight:
-        matrix = widened(matrix)
-        rows, _ = _matrix_shape("matrix", matrix)
+        rows, _ = _matrix_shape("matrix", matrix.values if isinstance(matrix, Fp8Matrix) else matrix)
         if gated and rows % 2:
             raise ValueError(f"a gated matrix must have an even number of rows, not {rows}")
 
@@ -50,6 +49,8 @@ class CpuKernels(Kernels):
             return self._pack(vector[:, None], torch.float32, gated).data
 
         bias = None if bias is None else pack_vector("bias", bias.to(self.dtype))
+        if isinstance(matrix, Fp8Matrix):
+            return replace(self._pack_fp8(matrix, gated), bias=bias)
         if scales is not None:
             return replace(self._pack(matrix, INT8_TWINS, gated, pack_vector("scales", scales)), bias=bias)
         storage = self.dtype
@@ -60,10 +61,10 @@ class CpuKernels(Kernels):
         return replace(self._pack(matrix, storage, gated), bias=bias)
 
     def new_kv_cache(self, blocks: int, block_size: int, heads: Heads, scales: Tensor | None = None) -> KVCache:
-        if scales is not None:
-            raise ConfigError("the native CPU kernels have no FP8 cache")
-        keys = torch.empty(self._cache_shape(blocks * block_size, heads), dtype=self.dtype, device="cpu")
-        return KVCache(keys, torch.empty_like(keys), block_size)
+        dtype = self.dtype if scales is None else FP8
+        keys = torch.empty(self._cache_shape(blocks * block_size, heads), dtype=dtype, device="cpu")
+        scales = None if scales is None else scales.to("cpu", torch.float32).contiguous()
+        return KVCache(keys, torch.empty_like(keys), block_size, scales)
 
     def lookup(self, weight: Weight, rows: Tensor) -> Tensor:
         if weight.gated:
@@ -103,11 +104,19 @@ class CpuKernels(Kernels):
         return out
 
     def norm_heads(self, qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float) -> None:
-        def in_place() -> None:
-            for part, scale in zip(qkv.split(list(heads.widths), dim=1), (query_scale, key_scale), strict=False):
-                part.copy_(torch.rms_norm(part.unflatten(1, (-1, heads.size)), [heads.size], scale, eps).flatten(1))
-
-        self.call(in_place)
+        tokens, _ = _matrix_shape("qkv", qkv)
+        op = ops.NormHeads(
+            Kind.NORM_HEADS,
+            _pointer("qkv", qkv, (tokens, sum(heads.widths))),
+            tokens,
+            heads.query,
+            heads.kv,
+            heads.size,
+            _pointer("query_scale", query_scale, (heads.size,)),
+            _pointer("key_scale", key_scale, (heads.size,)),
+            eps,
+        )
+        self._run(op, qkv, query_scale, key_scale)
 
     def experts(
         self, x: Tensor, scores: Tensor, experts: Experts, chosen: int, activation: Activation, residual: Tensor | None
@@ -136,8 +145,6 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         if window is not None and window < 0:
             raise ValueError(f"window must not be negative, but is {window}")
-        if (gain := rotation.query_gain) is not None:
-            self.call(lambda: (qkv[:, : heads.widths[0]].mul_(gain[:, None]), None)[1])
         tables = batch.block_tables
         sequences, table_width = _matrix_shape("block_tables", tables)
         out = self._empty(qkv.shape[0], heads.widths[0])
@@ -188,31 +195,47 @@ class CpuKernels(Kernels):
             self._library.run(Program([op]))
 
     def _pack(self, matrix: Tensor, dtype: torch.dtype, gated: bool, scales: Tensor | None = None) -> Weight:
-        source = matrix.to("cpu", matrix.dtype if matrix.dtype in FORMATS else torch.float32)
+        source = matrix.to("cpu", matrix.dtype if matrix.dtype in FORMATS or dtype == FP8 else torch.float32)
         out_features, in_features = len(source) // (1 + gated), source.shape[1]
         data = self._weights.empty(self._panels_shape(out_features, in_features, gated, dtype), dtype)
-        weight = Weight(out_features, in_features, gated, data, None, scales)
-        op = ops.Pack(Kind.PACK, source.data_ptr(), FORMATS[source.dtype], *source.stride(), self._matrix(weight))
+        weight, found_nan = Weight(out_features, in_features, gated, data, None, scales), ctypes.c_int64()
+        layout = ALL_FORMATS[source.dtype], *source.stride()
+        op = ops.Pack(Kind.PACK, source.data_ptr(), *layout, self._matrix(weight), ctypes.addressof(found_nan))
         self._library.run(Program([op]))
+        if found_nan:
+            raise ConfigError(f"an FP8 matrix of shape {tuple(matrix.shape)} holds NaN")
         return weight
+
+    def _pack_fp8(self, matrix: Fp8Matrix, gated: bool) -> Weight:
+        (rows, columns), group = matrix.shape, matrix.group
+        if matrix.values.dtype != FP8 or group < 0 or matrix.offset < 0:
+            raise ValueError(f"an FP8 matrix must be {FP8}, with no negative group or offset")
+        skipped, offset = divmod(matrix.offset, group) if group and columns else (0, 0)
+        groups = _group_count(columns, group, offset)
+        scales = matrix.scales[..., skipped : skipped + groups] if group else matrix.scales
+        if scales.shape != (rows, groups):
+            raise ValueError(f"scales must have shape {(rows, skipped + groups)}, not {tuple(matrix.scales.shape)}")
+        packed = self._pack(scales, torch.float32, gated).data
+        return replace(self._pack(matrix.values, FP8, gated), scales=packed, group=group, offset=offset)
 
     def _panels_shape(
         self, out_features: int, in_features: int, gated: bool, dtype: torch.dtype = torch.float32
     ) -> tuple[int, int, int]:
         width = 2 * self._library.lanes
-        steps = in_features if dtype in FORMATS else -(-in_features // 2)
+        steps = -(-in_features // 2) if dtype in (INT8_TWINS, BFLOAT16_TWINS) else in_features
         return -(-out_features * (1 + gated) // width), steps, width
 
     def _matrix(self, weight: Weight) -> ctypes.Structure:
         dtype = weight.data.dtype
-        if weight.scales is not None:
+        if weight.scales is not None and dtype != FP8:
             dtype = INT8_TWINS
-        elif dtype not in FORMATS:
+        elif dtype not in FORMATS and dtype != FP8:
             dtype = BFLOAT16_TWINS if self._library.multiplies_bfloat16 else self.dtype
         shape = weight.out_features, weight.in_features, weight.gated
         data = _pointer("weight", weight.data, self._panels_shape(*shape, dtype), dtype)
-        scales = _pointer("scales", weight.scales, self._panels_shape(weight.out_features, 1, weight.gated))
-        return ops.Matrix(data, MATRIX_FORMATS[dtype], *shape, scales)
+        groups = _group_count(weight.in_features, weight.group, weight.offset)
+        scales = _pointer("scales", weight.scales, self._panels_shape(weight.out_features, groups, weight.gated))
+        return ops.Matrix(data, ALL_FORMATS[dtype], *shape, scales, weight.group, weight.offset)
 
     def _cache_shape(self, slots: int, heads: Heads) -> tuple[int, int, int]:
         return heads.kv, slots, heads.size + -heads.size % (2 * self._library.lanes)
@@ -221,9 +244,15 @@ class CpuKernels(Kernels):
         if cache.block_size < 1:
             raise ValueError(f"block_size must be positive, not {cache.block_size}")
         shape = self._cache_shape(cache.keys.shape[1], heads)
-        keys = _pointer("cache.keys", cache.keys, shape, self.dtype)
-        values = _pointer("cache.values", cache.values, shape, self.dtype)
-        return ops.Cache(keys, values, FORMATS[self.dtype], shape[1], cache.block_size)
+        dtype = self.dtype if cache.scales is None else FP8
+        keys = _pointer("cache.keys", cache.keys, shape, dtype)
+        values = _pointer("cache.values", cache.values, shape, dtype)
+        scales = _pointer("cache.scales", cache.scales, (2, heads.kv))
+        return ops.Cache(keys, values, ALL_FORMATS[dtype], shape[1], cache.block_size, scales)
+
+
+def _group_count(columns: int, group: int, offset: int) -> int:
+    return -(-(columns + offset) // group) if group else 1
 
 
 def _attention(
@@ -240,6 +269,7 @@ def _attention(
         heads.size,
         _pointer("cos", rotation.cos if rotation else None, (tokens, heads.size // 2)),
         _pointer("sin", rotation.sin if rotation else None, (tokens, heads.size // 2)),
+        _pointer("query_gain", rotation.query_gain if rotation else None, (tokens,)),
         _pointer("query_starts", starts, (sequences + 1,), torch.int32),
         sequences,
         out.data_ptr(),

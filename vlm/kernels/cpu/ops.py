@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from vlm.kernels.fp8 import FP8
+
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 # Matrices only. An element holds two input features, so these are the types of its storage.
 INT8_TWINS, BFLOAT16_TWINS = torch.int16, torch.int32
-MATRIX_FORMATS = FORMATS | {INT8_TWINS: 3, BFLOAT16_TWINS: 4}
+ALL_FORMATS = FORMATS | {INT8_TWINS: 3, BFLOAT16_TWINS: 4, FP8: 5}
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}
 
 
@@ -21,6 +23,7 @@ class Kind(IntEnum):
     PACKED_ATTENTION = 4
     PAGED_ATTENTION = 5
     SAMPLE = 6
+    NORM_HEADS = 7
 
 
 def _structure(name: str, /, **fields: Any) -> type[Structure]:
@@ -29,14 +32,38 @@ def _structure(name: str, /, **fields: Any) -> type[Structure]:
 
 Int, Pointer = c_int64, c_void_p
 
-Matrix = _structure("Matrix", data=Pointer, format=Int, out_features=Int, in_features=Int, gated=Int, scales=Pointer)
-Pack = _structure("Pack", kind=Int, source=Pointer, format=Int, row_stride=Int, column_stride=Int, matrix=Matrix)
+Matrix = _structure(
+    "Matrix",
+    data=Pointer,
+    format=Int,
+    out_features=Int,
+    in_features=Int,
+    gated=Int,
+    scales=Pointer,
+    group=Int,
+    offset=Int,
+)
+Pack = _structure(
+    "Pack", kind=Int, source=Pointer, format=Int, row_stride=Int, column_stride=Int, matrix=Matrix, found_nan=Pointer
+)
 Lookup = _structure("Lookup", kind=Int, matrix=Matrix, rows=Pointer, count=Int, out=Pointer)
 Linear = _structure(
     "Linear", kind=Int, matrix=Matrix, bias=Pointer, x=Pointer, rows=Int, activation=Int, residual=Pointer, out=Pointer
 )
 Norm = _structure(
     "Norm", kind=Int, x=Pointer, rows=Int, width=Int, scale=Pointer, shift=Pointer, eps=c_double, out=Pointer
+)
+NormHeads = _structure(
+    "NormHeads",
+    kind=Int,
+    qkv=Pointer,
+    tokens=Int,
+    query_heads=Int,
+    kv_heads=Int,
+    head_size=Int,
+    query_scale=Pointer,
+    key_scale=Pointer,
+    eps=c_double,
 )
 Attention = _structure(
     "Attention",
@@ -47,12 +74,13 @@ Attention = _structure(
     head_size=Int,
     cos=Pointer,
     sin=Pointer,
+    query_gain=Pointer,
     starts=Pointer,
     sequences=Int,
     out=Pointer,
 )
 PackedAttention = _structure("PackedAttention", kind=Int, attention=Attention)
-Cache = _structure("Cache", keys=Pointer, values=Pointer, format=Int, slots=Int, block_size=Int)
+Cache = _structure("Cache", keys=Pointer, values=Pointer, format=Int, slots=Int, block_size=Int, scales=Pointer)
 PagedAttention = _structure(
     "PagedAttention",
     kind=Int,

@@ -1,0 +1,103 @@
+// 8-bit floats (E4M3), which weights and the KV cache may be stored in.
+#pragma once
+
+#include "twins.h"
+
+namespace vlm {
+
+enum class Fp8 : uint8_t {};
+
+template <class T>
+constexpr bool kIsFp8 = std::is_same_v<T, Fp8>;
+
+// A code is widened as if it were a float16, whose exponent has another bias. This factor makes up for that.
+constexpr float kFp8Shortfall = 256;
+
+// Clamps to the largest finite code and rounds to the nearest even. NaN stays NaN.
+VLM_INLINE Bits to_fp8(Vec x) {
+  const Vec size = min(abs(x), splat(448));
+  const Bits bits = Bits(size);
+  const Bits subnormal = Bits(size + 0x1p14f) - Bits(splat(0x1p14f));  // the addition does the rounding
+  const Bits normal = (bits - (120 << 23) + 0x7FFFF + (bits >> 20 & 1)) >> 20;
+  return (size < 0x1p-6f ? subnormal : normal) | (Bits(x != x) & 0x7F) | (Bits(x) >> 24 & 0x80);
+}
+
+VLM_INLINE void store_pair(Fp8* to, const Vec* pair) {
+  using Codes = uint8_t __attribute__((vector_size(kLanes)));
+  for (int v = 0; v < 2; ++v) write(to + v * kLanes, __builtin_convertvector(to_fp8(pair[v]), Codes));
+}
+
+// Widens a pair of vectors, short by kFp8Shortfall. No subnormal float32 arises, which Intel's CPUs are slow on.
+template <bool MayBeNan>
+VLM_INLINE void widen_fp8(const Fp8* from, Vec* pair) {
+  using Words = uint16_t __attribute__((vector_size(4 * kLanes)));
+#ifdef VLM_X86
+  const Words codes = Words(VLM_X86(cvtepi8_epi16)(read<HalfRegister>(from)));
+  // Adding one wraps only NaN's magnitude round, and taking it off again then fills the exponent.
+  const Words words = (((codes + uint16_t(MayBeNan)) << 7) & 0xBFFF) - uint16_t(MayBeNan << 7);
+#else
+  const Words words = Words(__builtin_convertvector(read<Bytes>(from), Shorts));
+#endif
+  [&]<int... Lane>(std::integer_sequence<int, Lane...>) __attribute__((always_inline)) {
+    const Halves halves[] = {__builtin_shufflevector(words, words, Lane...),
+                             __builtin_shufflevector(words, words, (Lane + kLanes)...)};
+    VLM_UNROLL for (int v = 0; v < 2; ++v) {
+#ifdef VLM_X86
+      pair[v] = from_float16(halves[v]);
+#else
+      const Bits code = extend(halves[v]);
+      const Ints magnitude = Ints(code & 0x7F);
+      const Vec subnormal = __builtin_convertvector(magnitude, Vec) * 0x1p-17f;
+      Bits bits = Bits(magnitude < 8 ? subnormal : Vec((magnitude << 20) + (112 << 23))) | code >> 7 << 31;
+      if constexpr (MayBeNan) bits |= Bits(magnitude == 0x7F);
+      pair[v] = Vec(bits);
+#endif
+    }
+  }
+  (std::make_integer_sequence<int, kLanes>{});
+}
+
+VLM_INLINE void load_pair(const Fp8* from, Vec* pair) { widen_fp8<true>(from, pair); }
+
+// The ways in which a product may read FP8 weights, which hold no NaN. `load` gives one step of a panel. `restore`
+// turns a pair of sums of its products into what they would be with the weights' true values.
+struct ThroughFloat16 {
+  VLM_INLINE static void load(const Fp8* from, Vec* pair) { widen_fp8<false>(from, pair); }
+  VLM_INLINE static void restore(Vec* sums) { sums[0] *= kFp8Shortfall, sums[1] *= kFp8Shortfall; }
+};
+
+// From floats that ThroughFloat16 has loaded earlier.
+struct Widened : ThroughFloat16 {
+  VLM_INLINE static void load(const float* from, Vec* pair) { load_pair(from, pair); }
+};
+
+#if VLM_LANES == 8 && defined(VLM_X86)
+#define VLM_FP8_BY_SHIFTS
+
+// Moves a code's bits into a float32's, in two cheap instructions a vector. That is the weight times 2^-120, so inputs
+// must be multiplied by kInputFactor, and a subnormal code is a subnormal float.
+struct ByShifts {
+  static constexpr float kInputFactor = 0x1p96f;
+  // With nonzero inputs in this range nothing overflows or underflows, so sums equal ThroughFloat16's to the bit.
+  static constexpr float kSmallestInput = 0x1p-70f, kLargestInput = 0x1p31f;
+
+  // AMD's CPUs multiply subnormals at full speed, unless the thread has asked to take them for zero.
+  static bool suits_thread() { return __builtin_cpu_is("amd") && !(_mm_getcsr() & _MM_DENORMALS_ZERO_MASK); }
+
+  VLM_INLINE static void load(const Fp8* from, Vec* pair) {
+    // One multiplication picks the even codes or the odd ones, extends their signs and shifts them.
+    const __m256i factors = _mm256_set_m128i(_mm_set1_epi16(0x1000), _mm_set1_epi16(0x0010));
+    const Bits words = Bits(_mm256_maddubs_epi16(factors, _mm256_broadcastsi128_si256(read<__m128i>(from))));
+    pair[0] = Vec(words << 16 & 0x87F00000);
+    pair[1] = Vec(words & 0x87F00000);
+  }
+
+  VLM_INLINE static void restore(Vec* sums) {
+    const Vec a = sums[0] * 0x1p24f, b = sums[1] * 0x1p24f;
+    sums[0] = __builtin_shufflevector(a, b, 0, 4, 8, 12, 1, 5, 9, 13);
+    sums[1] = __builtin_shufflevector(a, b, 2, 6, 10, 14, 3, 7, 11, 15);
+  }
+};
+#endif
+
+}  // namespace vlm
