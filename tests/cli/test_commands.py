@@ -17,7 +17,7 @@ def fails_before_loading(*argv, env=None):
     return line
 
 
-@pytest.mark.parametrize("command", [[], ["serve"], ["chat"], ["plan"], ["bench"]])
+@pytest.mark.parametrize("command", [[], ["serve"], ["chat"], ["plan"], ["verify"], ["bench"]])
 def test_help_imports_neither_torch_nor_transformers(command):
     argv = [sys.executable, "-X", "importtime", "-m", "vlm.cli", *command, "--help"]
     result = subprocess.run(argv, capture_output=True, text=True, check=True)

@@ -17,6 +17,7 @@ COMMANDS = {
     "serve": "serve a model over an OpenAI-compatible HTTP API",
     "chat": "ask a model about images, once or interactively",
     "plan": "show what each rank would hold, and whether the model fits, without loading it",
+    "verify": "check that this engine and transformers give the same answer for a model",
     "bench": "measure the latency and throughput of any OpenAI-compatible server",
 }
 

@@ -1,0 +1,74 @@
+"""How far apart the two sides are at each stage."""
+
+import math
+from collections.abc import Sequence
+from itertools import zip_longest
+
+import torch
+from torch import Tensor
+
+from vlm.prompt import Tile
+from vlm.verify.answers import Answer
+from vlm.verify.report import Gap
+from vlm.vision.vit import TowerConfig
+
+
+def ids_gap(ours: Sequence[int], theirs: Sequence[int]) -> Gap:
+    """The number of positions that differ."""
+    wrong = [at for at, (a, b) in enumerate(zip_longest(ours, theirs)) if a != b]
+    at = min(wrong, default=0)
+    shown = f"{list(ours[at : at + 4])} of {len(ours)} ids here, {list(theirs[at : at + 4])} of {len(theirs)} there"
+    return Gap(len(wrong), f"from position {at}, {shown}")
+
+
+def normalised(tile: Tile, tower: TowerConfig) -> Tensor:
+    """What the tower sees, as [RGB, height, width]."""
+    pixels = torch.frombuffer(bytearray(tile.pixels), dtype=torch.uint8).view(tile.height, tile.width, 3)
+    return ((pixels - torch.tensor(tower.pixel_mean)) / torch.tensor(tower.pixel_std)).permute(2, 0, 1)
+
+
+def pixels_gap(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> Gap:
+    """The largest difference in a normalised value."""
+    return _shape_gap(ours, theirs) or _worst_tile([(a - b).abs().max() for a, b in zip(ours, theirs, strict=True)])
+
+
+def embeddings_gap(ours: Sequence[Tensor], theirs: Tensor) -> Gap:
+    """The norm of a tile's error over the norm of its embeddings. `theirs` has the rows of all tiles."""
+    if gap := _shape_gap([torch.cat(list(ours))], [theirs]):
+        return gap
+    pairs = zip(ours, theirs.split([len(rows) for rows in ours]), strict=True)
+    return _worst_tile([(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in pairs])
+
+
+def logits_gap(answer: Answer, theirs: Tensor, excused_share: float) -> Gap:
+    """The RMS difference in logprobs, over the prompt or over the reply, so that neither can dilute the other."""
+    ours = list(answer.logprobs.values())
+    if max(max(row) for row in ours) >= theirs.shape[1]:
+        return Gap(math.inf, f"the reference has only {theirs.shape[1]} tokens")
+    errors = [torch.tensor([*row.values()]) - wanted[[*row]] for row, wanted in zip(ours, theirs, strict=True)]
+    gaps = []
+    for name, rows in (("prompt", errors[: -answer.reply_length]), ("reply", errors[-answer.reply_length :])):
+        squares = torch.stack([row.square().mean() for row in rows]).sort().values
+        kept = squares[: len(rows) - int(excused_share * len(rows))]
+        size = _number(kept.mean().sqrt()) if squares.isfinite().all() else math.inf
+        gaps.append(Gap(size, f"the {name}, by at most {torch.cat(rows).abs().max():.2g}"))
+    return max(gaps, key=lambda gap: gap.size)
+
+
+def _shape_gap(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> Gap | None:
+    if len(ours) != len(theirs):
+        return Gap(math.inf, f"{len(ours)} tiles here, {len(theirs)} there")
+    for a, b in zip(ours, theirs, strict=True):
+        if a.shape != b.shape:
+            return Gap(math.inf, f"the shape is {list(a.shape)} here, {list(b.shape)} there")
+    return None
+
+
+def _worst_tile(errors: Sequence[Tensor]) -> Gap:
+    sizes = [_number(error) for error in errors]
+    return Gap(max(sizes), f"tile {sizes.index(max(sizes)) + 1} of {len(sizes)}")
+
+
+def _number(value: Tensor) -> float:
+    """NaN would lose every comparison, and so be passed over."""
+    return float(value) if value.isfinite() else math.inf

@@ -1,0 +1,160 @@
+"""Runs the two sides in turn. Ids and pixels need no weights, so a difference there is found in seconds."""
+
+import gc
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+
+from vlm.chat.prompts import PromptBuilder, Room
+from vlm.config import EngineConfig
+from vlm.engine.hardware import release_loading_scratch
+from vlm.errors import ConfigError, VLMError
+from vlm.models import describe, family_of, image_geometry
+from vlm.models.discovery import describe_settings
+from vlm.models.family import VisionFamily
+from vlm.prompt import Prompt
+from vlm.verify import measures, tolerances
+from vlm.verify.answers import engine_answers
+from vlm.verify.cases import Case, make_cases
+from vlm.verify.reference_inputs import Inputs, reference_inputs
+from vlm.verify.reference_mistral import mistral_inputs, tower_arguments
+from vlm.verify.reference_model import ReferenceModel, pin_longrope, reference_dtype
+from vlm.verify.report import Report
+from vlm.verify.tower import engine_embeddings
+
+logger = logging.getLogger("vlm")
+
+
+def verify(config: EngineConfig, picture: Image.Image | None = None, reference: str | None = None) -> Report:
+    verification = _Verification(config, reference)
+    verification.run(picture)
+    return verification.report
+
+
+class _Verification:
+    def __init__(self, config: EngineConfig, reference: str | None) -> None:
+        self._config, self._spec = config, describe_settings(config)
+        if self._spec.layout == "mistral" and not reference:
+            raise ConfigError(
+                f"{config.model} is read in Mistral's own layout, which transformers cannot load; name a copy that it "
+                "can with --reference, which may be the same model if that holds both layouts"
+            )
+        if self._spec.mistral_tokenizer and config.chat_template:
+            raise ConfigError("no reference puts --chat-template on Mistral's own tokenizer; add --tokenizer-mode hf")
+        self.report = Report(config.model, reference or config.model)
+        same = self.report.reference == config.model
+        self._reference = describe(
+            EngineConfig(
+                model=self.report.reference,
+                revision=config.revision if same else None,
+                download_dir=config.download_dir,
+                load_format="hf",
+                config_format="hf",
+            )
+        )
+        with _in_transformers():
+            self._settings: Any = transformers.AutoConfig.from_pretrained(
+                self._reference.folder, trust_remote_code=False
+            )
+
+    def run(self, picture: Image.Image | None) -> None:
+        config, spec, report = self._config, self._spec, self.report
+        geometry = image_geometry(spec, config.max_image_edge)
+        max_images = config.max_images if geometry else 0
+        if picture and not max_images:
+            raise ConfigError(f"--image was given, but {config.model} takes no images with these flags")
+        cases, builder = make_cases(picture, max_images), PromptBuilder(config, spec, geometry)
+        prompts = [builder.build(builder.draft_chat(case.messages), Room(sys.maxsize)) for case in cases]
+        with _in_transformers():
+            if spec.mistral_tokenizer:
+                report.notes.append("The reference's prompt ids and pixels are mistral-common's.")
+                inputs = mistral_inputs(Path(spec.folder, spec.mistral_tokenizer), cases, config.max_image_edge)
+            else:
+                inputs = reference_inputs(config, self._reference.folder, self._settings, cases)
+        for compare in (self._compare_ids, self._compare_pixels, self._compare_models):
+            if not report.first_difference:
+                compare(cases, prompts, inputs)
+        report.skip_the_rest()
+
+    def _compare_ids(self, cases: list[Case], prompts: list[Prompt], inputs: list[Inputs]) -> None:
+        gaps = {
+            case.name: measures.ids_gap(prompt.token_ids, theirs.token_ids)
+            for case, prompt, theirs in zip(cases, prompts, inputs, strict=True)
+        }
+        self.report.add("prompt ids", gaps, 0)
+
+    def _compare_pixels(self, cases: list[Case], prompts: list[Prompt], inputs: list[Inputs]) -> None:
+        family, gaps = family_of(self._spec), {}
+        for case, prompt, theirs in zip(cases, prompts, inputs, strict=True):
+            if case.images and isinstance(family, VisionFamily):
+                ours = [measures.normalised(span.tile, family.tower) for span in prompt.spans]
+                gaps[case.name] = measures.pixels_gap(ours, theirs.tiles)
+                if self._spec.mistral_tokenizer:
+                    theirs.arguments.update(tower_arguments(ours))
+        tolerance = tolerances.MISTRAL_PIXELS if self._spec.mistral_tokenizer else tolerances.PIXELS
+        self.report.add("pixels", gaps, tolerance)
+
+    def _compare_models(self, cases: list[Case], prompts: list[Prompt], inputs: list[Inputs]) -> None:
+        config, spec, report = self._config, self._spec, self.report
+        reference_dtype(self._reference)  # so that a model too large for transformers is refused before the wait
+        logger.info("Running this engine")
+        answers, embeddings = engine_answers(config, cases, prompts), {}
+        _free_memory()
+        if any(case.images for case in cases):
+            embeddings = engine_embeddings(config, spec, prompts)
+            _free_memory()
+            if config.distributed_executor_backend == "ray":
+                report.notes.append("Image embeddings come from one local rank; the logits cover the Ray layout.")
+
+        dtype = reference_dtype(self._reference)
+        logger.info("Running transformers in %s", dtype)
+        if kept := pin_longrope(self._settings, spec.max_model_len):
+            report.notes.append(f"Both sides use LongRoPE's {kept} factors, which transformers would choose by length.")
+        if spec.rounding:
+            report.notes.append(f"The reference's weights are rounded to {spec.rounding} too.")
+        formats = tolerances.formats_in_play(config, spec, dtype)
+        excused = tolerances.REROUTED_SHARE if family_of(spec).decoder.routing and formats != ["float32"] else 0
+        if excused:
+            report.notes.append(f"Rounding can change a token's experts, so the worst {excused:.0%} are left out.")
+        embedding_gaps, logit_gaps = {}, {}
+        with _in_transformers():
+            model = ReferenceModel(self._reference, self._settings, dtype, spec.rounding)
+            for case, prompt, theirs, answer in zip(cases, prompts, inputs, answers, strict=True):
+                features, logprobs = model.run(answer, theirs.arguments)
+                logit_gaps[case.name] = measures.logits_gap(answer, logprobs, excused)
+                if case.images:
+                    assert features is not None
+                    ours = [embeddings[span.tile.key] for span in prompt.spans]
+                    embedding_gaps[case.name] = measures.embeddings_gap(ours, features)
+
+        tolerance = tolerances.tolerance_of(formats)
+        layout = f"TP {config.tensor_parallel_size} x PP {config.pipeline_parallel_size}"
+        report.notes.insert(0, f"{layout} against transformers in {dtype}. Formats in play: {', '.join(formats)}.")
+        report.add("image embeddings", embedding_gaps, tolerance.embeddings)
+        report.add("logits", logit_gaps, tolerance.logits)
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+    release_loading_scratch()
+
+
+@contextmanager
+def _in_transformers() -> Iterator[None]:
+    """A failure of the reference says nothing about the engine, and must not read as if it did."""
+    try:
+        yield
+    except VLMError:
+        raise
+    except ImportError as error:
+        raise ConfigError(f"the reference needs a package that is not installed: {error}") from None
+    except Exception as error:  # transformers' errors share no base class
+        raise ConfigError(f"the reference failed: {type(error).__name__}: {error}") from error
