@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: install demo test test-fast test-gpu test-asan lint format
+.PHONY: install demo test test-fast test-gpu test-asan full-size lint format
 
 install: .venv/installed
 
@@ -33,6 +33,10 @@ test-asan: install
 	cmake --build build/asan --parallel 2
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 VLM_CPU_LIBRARY_DIR=build/asan $(BIN)/pytest -q -s tests/kernels
+
+# Needs 20 GB of free memory.
+full-size: install
+	$(BIN)/python benchmarks/full_size.py
 
 lint: install
 	$(BIN)/ruff check

@@ -26,7 +26,12 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 EDGE = 512
 PHOTOS = ("astronaut", "camera", "chelsea", "coffee", "coins", "rocket", "hubble_deep_field", "moon", "page", "brick")
 QUESTION = "Describe this image in detail."
-OUR_FORMATS: dict[str, dict[str, str]] = {"default": {}, "int8": {"quantization": "int8"}}
+OUR_FORMATS: dict[str, dict[str, str]] = {
+    "default": {},
+    "int8": {"quantization": "int8"},
+    "fp8": {"quantization": "fp8"},
+    "fp8-cache": {"kv_cache_dtype": "fp8"},
+}
 FORMATS = [*OUR_FORMATS, "transformers-bfloat16"]
 
 

@@ -17,8 +17,8 @@ from vlm.text.decoder import Decoder
 
 @pytest.mark.parametrize("kernels", ["native", "reference"])
 def test_close_frees_the_weights_at_once(tiny_llama, monkeypatch, kernels):
-    decoders, rotation = weakref.WeakSet(), Decoder.rotation
-    monkeypatch.setattr(Decoder, "rotation", lambda self, at: decoders.add(self) or rotation(self, at))
+    decoders, run = weakref.WeakSet(), Decoder.__call__
+    monkeypatch.setattr(Decoder, "__call__", lambda self, *given: decoders.add(self) or run(self, *given))
     gc.disable()
     try:
         with LLM(tiny_llama, kernels=kernels, device="cpu") as llm:

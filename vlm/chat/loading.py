@@ -42,9 +42,7 @@ def load_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":
 
     folder = spec.folder
     if spec.mistral_tokenizer and not find_spec("mistral_common"):
-        raise ConfigError(
-            f"transformers needs mistral-common to present {spec.mistral_tokenizer}: pip install 'vlm-engine[mistral]'"
-        )
+        raise ConfigError(f"get_tokenizer needs a package for {spec.mistral_tokenizer}: pip install mistral-common")
     try:
         if spec.mistral_tokenizer:
             from transformers.tokenization_mistral_common import MistralCommonBackend

@@ -134,7 +134,8 @@ class _Planner:
         most = 1 if self._machine.shared and not config.kv_cache_memory_bytes else _MOST_RANKS
         for ranks in range(1, most + 1):
             # The fullest rank holds at least an even share.
-            even = replace(whole, weight_bytes=whole.weight_bytes // ranks, block_bytes=whole.block_bytes // ranks or 1)
+            weights, block = whole.weight_bytes // ranks, whole.block_bytes // ranks or 1
+            even = replace(whole, weight_bytes=weights, block_bytes=block, feature_bytes=0)
             best_case = replace(config, tensor_parallel_size=ranks, pipeline_parallel_size=1, mm_encoder_cache_gb=0)
             if not self._sized(best_case, [even]):
                 continue

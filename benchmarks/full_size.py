@@ -1,0 +1,83 @@
+"""Pixtral-12B in FP8 with dummy weights: a server at TP 4, then the tower alone on full-size images. Linux only.
+
+python benchmarks/full_size.py [server] [tower]
+"""
+
+import base64
+import io
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import openai
+import pixtral_12b
+import torch
+from footprint import field, print_peaks, serving
+from PIL import Image
+
+from vlm.config import EngineConfig
+from vlm.kernels import select_kernels
+from vlm.models import describe, family_of
+from vlm.models.dummy import DummyTensors
+from vlm.parallel.group import Group
+from vlm.parallel.loader import Loader
+from vlm.prompt import Tile
+
+FLAGS = "--max-num-seqs 30 --max-model-len 30000 --limit-mm-per-prompt image=5 --tensor-parallel-size 4"
+REPLY_TOKENS = 16
+
+
+def pixels(edge: int, seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).integers(0, 256, (edge, edge, 3), np.uint8)
+
+
+def image_part(seed: int) -> dict:
+    file = io.BytesIO()
+    Image.fromarray(pixels(64, seed)).save(file, "PNG")
+    return {"type": "image_url", "image_url": {"url": f"data:;base64,{base64.b64encode(file.getvalue()).decode()}"}}
+
+
+def server(folder: str) -> None:
+    start = time.perf_counter()
+    with serving(folder, *FLAGS.split(), "--load-format", "dummy") as (pid, url):
+        print(f"Ready in {time.perf_counter() - start:.0f} s")
+        start, times = time.perf_counter(), []
+        for chunk in openai.OpenAI(base_url=f"{url}/v1", api_key="none").chat.completions.create(
+            model=folder,
+            messages=[{"role": "user", "content": [*map(image_part, range(5)), {"type": "text", "text": "Compare."}]}],
+            max_tokens=REPLY_TOKENS,
+            stream=True,
+            stream_options={"include_usage": True},
+            logprobs=True,
+            extra_body={"ignore_eos": True},
+        ):
+            if chunk.choices and chunk.choices[0].logprobs:
+                times.append(time.perf_counter())
+        print(f"Five 64x64 images, {chunk.usage.prompt_tokens} prompt tokens: first token in {times[0] - start:.1f} s")
+        print(f"Decode: {(chunk.usage.completion_tokens - 1) / (times[-1] - times[0]):.2f} tokens/s")
+        print_peaks(pid, "after the request")
+
+
+@torch.inference_mode()
+def tower(folder: str) -> None:
+    spec = describe(EngineConfig(model=folder, load_format="dummy"))
+    loader = Loader(DummyTensors(spec), select_kernels(torch.device("cpu"), torch.bfloat16), Group())
+    encode, status = family_of(spec).load_encoder(loader), Path(f"/proc/{os.getpid()}/status")
+    loaded = field(status, "VmRSS")
+    for count in (1, 5):
+        Path(f"/proc/{os.getpid()}/clear_refs").write_text("5")  # resets this process's peak
+        start = time.perf_counter()
+        rows = sum(map(len, encode([Tile.of(1024, 1024, pixels(1024, seed).tobytes()) for seed in range(count)])))
+        grown = (field(status, "VmHWM") - loaded) * 1024 / 1e6
+        print(
+            f"Tower, {rows} patches in one pass: {time.perf_counter() - start:.0f} s, {grown:.0f} MB above the weights"
+        )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        for part in sys.argv[1:] or ["server", "tower"]:
+            {"server": server, "tower": tower}[part](pixtral_12b.save(Path(temporary), fp8=True))
