@@ -21,6 +21,9 @@ class DummyTensors:
     def __init__(self, spec: ModelSpec, device: str = "cpu") -> None:
         self._dtype, self._device = getattr(torch, stored_dtype(spec.config)), device
         self._tied = family_of(spec).decoder.tied
+        if spec.config["model_type"] == "mistral3":
+            # Its outer config defaults to tied, though Mistral Small stores a head.
+            self._tied = bool(spec.config["text_config"].get("tie_word_embeddings"))
         self._noise = torch.empty(0)
         self.unread: set[str] = set()
 

@@ -17,6 +17,8 @@ KV_SCALES = [
 OPTIONAL_SCALES = (
     *("input_scale", "activation_scale", "qscale_act", "output_scale"),
     *("q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"),
+    # llm-compressor may save these for symmetric schemes too, where they are zero.
+    *("input_zero_point", "q_zero_point", "k_zero_point", "v_zero_point"),
 )
 
 Block = tuple[int, int]
