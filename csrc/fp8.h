@@ -66,8 +66,10 @@ struct ThroughFloat16 {
   VLM_INLINE static void restore(Vec* sums) { sums[0] *= kFp8Shortfall, sums[1] *= kFp8Shortfall; }
 };
 
-// From floats that ThroughFloat16 has loaded earlier.
-struct Widened : ThroughFloat16 {
+// From floats that `widen` has left in memory, for unchanged inputs.
+template <class Way>
+struct Widened : Way {
+  VLM_INLINE static void widen(const Fp8* from, Vec* pair) { Way::load(from, pair); }
   VLM_INLINE static void load(const float* from, Vec* pair) { load_pair(from, pair); }
 };
 
@@ -92,11 +94,28 @@ struct ByShifts {
     pair[1] = Vec(words & 0x87F00000);
   }
 
-  VLM_INLINE static void restore(Vec* sums) {
-    const Vec a = sums[0] * 0x1p24f, b = sums[1] * 0x1p24f;
+  VLM_INLINE static void restore(Vec* sums) { sums[0] *= 0x1p24f, sums[1] *= 0x1p24f, reorder(sums); }
+
+  // `load` leaves the lanes out of order.
+  VLM_INLINE static void reorder(Vec* sums) {
+    const Vec a = sums[0], b = sums[1];
     sums[0] = __builtin_shufflevector(a, b, 0, 4, 8, 12, 1, 5, 9, 13);
     sums[1] = __builtin_shufflevector(a, b, 2, 6, 10, 14, 3, 7, 11, 15);
   }
+};
+
+template <>
+struct Widened<ByShifts> : ByShifts {
+  VLM_INLINE static void widen(const Fp8* from, Vec* pair) {
+    Vec tiny[2];
+    ByShifts::load(from, tiny);
+    pair[0] = tiny[0] * kWeightFactor, pair[1] = tiny[1] * kWeightFactor;
+  }
+  VLM_INLINE static void load(const float* from, Vec* pair) { load_pair(from, pair); }
+  VLM_INLINE static void restore(Vec* sums) { ThroughFloat16::restore(sums), reorder(sums); }
+
+ private:
+  static constexpr float kWeightFactor = 0x1p120f / kFp8Shortfall;
 };
 #endif
 

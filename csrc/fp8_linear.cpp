@@ -4,6 +4,7 @@
 namespace vlm {
 namespace {
 
+constexpr int kLineSteps = kCacheLine / kPanelWidth;
 constexpr Int kWidenedSteps = 4096 / (kPanelWidth * kTileVectors / 2);  // 16 KiB, to stay in the L1 cache
 
 // Calls body(features, group) for each run of input features that share their scales.
@@ -24,14 +25,10 @@ VLM_INLINE void add_group(const float* scales, Vec first, Vec second, Vec* total
 }
 
 template <class Way, int Rows, int Vectors>
-VLM_INLINE void add_steps(Tile<Rows, Vectors>& tile, const float* x, Int stride, const auto* const* weights,
-                          Range steps, auto look_ahead) {
-  VLM_UNROLL_FOUR for (Int k = steps.first; k < steps.end; ++k) {
-    Vec vectors[Vectors];
-    look_ahead(k);
-    VLM_UNROLL for (int p = 0; p < Vectors / 2; ++p) Way::load(weights[p] + k * kPanelWidth, vectors + 2 * p);
-    tile.add(x + k, stride, vectors);
-  }
+VLM_INLINE void add_step(Tile<Rows, Vectors>& tile, const float* x, Int stride, const auto* const* weights, Int k) {
+  Vec vectors[Vectors];
+  VLM_UNROLL for (int p = 0; p < Vectors / 2; ++p) Way::load(weights[p] + k * kPanelWidth, vectors + 2 * p);
+  tile.add(x + k, stride, vectors);
 }
 
 // Widens in registers. The tile's panels are `spacing` apart.
@@ -49,16 +46,18 @@ template <class Way, int Rows, int Panels>
   each_group(matrix, [&](Range steps, Int group) {
     Tile<Rows, 2 * Panels> tile{};
     for (int p = 0; p < Panels; ++p) prefetch(scales[p] + (group + 1) * kPanelWidth);
-    // The panels take turns to prefetch, as a step is only part of a cache line.
-    const Int gap = spacing * matrix.in_features * kPanelWidth;
-    add_steps<Way>(tile, x, matrix.in_features, weights, steps, [&](Int k) {
-      constexpr int kTurns = std::min<int>(Panels, std::max<int>(1, kCacheLine / kPanelWidth));
-      VLM_UNROLL for (int p = 0; p < Panels; p += kTurns)
-        prefetch(weights[p], size_t(k) % kTurns * gap + k * kPanelWidth + kNearBytes);
-    });
+    Int k = steps.first;
+    for (; k + kLineSteps <= steps.end; k += kLineSteps) {
+      VLM_UNROLL for (int p = 0; p < Panels; ++p) prefetch(weights[p], k * kPanelWidth + kNearBytes);
+      // Unrolled, this makes GCC spill.
+      _Pragma("GCC unroll 1") for (int i = 0; i < kLineSteps; ++i)
+        add_step<Way>(tile, x, matrix.in_features, weights, k + i);
+    }
+    for (; k < steps.end; ++k) add_step<Way>(tile, x, matrix.in_features, weights, k);
     VLM_UNROLL for (int p = 0; p < Panels; ++p) {
+      const float* factors = scales[p] + group * kPanelWidth;
       VLM_UNROLL for (int r = 0; r < Rows; ++r)
-        add_group<Way>(scales[p] + group * kPanelWidth, tile.sums[r][2 * p], tile.sums[r][2 * p + 1], totals[p] + 2 * r);
+        add_group<Way>(factors, tile.sums[r][2 * p], tile.sums[r][2 * p + 1], totals[p] + 2 * r);
     }
   });
   for (int p = 0; p < Panels; ++p) finish(op, totals[p], nullptr, {0, Rows}, panel + p * spacing);
@@ -101,15 +100,16 @@ template <int Rows, int Panels>
   tile.each([&](Vec& sum, int r, int v) { sum = fresh ? Vec{} : sums[r][v]; });
   const float* weights[Panels];
   for (int p = 0; p < Panels; ++p) weights[p] = widened + p * kWidenedSteps * kPanelWidth;
-  add_steps<Widened>(tile, x, stride, weights, {0, steps}, [&](Int k) {
+  VLM_UNROLL_FOUR for (Int k = 0; k < steps; ++k) {
     VLM_UNROLL for (int p = 0; p < Panels; ++p) prefetch(next, p * stride * kPanelWidth + k * pace);
-  });
+    add_step<Widened<ThroughFloat16>>(tile, x, stride, weights, k);
+  }
   tile.each([&](Vec sum, int r, int v) { sums[r][v] = sum; });
 }
 
 // Widens a stretch of adjacent panels once, for all the tiles of a block of rows.
-template <int Panels>
-void multiply_many(const Linear& op, Range rows, Int panel) {
+template <class Way, int Panels>
+void multiply_widened(const Linear& op, Range rows, Int panel) {
   const Matrix& matrix = op.matrix;
   const Int height = rows.size(), stride = matrix.in_features, passes = ceil_div(height, kTileRows);
   constexpr Int kWidenedFloats = Panels * kWidenedSteps * kPanelWidth;
@@ -125,7 +125,7 @@ void multiply_many(const Linear& op, Range rows, Int panel) {
       for (int p = 0; p < Panels; ++p) {
         const Fp8* from = weights + (p * stride + first) * kPanelWidth;
         Vec* to = reinterpret_cast<Vec*>(widened) + 2 * p * kWidenedSteps;
-        VLM_UNROLL_FOUR for (Int k = 0; k < steps; ++k) ThroughFloat16::load(from + k * kPanelWidth, to + 2 * k);
+        VLM_UNROLL_FOUR for (Int k = 0; k < steps; ++k) Widened<Way>::widen(from + k * kPanelWidth, to + 2 * k);
       }
       const Fp8* next = weights + (first + steps < stride ? first + steps : Panels * stride) * kPanelWidth;
       Int pass = 0;
@@ -138,26 +138,30 @@ void multiply_many(const Linear& op, Range rows, Int panel) {
     for (int p = 0; p < Panels; ++p) {
       const float* scales = group_scales(matrix, panel + p) + group * kPanelWidth;
       for (Int r = 0; r < height; ++r)
-        add_group<Widened>(scales, sums[r][2 * p], sums[r][2 * p + 1], totals + 2 * (p * height + r));
+        add_group<Widened<Way>>(scales, sums[r][2 * p], sums[r][2 * p + 1], totals + 2 * (p * height + r));
     }
   });
   for (int p = 0; p < Panels; ++p) finish(op, totals + 2 * p * height, nullptr, rows, panel + p);
 }
 
+template <class Way>
+void multiply_many(const Linear& op, Range rows, Range panels) {
+  in_pieces<kTileVectors / 2>(panels.size(), [&](Int first, auto width) {
+    multiply_widened<Way, width.value>(op, rows, panels.first + first);
+  });
+}
+
 }  // namespace
 
 void multiply_fp8(const Linear& op, Range rows, Range panels) {
-  if (op.rows > kTileRows) {
-    in_pieces<kTileVectors / 2>(panels.size(), [&](Int first, auto width) {
-      multiply_many<width.value>(op, rows, panels.first + first);
-    });
-    return;
-  }
+  const bool many = op.rows > kTileRows;
 #ifdef VLM_FP8_BY_SHIFTS
-  if (const float* x = ByShifts::suits_thread() ? enlarged_inputs(op) : nullptr)
-    return multiply_few<ByShifts>(op, x, panels);
+  if (ByShifts::suits_thread()) {
+    if (many) return multiply_many<ByShifts>(op, rows, panels);
+    if (const float* x = enlarged_inputs(op)) return multiply_few<ByShifts>(op, x, panels);
+  }
 #endif
-  multiply_few<ThroughFloat16>(op, op.x, panels);
+  many ? multiply_many<ThroughFloat16>(op, rows, panels) : multiply_few<ThroughFloat16>(op, op.x, panels);
 }
 
 }  // namespace vlm

@@ -65,10 +65,12 @@ void multiply_block(const Linear& op, const Inputs<W>& inputs, Range rows, Range
   }
 }
 
+Int block_rows(Int row_bytes) { return std::max(kFewestBlockRows, kBlockBytes / std::max<Int>(1, row_bytes)); }
+
 // Calls multiply(rows, panels) for each task.
-void share_blocks(const Linear& op, Worker& worker, Int row_bytes, auto multiply) {
+void share_blocks(const Linear& op, Worker& worker, Int block_rows, auto multiply) {
   const Range panels{0, panel_count(op.matrix)}, tiles{0, ceil_div(op.rows, kTileRows)};
-  const Int blocks = ceil_div(op.rows, std::max(kFewestBlockRows, kBlockBytes / std::max<Int>(1, row_bytes)));
+  const Int blocks = ceil_div(op.rows, block_rows);
   // A few rows are bound by memory, which likes long streams. More are bound by arithmetic, which likes even shares.
   const Int tasks = worker.team.size * std::min<Int>(tiles.size(), 16);
   const Int strips = std::min(ceil_div(tasks, blocks), ceil_div(panels.size(), kTileVectors / 2));
@@ -89,12 +91,13 @@ Int workspace(const Linear& op) {
 void run(const Linear& op, Worker& worker) {
   if (op.rows == 0 || op.matrix.out_features == 0) return;
   if (op.matrix.format == Format::fp8) {
-    return share_blocks(op, worker, op.matrix.in_features * sizeof(float),
+    // Each block widens the weights again, so these are taller.
+    return share_blocks(op, worker, 2 * block_rows(op.matrix.in_features * sizeof(float)),
                         [&](Range rows, Range strip) { multiply_fp8(op, rows, strip); });
   }
   with_weights(op.matrix.format, [&]<class W>(W) {
     const Inputs<W> inputs = prepare<W>(op, worker);
-    share_blocks(op, worker, inputs.stride * sizeof(*inputs.data), [&](Range rows, Range strip) {
+    share_blocks(op, worker, block_rows(inputs.stride * sizeof(*inputs.data)), [&](Range rows, Range strip) {
       if (op.rows == 1) return multiply_block<W, 1, 4>(op, inputs, rows, strip);
       if (op.rows <= 3) return multiply_block<W, 3, 2>(op, inputs, rows, strip);
       multiply_block<W, kTileRows, kTileVectors / 2>(op, inputs, rows, strip);

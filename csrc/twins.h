@@ -1,5 +1,5 @@
-// Dot-product instructions, which take two adjacent input features in each lane: twins. With vec.h, this is all that
-// depends on the instruction set.
+// Dot-product instructions, which take two adjacent input features in each lane: twins. With vec.h and fp8.h, this is
+// all that depends on the instruction set.
 #pragma once
 
 #include "vec.h"

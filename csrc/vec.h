@@ -1,4 +1,4 @@
-// The vector type, and all that depends on the instruction set. CMake sets the lane and register counts.
+// The vector type, and its operations on each instruction set. CMake sets the lane and register counts.
 #pragma once
 
 #include <algorithm>
