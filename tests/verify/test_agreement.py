@@ -30,7 +30,7 @@ def test_two_ranks_and_the_users_image(verify, tiny_idefics3, tmp_path):
     ("save", "flags"),
     [
         (checkpoints.save_pixtral, "--quantization fp8 --max-image-edge 100"),
-        (checkpoints.save_idefics3, "--dtype bfloat16 --kv-cache-dtype fp8 --kernels reference"),
+        (checkpoints.save_idefics3, "--dtype bfloat16 --kv-cache-dtype fp8"),
         (mistral.save_mistral3, ""),
         (save_qwen3_vl, "--quantization int8 --max-image-edge 170"),
     ],

@@ -38,7 +38,7 @@ def test_another_image_setting(verify, tiny_idefics3, tmp_path, setting):
     assert verify(tiny_idefics3, "--reference", path.parent)["first_difference"] == "pixels"
 
 
-@pytest.mark.parametrize("flags", ["", "--dtype bfloat16 --quantization int8 --kv-cache-dtype fp8 --kernels reference"])
+@pytest.mark.parametrize("flags", ["", "--dtype bfloat16 --quantization int8 --kv-cache-dtype fp8"])
 @pytest.mark.parametrize(
     ("ending", "stage"),
     [

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
@@ -27,7 +27,7 @@ def engine_answers(config: EngineConfig, cases: list[Case], prompts: list[Prompt
     params = SamplingParams(
         temperature=0, max_tokens=_REPLY_TOKENS, ignore_eos=True, logprobs=_TOP, prompt_logprobs=_TOP
     )
-    with LLM(**asdict(config) | {"max_logprobs": _TOP}) as llm:
+    with LLM(**asdict(replace(config, max_logprobs=_TOP))) as llm:
         try:
             outputs = llm.chat([case.messages for case in cases], params, use_tqdm=False)
         except RequestError as error:

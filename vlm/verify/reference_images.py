@@ -28,7 +28,7 @@ def _idefics3(folder: str, config: Any, text: str, images: list[Image.Image], ma
 
 
 def _pixtral(folder: str, config: Any, text: str, images: list[Image.Image], max_edge: int | None) -> Prepared:
-    processor = transformers.PixtralImageProcessorPil.from_pretrained(folder)
+    processor: Any = transformers.PixtralImageProcessorPil.from_pretrained(folder)
     edge = config.vision_config.patch_size * getattr(config, "spatial_merge_size", 1)
     batch = processor(images, size=_capped(processor, max_edge), patch_size=edge, return_tensors="pt")
     sizes = batch["image_sizes"].tolist()

@@ -21,7 +21,7 @@ class Inputs:
 
 def reference_inputs(config: EngineConfig, folder: str, settings: Any, cases: list[Case]) -> list[Inputs]:
     prepare = PREPARERS.get(settings.model_type)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
     template = None
     if config.chat_template:
         template = given_template(config.chat_template)

@@ -33,6 +33,8 @@ logger = logging.getLogger("vlm")
 
 
 def verify(config: EngineConfig, picture: Image.Image | None = None, reference: str | None = None) -> Report:
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
     verification = _Verification(config, reference)
     verification.run(picture)
     return verification.report
@@ -120,21 +122,18 @@ class _Verification:
         if spec.rounding:
             report.notes.append(f"The reference's weights are rounded to {spec.rounding} too.")
         formats = tolerances.formats_in_play(config, spec, dtype)
-        excused = tolerances.REROUTED_SHARE if family_of(spec).decoder.routing and formats != ["float32"] else 0
-        if excused:
-            report.notes.append(f"Rounding can change a token's experts, so the worst {excused:.0%} are left out.")
+        tolerance = tolerances.tolerance_of(formats)
         embedding_gaps, logit_gaps = {}, {}
         with _in_transformers():
             model = ReferenceModel(self._reference, self._settings, dtype, spec.rounding)
             for case, prompt, theirs, answer in zip(cases, prompts, inputs, answers, strict=True):
                 features, logprobs = model.run(answer, theirs.arguments)
-                logit_gaps[case.name] = measures.logits_gap(answer, logprobs, excused)
+                logit_gaps[case.name] = measures.logits_gap(answer, logprobs, tolerance.excused_share)
                 if case.images:
                     assert features is not None
                     ours = [embeddings[span.tile.key] for span in prompt.spans]
                     embedding_gaps[case.name] = measures.embeddings_gap(ours, features)
 
-        tolerance = tolerances.tolerance_of(formats)
         layout = f"TP {config.tensor_parallel_size} x PP {config.pipeline_parallel_size}"
         report.notes.insert(0, f"{layout} against transformers in {dtype}. Formats in play: {', '.join(formats)}.")
         report.add("image embeddings", embedding_gaps, tolerance.embeddings)
