@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vlm.errors import ConfigError, EngineError, RequestError, VLMError
     from vlm.outputs import CompletionOutput, Delta, Logprob, RequestOutput, ToolCall, ToolCallDelta
-    from vlm.sampling_params import SamplingParams
+    from vlm.sampling_params import SamplingParams, StructuredOutputsParams
     from vlm.sdk import LLM, AsyncLLM, Reply
 
     __version__: str
@@ -23,6 +23,7 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "ToolCall",
     "ToolCallDelta",
     "VLMError",

@@ -21,6 +21,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     model: Annotated[str, _help("a Hugging Face model name, or a folder")]
     revision: Annotated[str | None, _help("the hub branch, tag or commit")] = None
+    tokenizer: Annotated[str | None, _help("a name or folder with the tokenizer and template, if not MODEL's")] = None
+    hf_overrides: Annotated[dict[str, Any] | None, _help("settings that replace those in the model's config")] = None
     download_dir: Annotated[str | None, _help("where hub downloads are cached")] = None
     dtype: Annotated[
         Literal["auto", "half", "float16", "bfloat16", "float", "float32"],
@@ -83,6 +85,17 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         dict[str, Any] | None, _help('most images in a request, as {"image": 5}; 999 by default')
     ] = None
     max_image_edge: Annotated[Positive | None, _help("cap an image's longest edge, in pixels, for fewer tokens")] = None
+    keep_newest_images: Annotated[
+        Annotated[int, Meta(ge=0)] | None, _help("show the model only this many of a chat's images, the newest")
+    ] = None
+    mm_processor_kwargs: Annotated[
+        dict[str, Any] | None, _help("image sizing, under the image processor's names; a request's own keys win")
+    ] = None
+    allowed_media_domains: Annotated[
+        list[str] | None,
+        _help("fetch images from these hosts alone, even private ones; by default, from any public host"),
+    ] = None
+    allowed_local_media_path: Annotated[str | None, _help("the folder that file: URLs may name images in")] = None
     mm_processor_cache_gb: Annotated[Gibibytes, _help("GiB of resized images to keep; 0 keeps none")] = 0.05
     mm_encoder_cache_gb: Annotated[
         Gibibytes | None, _help("GiB of encoded images to keep on each rank; 0.03 on a CPU, 1 on a GPU")
@@ -92,6 +105,12 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
 
     chat_template: Annotated[str | None, _help("a Jinja file or text, in place of the model's template")] = None
+    tool_call_parser: Annotated[str | None, _help("the dialect of tool calls; inferred from the model by default")] = (
+        None
+    )
+    override_generation_config: Annotated[
+        dict[str, Any] | None, _help("sampling defaults that replace the checkpoint's")
+    ] = None
     generation_config: Annotated[
         Literal["auto", "vllm"], _help("auto takes sampling defaults from the checkpoint; vllm does not")
     ] = "auto"

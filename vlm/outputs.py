@@ -1,7 +1,7 @@
 """What a request gives back, under vLLM's names."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 
@@ -60,6 +60,7 @@ class CompletionOutput:
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
+    parsed: Any = None  # an instance of the Pydantic class that was given as the schema, once the reply is whole
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -84,3 +85,4 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     metrics: RequestMetrics
+    image_tokens: list[int] = field(default_factory=list)  # the prompt positions that each image fills

@@ -37,6 +37,19 @@ _RULES: dict[str, tuple[type, bool, Callable[[Any], bool], str]] = {
 }
 
 
+class StructuredOutputsParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a reply must look like. Give exactly one."""
+
+    json: Any = None  # a JSON schema, as an object or as text, or a Pydantic class
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+    json_object: bool | None = None
+
+
+GuidedDecodingParams = StructuredOutputsParams  # vLLM's former name
+
+
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Immutable sampling settings, under vLLM's names. `max_tokens=None` allows the rest of the context."""
 
@@ -59,6 +72,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         normalised: dict[str, Any] = {name: _number(name, getattr(self, name), *rule) for name, rule in _RULES.items()}

@@ -12,7 +12,8 @@ from PIL import Image
 from tests.support.photos import noise, user
 from tests.support.tekken import reference_ids, save_tokenizer
 from vlm import ConfigError, RequestError
-from vlm.chat.prompts import PromptBuilder, Room
+from vlm.chat.draft import Room
+from vlm.chat.prompts import PromptBuilder
 from vlm.config import EngineConfig
 from vlm.engine.grammars import GrammarCompiler
 from vlm.models.spec import ModelSpec

@@ -1,57 +1,23 @@
 """Requests become prompts in two stages: a cheap draft that touches no image, then tokens and pixels."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
-from vlm.chat.calls import CallParser, NamedCallParser
+from vlm.chat.assembly import Assembler
 from vlm.chat.checks import as_flag, as_json, as_object, as_text
-from vlm.chat.dialects import generic
-from vlm.chat.images import TileCache
+from vlm.chat.draft import Draft, Room
+from vlm.chat.enforcement import enforcement
 from vlm.chat.loading import load_chat
 from vlm.chat.messages import ImagePart, parse_messages
 from vlm.chat.renderer import Chat
-from vlm.chat.schema import arguments_rule, grammar_error
 from vlm.chat.template import RESERVED_VARIABLES, TemplateRenderer
-from vlm.chat.tools import Tool, ToolOffer, parse_offer
+from vlm.chat.tools import parse_offer
 from vlm.config import EngineConfig
 from vlm.errors import RequestError
 from vlm.models.spec import ModelSpec
-from vlm.prompt import ImageSpan, Prompt
-from vlm.vision.decode import Picture
-from vlm.vision.geometry import ImageGeometry, Slots
-
-Layout = list[str | Slots]
-
-
-@dataclass(frozen=True)
-class Draft:
-    content: str | list[int]  # with one placeholder for each image; a chat's client text is escaped
-    param: str
-    images: Sequence[ImagePart] = field(default_factory=list)
-    add_special_tokens: bool = False
-    grammar: str | None = None
-    new_call_parser: Callable[[], CallParser] | None = None
-
-
-@dataclass(frozen=True)
-class Room:
-    """The context, and the part of it that a request has asked to keep for its reply."""
-
-    max_model_len: int
-    reply_tokens: int = 1
-    reply_param: str | None = None
-
-    def check(self, prompt_tokens: int, param: str, at_least: bool = False) -> None:
-        if (need := prompt_tokens + self.reply_tokens) > self.max_model_len:
-            raise RequestError(
-                f"this model's maximum context length is {self.max_model_len} tokens, but the request needs "
-                f"{'at least ' * at_least}{need}: {prompt_tokens} in the prompt, images included, "
-                f"and {self.reply_tokens} for {self.reply_param or 'the reply'}",
-                self.reply_param if prompt_tokens < self.max_model_len else param,
-            )
+from vlm.prompt import Prompt
+from vlm.vision.geometry import ImageGeometry
 
 
 class PromptBuilder:
@@ -59,10 +25,11 @@ class PromptBuilder:
 
     def __init__(self, config: EngineConfig, spec: ModelSpec, geometry: ImageGeometry | None) -> None:
         self._placeholder = geometry.placeholder if geometry else None
-        self._cache = TileCache(geometry, int(config.mm_processor_cache_gb * 2**30)) if geometry else None
-        self._max_images = config.max_images
-        self._vocab_size = spec.vocab_size
         self.vocabulary, self._renderer = load_chat(spec, config.chat_template, self._placeholder)
+        self.assembler = Assembler(config, spec, self.vocabulary, geometry)
+
+    def build(self, draft: Draft, room: Room) -> Prompt:
+        return self.assembler.assemble(draft, room).prompt
 
     def draft_chat(
         self,
@@ -77,11 +44,8 @@ class PromptBuilder:
         continue_final_message: object = False,
         mm_processor_kwargs: object = None,
     ) -> Draft:
-        _refuse_processor_settings(mm_processor_kwargs)
-        conversation = parse_messages(messages)
-        self._check_image_count(sum(len(message.images) for message in conversation), "messages")
+        conversation = self.assembler.admit_images(parse_messages(messages))
         offer = parse_offer(tools, tool_choice, parallel_tool_calls)
-        grammar, new_call_parser = _enforcement(offer)
 
         renderer = self._renderer
         if chat_template is not None:
@@ -94,112 +58,29 @@ class PromptBuilder:
         # transformers' processors, unlike its tokenizers, add a first token that the template left out.
         first = self.vocabulary.named_tokens.get("bos_token", "")
         add_first = self._placeholder is not None and not text.startswith(first)
-        return Draft(text, "messages", images, add_first, grammar, new_call_parser)
+        return Draft(text, "messages", images, add_first, enforcement(offer), mm_processor_kwargs)
 
     def draft_raw(self, prompt: object) -> Draft:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(fields, Mapping) or ("prompt" in fields) == ("prompt_token_ids" in fields):
             raise RequestError("a prompt is a string, or an object with either prompt or prompt_token_ids", "prompt")
-        _refuse_processor_settings(fields.get("mm_processor_kwargs"))
         _refuse_other_keys(fields, "prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs")
         media = as_object(fields.get("multi_modal_data") or {}, "multi_modal_data")
         _refuse_other_keys(media, "image")
         sources = media.get("image", [])
         sources = sources if isinstance(sources, list | tuple) else [sources]
         images = [ImagePart(source, f"multi_modal_data.image[{index}]") for index, source in enumerate(sources)]
-        self._check_image_count(len(images), "multi_modal_data")
+        self.assembler.check_image_count(len(images), "multi_modal_data")
+        settings = fields.get("mm_processor_kwargs")
         if "prompt" in fields:
-            return Draft(as_text(fields["prompt"], "prompt"), "prompt", images, add_special_tokens=True)
+            return Draft(
+                as_text(fields["prompt"], "prompt"), "prompt", images, add_special_tokens=True, image_settings=settings
+            )
         try:
             token_ids = list(map(operator.index, fields["prompt_token_ids"]))
         except TypeError:
             raise RequestError("prompt_token_ids must be a list of integers", "prompt_token_ids") from None
-        return Draft(token_ids, "prompt_token_ids", images)
-
-    def _check_image_count(self, count: int, param: str) -> None:
-        if count and self._placeholder is None:
-            raise RequestError("this model takes no images", param)
-        if count > self._max_images:
-            raise RequestError(
-                f"too many images: the request has {count}, and limit_mm_per_prompt allows {self._max_images}", param
-            )
-
-    def check_token_ids(self, token_ids: Sequence[int], param: str) -> None:
-        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
-            if not 0 <= token_id < self._vocab_size:
-                raise RequestError(f"{param}: token id {token_id} is outside 0 to {self._vocab_size - 1}", param)
-
-    def text_of(self, draft: Draft) -> str | None:
-        return self.vocabulary.unescape(draft.content) if isinstance(draft.content, str) else None
-
-    def build(self, draft: Draft, room: Room) -> Prompt:
-        """No pixel is decoded until the prompt is known to fit."""
-        if text := self.text_of(draft):
-            fewest_tokens = len(text) // self.vocabulary.longest_token
-            if fewest_tokens > room.max_model_len:
-                room.check(fewest_tokens, draft.param, at_least=True)
-        if draft.images:
-            return self._build_with_images(draft, room)
-        token_ids = draft.content
-        if isinstance(token_ids, str):
-            token_ids = self.vocabulary.encode(token_ids, draft.add_special_tokens)
-        if not token_ids or (text == "" and draft.param == "prompt"):
-            raise RequestError("the prompt is empty", draft.param)
-        self.check_token_ids(token_ids, draft.param)
-        room.check(len(token_ids), draft.param)
-        return Prompt(token_ids)
-
-    def _build_with_images(self, draft: Draft, room: Room) -> Prompt:
-        assert self._cache and self._placeholder
-        pictures = [Picture(image.source, image.param) for image in draft.images]
-        layouts = [self._cache.layout(picture) for picture in pictures]
-        outline, slot_id = self._outline(draft, layouts, self._placeholder)
-        self.check_token_ids(outline, draft.param)
-        runs = [(image, run) for image, layout in enumerate(layouts) for run in layout if isinstance(run, Slots)]
-        room.check(len(outline) + sum(run.count - 1 for _, run in runs), draft.param)
-
-        token_ids: list[int] = []
-        slots: dict[tuple[int, int], list[int]] = {}
-        next_runs = iter(runs)
-        for token_id in outline:
-            if token_id == slot_id:
-                image, run = next(next_runs)
-                slots.setdefault((image, run.tile), []).extend(range(len(token_ids), len(token_ids) + run.count))
-                token_ids += [slot_id] * run.count
-            else:
-                token_ids.append(token_id)
-        tiles = [self._cache.tiles(picture) for picture in pictures]
-        return Prompt(token_ids, [ImageSpan(tiles[image][tile], at) for (image, tile), at in slots.items()])
-
-    def _outline(self, draft: Draft, layouts: list[Layout], placeholder: str) -> tuple[list[int], int]:
-        """The prompt's ids with each run of slots as one placeholder, and the placeholder's id."""
-        encode = self.vocabulary.encode
-        [slot_id] = encode(placeholder)
-        content = draft.content
-        found = content.count(placeholder) if isinstance(content, str) else content.count(slot_id)
-        if found != len(layouts):
-            raise RequestError(
-                f"the prompt needs one {placeholder} for each image, but has {found} for {len(layouts)}", draft.param
-            )
-        texts = ("".join(piece if isinstance(piece, str) else placeholder for piece in layout) for layout in layouts)
-        if isinstance(content, list):
-            return [new for old in content for new in (encode(next(texts)) if old == slot_id else [old])], slot_id
-        first, *others = content.split(placeholder)
-        text = first + "".join(image + after for image, after in zip(texts, others, strict=True))
-        return encode(text, draft.add_special_tokens), slot_id
-
-
-def _enforcement(offer: ToolOffer) -> tuple[str | None, Callable[[], CallParser] | None]:
-    """The grammar that holds a reply to the tool choice, and what reads its calls."""
-    if isinstance(offer.choice, Tool):
-        grammar = f'start: " "? arguments\narguments: {arguments_rule(offer.choice)}'
-        return grammar, partial(NamedCallParser, offer.choice.name)
-    if offer.choice == "none":
-        return None, None
-    grammar = generic.grammar(offer)
-    if error := grammar_error(grammar):
-        raise RequestError(f"the tools cannot be enforced together: {error}", "tools")
-    return grammar, partial(generic.Parser, call_required=offer.choice == "required")
+        return Draft(token_ids, "prompt_token_ids", images, image_settings=settings)
 
 
 def _template_variables(given: object) -> dict[str, Any]:
@@ -218,13 +99,6 @@ def _ending(add_generation_prompt: object, continue_final_message: object) -> di
             "add_generation_prompt and continue_final_message cannot both be true", "continue_final_message"
         )
     return {"add_generation_prompt": opens, "continue_final_message": continues}
-
-
-def _refuse_processor_settings(settings: object) -> None:
-    if settings:
-        raise RequestError(
-            "mm_processor_kwargs is not supported; the max_image_edge option lowers resolution", "mm_processor_kwargs"
-        )
 
 
 def _refuse_other_keys(fields: Mapping[str, Any], *known: str) -> None:

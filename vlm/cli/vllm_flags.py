@@ -32,18 +32,12 @@ _NO_OPS: dict[str, dict[str, Any]] = {
     "enable_prompt_tokens_details": _SWITCH,
     "guided_decoding_backend": {},
     "swap_space": {},
-    "tool_call_parser": {},
     "trust_remote_code": _SWITCH,
 }
 
 _REFUSALS = {
-    r"--api-key|--ssl-.*|--allowed-(origins|methods|headers)|--allow-credentials": "put a reverse proxy in front",
-    r"--allowed-(local-media-path|media-domains)": "send images as data: URLs",
     r"--.*lora.*": "merge the adapter into the checkpoint",
     r"--nnodes|--node-rank|--headless": "for several machines, use --distributed-executor-backend ray",
-    r"--mm-processor-kwargs": "--max-image-edge caps the resolution",
-    r"--override-generation-config": "set sampling fields in each request",
-    r"--tokenizer|--hf-overrides": "change the files in a copy of the checkpoint",
 }
 
 

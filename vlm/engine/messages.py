@@ -14,6 +14,7 @@ class Request(msgspec.Struct, frozen=True, tag=True):
     params: SamplingParams  # stop strings are the client's to apply, with an Abort
     grammar: str | None = None  # an llguidance grammar that each choice must follow
     priority: int = 0  # lower goes first
+    cache_salt: str | None = None  # cached blocks and encodings are shared only between equal salts
 
 
 class Abort(msgspec.Struct, frozen=True, tag=True):

@@ -10,7 +10,7 @@ from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
-from vlm.chat.prompts import Draft
+from vlm.chat.draft import Draft
 from vlm.config import EngineConfig
 from vlm.errors import EngineError
 from vlm.sampling_params import SamplingParams
@@ -61,6 +61,7 @@ class AsyncLLM:
         continue_final_message: bool = False,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         priority: int = 0,
+        cache_salt: str | None = None,
         request_id: str | None = None,
     ) -> Reply:
         """Answer one conversation. Messages, tools and tool_choice are OpenAI's. A lower priority goes first."""
@@ -76,7 +77,7 @@ class AsyncLLM:
             continue_final_message=continue_final_message,
             mm_processor_kwargs=mm_processor_kwargs,
         )
-        return self._reply(draft, sampling_params, request_id, priority)
+        return self._reply(draft, sampling_params, request_id, priority, cache_salt)
 
     def generate(
         self,
@@ -85,9 +86,12 @@ class AsyncLLM:
         request_id: str | None = None,
         *,
         priority: int = 0,
+        cache_salt: str | None = None,
     ) -> Reply:
         """Continue one raw prompt. No template is applied, and control tokens are obeyed."""
-        return self._reply(partial(self._frontend.prompts.draft_raw, prompt), sampling_params, request_id, priority)
+        return self._reply(
+            partial(self._frontend.prompts.draft_raw, prompt), sampling_params, request_id, priority, cache_salt
+        )
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
         return self._frontend.tokenizer
@@ -110,12 +114,19 @@ class AsyncLLM:
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
 
-    def _reply(self, make_draft: Callable[[], Draft], params: object, request_id: str | None, priority: int) -> Reply:
+    def _reply(
+        self,
+        make_draft: Callable[[], Draft],
+        params: object,
+        request_id: str | None,
+        priority: int,
+        cache_salt: str | None,
+    ) -> Reply:
         frontend, arrival_time = self._frontend, time.time()
         label = uuid.uuid4().hex if request_id is None else request_id
 
         def finish(draft: Draft) -> Generation:
-            return frontend.prepare(draft, frontend.checked_params(params), label, priority, arrival_time)
+            return frontend.prepare(draft, frontend.checked_params(params), label, priority, arrival_time, cache_salt)
 
         async def prepare() -> Generation:
             run = asyncio.get_running_loop().run_in_executor

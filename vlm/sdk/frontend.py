@@ -8,15 +8,19 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from vlm.chat.checks import as_text
+from vlm.chat.draft import Draft, Room
 from vlm.chat.loading import load_tokenizer
-from vlm.chat.prompts import Draft, PromptBuilder, Room
+from vlm.chat.prompts import PromptBuilder
 from vlm.chat.reader import ChoiceReader
+from vlm.chat.structured import text_rule
 from vlm.config import EngineConfig
 from vlm.engine.client import EngineClient, EngineProcess, InlineEngine
-from vlm.engine.messages import Failure, Request
+from vlm.engine.messages import Request
 from vlm.engine.replicas import Replicas
-from vlm.errors import EngineError, RequestError, VLMError
+from vlm.errors import RequestError
 from vlm.models import describe, image_geometry
 from vlm.sampling_params import SamplingParams
 from vlm.sdk.generation import Generation
@@ -61,8 +65,8 @@ class Frontend:
             raise RequestError(
                 f"sampling_params must be SamplingParams, not {type(params).__name__}", "sampling_params"
             )
-        self.prompts.check_token_ids(list(params.stop_token_ids or ()), "stop_token_ids")
-        self.prompts.check_token_ids(list(params.logit_bias or ()), "logit_bias")
+        self.prompts.assembler.check_token_ids(list(params.stop_token_ids or ()), "stop_token_ids")
+        self.prompts.assembler.check_token_ids(list(params.logit_bias or ()), "logit_bias")
         if len([as_text(stop, "stop") for stop in params.stop or ()]) > MAX_STOP_STRINGS:
             raise RequestError(f"stop may hold at most {MAX_STOP_STRINGS} strings", "stop")
         vocab_size = self.spec.vocab_size
@@ -80,6 +84,7 @@ class Frontend:
         request_id: str,
         priority: int = 0,
         arrival_time: float | None = None,
+        cache_salt: str | None = None,
     ) -> Generation:
         """Tokenize, and decode images. This is the slow part, and may run in any thread."""
         arrival_time = arrival_time or time.time()
@@ -90,8 +95,15 @@ class Frontend:
             room = Room(self.max_model_len, params.max_tokens, "max_tokens")
         elif params.min_tokens:
             room = Room(self.max_model_len, params.min_tokens, "min_tokens")
-        request = Request(str(next(self._ids)), self.prompts.build(draft, room), params, draft.grammar, priority)
-        vocabulary, new_parser = self.prompts.vocabulary, draft.new_call_parser
+        if cache_salt is not None and not as_text(cache_salt, "cache_salt"):
+            raise RequestError("cache_salt must not be empty", "cache_salt")
+        constraint = params.structured_outputs
+        rule = text_rule(constraint) if constraint else None
+        grammar = draft.calls.grammar(rule) if draft.calls else rule and f"start: {rule}"
+        assembled = self.prompts.assembler.assemble(draft, room)
+        plain = replace(params, structured_outputs=None) if constraint else params
+        request = Request(str(next(self._ids)), assembled.prompt, plain, grammar, priority, cache_salt)
+        vocabulary, new_parser = self.prompts.vocabulary, draft.calls.new_parser if draft.calls else None
         return Generation(
             request,
             [
@@ -100,8 +112,10 @@ class Frontend:
             ],
             vocabulary,
             request_id=request_id,
-            prompt_text=self.prompts.text_of(draft),
+            prompt_text=self.prompts.assembler.text_of(draft),
             arrival_time=arrival_time,
+            assembled=assembled,
+            constraint=constraint,
         )
 
     def close(self) -> None:
@@ -113,9 +127,3 @@ def _new_engine(config: EngineConfig, inline: bool) -> EngineClient:
     if config.data_parallel_size > 1:
         return Replicas(config.data_parallel_size)
     return InlineEngine() if inline else EngineProcess()
-
-
-def failure_error(failure: Failure) -> VLMError:
-    if failure.replica_died:
-        return EngineError(failure.message)
-    return RequestError(f"the reply could not be kept to the tools' schemas: {failure.message}", "tools")

@@ -4,10 +4,14 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from vlm.chat.assembly import Assembled
 from vlm.chat.reader import ChoiceReader
+from vlm.chat.structured import parsed
 from vlm.chat.vocabulary import Vocabulary
-from vlm.engine.messages import Abort, Request, TokenLogprobs, Update
+from vlm.engine.messages import Abort, Failure, Request, TokenLogprobs, Update
+from vlm.errors import EngineError, RequestError, VLMError
 from vlm.outputs import CompletionOutput, Delta, Logprob, PositionLogprobs, RequestMetrics, RequestOutput, ToolCall
+from vlm.sampling_params import StructuredOutputsParams
 
 
 class Generation:
@@ -20,7 +24,12 @@ class Generation:
         request_id: str,
         prompt_text: str | None,
         arrival_time: float,
+        assembled: Assembled,
+        constraint: StructuredOutputsParams | None,
     ) -> None:
+        self.constrained = request.grammar is not None
+        self.fetch_seconds, self.decode_seconds = assembled.fetch_seconds, assembled.decode_seconds
+        self._constraint = constraint
         self.engine_id = request.id
         self.pixel_bytes = sum(len(span.tile.pixels) for span in request.prompt.spans)
         self._request: Request | None = request
@@ -33,6 +42,7 @@ class Generation:
         self._output = RequestOutput(
             request_id, prompt_text, request.prompt.token_ids, None, choices, False, 0, RequestMetrics(arrival_time)
         )
+        self._output.image_tokens = list(assembled.image_tokens)
 
     @property
     def finished(self) -> bool:
@@ -68,6 +78,12 @@ class Generation:
         if deltas and self._request is None:
             self._send(Abort(self.engine_id))
         return deltas
+
+    def error_for(self, failure: Failure) -> VLMError:
+        if failure.replica_died:
+            return EngineError(failure.message)
+        param = "structured_outputs" if self._constraint else "tools"
+        return RequestError(f"the reply could not be kept to {param}: {failure.message}", param)
 
     def snapshot(self) -> RequestOutput:
         """The output so far, which later tokens will not change."""
@@ -114,6 +130,8 @@ class Generation:
             choice.tool_calls[piece.index] = ToolCall(call.id, call.name, call.arguments + piece.arguments)
         if delta.finish_reason:
             choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
+            if self._constraint and delta.finish_reason == "stop" and not choice.tool_calls:
+                choice.parsed = parsed(self._constraint, choice.text)
             self._unfinished -= 1
             if not self._unfinished:
                 self._output.finished = True

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any, Self
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from vlm.chat.prompts import Draft
+from vlm.chat.draft import Draft
 from vlm.config import EngineConfig
 from vlm.errors import EngineError, RequestError
 from vlm.outputs import RequestOutput
 from vlm.sampling_params import SamplingParams
-from vlm.sdk.frontend import IMAGE_THREADS, Frontend, failure_error
+from vlm.sdk.frontend import IMAGE_THREADS, Frontend
 from vlm.sdk.generation import Generation
 
 if TYPE_CHECKING:
@@ -150,7 +150,7 @@ class LLM:
                 updates = engine.poll()
                 for failure in updates.failures:
                     if failure.id in running:
-                        raise failure_error(failure)
+                        raise running[failure.id].error_for(failure)
                 for update in updates.tokens:
                     if (generation := running.get(update.id)) and generation.advance(update) and generation.finished:
                         pixel_bytes -= running.pop(update.id).pixel_bytes

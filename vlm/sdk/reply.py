@@ -10,7 +10,6 @@ from vlm.engine.messages import Failure, Update
 from vlm.errors import EngineError, VLMError
 from vlm.outputs import Delta, RequestOutput
 from vlm.sdk.dispatcher import Dispatcher, News
-from vlm.sdk.frontend import failure_error
 from vlm.sdk.generation import Generation
 
 
@@ -44,6 +43,15 @@ class Reply:
                 self._receive(error)
                 raise
             generation.submit(self._dispatcher.send)
+            if generation.constrained:
+                # Only the engine can find a grammar too costly, and it has by the first token.
+                try:
+                    await self._news.wait()
+                except asyncio.CancelledError:
+                    self.abort()
+                    raise
+                if self._error and not self._unread:
+                    raise self._error
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         """What is new, choice by choice. Leaving early aborts the request."""
@@ -99,7 +107,7 @@ class Reply:
         if self._ended.is_set():
             return
         if not isinstance(news, Update):
-            self._error = failure_error(news) if isinstance(news, Failure) else news
+            self._error = self._generation.error_for(news) if isinstance(news, Failure) else news
             self._end()
         elif delta := self._generation.advance(news):
             self._unread.append(delta)

@@ -12,7 +12,8 @@ import torch
 import transformers
 from PIL import Image
 
-from vlm.chat.prompts import PromptBuilder, Room
+from vlm.chat.draft import Room
+from vlm.chat.prompts import PromptBuilder
 from vlm.config import EngineConfig
 from vlm.engine.hardware import release_loading_scratch
 from vlm.errors import ConfigError, VLMError
