@@ -3,7 +3,7 @@ import pytest
 from vlm.errors import RequestError
 from vlm.protocol.chat_request import ChatRequest
 from vlm.protocol.errors import describe_error
-from vlm.sampling_params import SamplingParams
+from vlm.sampling_params import SamplingParams, StructuredOutputsParams
 
 
 def sampling(defaults=None, **fields):
@@ -48,13 +48,15 @@ def test_fields_map_to_sampling_params(fields, expected):
         {"logit_bias": {"word": 1}},
         {"logit_bias": {"1": "much"}},
         {"prompt_logprobs": 1, "stream": True},
-        {"response_format": {"type": "json_object"}},
-        {"structured_outputs": {"regex": "a"}},
-        {"guided_json": {}},
-        {"mm_processor_kwargs": {"size": 1}},
+        {"response_format": "json"},
+        {"response_format": {"type": "json_object"}, "guided_regex": "a"},
+        {"structured_outputs": {}},
+        {"structured_outputs": {"regex": "a", "choice": ["a"]}},
+        {"structured_outputs": {"regex": "a", "whitespace_pattern": " "}},
+        {"mm_processor_kwargs": 1},
         {"chat_template": "{{ 1 }}"},
         {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
-        {"cache_salt": "mine"},
+        {"cache_salt": 1},
         {"echo": True},
         {"functions": [{"name": "f"}]},
     ],
@@ -66,3 +68,31 @@ def test_a_bad_or_unsupported_field_is_named(fields):
         sampling(**fields)
     error = describe_error(raised.value)["error"]
     assert (error["code"], error["type"], error["param"]) == (400, "BadRequestError", name)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"response_format": {"type": "json_object"}}, {"json_object": True}),
+        ({"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": {}}}}, {"json": {}}),
+        ({"structured_outputs": {"regex": "a", "json": None, "disable_fallback": False}}, {"regex": "a"}),
+        ({"guided_json": {"type": "integer"}, "response_format": {"type": "text"}}, {"json": {"type": "integer"}}),
+        ({"guided_choice": ["a", "b"]}, {"choice": ["a", "b"]}),
+    ],
+)
+def test_each_spelling_of_a_constraint(fields, expected):
+    assert sampling(**fields).structured_outputs == StructuredOutputsParams(**expected)
+
+
+@pytest.mark.parametrize(
+    ("response_format", "param"),
+    [
+        ({"type": "xml"}, "response_format.type"),
+        ({"type": "json_schema"}, "response_format.json_schema"),
+        ({"type": "json_schema", "json_schema": {"name": "x"}}, "response_format.json_schema.schema"),
+    ],
+)
+def test_a_nested_field_is_named_by_its_path(response_format, param):
+    with pytest.raises(RequestError, match=param) as raised:
+        sampling(response_format=response_format)
+    assert raised.value.param == param

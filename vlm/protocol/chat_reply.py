@@ -6,8 +6,9 @@ from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Any
 
 from vlm.outputs import CompletionOutput, Delta, RequestOutput, ToolCall, ToolCallDelta
-from vlm.protocol.chat_request import ChatRequest, StreamOptions
+from vlm.protocol.chat_request import ChatRequest
 from vlm.protocol.logprobs import chat_logprobs, prompt_logprobs
+from vlm.protocol.sampling_request import StreamOptions
 
 if TYPE_CHECKING:
     from vlm.sdk import Reply
@@ -87,7 +88,8 @@ def _call_delta(call: ToolCallDelta) -> Json:
 
 def _usage(output: RequestOutput) -> Json:
     counts = _counts(len(output.prompt_token_ids), sum(len(choice.token_ids) for choice in output.outputs))
-    return counts | {"prompt_tokens_details": {"cached_tokens": output.num_cached_tokens}}
+    details = {"cached_tokens": output.num_cached_tokens, "image_tokens": sum(output.image_tokens)}
+    return counts | {"prompt_tokens_details": details}
 
 
 def _counts(prompt: int, completion: int) -> Json:

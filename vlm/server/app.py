@@ -13,6 +13,8 @@ from vlm.errors import RequestError, VLMError
 from vlm.protocol.chat_reply import chat_chunks, chat_completion
 from vlm.protocol.chat_request import ChatRequest
 from vlm.protocol.errors import describe_error, error_body
+from vlm.server.metrics import add_metrics
+from vlm.server.playground import add_playground
 from vlm.server.responses import AbortOnDisconnect, EventStream, json_response
 
 if TYPE_CHECKING:
@@ -51,6 +53,8 @@ def create_app(llm: "AsyncLLM", model_names: Sequence[str], model_root: str) -> 
 
         return AbortOnDisconnect(respond, reply.abort)
 
+    add_metrics(app, llm, model_names[0])
+    add_playground(app)
     return app
 
 

@@ -1,0 +1,79 @@
+"""What chat and text completion requests share. The SDK checks the ranges of sampling fields."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import msgspec
+
+from vlm.errors import RequestError
+from vlm.protocol.constraints import constraint_field, parse_constraint
+from vlm.protocol.fields import Unsupported, check_model, convert, given_fields
+from vlm.sampling_params import SamplingParams
+
+SAMPLING_FIELDS = [
+    name for name in SamplingParams.__struct_fields__ if name not in ("logit_bias", "logprobs", "structured_outputs")
+]
+
+
+class StreamOptions(msgspec.Struct, frozen=True):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class SamplingRequest(msgspec.Struct, frozen=True, kw_only=True):
+    unsupported: ClassVar[Unsupported] = {
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "best_of": (1,),
+        "guided_whitespace_pattern": (),
+        "logits_processors": ([],),
+        "return_tokens_as_token_ids": (False,),
+        "spaces_between_special_tokens": (True,),
+        "structural_tag": (),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+    }
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
+    logit_bias: dict[int, float] | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    sampling: dict[str, Any]
+    """The fields that go to SamplingParams as they are."""
+    constraint_field: str | None
+    """The client's name for what the SDK calls structured_outputs."""
+
+    @classmethod
+    def parse(cls, body: Any, model_names: Sequence[str]) -> Self:
+        """`body` is decoded JSON. A null field counts as left out, and unknown fields are ignored."""
+        fields = given_fields(body, cls.unsupported)
+        sampling = {name: fields[name] for name in SAMPLING_FIELDS if name in fields}
+        request = convert(fields | {"sampling": {}, "constraint_field": constraint_field(fields)}, cls)
+        check_model(request.model, model_names)
+        request.sampling.update(sampling)
+        if name := request.constraint_field:
+            try:
+                request.sampling["structured_outputs"] = parse_constraint(name, fields[name])
+            except RequestError as error:
+                raise request.in_own_words(error) from None
+        request._check()
+        return request
+
+    def in_own_words(self, error: RequestError) -> RequestError:
+        """An error of the SDK, naming the field that the client sent."""
+        name = self.constraint_field
+        if name in (None, "structured_outputs") or not (error.param or "").startswith("structured_outputs"):
+            return error
+        return RequestError(f"{name}: {error}", name)
+
+    def _sampling_params(self, defaults: Mapping[str, Any], **overrides: Any) -> SamplingParams:
+        return SamplingParams(**{**defaults, **self.sampling, "logit_bias": self.logit_bias, **overrides})
+
+    def _check(self) -> None:
+        if self.stream_options and not self.stream:
+            raise RequestError("stream_options needs stream to be true", "stream_options")
+        if self.stream and "prompt_logprobs" in self.sampling:
+            raise RequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
