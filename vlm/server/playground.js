@@ -1,0 +1,384 @@
+const $ = (id) => document.getElementById(id);
+
+let messages = []; // the finished turns, as the API takes them
+let attachments = []; // {name, url} of each image in the composer
+let unanswered = null; // the form of the tool calls that still need results
+let running = null; // the AbortController of the open request
+
+/** Strings among `children` become text nodes, so nothing is ever parsed as HTML. */
+function element(tag, properties, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
+}
+
+function showError(message) {
+  $("error").textContent = message;
+}
+
+/** Keeps the end of the chat in view through `change`, unless the user has scrolled away. */
+function following(change) {
+  const chat = $("chat");
+  const atEnd = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 40;
+  change();
+  if (atEnd) chat.scrollTop = chat.scrollHeight;
+}
+
+// The server
+
+async function request(path, options = {}) {
+  const headers = { "Content-Type": "application/json" };
+  const key = $("key").value.trim();
+  if (key) headers.Authorization = `Bearer ${key}`;
+  const response = await fetch(path, { ...options, headers }).catch((error) => {
+    throw new Error(`The request did not reach the server: ${error.message}`);
+  });
+  if (response.ok) return response;
+  if (response.status === 401) {
+    $("key-field").hidden = false;
+    $("key").focus();
+    throw new Error(key ? "The server refused this API key." : "This server needs an API key.");
+  }
+  // A proxy's error page is not JSON.
+  const body = await response.json().catch(() => null);
+  throw new Error(`Error ${response.status}: ${body?.error?.message ?? response.statusText}`);
+}
+
+async function* chunks(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let partial = "";
+  for (;;) {
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    if (done) throw new Error("The connection closed before the reply ended.");
+    const lines = (partial + value).split("\n");
+    partial = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data:"))) {
+      const data = line.slice("data:".length).trim();
+      if (data === "[DONE]") return;
+      const chunk = JSON.parse(data);
+      if (chunk.error) throw new Error(`Error ${chunk.error.code}: ${chunk.error.message}`);
+      yield chunk;
+    }
+  }
+}
+
+async function showModel() {
+  try {
+    const { data } = await (await request("v1/models")).json();
+    $("model").textContent = data[0].id;
+    showError("");
+  } catch (error) {
+    showError(error.message);
+  }
+}
+
+// Settings
+
+const EDITORS = {
+  tools: {
+    shape: 'Tools must be a list of {"type": "function", "function": {"name": …}}.',
+    fits: (tools) => Array.isArray(tools) && tools.length && tools.every((tool) => tool?.function?.name),
+  },
+  schema: {
+    shape: "The schema must be a JSON object.",
+    fits: (schema) => schema instanceof Object && !Array.isArray(schema),
+  },
+};
+
+/** The value in a JSON editor, or null with the problem shown under it. */
+function readEditor(id) {
+  let value;
+  let problem;
+  try {
+    value = JSON.parse($(id).value);
+    problem = EDITORS[id].fits(value) ? "" : EDITORS[id].shape;
+  } catch (error) {
+    problem = `Not valid JSON: ${error.message}`;
+  }
+  $(`${id}-problem`).textContent = problem;
+  $(id).ariaInvalid = String(Boolean(problem));
+  return problem ? null : value;
+}
+
+function listToolChoices() {
+  const tools = readEditor("tools");
+  if (!tools) return;
+  const chosen = $("tool-choice").value;
+  const option = (label, choice) => new Option(label, JSON.stringify(choice));
+  const options = [
+    ...["auto", "required", "none"].map((choice) => option(choice, choice)),
+    ...tools.map(({ function: { name } }) => option(`call ${name}`, { type: "function", function: { name } })),
+  ];
+  $("tool-choice").replaceChildren(...options);
+  if (options.some(({ value }) => value === chosen)) $("tool-choice").value = chosen;
+}
+
+/** The request that continues the chat with `added`, or null once a bad setting has been pointed out. */
+function requestBody(added) {
+  const mode = $("mode").value;
+  const edited = mode === "text" || readEditor(mode);
+  const bad = edited ? [$("temperature"), $("limit")].find((field) => !field.validity.valid) : $(mode);
+  if (bad) {
+    $("settings").open = true;
+    bad.focus();
+    showError(`${bad.labels[0].firstChild.data.trim()}: ${bad.validationMessage || $(`${mode}-problem`).textContent}`);
+    return null;
+  }
+  const system = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
+  const body = { messages: [...system, ...messages, ...added], stream: true, stream_options: { include_usage: true } };
+  if ($("temperature").value) body.temperature = $("temperature").valueAsNumber;
+  if ($("limit").value) body.max_completion_tokens = $("limit").valueAsNumber;
+  if (mode === "schema") body.response_format = { type: "json_schema", json_schema: { name: "reply", schema: edited } };
+  if (mode === "tools") {
+    const choice = JSON.parse($("tool-choice").value);
+    body.tools = edited;
+    // Forcing a call after every result would never let the model answer.
+    body.tool_choice = added[0].role === "tool" && choice !== "none" ? "auto" : choice;
+  }
+  return body;
+}
+
+// Images
+
+function dataUrl(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(file);
+  });
+}
+
+async function attach(files) {
+  showError("");
+  for (const file of [...files]) {
+    try {
+      if (!file.type.startsWith("image/")) throw new Error("it is not an image.");
+      const url = await dataUrl(file);
+      setAttachments([...attachments, { name: file.name, url }]);
+    } catch (error) {
+      showError(`Cannot add ${file.name}: ${error.message}`);
+    }
+  }
+}
+
+const picture = ({ name, url }) => element("img", { src: url, alt: name, title: name });
+
+function setAttachments(images) {
+  attachments = images;
+  const thumbnails = images.map((image) => {
+    const remove = element("button", { type: "button", ariaLabel: `Remove ${image.name}` }, "×");
+    remove.onclick = () => {
+      setAttachments(attachments.filter((other) => other !== image));
+      $("prompt").focus();
+    };
+    return element("div", { className: "thumbnail" }, picture(image), remove);
+  });
+  $("attachments").replaceChildren(...thumbnails);
+}
+
+// Turns
+
+/** One streamed reply, and its place in the chat. */
+class Reply {
+  text = element("p", { className: $("mode").value === "schema" ? "content code" : "content" });
+  form = element("form", { className: "calls" });
+  view = element("article", { className: "assistant", ariaLabel: "Model", ariaBusy: "true" }, this.text, this.form);
+  calls = [];
+  sentAt = performance.now();
+
+  add({ choices: [choice], usage }) {
+    this.usage = usage ?? this.usage;
+    if (!choice) return;
+    const { content, tool_calls: calls } = choice.delta;
+    if (content || calls || choice.finish_reason) {
+      this.lastAt = performance.now();
+      this.firstAt ??= this.lastAt;
+    }
+    this.finishReason = choice.finish_reason;
+    if (content) this.text.append(content);
+    for (const { index, id, function: part } of calls ?? []) {
+      if (!this.calls[index]) {
+        const args = element("pre");
+        const card = element("div", { className: "call" }, element("b", {}, part.name), args);
+        this.calls[index] = { id, name: part.name, args, card };
+        this.form.append(card);
+      }
+      this.calls[index].args.append(part.arguments ?? "");
+    }
+  }
+
+  /** Returns the message for the history, or null if there is nothing that the server would take back. */
+  finish() {
+    this.view.ariaBusy = "false";
+    this.view.append(this.stats());
+    const content = this.text.textContent;
+    if (this.calls.length && ["stop", "tool_calls"].includes(this.finishReason)) {
+      const calls = this.calls.map(({ id, name, args }) => {
+        return { id, type: "function", function: { name, arguments: args.textContent } };
+      });
+      return { role: "assistant", content: content || null, tool_calls: calls };
+    }
+    if (!content) this.view.append(element("small", {}, "With no text or finished call, this turn is not kept."));
+    return content ? { role: "assistant", content } : null;
+  }
+
+  stats() {
+    const { usage, sentAt, firstAt, lastAt } = this;
+    const timed = usage?.completion_tokens > 1 && lastAt > firstAt;
+    const figures = {
+      "Prompt tokens": usage?.prompt_tokens,
+      Image: usage?.prompt_tokens_details?.image_tokens,
+      Cached: usage?.prompt_tokens_details?.cached_tokens,
+      Output: usage?.completion_tokens,
+      "First token": firstAt && `${Math.round(firstAt - sentAt)} ms`,
+      "Tokens/s": timed ? (((usage.completion_tokens - 1) * 1000) / (lastAt - firstAt)).toFixed(1) : null,
+      Finish: this.finishReason ?? "stopped by you",
+    };
+    const figure = ([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value ?? "–"));
+    return element("dl", { className: "stats" }, ...Object.entries(figures).map(figure));
+  }
+}
+
+function setRunning(controller) {
+  const hadFocus = [$("send"), $("stop")].includes(document.activeElement);
+  running = controller;
+  $("stop").hidden = !running;
+  $("send").hidden = $("new-chat").disabled = Boolean(running);
+  if (hadFocus) $("prompt").focus();
+}
+
+/** Streams the reply to `body`. Returns whether `added` and the reply joined the history. */
+async function takeTurn(body, added, question = null) {
+  const reply = new Reply();
+  const views = question ? [question, reply.view] : [reply.view];
+  showError("");
+  setRunning(new AbortController());
+  $("chat").append(...views);
+  $("chat").scrollTop = $("chat").scrollHeight;
+  const { signal } = running;
+  try {
+    const response = await request("v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal });
+    for await (const chunk of chunks(response)) following(() => reply.add(chunk));
+  } catch (error) {
+    if (!signal.aborted) {
+      for (const view of views) view.remove();
+      showError(error.message);
+      return false;
+    }
+  } finally {
+    setRunning(null);
+  }
+  let message;
+  following(() => (message = reply.finish()));
+  if (!message) return false;
+  messages.push(...added, message);
+  unanswered = null;
+  if (message.tool_calls) following(() => askForResults(reply));
+  return true;
+}
+
+function askForResults({ calls, form }) {
+  const fields = calls.map(({ name, card }) => {
+    const field = element("textarea", { className: "code", rows: 2, onkeydown: submitOnEnter });
+    card.append(element("label", {}, `Result of ${name}`, field));
+    return field;
+  });
+  const button = element("button", { className: "primary" }, calls.length > 1 ? "Send results" : "Send result");
+  const lock = (locked) => {
+    button.hidden = locked;
+    for (const field of fields) field.readOnly = locked;
+  };
+  form.append(button);
+  form.onsubmit = async (event) => {
+    event.preventDefault();
+    const added = calls.map(({ id }, index) => ({ role: "tool", tool_call_id: id, content: fields[index].value }));
+    const body = !running && unanswered === form && requestBody(added);
+    if (!body) return;
+    lock(true);
+    $("prompt").focus();
+    lock(await takeTurn(body, added));
+  };
+  unanswered = form;
+  if (!$("prompt").value) fields[0].focus();
+}
+
+async function sendMessage(event) {
+  event.preventDefault();
+  const text = $("prompt").value;
+  const images = attachments;
+  if (running || !(text.trim() || images.length)) return;
+  if (unanswered) {
+    showError("Send the tool's result first, or start a new chat.");
+    unanswered.elements[0].focus();
+    return;
+  }
+  const content = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  if (text.trim()) content.push({ type: "text", text });
+  const added = [{ role: "user", content }];
+  const body = requestBody(added);
+  if (!body) return;
+
+  const question = element("article", { className: "user", ariaLabel: "You" }, element("p", {}, text));
+  if (images.length) question.prepend(element("div", { className: "images" }, ...images.map(picture)));
+  $("prompt").value = "";
+  setAttachments([]);
+  if (await takeTurn(body, added, question)) return;
+  // The user may have begun the next message in the meantime.
+  $("prompt").value = [text, $("prompt").value].filter(Boolean).join("\n");
+  setAttachments([...images, ...attachments]);
+}
+
+function submitOnEnter(event) {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  event.target.form.requestSubmit();
+}
+
+// Wiring
+
+$("composer").onsubmit = sendMessage;
+$("prompt").onkeydown = submitOnEnter;
+$("stop").onclick = () => running?.abort();
+$("key").onchange = showModel;
+$("new-chat").onclick = () => {
+  messages = [];
+  unanswered = null;
+  $("chat").replaceChildren();
+  showError("");
+  $("prompt").focus();
+};
+$("mode").onchange = () => {
+  for (const id in EDITORS) $(`${id}-fields`).hidden = $("mode").value !== id;
+};
+$("tools").oninput = listToolChoices;
+$("schema").oninput = () => readEditor("schema");
+$("pick").onclick = () => $("files").click();
+$("files").onchange = () => {
+  attach($("files").files);
+  $("files").value = ""; // or picking the same file again would not be a change
+};
+document.onkeydown = (event) => {
+  if (event.key === "Escape") running?.abort();
+};
+document.addEventListener("paste", (event) => {
+  if (!event.clipboardData.files.length) return;
+  event.preventDefault();
+  attach(event.clipboardData.files);
+});
+document.ondragover = (event) => {
+  if (!event.dataTransfer.types.includes("Files")) return;
+  event.preventDefault();
+  document.body.classList.add("dragging");
+};
+document.ondragleave = () => document.body.classList.remove("dragging");
+document.ondrop = (event) => {
+  document.body.classList.remove("dragging");
+  if (!event.dataTransfer.files.length) return;
+  event.preventDefault();
+  attach(event.dataTransfer.files);
+};
+
+$("settings").open = !matchMedia("(max-width: 760px)").matches;
+listToolChoices();
+showModel();
