@@ -45,6 +45,41 @@ class StructuredOutputsParams(msgspec.Struct, frozen=True, kw_only=True, omit_de
     choice: list[str] | None = None
     grammar: str | None = None  # Lark or GBNF
     json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    # vLLM's too, but only the values that ask for what happens anyway are accepted.
+    disable_fallback: bool = False
+    backend: str | None = None
+    whitespace_pattern: str | None = None
+    structural_tag: str | None = None
+
+    def __post_init__(self) -> None:
+        if problem := self._problem():
+            raise RequestError(f"structured_outputs{problem}", "structured_outputs")
+
+    def _problem(self) -> str | None:
+        for name in ("whitespace_pattern", "structural_tag"):
+            if getattr(self, name) is not None:
+                return f".{name} is not supported"
+        if self.backend not in (None, "auto", "guidance"):
+            return f".backend must be 'auto' or 'guidance', not {self.backend!r}"
+        for name in ("json_object", "disable_any_whitespace", "disable_additional_properties", "disable_fallback"):
+            if not isinstance(getattr(self, name), bool | None):
+                return f".{name} must be true or false"
+        given = [name for name in ("json", "regex", "choice", "grammar") if getattr(self, name) is not None]
+        given += ["json_object"] if self.json_object else []
+        if len(given) != 1:
+            found = " and ".join(given) or "none"
+            return f" needs exactly one of json, regex, choice, grammar and json_object, but has {found}"
+        if not (isinstance(self.json, dict | str | None) or _is_pydantic_class(self.json)):
+            return ".json must be a JSON schema, as an object or as text, or a Pydantic class"
+        for name in ("regex", "grammar"):
+            if not isinstance(getattr(self, name), str | None):
+                return f".{name} must be a string"
+        choice = [""] if self.choice is None else self.choice
+        if not (isinstance(choice, list | tuple) and choice and all(isinstance(text, str) for text in choice)):
+            return ".choice must be a list of one or more strings"
+        return None
 
 
 GuidedDecodingParams = StructuredOutputsParams  # vLLM's former name
@@ -73,6 +108,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None  # vLLM's former name; moved to `structured_outputs`
 
     def __post_init__(self) -> None:
         normalised: dict[str, Any] = {name: _number(name, getattr(self, name), *rule) for name, rule in _RULES.items()}
@@ -86,6 +122,31 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
                 raise RequestError(f"{name} must be true or false", name)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})", "min_tokens")
+        if self.guided_decoding is not None:
+            if self.structured_outputs is not None:
+                raise RequestError("give structured_outputs or guided_decoding, not both", "guided_decoding")
+            msgspec.structs.force_setattr(self, "structured_outputs", self.guided_decoding)
+            msgspec.structs.force_setattr(self, "guided_decoding", None)
+        if self.structured_outputs is not None:
+            self._check_constrained()
+
+    def _check_constrained(self) -> None:
+        """Only the grammar may end a constrained reply with `stop`, or the reply might not fit it."""
+        if not isinstance(self.structured_outputs, StructuredOutputsParams):
+            kind = type(self.structured_outputs).__name__
+            raise RequestError(f"structured_outputs must be StructuredOutputsParams, not {kind}", "structured_outputs")
+        for name in ("stop", "stop_token_ids", "ignore_eos"):
+            if getattr(self, name):
+                raise RequestError(f"{name} cannot be used with structured output, which ends when complete", name)
+        if self.include_stop_str_in_output and not self.skip_special_tokens:
+            raise RequestError(
+                "include_stop_str_in_output with skip_special_tokens=False puts the end token in structured output",
+                "include_stop_str_in_output",
+            )
+
+
+def _is_pydantic_class(value: object) -> bool:
+    return isinstance(value, type) and hasattr(value, "model_json_schema")
 
 
 def _number(name: str, value: Any, kind: type, optional: bool, test: Callable[[Any], bool], words: str) -> Any:

@@ -1,22 +1,23 @@
-"""A tool's JSON schema as an llguidance rule, narrowed so that a weak model cannot write one value for ever."""
+"""A JSON schema as an llguidance rule, narrowed so that a weak model cannot write one value for ever."""
 
 import json
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from llguidance import LLMatcher
-
+from vlm.chat.grammar_check import grammar_error
 from vlm.chat.tools import Tool
 from vlm.errors import RequestError
 
-MAX_SCHEMA_CHARACTERS = 100_000
+MAX_CHARACTERS = 100_000
 MAX_REFERENCE_DEPTH = 600  # llguidance recurses through `$ref`s, and overflows an 8 MB stack at about 3,000
 
 _LARGEST_INTEGER = 9 * 10**18  # llguidance counts in 64 bits
 _LARGEST_NUMBER = 10**15
 _FINEST_STEP = 1e-9
 _ONE_SPACE_AT_MOST = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_NO_SPACE = {"whitespace_flexible": False, "item_separator": ",", "key_separator": ":"}
+_ANY_VALUE = "vlm-any-value"
 _ENFORCED_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
@@ -25,33 +26,42 @@ _BRANCHES = {"$ref", "anyOf", "oneOf", "allOf"}
 
 def arguments_rule(tool: Tool) -> str:
     """The right side of a Lark rule. Each is compiled alone, so its `$ref`s resolve within the tool."""
-    param = f"{tool.param}.parameters"
-    schema = json.dumps(tool.function.get("parameters") or {"properties": {}})
+    schema = tool.function.get("parameters") or {"properties": {}}
     try:
-        if len(schema) > MAX_SCHEMA_CHARACTERS:
-            raise ValueError(f"it has {len(schema)} characters, and the limit is {MAX_SCHEMA_CHARACTERS}")
-        return _rule(schema)
+        if "object" not in _types(schema, default="object"):
+            raise ValueError("arguments must be of type 'object'")
+        if schema.get("properties") == {} and not schema.keys() & {"required", "minProperties", *_BRANCHES}:
+            schema = {"additionalProperties": False} | schema  # a tool that takes no arguments
+        return schema_rule(schema | {"type": "object"})
     except ValueError as error:
+        param = f"{tool.param}.parameters"
         raise RequestError(f"the schema of tool {tool.name!r} cannot be used: {error}", param) from None
 
 
-def grammar_error(grammar: str) -> str:
-    message = LLMatcher.validate_grammar(grammar)
-    return message.partition("\n")[0].rpartition("JSON schema: ")[2][:300]
+def schema_rule(schema: dict[str, Any], *, spaces: bool = True, always_close: bool = False) -> str:
+    """The right side of a Lark rule, or a ValueError that says why there is none."""
+    text = json.dumps(schema, ensure_ascii=False)
+    check_size(text)
+    return _rule(text, spaces, always_close)
+
+
+def check_size(text: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"it has {len(text)} characters, and the limit is {MAX_CHARACTERS}")
 
 
 @lru_cache(maxsize=256)
-def _rule(schema_text: str) -> str:
+def _rule(schema_text: str, spaces: bool, always_close: bool) -> str:
     schema = json.loads(schema_text)
     _check_references(schema, has_scopes='"$id"' in schema_text)
-    if "object" not in _types(schema, default="object"):
-        raise ValueError("arguments must be of type 'object'")
-    schema |= {"type": "object", "x-guidance": _ONE_SPACE_AT_MOST}
+    schema["x-guidance"] = _ONE_SPACE_AT_MOST if spaces else _NO_SPACE  # the client's own could ask for leniency
     nodes = list(_nodes(schema))
     for node in nodes:
         if node.get("format") not in _ENFORCED_FORMATS:  # such as int32: a mere note, says the standard
             node.pop("format", None)
-    as_sent = f"%json {json.dumps(schema)}"
+        if always_close and "properties" in node:
+            node.setdefault("additionalProperties", False)
+    as_sent = _as_rule(schema)
     if error := grammar_error(f"start: {as_sent}"):
         raise ValueError(error)
 
@@ -59,10 +69,16 @@ def _rule(schema_text: str) -> str:
     combined = any("allOf" in node or ("properties" in node and _BRANCHES & node.keys()) for node in nodes)
     for node in nodes:
         _cap_digits(node)
-        if not combined and (node.get("properties") or (node is schema and "properties" in node)):
+        if not combined and node.get("properties"):
             _close(node)
-    narrowed = f"%json {json.dumps(schema)}"
-    return as_sent if grammar_error(f"start: {narrowed}") else narrowed
+    narrowed = [_as_rule(schema)]
+    if not combined and _cap_free_values(schema, nodes):
+        narrowed.insert(0, _as_rule(schema))
+    return next((rule for rule in narrowed if not grammar_error(f"start: {rule}")), as_sent)
+
+
+def _as_rule(schema: dict[str, Any]) -> str:
+    return f"%json {json.dumps(schema)}"
 
 
 def _check_references(schema: Any, has_scopes: bool) -> None:
@@ -100,11 +116,15 @@ def _cap_digits(node: dict[str, Any]) -> None:
     if not ("number" in types or "integer" in types) or node.keys() & {"enum", "const", *_BRANCHES}:
         return
     largest = _LARGEST_NUMBER if "number" in types else _LARGEST_INTEGER
+    bounds = [node.get(key) for key in ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")]
+    sizes = [abs(bound) for bound in bounds if isinstance(bound, int | float) and bound]
+    if any(size >= largest for size in sizes):  # a cap might leave no value
+        return
     if "exclusiveMinimum" not in node:
         node.setdefault("minimum", -largest)
     if "exclusiveMaximum" not in node:
         node.setdefault("maximum", largest)
-    if "number" in types:
+    if "number" in types and all(size >= _FINEST_STEP for size in sizes):
         node.setdefault("multipleOf", _FINEST_STEP)
 
 
@@ -114,3 +134,25 @@ def _close(node: dict[str, Any]) -> None:
     known = isinstance(required, list) and isinstance(listed, dict) and all(str(name) in listed for name in required)
     if known and "minProperties" not in node:
         node.setdefault("additionalProperties", False)
+
+
+def _cap_free_values(schema: dict[str, Any], nodes: list[dict[str, Any]]) -> bool:
+    """Where any value may stand, ask for any value whose numbers are capped. False if there is no such place."""
+    reference = {"$ref": f"#/$defs/{_ANY_VALUE}"}
+    places = [
+        (node, keyword)
+        for node in nodes
+        for kind, keyword in (("object", "additionalProperties"), ("array", "items"))
+        if kind in _types(node, default=kind)
+        and node.get(keyword, True) is True
+        and not node.keys() & {"enum", "const", *_BRANCHES}
+    ]
+    definitions = schema.get("$defs", {})
+    if not places or not isinstance(definitions, dict) or _ANY_VALUE in definitions:
+        return False
+    for node, keyword in places:
+        node[keyword] = reference
+    any_value = {"additionalProperties": reference, "items": reference}
+    _cap_digits(any_value)
+    schema["$defs"] = definitions | {_ANY_VALUE: any_value}
+    return True

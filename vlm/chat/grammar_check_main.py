@@ -1,0 +1,43 @@
+"""The process that tries grammars. Each line in is a JSON request, and each line out is its error, or "".
+
+It is run by path and imports nothing of vlm, so that it starts in a few hundredths of a second.
+"""
+
+import json
+import resource
+import signal
+import sys
+import threading
+from contextlib import suppress
+
+from llguidance import LLMatcher, LLTokenizer
+
+_STACK_BYTES = 4 << 20  # half of what the engine's threads have
+_MEMORY_BYTES = 2 << 30
+
+
+def _error(grammar: str, text_only: bool, tokenizer: LLTokenizer) -> str:
+    if not text_only:
+        return LLMatcher.validate_grammar(grammar)
+    matcher = LLMatcher(tokenizer, grammar, log_level=0)
+    matcher.compute_bitmask()  # some grammars prove empty or too costly only now
+    return matcher.get_error()
+
+
+def _serve(cpu_seconds: float) -> None:
+    tokenizer = LLTokenizer("byte")
+    for line in sys.stdin:
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # its signal ends the process, even inside native code
+        grammar, text_only = json.loads(line)
+        error = _error(grammar, text_only, tokenizer)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(error[:2000]), flush=True)
+
+
+if __name__ == "__main__":
+    for limit, value in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, _MEMORY_BYTES)):
+        with suppress(ValueError, OSError):  # already lower, or not offered by this system
+            resource.setrlimit(limit, (value, value))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_serve, args=(float(sys.argv[1]),)).start()
