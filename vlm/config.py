@@ -1,7 +1,9 @@
 """Engine options. Each field is a keyword of `LLM` and a flag of the commands."""
 
 import difflib
-from typing import Annotated, Any, Literal
+import logging
+import re
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta
@@ -10,6 +12,19 @@ from vlm.errors import ConfigError
 
 Positive = Annotated[int, Meta(gt=0)]
 Gibibytes = Annotated[float, Meta(ge=0, le=2**20)]
+
+# vLLM's options that change no answer, and ask for what is always done here or has no meaning here.
+NO_OPS = (
+    *("async_scheduling", "compilation_config", "disable_custom_all_reduce", "disable_log_requests"),
+    *("disable_log_stats", "enable_auto_tool_choice", "enable_chunked_prefill", "enable_log_requests"),
+    *("enable_prompt_tokens_details", "guided_decoding_backend", "max_seq_len_to_capture", "swap_space"),
+    *("trust_remote_code", "use_tqdm_on_load", "uvicorn_log_level", "disable_uvicorn_access_log"),
+)
+# Why there is no such option, by a pattern for its name.
+REFUSALS = {
+    r".*lora.*": "merge the adapter into the checkpoint",
+    r"nnodes|node.rank|headless": "for several machines, use --distributed-executor-backend ray",
+}
 
 
 def _help(text: str) -> Meta:
@@ -125,7 +140,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def from_options(cls, **options: Any) -> "EngineConfig":
         """Check names, types and ranges, which the plain constructor does not."""
+        options = without_no_ops(options)
         for name in options.keys() - set(cls.__struct_fields__):
+            for reason in (reason for pattern, reason in REFUSALS.items() if re.fullmatch(pattern, name)):
+                raise ConfigError(f"{name} is not supported: {reason}")
             close = difflib.get_close_matches(name, cls.__struct_fields__, n=1, cutoff=0.8)
             raise ConfigError(f"unknown option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
         plain = {name: value.__fspath__() if hasattr(value, "__fspath__") else value for name, value in options.items()}
@@ -133,6 +151,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
             return msgspec.convert(plain, cls)
         except msgspec.ValidationError as error:
             cause, _, name = str(error).partition(" - at `$.")
+            if cause.startswith("Invalid enum value"):
+                cause += f"; use one of {', '.join(_words(cls.__annotations__[name.rstrip('`')]))}"
             raise ConfigError(f"bad value for {name.rstrip('`')}: {cause}" if name else cause) from None
 
     @property
@@ -143,6 +163,17 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def max_images(self) -> int:
         return _image_limit(self.limit_mm_per_prompt)
+
+
+def without_no_ops(options: dict[str, Any]) -> dict[str, Any]:
+    if ignored := [name for name in NO_OPS if name in options]:
+        logging.getLogger("vlm").info("Ignoring options that have no effect here: %s", " ".join(ignored))
+    return {name: value for name, value in options.items() if name not in NO_OPS}
+
+
+def _words(annotation: Any) -> list[str]:
+    """The strings that a type's Literals allow."""
+    return [annotation] if isinstance(annotation, str) else [w for part in get_args(annotation) for w in _words(part)]
 
 
 def _image_limit(limits: dict[str, Any] | None) -> int:

@@ -74,12 +74,9 @@ def test_spellings(flags, expected):
         ("--limit-mm-per-prompt.image", "needs a value"),
         ("--seed.x 1", "--seed is not a JSON flag"),
         ("--port 70000", "not a port"),
-        ("--api_key secret", "--api-key is not supported"),
-        ("--ssl-keyfile key.pem", "--ssl-keyfile is not supported"),
         ("--enable-lora", "--enable-lora is not supported"),
-        ("-q awq", "'awq' is not one of int8"),
-        ("--quantization gptq", "'gptq' is not one of int8"),
-        ("--hf-overrides.rope_theta 1", "--hf-overrides is not supported"),
+        ("-q awq", "'awq' is not one of compressed-tensors, fp8, int8"),
+        ("--quantization gptq", "'gptq' is not one of compressed-tensors, fp8, int8"),
         ("--kv-cache-dtype fp8_e5m2", "'fp8_e5m2' is not one of auto, fp8, fp8_e4m3"),
         ("-pp 0", "bad value for pipeline_parallel_size"),
         ("--nnodes 2", "use --distributed-executor-backend ray"),
@@ -94,7 +91,7 @@ def test_no_ops_are_logged_once(caplog):
     caplog.set_level(logging.INFO, "vlm")
     assert options("--trust-remote-code", "m", "--swap-space", 4, "-O3", "--trust-remote-code") == {"model": "m"}
     assert [message.partition(": ")[2] for message in caplog.messages] == [
-        "--compilation-config --swap-space --trust-remote-code"
+        "compilation_config swap_space trust_remote_code"
     ]
 
 
@@ -141,11 +138,12 @@ def test_command_line_wins_over_config_file(tmp_path):
         ("block-size: 8\nblock_size: 4", "line 2: block_size is already set on line 1"),
         ("seed: [1, 2]", "line 1: seed takes one value"),
         ("seed: one", "line 1: argument --seed"),
-        ("api-key: secret", "line 1: --api-key is not supported"),
+        ("enable-lora: true", "line 1: --enable-lora is not supported"),
         ("config: other.yaml", "cannot name another"),
         ("limit-mm-per-prompt:\n\timage: 1", "use plain spaces"),
         ("seed:\N{NO-BREAK SPACE}1\nport: 1", "use plain spaces"),
         ("limit-mm-per-prompt: &loop {image: *loop}", "contains itself"),
+        pytest.param("[" * 5000, "nested too deeply", id="deep"),
         ("--seed 1", "must hold lines such as"),
     ],
 )

@@ -28,6 +28,8 @@ def read_settings(path: str) -> list[Setting]:
         odd_spaces = b"\t" in data or "\N{NO-BREAK SPACE}".encode() in data
         hint = "; use plain spaces in place of the file's tabs or no-break spaces" if odd_spaces else ""
         raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}{hint}") from None
+    except RecursionError:
+        raise ConfigError(f"{path} is nested too deeply") from None
     except yaml.YAMLError:
         raise ConfigError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
     if root is None or _is_null(root):

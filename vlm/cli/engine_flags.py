@@ -8,7 +8,7 @@ from msgspec import inspect
 
 from vlm.cli import values, vllm_flags
 from vlm.cli.parser import FlagParser, MergeObjects
-from vlm.config import EngineConfig
+from vlm.config import EngineConfig, without_no_ops
 from vlm.errors import ConfigError
 
 _CONVERTERS: dict[type[inspect.Type], tuple[str, Callable[[str], Any]]] = {
@@ -33,12 +33,13 @@ def add_engine_flags(parser: FlagParser) -> None:
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords for the SDK, checked now so that a mistake is reported before torch is imported."""
-    options = {name: value for name, value in vars(args).items() if name in EngineConfig.__struct_fields__}
+    options = {
+        name: value for name, value in without_no_ops(vars(args)).items() if name in EngineConfig.__struct_fields__
+    }
     if args.model_argument:
         options["model"] = args.model_argument
     if not options.get("model"):
         raise ConfigError("name a model, such as HuggingFaceTB/SmolVLM-256M-Instruct, or a folder")
-    vllm_flags.check_vllm_flags(args)
     EngineConfig.from_options(**options)
     return options
 

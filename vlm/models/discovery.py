@@ -7,20 +7,19 @@ from typing import Any
 import msgspec
 
 from vlm.config import EngineConfig
-from vlm.errors import ConfigError, RequestError
+from vlm.errors import ConfigError
 from vlm.models.files import fetch_settings, fetch_weights, has_weights, mistral_tokenizer_file, read_json, weight_files
 from vlm.models.layouts import CONFIG_FILES, config_layout, weight_layout
 from vlm.models.mistral_facts import ImageSizes, tokenizer_facts
 from vlm.models.mistral_params import translate
+from vlm.models.overrides import generation_fields, overridden
 from vlm.models.quantization import rounding, scale_blocks
 from vlm.models.registry import FAMILIES, family_of
 from vlm.models.spec import Layout, ModelSpec
 from vlm.models.stored import file_entries
-from vlm.sampling_params import SamplingParams
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _WIDE_DTYPES = {"F32": "float32", "F16": "float16"}
-_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 def describe(config: EngineConfig) -> ModelSpec:
@@ -47,22 +46,26 @@ def _spec(config: EngineConfig, folder: Path, layout: Layout) -> ModelSpec:
     else:
         stored, images = read_json(folder / "config.json"), _image_config(folder)
     settings = _filled_config(stored, f"the {CONFIG_FILES[source]} of {config.model}")
-    tokenizer = _mistral_tokenizer(config, folder)
-    facts = tokenizer_facts(folder / tokenizer) if tokenizer else None
+    if config.hf_overrides:
+        settings = _filled_config(overridden(settings, config.hf_overrides), "the config, with hf_overrides,")
+    tokenizer_folder = _tokenizer_folder(config, folder)
+    tokenizer = _mistral_tokenizer(config, tokenizer_folder)
+    facts = tokenizer_facts(tokenizer_folder / tokenizer) if tokenizer else None
     text = settings.get("text_config") or settings
     generation = read_json(folder / "generation_config.json")
     # params.json names no end token, and transformers' default is only a guess.
     guessed = source == "mistral" and facts
-    ends = [*_listed_ends(folder, generation, {} if guessed else text), *([facts.end_id] if facts else [])]
+    ends = [*_listed_ends(tokenizer_folder, generation, {} if guessed else text), *([facts.end_id] if facts else [])]
     quantization = settings.get("quantization_config") or text.get("quantization_config")
     fields = {
         "folder": str(folder),
+        "tokenizer_folder": str(tokenizer_folder),
         "config": settings,
         "image_config": images | _tokenizers_image_config(facts.images if facts and text is not settings else None),
         "dtype": stored_dtype(settings) if config.dtype == "auto" else _DTYPE_ALIASES.get(config.dtype, config.dtype),
         "vocab_size": text["vocab_size"],
         "stop_token_ids": [token for token in dict.fromkeys(ends) if 0 <= token < text["vocab_size"]],
-        "sampling_defaults": _sampling_defaults(generation) if config.generation_config == "auto" else {},
+        **generation_fields(config, generation),
         "max_model_len": None if config.max_model_len in ("auto", -1) else config.max_model_len,
         "scale_blocks": scale_blocks(quantization),
         "rounding": rounding(config, quantization),
@@ -93,10 +96,20 @@ def stored_dtype(settings: dict[str, Any]) -> str:
     return settings.get("dtype") or (settings.get("text_config") or {}).get("dtype") or "float32"
 
 
+def _tokenizer_folder(config: EngineConfig, folder: Path) -> Path:
+    if config.tokenizer in (None, config.model):
+        return folder
+    try:
+        return fetch_settings(msgspec.structs.replace(config, model=config.tokenizer, revision=None))
+    except ConfigError as error:
+        raise ConfigError(f"cannot find the tokenizer: {error}") from None
+
+
 def _mistral_tokenizer(config: EngineConfig, folder: Path) -> str | None:
     file = mistral_tokenizer_file(folder)
     if config.tokenizer_mode == "mistral" and not file:
-        raise ConfigError(f"tokenizer_mode is 'mistral', but {config.model} has no tekken.json or tokenizer.model.v*")
+        name = config.tokenizer or config.model
+        raise ConfigError(f"tokenizer_mode is 'mistral', but {name} has no tekken.json or tokenizer.model.v*")
     # Mistral's tokenizer has no template to replace.
     templated = config.chat_template and (folder / "tokenizer.json").is_file()
     return file if config.tokenizer_mode == "mistral" or (config.tokenizer_mode == "auto" and not templated) else None
@@ -156,12 +169,3 @@ def _listed_ends(folder: Path, generation: dict[str, Any], text: dict[str, Any])
     end = end.get("content") if isinstance(end, dict) else end
     added = tokenizer.get("added_tokens_decoder", {})
     return [*ids, *(int(index) for index, token in added.items() if token.get("content") == end)]
-
-
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    defaults = {name: generation[name] for name in _SAMPLING_KEYS if generation.get(name) is not None}
-    try:
-        SamplingParams(**defaults)
-    except RequestError as error:
-        raise ConfigError(f"in generation_config.json, {error}") from None
-    return defaults

@@ -51,6 +51,9 @@ class _Verification:
             )
         if self._spec.mistral_tokenizer and config.chat_template:
             raise ConfigError("no reference puts --chat-template on Mistral's own tokenizer; add --tokenizer-mode hf")
+        for name in ("tokenizer", "hf_overrides", "mm_processor_kwargs", "keep_newest_images"):
+            if getattr(config, name) is not None and not reference:
+                raise ConfigError(f"the reference does not get {name}; name a copy with that change in --reference")
         self.report = Report(config.model, reference or config.model)
         same = self.report.reference == config.model
         self._reference = describe(
@@ -78,7 +81,9 @@ class _Verification:
         with _in_transformers():
             if spec.mistral_tokenizer:
                 report.notes.append("The reference's prompt ids and pixels are mistral-common's.")
-                inputs = mistral_inputs(Path(spec.folder, spec.mistral_tokenizer), cases, config.max_image_edge)
+                inputs = mistral_inputs(
+                    Path(spec.tokenizer_folder, spec.mistral_tokenizer), cases, config.max_image_edge
+                )
             else:
                 inputs = reference_inputs(config, self._reference.folder, self._settings, cases)
         for compare in (self._compare_ids, self._compare_pixels, self._compare_models):
