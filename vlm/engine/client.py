@@ -11,7 +11,7 @@ from typing import Protocol
 from vlm.config import EngineConfig
 from vlm.engine.channel import Child
 from vlm.engine.core import Engine
-from vlm.engine.messages import Abort, Limits, Request, Updates
+from vlm.engine.messages import Limits, Message, Updates
 from vlm.engine.plan import Start
 from vlm.errors import EngineError, VLMError
 from vlm.models.spec import ModelSpec
@@ -26,8 +26,8 @@ class EngineClient(Protocol):
     def wait_ready(self) -> Limits:
         """Call once, before anything is sent."""
 
-    def send(self, message: Request | Abort) -> None:
-        """Never blocks. The engine trusts a request to be inside its limits."""
+    def send(self, message: Message) -> int:
+        """Never blocks, and returns a request's replica. The engine trusts a request to be inside its limits."""
 
     def poll(self) -> Updates:
         """The next updates, which may be none. An EngineError once the engine is dead or closed."""
@@ -49,10 +49,11 @@ class InlineEngine:
         _log.info("%s", self.engine.limits.summary)
         return self.engine.limits
 
-    def send(self, message: Request | Abort) -> None:
+    def send(self, message: Message) -> int:
         if self._error is None:
             with _interrupt_deferred():
                 self.engine.handle(message)
+        return 0
 
     def poll(self) -> Updates:
         if self._error:
@@ -103,7 +104,7 @@ class EngineProcess:
         self._replica = replica
         self._child = Child("the engine process", "vlm.engine.engine_main", Limits | Updates, timeout=0)
         self._error: VLMError | None = None
-        self._outbox: queue.SimpleQueue[Start | Request | Abort | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[Start | Message | None] = queue.SimpleQueue()
         threading.Thread(target=self._write, daemon=True).start()
 
     def load(self, config: EngineConfig, spec: ModelSpec) -> None:
@@ -116,8 +117,9 @@ class EngineProcess:
         _log.info("%s%s", self._label, limits.summary)
         return limits
 
-    def send(self, message: Request | Abort) -> None:
+    def send(self, message: Message) -> int:
         self._outbox.put(message)
+        return self._replica
 
     def poll(self) -> Updates:
         if self._error is None:

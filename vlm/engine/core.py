@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
@@ -14,8 +15,10 @@ from vlm.config import EngineConfig
 from vlm.engine.capacity import summary
 from vlm.engine.executor import start_executor
 from vlm.engine.grammars import GrammarCompiler
-from vlm.engine.messages import Abort, Failure, Limits, Request, Update, Updates
+from vlm.engine.messages import Abort, Failure, Limits, Message, Request, Update, Updates, Watch
 from vlm.engine.plan import Allocate, Sample, StepResult
+from vlm.engine.reporter import Reporter
+from vlm.engine.salt import salted
 from vlm.engine.scheduler import Scheduler, Step
 from vlm.engine.sequence import Sequence
 from vlm.engine.sizing import choose_budgets
@@ -49,11 +52,14 @@ class Engine:
         stall = EngineError(f"a step stalled: it did not end within {config.rank_timeout:g} s (rank_timeout)")
         self._watchdog = Watchdog(config.rank_timeout, partial(executor.abandon, stall))
         self.scheduler = Scheduler(budgets)
+        self._new_reporter = partial(Reporter, config, replica, self.scheduler, executor.encode_seconds)
+        self._reporter: Reporter | None = None
         self._grammars = GrammarCompiler(spec)
         self._stop_token_ids = frozenset(spec.stop_token_ids)
         self._seeds = random.Random(config.seed)
         self._arrivals = itertools.count()
         self._live: dict[str, list[Sequence]] = {}  # each request's unfinished choices
+        self._unfinished = 0  # all of those
         self._compiling: deque[tuple[list[Sequence], Future[LLMatcher]]] = deque()
         self._in_flight: deque[tuple[Step, Future[StepResult]]] = deque()
         self._updates = Updates()
@@ -62,9 +68,11 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._live or self._in_flight)
 
-    def handle(self, message: Request | Abort) -> None:
+    def handle(self, message: Message) -> None:
         if isinstance(message, Request):
             self._add(message)
+        elif isinstance(message, Watch):
+            self._reporter = self._new_reporter()
         else:
             for sequence in list(self._live.get(message.id, ())):
                 if message.choice in (None, sequence.choice):
@@ -76,6 +84,7 @@ class Engine:
             self._admit_compiled()
             step = self.scheduler.schedule()
             if step:
+                step.plan.timed = self._reporter is not None
                 self._executor.execute(step.plan)
                 self._in_flight.append((step, self._executor.sample(Sample(self._masks(step)))))
             if self._in_flight and (not step or len(self._in_flight) == self._executor.depth):
@@ -83,6 +92,8 @@ class Engine:
             elif self._compiling and not self._in_flight:
                 futures.wait([self._compiling[0][1]], timeout=0.01)
         updates, self._updates = self._updates, Updates()
+        if self._reporter:
+            updates.stats = self._reporter.news(self._unfinished)
         return updates
 
     def close(self) -> None:
@@ -91,14 +102,16 @@ class Engine:
         self._executor.close()
 
     def _add(self, request: Request) -> None:
+        request, root = salted(request)
         params, prompt = request.params, request.prompt.token_ids
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         max_length = min(self.limits.max_model_len, len(prompt) + (params.max_tokens or self.limits.max_model_len))
         sequences = [
-            Sequence(request, choice, seed, (request.priority, next(self._arrivals)), max_length, list(prompt))
+            Sequence(request, choice, seed, (request.priority, next(self._arrivals)), max_length, list(prompt), root)
             for choice in range(params.n)
         ]
         self._live[request.id] = sequences
+        self._unfinished += params.n
         if request.grammar is None:
             for sequence in sequences:
                 self.scheduler.add(sequence)
@@ -144,7 +157,9 @@ class Engine:
     def _advance(self, sequence: Sequence, update: Update) -> None:
         params, matcher, token = sequence.request.params, sequence.matcher, update.token_id
         if len(sequence.tokens) == sequence.prompt_length + 1:
+            assert sequence.first_seated is not None
             update.cached_tokens = sequence.cached_tokens
+            update.prefill_seconds = time.monotonic() - sequence.first_seated
             if params.prompt_logprobs is not None:
                 update.prompt_logprobs = sequence.prompt_logprobs
         # A grammar allows the end token only when it is complete, and allows nothing after it.
@@ -165,6 +180,7 @@ class Engine:
         self.scheduler.finish(sequence)
         choices = self._live[sequence.request.id]
         choices.remove(sequence)
+        self._unfinished -= 1
         if not choices:
             del self._live[sequence.request.id]
 

@@ -13,6 +13,7 @@ class EncoderCache:
         self._idle: OrderedDict[bytes, None] = OrderedDict()  # oldest first
         self._stored_rows = 0
         self.referenced_rows = 0
+        self.uses = self.misses = 0
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._rows
@@ -22,6 +23,7 @@ class EncoderCache:
 
     def add(self, key: bytes, rows: int) -> list[bytes]:
         """Record a new encoding, and return the keys that it pushes out."""
+        self.misses += 1
         evicted = []
         while self._idle and self._stored_rows + rows > self._capacity:
             evicted.append(self._idle.popitem(last=False)[0])
@@ -32,6 +34,7 @@ class EncoderCache:
         return evicted
 
     def acquire(self, key: bytes) -> None:
+        self.uses += 1
         if key in self._idle:
             del self._idle[key]
             self.referenced_rows += self._rows[key]

@@ -8,10 +8,10 @@ from typing import Any
 from vlm.engine.channel import Channel
 from vlm.engine.child import crash
 from vlm.engine.core import Engine
-from vlm.engine.messages import Abort, Request
+from vlm.engine.messages import Message
 from vlm.engine.plan import Start
 
-Incoming = Start | Request | Abort
+Incoming = Start | Message
 
 
 def serve(inbox: queue.SimpleQueue[Any], channel: Channel) -> None:
@@ -20,8 +20,11 @@ def serve(inbox: queue.SimpleQueue[Any], channel: Channel) -> None:
     gc.freeze()  # or each full collection walks all of torch, and stalls the streams
     channel.send(engine.limits)
     while True:
-        while not (engine.busy and inbox.empty()):
+        if not engine.busy:
             engine.handle(inbox.get())
+        while not inbox.empty():
+            engine.handle(inbox.get())
+        # Even with no work, as an abort may have changed the stats.
         updates = engine.step()
-        if updates.tokens or updates.failures:
+        if updates.tokens or updates.failures or updates.stats:
             channel.send(updates)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from vlm.config import EngineConfig
 from vlm.engine.launch import Launch, launch_locally, local_place
-from vlm.engine.plan import Allocate, Load, Loaded, Place, Sample, StepPlan, StepResult
+from vlm.engine.plan import Allocate, EncodeTimes, Load, Loaded, Place, Sample, StepPlan, StepResult
 from vlm.engine.worker import Worker
 from vlm.errors import EngineError, VLMError
 from vlm.models.spec import ModelSpec
@@ -21,6 +21,7 @@ OnFailure = Callable[[VLMError], None]
 
 class Executor(Protocol):
     depth: int  # how many plans are worth having in flight
+    encode_seconds: deque[float]  # of timed plans' encoder passes, for the driver to take
 
     def load(self, config: EngineConfig, spec: ModelSpec) -> list[Loaded]: ...
 
@@ -51,6 +52,7 @@ class LocalExecutor:
     depth = 1
 
     def __init__(self, place: Place, on_failure: OnFailure) -> None:
+        self.encode_seconds: deque[float] = deque()
         self._place = place
         self._on_failure = on_failure
         self._obey: Callable[[Any], Any] = Worker().obey
@@ -62,7 +64,8 @@ class LocalExecutor:
         self._obey(command)
 
     def execute(self, plan: StepPlan) -> None:
-        self._obey(plan)
+        if times := self._obey(plan):
+            self.encode_seconds += times.seconds
 
     def sample(self, command: Sample) -> Future[StepResult]:
         future: Future[StepResult] = Future()
@@ -81,6 +84,7 @@ class ProcessExecutor:
     def __init__(self, config: EngineConfig, launch: Launch, on_failure: OnFailure) -> None:
         # A plan for each stage. With one stage, a second is ready by the time the ranks finish the first.
         self.depth = max(2, config.pipeline_parallel_size)
+        self.encode_seconds: deque[float] = deque()
         self._launch, self._ranks = launch, launch.peers
         self._group_size = config.tensor_parallel_size
         self._on_failure = on_failure
@@ -138,6 +142,9 @@ class ProcessExecutor:
         try:
             while True:
                 answer = self._ranks[rank].receive()
+                if isinstance(answer, EncodeTimes):
+                    self.encode_seconds.extend(answer.seconds)
+                    continue
                 with self._lock:
                     if not self._error:
                         self._expected[rank].popleft().set_result(answer)

@@ -22,6 +22,13 @@ class Abort(msgspec.Struct, frozen=True, tag=True):
     choice: int | None = None  # all of them by default
 
 
+class Watch(msgspec.Struct, frozen=True, tag=True):
+    """From now on, each replica sends its `Stats` whenever they change."""
+
+
+Message = Request | Abort | Watch
+
+
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
     """The model's own distribution at one position, before penalties, masks and temperature."""
 
@@ -40,8 +47,9 @@ class Update(msgspec.Struct, array_like=True):
     logprobs: TokenLogprobs | None = None
     finish_reason: Literal["stop", "length"] | None = None
     stop_token_id: int | None = None  # set when one of the request's own stop_token_ids ended it
-    # These two come with a choice's first token. Prompt logprobs start at the second prompt token.
+    # These come with a choice's first token. Prompt logprobs start at the second prompt token.
     cached_tokens: int = 0
+    prefill_seconds: float = 0.0
     prompt_logprobs: list[TokenLogprobs] | None = None
 
 
@@ -53,9 +61,28 @@ class Failure(msgspec.Struct, array_like=True):
     replica_died: bool = False
 
 
+class Stats(msgspec.Struct, frozen=True, array_like=True):
+    """One replica's state, and its totals since it started. Each choice counts as a request."""
+
+    replica: int
+    running: int
+    waiting: int
+    kv_usage: float
+    encoder_rows: int  # referenced
+    preemptions: int
+    prefix_queries: int  # tokens
+    prefix_hits: int
+    encoder_queries: int  # tiles
+    encoder_hits: int
+    encode_seconds: list[float]  # of each encoder pass since the last Stats
+    cache_config: dict[str, str] | None  # in the answer to a Watch
+
+
 class Updates(msgspec.Struct, tag=True):
     tokens: list[Update] = []
     failures: list[Failure] = []
+    stats: Stats | None = None
+    lost_replica: int | None = None
 
 
 class Limits(msgspec.Struct, frozen=True, tag=True):

@@ -110,6 +110,13 @@ class StepPlan(msgspec.Struct, tag=True):
     evict: list[bytes] = []  # before `encode`
     encode: list[Tile] = []
     features: list[Features] = []
+    timed: bool = False  # whether `EncodeTimes` are wanted
+
+
+class EncodeTimes(msgspec.Struct, tag=True):
+    """From rank 0, whenever timed encoder passes have ended. Nothing waits for it."""
+
+    seconds: list[float]
 
 
 class Sample(msgspec.Struct, tag=True):
@@ -123,4 +130,4 @@ class StepResult(msgspec.Struct, tag=True):
 
 
 Command = Load | Allocate | StepPlan | Sample
-Answer = Loaded | Allocated | StepResult
+Answer = Loaded | Allocated | StepResult | EncodeTimes

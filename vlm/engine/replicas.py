@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from vlm.config import EngineConfig
 from vlm.engine.client import EngineProcess
-from vlm.engine.messages import Abort, Failure, Limits, Request, Updates
+from vlm.engine.messages import Abort, Failure, Limits, Message, Updates, Watch
 from vlm.engine.routing import Router
 from vlm.errors import EngineError
 from vlm.models import family_of
@@ -52,9 +52,12 @@ class Replicas:
             max_model_len=min(limits.max_model_len for limits in each),
         )
 
-    def send(self, message: Request | Abort) -> None:
+    def send(self, message: Message) -> int:
         with self._routing:
-            if isinstance(message, Abort):
+            if isinstance(message, Watch):
+                for index in self._router.loads:
+                    self._engines[index].send(message)
+            elif isinstance(message, Abort):
                 if (replica := self._router.replica_of(message.id)) is not None:
                     self._engines[replica].send(message)
                     self._router.finish(message.id, message.choice)
@@ -62,7 +65,8 @@ class Replicas:
                 if message.params.seed is None:
                     # As one engine would draw it. Left alone, every replica would draw the same seeds.
                     message = replace(message, params=replace(message.params, seed=self._seeds.getrandbits(64)))
-                self._engines[self._router.assign(message)].send(message)
+                return self._engines[self._router.assign(message)].send(message)
+        return 0
 
     def poll(self) -> Updates:
         if self._error is None:
@@ -105,4 +109,4 @@ class Replicas:
             left = len(self._router.loads)
             _log.error("%s; %d of %d replicas left", cause, left, len(self._engines))
             failures = [Failure(request_id, cause, replica_died=True) for request_id in lost]
-            self._news.put(Updates(failures=failures) if left else EngineError(cause))
+            self._news.put(Updates(failures=failures, lost_replica=replica) if left else EngineError(cause))

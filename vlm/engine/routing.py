@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from vlm.config import EngineConfig
 from vlm.engine.messages import Request
+from vlm.engine.salt import salted
 from vlm.prompt import Prompt
 
 MAX_REMEMBERED = 2**15  # blocks and tiles, for each replica
@@ -56,8 +57,9 @@ class Router:
         return {replica.index: replica.load for replica in self._replicas}
 
     def assign(self, request: Request) -> int:
+        request, root = salted(request)
         prompt, params = request.prompt, request.params
-        blocks = _block_keys(prompt, self._config.block_size) if self._config.enable_prefix_caching else []
+        blocks = _block_keys(prompt, root, self._config.block_size) if self._config.enable_prefix_caching else []
         patches = {span.tile.key: span.tile.width * span.tile.height // self._patch_pixels for span in prompt.spans}
         usable = blocks if params.prompt_logprobs is None else []  # a prompt is scored only by running it
         savings = {replica.index: self._saving(replica, prompt, usable, patches) for replica in self._replicas}
@@ -111,12 +113,12 @@ class Router:
         return tokens + sum(patches[key] for key in tiles)
 
 
-def _block_keys(prompt: Prompt, size: int) -> list[int]:
+def _block_keys(prompt: Prompt, root: bytes, size: int) -> list[int]:
     """Placeholders look alike, so a block's key also covers the tiles that begin in it."""
     tiles: defaultdict[int, list[bytes]] = defaultdict(list)
     for span in prompt.spans:
         tiles[span.slots[0] // size].append(span.tile.key)
-    keys, key = [], 0
+    keys, key = [], hash(root)
     for block in range(min(len(prompt.token_ids) // size, MAX_REMEMBERED)):
         key = hash((key, *prompt.token_ids[block * size : (block + 1) * size], *tiles.get(block, ())))
         keys.append(key)

@@ -1,6 +1,7 @@
 """Decides who runs in each step. Prefill, chunked prefill and decode are one case: tokens not yet scheduled."""
 
 import heapq
+import time
 from bisect import insort
 from dataclasses import dataclass
 
@@ -40,9 +41,14 @@ class Scheduler:
         self.pool = BlockPool(budgets.blocks, budgets.idle_blocks)
         self.encodings = EncoderCache(budgets.encoder_rows)
         self.preemptions = 0
+        self.prefix_queries = self.prefix_hits = 0  # tokens; a return from preemption is not counted
         self._running: list[Sequence] = []  # in order
         self._waiting: list[Sequence] = []  # a heap, which may hold finished sequences
         self._seats = list(reversed(range(budgets.seats)))
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
 
     def add(self, sequence: Sequence) -> None:
         heapq.heappush(self._waiting, sequence)
@@ -162,6 +168,11 @@ class Scheduler:
         sequence.scheduled = sequence.computed = len(found) * block_size
         if len(sequence.tokens) == sequence.prompt_length:
             sequence.cached_tokens, sequence.prompt_logprobs = sequence.computed, []
+        if sequence.first_seated is None:
+            sequence.first_seated = time.monotonic()
+            if self._budgets.prefix_caching and not sequence.scores_prompt:
+                self.prefix_queries += sequence.prompt_length
+                self.prefix_hits += sequence.computed
         insort(self._running, sequence)
         return True
 

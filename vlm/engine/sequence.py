@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from vlm.engine.messages import Request, TokenLogprobs
+from vlm.engine.salt import UNSALTED
 from vlm.prompt import ImageSpan
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ class Sequence:
     order: tuple[int, int]  # priority, then arrival
     max_length: int
     tokens: list[int]
+    root_hash: bytes = UNSALTED
     matcher: "LLMatcher | None" = None
     finished: bool = False
 
@@ -37,6 +39,7 @@ class Sequence:
     hashes: list[bytes] = field(default_factory=list)
     held_tile: bytes | None = None  # the encoding that the scheduled tokens end inside
 
+    first_seated: float | None = None  # by time.monotonic
     cached_tokens: int = 0
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
@@ -61,7 +64,7 @@ class Sequence:
     def hash_blocks(self, block_size: int) -> None:
         """Hash each full block with all that its KV depends on: its parent, its tokens and its images."""
         for start in range(len(self.hashes) * block_size, len(self.tokens) - block_size + 1, block_size):
-            digest = hashlib.sha256(self.hashes[-1] if self.hashes else bytes(32))
+            digest = hashlib.sha256(self.hashes[-1] if self.hashes else self.root_hash)
             digest.update(array("q", self.tokens[start : start + block_size]))
             for span in self.spans_between(start, start + block_size):
                 digest.update(span.tile.key + (span.slots[0] - start).to_bytes(8, signed=True))

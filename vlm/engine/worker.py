@@ -1,5 +1,6 @@
 """One rank: its share of the weights, its KV cache and its tile encodings. It does as the driver's commands say."""
 
+from contextlib import nullcontext
 from itertools import accumulate
 
 import torch
@@ -13,6 +14,7 @@ from vlm.engine.plan import (
     Allocated,
     Answer,
     Command,
+    EncodeTimes,
     Load,
     Loaded,
     Sample,
@@ -24,6 +26,7 @@ from vlm.engine.runner import Runner
 from vlm.engine.sampler import Sampler, score
 from vlm.engine.seat_positions import SeatPositions
 from vlm.engine.shard import load_shard
+from vlm.engine.stopwatch import Stopwatch
 from vlm.kernels import select_kernels
 from vlm.models import family_of
 from vlm.models.checkpoint import open_weights
@@ -44,7 +47,7 @@ class Worker:
                 return self._allocate(command)
             case StepPlan():
                 self._execute(command)
-                return None
+                return EncodeTimes(seconds) if command.timed and (seconds := self._stopwatch.take()) else None
             case Sample():
                 return self._sample(command.masks)
 
@@ -52,6 +55,7 @@ class Worker:
         config, spec, place = command.config, command.spec, command.place
         self._config = config
         self._device = hardware.claim_device(config, place)
+        self._stopwatch = Stopwatch(self._device)
         sizes = config.tensor_parallel_size, config.pipeline_parallel_size
         self._mesh = Mesh(command.rank, *sizes, place.rendezvous, self._device)
         self._group = self._mesh.group
@@ -115,7 +119,9 @@ class Worker:
             del self._encodings[key]
         if plan.encode:
             assert self._encode
-            for tile, encoding in zip(plan.encode, self._encode(plan.encode), strict=True):
+            with self._stopwatch.lap() if plan.timed and self._group.leads else nullcontext():
+                encodings = self._encode(plan.encode)
+            for tile, encoding in zip(plan.encode, encodings, strict=True):
                 self._encodings[tile.key] = encoding.clone()  # a view would keep its batch-mates alive
 
     def _prepare_to_sample(self, plan: StepPlan, hidden: Tensor) -> None:

@@ -48,12 +48,12 @@ class Generation:
     def finished(self) -> bool:
         return self._output.finished
 
-    def submit(self, send: Callable[[Request | Abort], None]) -> None:
+    def submit(self, send: Callable[[Request | Abort], int]) -> None:
         """Hand the request over, and let go of its pixels."""
         assert self._request
         self._send = send
         request, self._request = self._request, None
-        send(request)
+        self.replica = send(request)
 
     def advance(self, update: Update) -> Delta | None:
         """None for a token that the engine made before it heard of an abort."""

@@ -9,7 +9,7 @@ from typing import Any
 from vlm.engine.messages import Failure, Update
 from vlm.errors import EngineError, VLMError
 from vlm.outputs import Delta, RequestOutput
-from vlm.sdk.dispatcher import Dispatcher, News
+from vlm.sdk.dispatcher import Dispatcher, News, Tracker
 from vlm.sdk.generation import Generation
 
 
@@ -21,6 +21,7 @@ class Reply:
         self._prepare = prepare
         self._dispatcher = dispatcher
         self._generation: Generation | None = None
+        self._tracker: Tracker | None = None
         self._starting = asyncio.Lock()
         self._unread: deque[Delta] = deque()
         self._news = asyncio.Event()
@@ -43,6 +44,8 @@ class Reply:
                 self._receive(error)
                 raise
             generation.submit(self._dispatcher.send)
+            if observer := self._dispatcher.observer:
+                self._tracker = observer.track(generation)
             if generation.constrained:
                 # Only the engine can find a grammar too costly, and it has by the first token.
                 try:
@@ -100,6 +103,8 @@ class Reply:
         self._aborted = True
         if self._generation and not self._ended.is_set():
             self._unread += self._generation.abort()
+            if self._tracker:
+                self._tracker.cut_short("abort")
             self._end()
 
     def _receive(self, news: News) -> None:
@@ -108,8 +113,12 @@ class Reply:
             return
         if not isinstance(news, Update):
             self._error = self._generation.error_for(news) if isinstance(news, Failure) else news
+            if self._tracker:
+                self._tracker.cut_short("error")
             self._end()
         elif delta := self._generation.advance(news):
+            if self._tracker:
+                self._tracker.token(news, delta)
             self._unread.append(delta)
             self._news.set()
             if self._generation.finished:
