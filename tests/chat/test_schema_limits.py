@@ -1,9 +1,11 @@
-"""Schemas that would overflow the grammar compiler's stack, and so end the process."""
+"""What a constraint lets through, and the constraints that are refused before the engine sees them."""
 
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 
-from vlm import LLM, SamplingParams
-from vlm.errors import RequestError
+from vlm import RequestError, StructuredOutputsParams
+from vlm.chat import grammar_check
+from vlm.chat.structured import text_rule
 
 
 def chain(links, nesting):
@@ -16,16 +18,82 @@ def chain(links, nesting):
     return {"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": definitions | {str(links): {"type": "string"}}}
 
 
-def call(llm, schema):
-    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
-    return llm.chat(
-        [{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=3), tools=tools, tool_choice="required"
-    )
+def terminals(count, body):
+    rules = [f"A{index}: " + body.format(f"A{index + 1}") for index in range(count)]
+    return "\n".join(["start: A0", *rules, f'A{count}: "a"'])
 
 
-@pytest.mark.parametrize(("links", "nesting"), [(60, 50), (2800, 0), (1400, 1)])
-def test_a_deep_chain_of_references_is_refused(tiny_llama, links, nesting):
-    with LLM(tiny_llama) as llm:
-        with pytest.raises(RequestError, match="levels deep"):
-            call(llm, chain(links, nesting))
-        assert call(llm, chain(20, 1))[0].finished
+def accepts(text, **constraint):
+    matcher = LLMatcher(LLTokenizer("byte"), f"start: {text_rule(StructuredOutputsParams(**constraint))}", log_level=0)
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+
+OPEN = {"type": "object", "properties": {"a": {"type": "integer"}}, "additionalProperties": True}
+
+
+@pytest.mark.parametrize(
+    ("constraint", "good", "bad"),
+    [
+        ({"json_object": True}, '{"a": [1.5, {"b": null}]}', "[]"),
+        ({"json_object": True}, '{"a": [[123]]}', '{"a": [[' + "1" * 30 + "]]}"),
+        ({"json": {}}, "[0.25]", "[0." + "3" * 30 + "]"),
+        ({"json": OPEN}, '{"a": 1, "b": "é\\n"}', '{"a": 1, "\\u0061": "x"}'),
+        ({"json": {"const": "\x01/"}}, '"\\u0001/"', '""'),
+        ({"json": {"type": "number", "minimum": 1e16}}, "20000000000000000", "1"),
+        ({"json": {"type": "array", "x-guidance": {"whitespace_flexible": True}}}, "[1, 2]", "[1,\n2]"),
+        ({"json": {"allOf": [{"properties": {"a": {}}}]}, "disable_additional_properties": True}, "{}", '{"b": 1}'),
+        ({"json": chain(20, 1)}, '{"a": []}', '{"b": []}'),
+        ({"choice": [str(number) for number in range(5000)]}, "4999", "5000"),
+    ],
+)
+def test_what_fits(constraint, good, bad):
+    assert accepts(good, **constraint) and not accepts(bad, **constraint)
+
+
+@pytest.mark.parametrize(
+    ("constraint", "cause"),
+    [
+        ({"json": "{"}, "not JSON"),
+        ({"json": "[" * 50_000}, "not JSON"),
+        ({"json": "[]"}, "must be a JSON object"),
+        ({"json": {"const": float("nan")}}, "must be JSON"),
+        ({"json": {"const": "x" * 100_000}}, "limit is 100000"),
+        ({"json": chain(1, 70)}, "nested more than 64"),
+        ({"json": chain(60, 50)}, "levels deep"),
+        ({"json": chain(2800, 0)}, "levels deep"),
+        ({"json": chain(1400, 1)}, "levels deep"),
+        ({"json": {"$ref": "#/$defs/Missing"}}, "Missing"),
+        ({"json": {"$ref": "https://example.invalid/schema"}}, "does not fetch"),
+        ({"json": {"$ref": "#"}}, "no text can match"),
+        ({"json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"json": {"type": "object", "minProperties": 2}}, "minProperties"),
+        ({"regex": "("}, "unclosed group"),
+        ({"regex": "a\\"}, "backslash"),
+        ({"regex": "(?=a)"}, "look-around"),
+        ({"regex": "[a&&b]"}, "no text can match"),
+        ({"regex": "(" * 3000 + ")" * 3000}, "nest"),
+        ({"regex": r"(?-u:\xff).*"}, "invalid UTF-8"),
+        ({"choice": ["\ud800"]}, "surrogate"),
+        ({"grammar": ""}, "no start rule"),
+        ({"grammar": "root ::= missing"}, "GBNF"),
+        ({"grammar": "root ::= " + "(" * 2000 + ")" * 2000}, "nested too deeply"),
+        ({"grammar": "start: <image>"}, "names a token"),
+        ({"grammar": 'start: "a" <[3]>'}, "names a token"),
+        ({"grammar": 'start: "a" }\nother: %lark { start: "b"'}, "closes nothing"),
+        ({"grammar": '%llguidance {"allow_invalid_utf8": true}\nstart: "a"'}, "%llguidance"),
+        ({"grammar": "start: a\na[temperature=0.5]: /a+/"}, "temperature"),
+        ({"grammar": terminals(7000, "{}")}, "out of stack"),
+    ],
+)
+def test_what_is_refused(constraint, cause):
+    with pytest.raises(RequestError, match=cause) as caught:
+        text_rule(StructuredOutputsParams(**constraint))
+    assert caught.value.param == "structured_outputs" and len(str(caught.value)) < 400
+
+
+def test_a_slow_grammar_is_cut_short_and_the_next_is_unharmed(monkeypatch):
+    grammar_check._close_idle()
+    with monkeypatch.context() as patch, pytest.raises(RequestError, match="takes more than"):
+        patch.setattr(grammar_check, "MAX_CPU_SECONDS", 0.02)
+        text_rule(StructuredOutputsParams(grammar=terminals(60, "{0} {0}")))
+    assert accepts("next", regex="ne[x]t")

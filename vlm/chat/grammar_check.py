@@ -80,9 +80,12 @@ def _take() -> _Checker:
 
 def _summary(message: str) -> str:
     """The cause, without the excerpts of a grammar that the client may never have seen."""
+    if message.startswith("NoExtension"):
+        return "no text can match it"
     first, *rest = message.split("\n")
     causes = [line.removeprefix("error:") for line in rest if line.startswith("error:")]
-    return (first.rpartition("JSON schema: ")[2] + "".join(causes[:1]))[:300]
+    text = first.rpartition("JSON schema: ")[2] + "".join(causes[:1])
+    return text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}"
 
 
 @atexit.register

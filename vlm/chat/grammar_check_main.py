@@ -10,7 +10,7 @@ import sys
 import threading
 from contextlib import suppress
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 _STACK_BYTES = 4 << 20  # half of what the engine's threads have
 _MEMORY_BYTES = 2 << 30
@@ -19,7 +19,7 @@ _MEMORY_BYTES = 2 << 30
 def _error(grammar: str, text_only: bool, tokenizer: LLTokenizer) -> str:
     if not text_only:
         return LLMatcher.validate_grammar(grammar)
-    matcher = LLMatcher(tokenizer, grammar, log_level=0)
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()  # some grammars prove empty or too costly only now
     return matcher.get_error()
 
@@ -31,7 +31,7 @@ def _serve(cpu_seconds: float) -> None:
         grammar, text_only = json.loads(line)
         error = _error(grammar, text_only, tokenizer)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(error[:2000]), flush=True)
+        print(json.dumps(error), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A JSON schema as an llguidance rule, narrowed so that a weak model cannot write one value for ever."""
 
 import json
+import re
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
@@ -15,8 +16,10 @@ MAX_REFERENCE_DEPTH = 600  # llguidance recurses through `$ref`s, and overflows 
 _LARGEST_INTEGER = 9 * 10**18  # llguidance counts in 64 bits
 _LARGEST_NUMBER = 10**15
 _FINEST_STEP = 1e-9
-_ONE_SPACE_AT_MOST = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_NO_SPACE = {"whitespace_flexible": False, "item_separator": ",", "key_separator": ":"}
+_ONE_SPACE_AT_MOST = {"item_separator": ", ?", "key_separator": ": ?"}
+# With \u escapes, a listed property could come again under another spelling, and escape its schema.
+_SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
+_NEEDS_LONG_ESCAPE = re.compile(r"\\u00[01]|\x7f")
 _ANY_VALUE = "vlm-any-value"
 _ENFORCED_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
@@ -54,11 +57,16 @@ def check_size(text: str) -> None:
 def _rule(schema_text: str, spaces: bool, always_close: bool) -> str:
     schema = json.loads(schema_text)
     _check_references(schema, has_scopes='"$id"' in schema_text)
-    schema["x-guidance"] = _ONE_SPACE_AT_MOST if spaces else _NO_SPACE  # the client's own could ask for leniency
+    schema["x-guidance"] = {  # the client's own could ask for leniency
+        "whitespace_flexible": False,
+        **(_ONE_SPACE_AT_MOST if spaces else {}),
+        **({} if _NEEDS_LONG_ESCAPE.search(schema_text) else _SHORT_ESCAPES),
+    }
     nodes = list(_nodes(schema))
     for node in nodes:
         if node.get("format") not in _ENFORCED_FORMATS:  # such as int32: a mere note, says the standard
             node.pop("format", None)
+        _check_property_count(node)
         if always_close and "properties" in node:
             node.setdefault("additionalProperties", False)
     as_sent = _as_rule(schema)
@@ -94,6 +102,13 @@ def _check_references(schema: Any, has_scopes: bool) -> None:
             unvisited += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
     if (total := sum(deepest.values())) > MAX_REFERENCE_DEPTH:
         raise ValueError(f"its $refs could nest {total} levels deep, and the limit is {MAX_REFERENCE_DEPTH}")
+
+
+def _check_property_count(node: dict[str, Any]) -> None:
+    """llguidance would count a name that is written twice as two properties."""
+    least, required = node.get("minProperties"), node.get("required", [])
+    if isinstance(least, int | float) and isinstance(required, list) and least > len(required) + 1:
+        raise ValueError("minProperties may exceed the number of required properties by at most 1")
 
 
 def _nodes(schema: Any) -> Iterator[dict[str, Any]]:

@@ -45,6 +45,8 @@ def parsed(constraint: StructuredOutputsParams, text: str) -> object:
 def _rule(constraint: StructuredOutputsParams) -> str:
     if constraint.regex is not None:
         check_size(as_text(constraint.regex, "it"))
+        if (len(constraint.regex) - len(constraint.regex.rstrip("\\"))) % 2:
+            raise ValueError("it ends with a lone backslash")
         return f"/{regex_to_lark(constraint.regex, 'dw')}/" if constraint.regex else '""'
     if constraint.choice is not None:
         choices = " | ".join(json.dumps(text, ensure_ascii=False) for text in constraint.choice)

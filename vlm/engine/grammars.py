@@ -1,7 +1,7 @@
 """Compiles grammars into token matchers, off the step loop."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property, lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
@@ -9,36 +9,43 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from vlm.models.spec import ModelSpec
 from vlm.models.tekken import MistralTokenizer, read_tokenizer
 
+_THREADS = 4  # so that a slow grammar does not hold up the next
+_CACHED = 64
+# Left to itself, llguidance allows only the tokenizer's own spelling of fixed text. For the text "<image>" that is the
+# control token, and for a very long text, finding it stalls a step for seconds.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+
 
 class GrammarCompiler:
     def __init__(self, spec: ModelSpec) -> None:
-        self._spec = spec
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="vlm-grammar")
-        self._compile_once = lru_cache(maxsize=64)(self._compile)
+        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="vlm-grammar")
+        # Now, because indexing the vocabulary holds the GIL, and would later pause every running stream.
+        self._tokenizer = self._threads.submit(_index_vocabulary, spec)
+        self._submit_once = lru_cache(_CACHED)(partial(self._threads.submit, self._compile))
 
     def compile(self, grammar: str) -> Future[LLMatcher]:
-        """A matcher to be copied, never advanced."""
-        return self._thread.submit(self._compile_once, grammar)
+        """A matcher to be copied, never advanced. The future is shared by all who ask for this Lark grammar."""
+        return self._submit_once(grammar)
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
-
-    @cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        spec = self._spec
-        definition: str | TokenizerWrapper
-        if spec.mistral_tokenizer:
-            tokenizer = read_tokenizer(Path(spec.folder, spec.mistral_tokenizer))
-            definition = TokenizerWrapper(_MistralTokens(tokenizer, spec.vocab_size))
-        else:
-            definition = Path(spec.folder, "tokenizer.json").read_text(encoding="utf-8-sig")
-        return LLTokenizer(definition, n_vocab=spec.vocab_size, eos_token=spec.stop_token_ids or None)
+        self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher = LLMatcher(self._tokenizer.result(), _OPTIONS + grammar, log_level=0)
+        matcher.compute_bitmask()  # the first mask builds lexer states, which copies inherit
         if matcher.is_error():
             raise ValueError(matcher.get_error())
         return matcher
+
+
+def _index_vocabulary(spec: ModelSpec) -> LLTokenizer:
+    definition: str | TokenizerWrapper
+    if spec.mistral_tokenizer:
+        tokenizer = read_tokenizer(Path(spec.folder, spec.mistral_tokenizer))
+        definition = TokenizerWrapper(_MistralTokens(tokenizer, spec.vocab_size))
+    else:
+        definition = Path(spec.folder, "tokenizer.json").read_text(encoding="utf-8-sig")
+    return LLTokenizer(definition, n_vocab=spec.vocab_size, eos_token=spec.stop_token_ids or None)
 
 
 class _MistralTokens:

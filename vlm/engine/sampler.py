@@ -15,6 +15,8 @@ from vlm.kernels import Draw, Kernels
 # Finite, so that a grammar with nothing else left to say can still end.
 _BANNED = -1e30
 _GREEDY = Draw(temperature=0, top_k=0, top_p=1, min_p=0, key=0)
+# For each byte of a mask, the ceilings of its eight tokens. `fmin` takes NaN as no ceiling.
+_CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.nan, -np.inf).astype(np.float32)
 
 
 class _Seat:
@@ -78,9 +80,8 @@ class Sampler:
         for row, (seat, position) in enumerate(zip(seats, positions, strict=True)):
             if not seat.is_plain(position):
                 seat.adjust(logits[row], position)
-        for row, mask in masks.items():
-            allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=self._vocab_size, bitorder="little")
-            logits[row].masked_fill_(torch.from_numpy(allowed == 0).to(logits.device), -torch.inf)
+        if masks:
+            _apply_masks(logits, masks)
         tokens = self._kernels.sample(logits, [seat.draw(at) for seat, at in zip(seats, positions, strict=True)])
         for row, seat in enumerate(seats):
             if seat.counts is not None:
@@ -90,6 +91,20 @@ class Sampler:
             for row, original in untouched.items()
         }
         return tokens, logprobs
+
+
+def _apply_masks(logits: Tensor, masks: dict[int, bytes]) -> None:
+    width = logits.shape[1]
+    if logits.is_cpu:  # four times as fast as masked_fill_
+        rows = logits.numpy()
+        for row, mask in masks.items():
+            ceilings = _CEILINGS.take(np.frombuffer(mask, np.uint8), axis=0).ravel()
+            np.fmin(rows[row], ceilings[:width], out=rows[row])
+    else:  # the bits of all rows cross to the device packed, in one copy
+        packed = torch.frombuffer(bytearray().join(masks.values()), dtype=torch.uint8).to(logits.device)
+        bits = packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
+        masked = torch.tensor(list(masks), device=logits.device)
+        logits[masked] = logits[masked].masked_fill_(bits.view(len(masks), -1)[:, :width] == 0, -torch.inf)
 
 
 def score(logits: Tensor, tokens: Tensor, top: int) -> list[TokenLogprobs]:
