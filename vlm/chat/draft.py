@@ -16,6 +16,7 @@ class Draft:
     add_special_tokens: bool = False
     calls: Enforcement | None = None  # if the reply may hold tool calls
     image_settings: object = None  # the request's mm_processor_kwargs, not yet checked
+    fetch_seconds: Sequence[float] = ()  # for each URL that has been replaced by its content
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
-"""Resized images, kept by the hash of their source so that a follow-up decodes nothing."""
+"""Resized images, kept by the hash of their content and by their geometry, so that a follow-up decodes nothing."""
 
 import threading
+import time
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -21,34 +22,35 @@ class _Entry(NamedTuple):
 
 
 class TileCache:
-    """For one geometry, so settings need no place in the key. Safe to use from several threads."""
+    """Safe to use from several threads."""
 
-    def __init__(self, geometry: ImageGeometry, capacity_bytes: int) -> None:
-        self._geometry = geometry
+    def __init__(self, capacity_bytes: int) -> None:
         self._free_bytes = self._capacity_bytes = capacity_bytes
-        self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
+        self._entries: OrderedDict[tuple[bytes, ImageGeometry], _Entry] = OrderedDict()
         self._lock = threading.Lock()
 
-    def layout(self, picture: Picture) -> list[str | Slots]:
-        entry = self._find(picture)
-        return self._geometry.layout(*(entry.size if entry else picture.size))
+    def layout(self, picture: Picture, geometry: ImageGeometry) -> list[str | Slots]:
+        entry = self._find(picture, geometry)
+        return geometry.layout(*(entry.size if entry else picture.size))
 
-    def tiles(self, picture: Picture) -> list[Tile]:
-        if entry := self._find(picture):
-            return entry.tiles
-        image = picture.decode()
-        entry = _Entry(image.size, self._geometry.cut(image))
+    def tiles(self, picture: Picture, geometry: ImageGeometry) -> tuple[list[Tile], float | None]:
+        """With the seconds that they took to make, unless they were here."""
+        if entry := self._find(picture, geometry):
+            return entry.tiles, None
+        start = time.perf_counter()
+        entry = _Entry(picture.size, picture.reduced(geometry.cut))
+        seconds = time.perf_counter() - start
         with self._lock:
-            if entry.cost <= self._capacity_bytes and self._entries.setdefault(picture.key, entry) is entry:
+            if entry.cost <= self._capacity_bytes and self._entries.setdefault((picture.key, geometry), entry) is entry:
                 self._free_bytes -= entry.cost
                 while self._free_bytes < 0:
                     self._free_bytes += self._entries.popitem(last=False)[1].cost
-        return entry.tiles
+        return entry.tiles, seconds
 
-    def _find(self, picture: Picture) -> _Entry | None:
+    def _find(self, picture: Picture, geometry: ImageGeometry) -> _Entry | None:
         if not self._capacity_bytes:
             return None
-        key = picture.key  # hashed outside the lock
+        key = picture.key, geometry  # hashed outside the lock
         with self._lock:
             if key in self._entries:
                 self._entries.move_to_end(key)

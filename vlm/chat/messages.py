@@ -9,12 +9,14 @@ from vlm.chat.checks import as_json, as_list, as_object, as_text
 from vlm.errors import RequestError
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_OMITTED_IMAGE = "(image omitted)"
 
 
 @dataclass(frozen=True)
 class ImagePart:
-    source: object  # for `Picture`, which checks it
+    source: object  # a URL to fetch, or for `Picture`, which checks it
     param: str
+    low_detail: bool = False
 
 
 Part = str | ImagePart
@@ -59,6 +61,19 @@ def parse_messages(messages: object) -> list[Message]:
     if not parsed:
         raise RequestError("messages must not be empty", "messages")
     return parsed
+
+
+def with_newest_images(messages: list[Message], count: int) -> list[Message]:
+    """A note takes the place of each older image."""
+    surplus = sum(len(message.images) for message in messages) - count
+    shown = []
+    for message in messages:
+        parts = list(message.parts)
+        for index, part in enumerate(parts):
+            if surplus > 0 and isinstance(part, ImagePart):
+                parts[index], surplus = _OMITTED_IMAGE, surplus - 1
+        shown.append(replace(message, parts=tuple(parts)))
+    return shown
 
 
 def _message(raw: Any, earlier_calls: Mapping[str, Call], param: str) -> Message:
@@ -107,18 +122,19 @@ def _part(raw: object, param: str) -> Part:
         raise RequestError(
             f"{param}: parts of type {kind!r} are not supported; send text or image_url", f"{param}.type"
         )
+    detail, detail_param = part.get("detail"), f"{param}.detail"
     value, param = part.get(kind), f"{param}.{kind}"
     if kind in ("text", "refusal"):
         return as_text(value, param)
     if kind == "image_url" and isinstance(value, Mapping):
-        if value.get("detail") not in (None, "auto", "high"):
-            raise RequestError(
-                f"{param}.detail must be auto or high; the max_image_edge option lowers resolution", f"{param}.detail"
-            )
+        if value.get("detail") is not None:
+            detail, detail_param = value["detail"], f"{param}.detail"
         value = value.get("url")
+    if detail not in (None, "auto", "low", "high", "original"):
+        raise RequestError(f"{detail_param} must be auto, low, high or original", detail_param)
     if value is None:
         raise RequestError(f"{param} holds no image", param)
-    return ImagePart(value, param)
+    return ImagePart(value, param, low_detail=detail == "low")
 
 
 def _call(raw: object, param: str) -> Call:

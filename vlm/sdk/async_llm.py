@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from vlm.chat.draft import Draft
 from vlm.config import EngineConfig
@@ -21,6 +21,8 @@ from vlm.sdk.reply import Reply
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+T = TypeVar("T")
 
 
 class AsyncLLM:
@@ -125,14 +127,22 @@ class AsyncLLM:
         frontend, arrival_time = self._frontend, time.time()
         label = uuid.uuid4().hex if request_id is None else request_id
 
-        def finish(draft: Draft) -> Generation:
-            return frontend.prepare(draft, frontend.checked_params(params), label, priority, arrival_time, cache_salt)
+        def check() -> tuple[Draft, SamplingParams]:
+            return make_draft(), frontend.checked_params(params)
 
         async def prepare() -> Generation:
-            run = asyncio.get_running_loop().run_in_executor
             self._dispatcher.check_alive()
-            draft = await run(self._text_threads, make_draft)
-            self._dispatcher.check_alive()
-            return await run(frontend.image_threads if draft.images else self._text_threads, finish, draft)
+            draft, checked = await asyncio.get_running_loop().run_in_executor(self._text_threads, check)
+            return await self._work_on(
+                draft, lambda fetched: frontend.prepare(fetched, checked, label, priority, arrival_time, cache_salt)
+            )
 
         return Reply(label, prepare, self._dispatcher)
+
+    async def _work_on(self, draft: Draft, work: Callable[[Draft], T]) -> T:
+        """Fetch the draft's URLs without holding a thread, then run `work` on the threads that suit it."""
+        self._dispatcher.check_alive()
+        async with self._frontend.prompts.assembler.fetched_async(draft) as draft:
+            self._dispatcher.check_alive()
+            threads = self._frontend.image_threads if draft.images else self._text_threads
+            return await asyncio.get_running_loop().run_in_executor(threads, work, draft)

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from os import PathLike
@@ -30,6 +30,7 @@ RawPrompt = str | Mapping[str, Any]
 
 # No more requests are submitted while those in the engine hold this much of resized images.
 MAX_PIXEL_BYTES_IN_FLIGHT = 2**29
+_PREPARED_AHEAD = 2 * IMAGE_THREADS
 
 
 class LLM:
@@ -112,23 +113,29 @@ class LLM:
         for index, (item, item_params) in enumerate(zip(inputs, each_params, strict=True)):
             with _naming_request(index, len(inputs)):
                 checked = self._frontend.checked_params(item_params)
-                jobs.append(partial(self._frontend.prepare, draft(item), checked, str(next(self._request_ids))))
+                jobs.append(partial(self._prepare, draft(item), checked, str(next(self._request_ids))))
         with self._engine_lock, closing(self._prepared(jobs)) as waiting, _progress(len(jobs), show_progress) as tick:
             return [generation.snapshot() for generation in self._run(waiting, tick)]
 
+    def _prepare(self, draft: Draft, params: SamplingParams, request_id: str) -> Generation:
+        frontend = self._frontend
+        with frontend.prompts.assembler.fetched(draft) as draft:
+            return frontend.image_threads.submit(frontend.prepare, draft, params, request_id).result()
+
     def _prepared(self, jobs: Sequence[Callable[[], Generation]]) -> Generator[Generation, None, None]:
         """In order, with the next few being prepared while the engine runs."""
-        futures = map(self._frontend.image_threads.submit, jobs)
+        # These only wait, so that a slow host holds no image thread.
+        waiters = ThreadPoolExecutor(_PREPARED_AHEAD, thread_name_prefix="vlm-prepare")
+        futures = map(waiters.submit, jobs)
         ahead: deque[Future[Generation]] = deque()
         try:
             for index in range(len(jobs)):
-                ahead.extend(itertools.islice(futures, 2 * IMAGE_THREADS - len(ahead)))
+                ahead.extend(itertools.islice(futures, _PREPARED_AHEAD - len(ahead)))
                 with _naming_request(index, len(jobs)):
                     generation = ahead.popleft().result()
                 yield generation
         finally:
-            for future in ahead:
-                future.cancel()
+            waiters.shutdown(wait=False, cancel_futures=True)
 
     def _run(self, waiting: Iterator[Generation], tick: Callable[[], None]) -> list[Generation]:
         """What shares a step depends on the inputs alone, never on timing, so one replica's run can be repeated."""

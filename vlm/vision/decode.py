@@ -1,21 +1,28 @@
 """Images as users bring them, turned into upright 8-bit RGB as a viewer would show it."""
 
-import binascii
 import hashlib
 import io
+import math
+import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from urllib.parse import unquote_to_bytes
+from typing import TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from vlm.errors import RequestError
+from vlm.vision.data_url import data_url_bytes
+from vlm.vision.files import read_path
+from vlm.vision.pixel_budget import PixelBudget
 
 MAX_PIXELS = 80_000_000
+MAX_EDGE = 65_535  # resizing takes memory for each row and column, however thin the image
+
+T = TypeVar("T")
 
 # Pillow knows many more, some of which run other programs (EPS) or have had little scrutiny.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF", "PPM")
@@ -38,10 +45,11 @@ _TURN_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/")
 
 # A caller may put one lazily opened image in many requests, and Pillow reads its file without a lock.
 _lazy_load = threading.Lock()
+# One image of the largest size, with room for photos beside it.
+_budget = PixelBudget(MAX_PIXELS * 3 // 2)
 
 
 class Picture:
@@ -60,14 +68,11 @@ class Picture:
         """Equal keys mean equal pixels."""
         source = self._source
         with self._refusing():
-            if isinstance(source, str):
-                kind, content = "url", source.encode()
-            elif isinstance(source, bytes):
-                kind, content = "file", source
-            else:
-                image = self.decode()
-                kind, content = f"{image.width}x{image.height}", image.tobytes()
-        return kind.encode() + hashlib.sha256(content).digest()
+            if isinstance(source, str):  # a data URL spells out its content, so a known one need not be unpacked
+                return b"data" + hashlib.sha256(source.encode()).digest()
+            if isinstance(source, bytes):
+                return b"file" + hashlib.sha256(source).digest()
+            return self.reduced(lambda image: b"%dx%d" % image.size + hashlib.sha256(image.tobytes()).digest())
 
     @cached_property
     def size(self) -> tuple[int, int]:
@@ -75,6 +80,11 @@ class Picture:
         with self._refusing():
             image, orientation = self._open()
         return (image.height, image.width) if orientation >= 5 else image.size
+
+    def reduced(self, reduce: Callable[[Image.Image], T]) -> T:
+        """Something small made from the pixels, once the process has memory to spare for them."""
+        with _budget.holding(math.prod(self.size)):
+            return reduce(self.decode())
 
     def decode(self) -> Image.Image:
         with self._refusing():
@@ -92,10 +102,12 @@ class Picture:
 
     def _open(self) -> tuple[Image.Image, int]:
         if isinstance(self._source, str):
-            self._source = _data_url_bytes(self._source)
+            self._source = data_url_bytes(self._source)
         image = _read_header(self._source) if isinstance(self._source, bytes) else self._source
         if not 0 < image.width * image.height <= MAX_PIXELS:
             raise RequestError(f"the image is {image.width}x{image.height}; it must have 1 to {MAX_PIXELS} pixels")
+        if max(image.size) > MAX_EDGE:
+            raise RequestError(f"the image is {image.width}x{image.height}; no side may exceed {MAX_EDGE} pixels")
         return image, _orientation(image)
 
     @contextmanager
@@ -106,8 +118,8 @@ class Picture:
             raise error if error.param else RequestError(f"{self._param}: {error}", self._param) from None
         except Image.DecompressionBombError:
             raise RequestError(f"{self._param}: the image has more than {MAX_PIXELS} pixels", self._param) from None
-        except Exception as error:  # Pillow's decoders raise many types on damaged files
-            raise RequestError(f"{self._param}: the image is corrupt or truncated ({error})", self._param) from None
+        except Exception:  # Pillow's decoders raise many types on damaged files
+            raise RequestError(f"{self._param}: the image is corrupt or truncated", self._param) from None
 
 
 def _checked(source: object) -> str | bytes | Image.Image:
@@ -115,33 +127,16 @@ def _checked(source: object) -> str | bytes | Image.Image:
         return source
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
-    if isinstance(source, Path):
-        try:
-            return source.read_bytes()
-        except OSError as error:
-            raise RequestError(f"cannot read the image {source}: {error.strerror}") from None
+    if isinstance(source, os.PathLike):
+        return read_path(Path(os.fsdecode(source)))
     if not isinstance(source, str):
-        raise RequestError(f"an image is a data URL, bytes, a Path or a PIL image, not {type(source).__name__}")
+        raise RequestError(f"an image is a URL, bytes, a Path or a PIL image, not {type(source).__name__}")
     if source.lstrip()[:5].lower() != "data:":
         raise RequestError(
-            "images are not fetched from http(s) URLs, file URLs or paths; send a data URL (data:image/png;base64,...)"
+            "a string is never read as a path or as bare base64; send a data URL (data:image/png;base64,...), "
+            "an http(s) URL or a file URL, or in Python a pathlib.Path"
         )
     return source
-
-
-def _data_url_bytes(url: str) -> bytes:
-    """The media type is ignored, since clients often get it wrong."""
-    header, comma, text = url.partition(",")
-    if not comma:
-        raise RequestError("the image's data URL has no comma before its data")
-    payload = unquote_to_bytes(text)
-    if "base64" not in header.lower():
-        return payload
-    digits = payload.translate(_STANDARD_BASE64, delete=b" \t\r\n\f").rstrip(b"=")
-    try:
-        return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
-    except binascii.Error:
-        raise RequestError("the image's data URL is not valid base64") from None
 
 
 def _read_header(data: bytes) -> Image.Image:

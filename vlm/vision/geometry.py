@@ -1,15 +1,17 @@
 """How a family resizes and cuts an image, and which tokens stand for it in a prompt."""
 
 import math
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import Protocol, Self
 
 from PIL import Image
 
 from vlm.prompt import Tile
+from vlm.vision.settings import count, flattened, refusal
 
 _MAX_TILED_EDGE = 4096  # Idefics3's processor never goes above this, whatever its settings
 _MAX_ASPECT = 200  # Qwen's processor refuses thinner images
+_LOW_DETAIL_EDGE = 512  # as in OpenAI's API
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Slots:
 
 
 class ImageGeometry(Protocol):
+    """Hashable, and equal only to one that cuts every image alike, so it can be part of a cache key."""
+
     @property
     def placeholder(self) -> str:
         """The control token that a template writes for an image. It also fills each slot."""
@@ -30,6 +34,12 @@ class ImageGeometry(Protocol):
 
     def cut(self, image: Image.Image) -> list[Tile]:
         """The tiles of an RGB image."""
+
+    def with_settings(self, settings: object, more_tiles: bool = False) -> Self:
+        """Under `mm_processor_kwargs`. No tile may outgrow the first geometry's, nor their number unless allowed."""
+
+    def low_detail(self) -> Self:
+        """For `detail: low`."""
 
 
 def _tile(image: Image.Image) -> Tile:
@@ -50,6 +60,20 @@ class SquareTiles:
     split: bool
     resample: Image.Resampling
     placeholder: str = "<image>"
+    edge_limit: int | None = field(default=None, compare=False)  # for settings; `longest_edge` at first
+
+    def with_settings(self, settings: object, more_tiles: bool = False) -> Self:
+        flat = flattened(settings, "size.longest_edge", "max_image_size.longest_edge", "do_image_splitting")
+        if flat.get("max_image_size.longest_edge", self.tile_edge) != self.tile_edge:
+            raise refusal("max_image_size.longest_edge", f"must be {self.tile_edge}, the size of this model's tiles")
+        if not isinstance(split := flat.get("do_image_splitting", self.split), bool):
+            raise refusal("do_image_splitting", "must be true or false")
+        limit = self.edge_limit or self.longest_edge
+        edge = count(flat, "size.longest_edge", self.longest_edge, max(limit, _MAX_TILED_EDGE * more_tiles))
+        return replace(self, longest_edge=edge, split=split, edge_limit=max(limit, edge))
+
+    def low_detail(self) -> Self:
+        return replace(self, split=False)
 
     def layout(self, width: int, height: int) -> list[str | Slots]:
         edge = "<fake_token_around_image>"
@@ -99,6 +123,15 @@ class PatchRows:
     patch_edge: int
     resample: Image.Resampling
     placeholder: str = "[IMG]"
+    edge_limit: int | None = field(default=None, compare=False)  # for settings; `longest_edge` at first
+
+    def with_settings(self, settings: object, more_tiles: bool = False) -> Self:
+        limit = self.edge_limit or self.longest_edge
+        edge = count(flattened(settings, "size.longest_edge"), "size.longest_edge", self.longest_edge, limit)
+        return replace(self, longest_edge=edge, edge_limit=limit)
+
+    def low_detail(self) -> Self:
+        return replace(self, longest_edge=max(1, min(_LOW_DETAIL_EDGE, self.longest_edge // 2)))
 
     def layout(self, width: int, height: int) -> list[str | Slots]:
         columns, rows = (side // self.patch_edge for side in self._size(width, height))
@@ -123,6 +156,20 @@ class BoundedArea:
     token_edge: int
     resample: Image.Resampling
     placeholder: str = "<|image_pad|>"
+    area_limit: int | None = None  # for settings; `max_pixels` at first
+
+    def with_settings(self, settings: object, more_tiles: bool = False) -> Self:
+        flat = flattened(settings, "min_pixels", "max_pixels", "size.shortest_edge", "size.longest_edge")
+        limit = self.area_limit or self.max_pixels
+        # The keys of `size` are areas too, and give way to the other two.
+        most = count(flat, "max_pixels", count(flat, "size.longest_edge", self.max_pixels, limit), limit)
+        least = count(flat, "min_pixels", count(flat, "size.shortest_edge", self.min_pixels, most), most)
+        return replace(self, min_pixels=least, max_pixels=most, area_limit=limit)
+
+    def low_detail(self) -> Self:
+        usual = min(self.max_pixels, self.longest_edge**2) if self.longest_edge else self.max_pixels
+        most = max(1, min(_LOW_DETAIL_EDGE**2, usual // 4))
+        return replace(self, min_pixels=min(self.min_pixels, most // 4), max_pixels=most)
 
     def layout(self, width: int, height: int) -> list[str | Slots]:
         return [Slots(0, math.prod(self._grid(width, height)))]
@@ -141,6 +188,8 @@ class BoundedArea:
         elif area < self.min_pixels:
             growth = math.sqrt(self.min_pixels / (width * height))
             grid = [math.ceil(side * growth / edge) for side in sides]
+            if self.area_limit and math.prod(grid) * edge**2 > self.area_limit:  # rounding up can double the area
+                grid = [math.floor(side * growth / edge) for side in sides]
         most = self.longest_edge // edge if self.longest_edge else max(grid)
         if max(sides) > _MAX_ASPECT * min(sides):
             # The short side cannot go below one token, so the long one must keep the area in bounds.

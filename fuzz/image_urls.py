@@ -1,0 +1,62 @@
+"""Fuzz the parsers of image URLs. Nothing is looked up, dialled or opened.
+
+pip install atheris && python fuzz/image_urls.py -max_total_time=60
+"""
+
+import base64
+import sys
+from contextlib import suppress
+from ipaddress import ip_address
+from urllib.parse import unquote_to_bytes, urlsplit
+
+import atheris
+
+with atheris.instrument_imports(include=["vlm.vision", "httpx._urlparse", "httpx._urls", "idna"]):
+    import httpx
+
+    from vlm.errors import RequestError
+    from vlm.vision import data_url
+    from vlm.vision.urls import file_url_path, host_of, is_public, redirected, web_url
+
+BASE = httpx.URL("https://images.test/a/b.png")
+WORDS = [
+    *("http://", "https://", "file://", "data:", ";base64,", "localhost", "xn--", "::ffff:", "0x7f", "1.2.3.4"),
+    *("[::1]", "%25", "%00", "%2e", "//", ":80", "..", "\ud800", "。", "ß", "１", "ſ"),
+]
+data_url._PIECE = 5  # so that short inputs have seams
+
+
+def check_dialling(url: httpx.URL) -> None:
+    """Another parser sees the same host, and a request can be made for the address that was checked."""
+    host = host_of(url)
+    assert url.scheme in ("http", "https") and not url.userinfo
+    assert (urlsplit(str(url)).hostname or "").removesuffix(".") == host
+    assert host_of(web_url(str(url)[:8000])) == host
+    with suppress(ValueError):
+        is_public(ip_address(host))
+    request = httpx.Request("GET", url.copy_with(host="192.0.2.1"), headers={"Host": url.netloc.decode("ascii")})
+    assert request.url.host == "192.0.2.1" and request.url.raw_path == url.raw_path
+
+
+@atheris.instrument_func
+def one_input(data: bytes) -> None:
+    text = "".join(chr(byte) if byte < 128 else WORDS[byte % len(WORDS)] for byte in data)
+    for prefix in ("", "http://"):
+        with suppress(RequestError):
+            check_dialling(web_url(prefix + text))
+    with suppress(RequestError):
+        check_dialling(redirected(BASE, text))
+    with suppress(RequestError):
+        path = file_url_path("file:" + text)
+        assert path.startswith("/") and "\0" not in path
+    with suppress(RequestError):
+        data_url.data_url_bytes("data:" + text)
+    with suppress(RequestError):
+        assert data_url.data_url_bytes("data:," + text) == unquote_to_bytes(text)
+    for encoded in (base64.encodebytes(data), base64.urlsafe_b64encode(data).rstrip(b"=")):
+        assert data_url.data_url_bytes("data:;base64," + encoded.decode()) == data
+
+
+if __name__ == "__main__":
+    atheris.Setup(sys.argv, one_input)
+    atheris.Fuzz()
