@@ -10,6 +10,7 @@ import pytest
 from vlm.errors import EngineError
 from vlm.outputs import CompletionOutput, Delta, ToolCallDelta
 from vlm.server import app as app_module
+from vlm.server import body as body_module
 
 CHAT = "/v1/chat/completions"
 REQUEST = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -101,7 +102,7 @@ def test_an_oversized_body_is_a_413_with_or_without_a_declared_length(monkeypatc
         while True:
             yield b" " * 100
 
-    monkeypatch.setattr(app_module, "MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr(body_module, "MAX_BODY_BYTES", 1000)
     for content in (b" " * 1001, endless()):
         response = call("POST", CHAT, content=content)
         assert response.status_code == response.json()["error"]["code"] == 413

@@ -1,7 +1,5 @@
 """The official client against real `vlm serve` processes."""
 
-import base64
-import io
 import json
 import os
 import signal
@@ -14,58 +12,11 @@ import jsonschema
 import openai
 import pytest
 
+from tests.server.asking import ENDLESS, WEATHER_CALL, WEATHER_SCHEMA, ask, png, question
 from tests.support.checkpoints import SMOLVLM
-from tests.support.photos import photo
 from tests.support.server import VLM, running_server
 
 pytestmark = pytest.mark.slow
-
-WEATHER_SCHEMA = {
-    "type": "object",
-    "properties": {
-        "city": {"type": "string", "maxLength": 30},
-        "unit": {"type": "string", "enum": ["celsius", "fahrenheit"]},
-    },
-    "required": ["city", "unit"],
-    "additionalProperties": False,
-}
-WEATHER_CALL = {
-    "tools": [{"type": "function", "function": {"name": "get_current_weather", "parameters": WEATHER_SCHEMA}}],
-    "tool_choice": {"type": "function", "function": {"name": "get_current_weather"}},
-}
-# Fills the context 128 times, one after another: a request behind this one times out unless it is aborted.
-ENDLESS = {"n": 128, "max_tokens": None, "extra_body": {"ignore_eos": True}}
-
-
-def png(name):
-    encoded = io.BytesIO()
-    photo(name).save(encoded, "PNG")
-    return encoded.getvalue()
-
-
-def question(text, *images):
-    urls = ["data:image/png;base64," + base64.b64encode(image).decode() for image in images]
-    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-    return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
-
-
-def ask(client, messages=None, **fields):
-    fields = {"model": "tiny", "max_tokens": 8} | fields
-    return client.chat.completions.create(messages=messages or question("Hello"), **fields)
-
-
-@pytest.fixture(scope="module")
-def server(tiny_pixtral):
-    flags = "--served-model-name tiny alias --limit-mm-per-prompt image=2 --max-model-len 2K --max-image-edge 128"
-    with running_server(tiny_pixtral, *flags.split(), "--max-num-seqs", "1") as server:
-        yield server
-        assert "Traceback" not in server.log()
-
-
-@pytest.fixture
-def client(server):
-    with server.client() as client:
-        yield client
 
 
 def test_the_default_address_is_loopback(server):

@@ -1,24 +1,21 @@
 """A chat completion, whole or in chunks. These are plain dicts, because a chunk is built for every token."""
 
-import time
-import uuid
 from collections.abc import AsyncGenerator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vlm.outputs import CompletionOutput, Delta, RequestOutput, ToolCall, ToolCallDelta
 from vlm.protocol.chat_request import ChatRequest
 from vlm.protocol.logprobs import chat_logprobs, prompt_logprobs
+from vlm.protocol.replies import Json, counts, header, usage
 from vlm.protocol.sampling_request import StreamOptions
 
 if TYPE_CHECKING:
     from vlm.sdk import Reply
 
-Json = dict[str, Any]
-
 
 def chat_completion(request: ChatRequest, output: RequestOutput, model: str) -> Json:
     choices = [_choice(request, choice, "message", _message(choice)) for choice in output.outputs]
-    completion = _header("chat.completion", model) | {"choices": choices, "usage": _usage(output)}
+    completion = header("chatcmpl", "chat.completion", model) | {"choices": choices, "usage": usage([output])}
     if output.prompt_logprobs is not None:
         completion["prompt_logprobs"] = prompt_logprobs(output.prompt_logprobs)
     if request.return_token_ids:
@@ -28,15 +25,15 @@ def chat_completion(request: ChatRequest, output: RequestOutput, model: str) -> 
 
 async def chat_chunks(request: ChatRequest, reply: "Reply", model: str) -> AsyncGenerator[Json, None]:
     """`reply` has started."""
-    header = _header("chat.completion.chunk", model)
+    common = header("chatcmpl", "chat.completion.chunk", model)
     options = request.stream_options or StreamOptions()
     prompt_token_ids = reply.output.prompt_token_ids
     generated = [0] * len(reply.output.outputs)
 
     def chunk(choice: Json) -> Json:
         if options.include_usage and options.continuous_usage_stats:
-            return header | {"choices": [choice], "usage": _counts(len(prompt_token_ids), generated[choice["index"]])}
-        return header | {"choices": [choice]}
+            return common | {"choices": [choice], "usage": counts(len(prompt_token_ids), generated[choice["index"]])}
+        return common | {"choices": [choice]}
 
     for index in range(len(generated)):
         opening = chunk(_choice(request, Delta(index), "delta", {"role": "assistant", "content": ""}))
@@ -45,11 +42,7 @@ async def chat_chunks(request: ChatRequest, reply: "Reply", model: str) -> Async
         generated[delta.index] += len(delta.token_ids)
         yield chunk(_choice(request, delta, "delta", _delta(delta)))
     if options.include_usage:
-        yield header | {"choices": [], "usage": _usage(reply.output)}
-
-
-def _header(kind: str, model: str) -> Json:
-    return {"id": f"chatcmpl-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+        yield common | {"choices": [], "usage": usage([reply.output])}
 
 
 def _choice(request: ChatRequest, source: CompletionOutput | Delta, key: str, content: Json) -> Json:
@@ -84,13 +77,3 @@ def _call(call: ToolCall | ToolCallDelta) -> Json:
 def _call_delta(call: ToolCallDelta) -> Json:
     # Clients concatenate every string that repeats, so the id and the name go out once.
     return {"index": call.index} | (_call(call) if call.id else {"function": {"arguments": call.arguments}})
-
-
-def _usage(output: RequestOutput) -> Json:
-    counts = _counts(len(output.prompt_token_ids), sum(len(choice.token_ids) for choice in output.outputs))
-    details = {"cached_tokens": output.num_cached_tokens, "image_tokens": sum(output.image_tokens)}
-    return counts | {"prompt_tokens_details": details}
-
-
-def _counts(prompt: int, completion: int) -> Json:
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

@@ -64,6 +64,9 @@ class ChatRequest(SamplingRequest, frozen=True, kw_only=True):
             self.messages, params, priority=self.priority, cache_salt=self.cache_salt, **self.prompt_options()
         )
 
+    def _renamed(self) -> dict[str, str]:
+        return super()._renamed() | ({"max_tokens": "max_completion_tokens"} if self.max_completion_tokens else {})
+
     def _check(self) -> None:
         super()._check()
         if self.top_logprobs and not self.logprobs:

@@ -7,9 +7,11 @@ from vlm.errors import EngineError, RequestError
 
 _TYPES = {
     400: "BadRequestError",
+    401: "AuthenticationError",
     404: "NotFoundError",
     405: "MethodNotAllowedError",
     413: "RequestTooLargeError",
+    429: "RateLimitError",
     503: "ServiceUnavailableError",
 }
 _PRIVATE = re.compile(r"\n|Traceback|(?<!\S)\S*[/\\]")

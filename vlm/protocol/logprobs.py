@@ -21,11 +21,28 @@ def chat_logprobs(positions: Sequence[PositionLogprobs] | None, top: int) -> dic
     return {"content": content}
 
 
+def completion_logprobs(positions: Sequence[PositionLogprobs | None], top: int) -> dict[str, Any]:
+    """The older form. A prompt's first token has no score."""
+    return {
+        "token_logprobs": [max(next(iter(each.values())).logprob, _LOWEST) if each else None for each in positions],
+        "top_logprobs": [_by_text(each, top) if each else None for each in positions],
+    }
+
+
 def prompt_logprobs(positions: Sequence[PositionLogprobs | None]) -> list[dict[str, Any] | None]:
     return [
         None if position is None else {str(token): _ranked(entry) for token, entry in position.items()}
         for position in positions
     ]
+
+
+def _by_text(position: PositionLogprobs, top: int) -> dict[str, float]:
+    """The `top` likeliest and the chosen one. Of tokens that read alike, the likeliest counts."""
+    scores: dict[str, float] = {}
+    chosen = next(iter(position.values()))
+    for entry in [*sorted(position.values(), key=lambda entry: entry.rank)[: None if top < 0 else top], chosen]:
+        scores.setdefault(entry.decoded_token, max(entry.logprob, _LOWEST))
+    return scores
 
 
 def _token(entry: Logprob) -> dict[str, Any]:

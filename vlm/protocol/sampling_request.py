@@ -1,6 +1,8 @@
 """What chat and text completion requests share. The SDK checks the ranges of sampling fields."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
 import msgspec
@@ -55,19 +57,26 @@ class SamplingRequest(msgspec.Struct, frozen=True, kw_only=True):
         check_model(request.model, model_names)
         request.sampling.update(sampling)
         if name := request.constraint_field:
-            try:
+            with request.own_words():
                 request.sampling["structured_outputs"] = parse_constraint(name, fields[name])
-            except RequestError as error:
-                raise request.in_own_words(error) from None
         request._check()
         return request
 
-    def in_own_words(self, error: RequestError) -> RequestError:
-        """An error of the SDK, naming the field that the client sent."""
-        name = self.constraint_field
-        if name in (None, "structured_outputs") or not (error.param or "").startswith("structured_outputs"):
-            return error
-        return RequestError(f"{name}: {error}", name)
+    @contextmanager
+    def own_words(self) -> Iterator[None]:
+        """Makes the SDK's errors name the fields that the client sent."""
+        try:
+            yield
+        except RequestError as error:
+            for ours, theirs in self._renamed().items():
+                if ours != theirs and (error.param or "").startswith(ours):
+                    path = rf"\b{ours}(\.(json_object|json|regex|choice|grammar)\b)?"
+                    message, found = re.subn(path, theirs, str(error))
+                    raise RequestError(message if found else f"{theirs}: {message}", theirs) from None
+            raise
+
+    def _renamed(self) -> dict[str, str]:
+        return {"structured_outputs": self.constraint_field or "structured_outputs"}
 
     def _sampling_params(self, defaults: Mapping[str, Any], **overrides: Any) -> SamplingParams:
         return SamplingParams(**{**defaults, **self.sampling, "logit_bias": self.logit_bias, **overrides})

@@ -5,6 +5,7 @@ import logging
 import math
 import signal
 import socket
+import ssl
 import time
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -39,20 +40,25 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(app: ASGIApp, listener: socket.socket, llm: "AsyncLLM", shutdown_timeout: float) -> None:
+def serve(
+    app: ASGIApp, listener: socket.socket, llm: "AsyncLLM", shutdown_timeout: float, tls: ssl.SSLContext | None = None
+) -> None:
     """Run until Ctrl-C, or until SIGTERM and the end of the open requests. Raises the engine's error if it dies."""
     gate = Gate(app)
     config = uvicorn.Config(
         gate,
         lifespan="off",
+        ws="none",
         log_level="warning",
         access_log=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=5,
     )
+    config.load()
+    config.ssl = tls
     server = _Server(config, llm, gate, shutdown_timeout)
     host, port = listener.getsockname()[:2]
-    logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+    logger.info("Serving on %s://%s:%d", "https" if tls else "http", f"[{host}]" if ":" in host else host, port)
     server.run([listener])
     if server.engine_error:
         raise server.engine_error

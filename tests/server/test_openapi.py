@@ -1,0 +1,101 @@
+"""The document against the real server. FUZZ_EXAMPLES=500 makes a longer run, with fresh random choices."""
+
+import json
+import os
+import re
+
+import httpx
+import hypothesis
+import jsonschema
+import pytest
+import schemathesis
+from schemathesis.checks import not_a_server_error
+from schemathesis.specs.openapi import checks
+
+from tests.server.asking import WEATHER_CALL, png, question
+from vlm.protocol.chat_request import ChatRequest
+from vlm.protocol.completion_request import CompletionRequest
+from vlm.protocol.sampling_request import SAMPLING_FIELDS
+from vlm.server.schemas import SCHEMAS, ref
+
+pytestmark = pytest.mark.slow
+
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
+CHECKS = [
+    not_a_server_error,
+    checks.status_code_conformance,
+    checks.content_type_conformance,
+    checks.response_headers_conformance,
+    checks.response_schema_conformance,
+]
+WORK = ["/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"]
+
+
+@pytest.fixture(scope="module")
+def api(server):
+    api = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
+    api.validate()
+    return api
+
+
+@pytest.mark.parametrize("path", ["/v1/models", "/health", "/version", "/metrics"])
+def test_routes_without_input(api, path):
+    api[path]["GET"].Case().call_and_validate(checks=CHECKS)
+
+
+@pytest.mark.parametrize("mode", list(schemathesis.GenerationMode), ids=lambda mode: mode.value)
+@pytest.mark.parametrize("path", WORK)
+def test_schemathesis(api, path, mode):
+    @hypothesis.given(api[path]["POST"].as_strategy(generation_mode=mode))
+    @hypothesis.settings(
+        max_examples=EXAMPLES or 10,
+        derandomize=not EXAMPLES,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    def check(case):
+        if isinstance(body := case.body, dict):
+            # Or most requests would end at the model's name, and the others run for minutes.
+            if isinstance(body.get("model"), str):
+                body["model"] = "tiny"
+            for name in ("max_tokens", "max_completion_tokens", "n"):
+                if type(body.get(name)) is int and 2 < body[name] <= 2048:
+                    body[name] = 2
+            if body.get("max_tokens") is None:
+                body["max_tokens"] = 2
+        case.call_and_validate(checks=CHECKS, timeout=60)
+
+    check()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("chat", [False, True])
+def test_the_fullest_replies_fit_the_document(server, api, chat, stream):
+    body = {"max_tokens": 24, "return_token_ids": True, "stream": stream}
+    if chat:
+        body |= {"messages": question("Hi", png("chelsea")), "logprobs": True, "top_logprobs": 1, **WEATHER_CALL}
+    else:
+        body |= {"prompt": ["a", "b"], "echo": True, "logprobs": 1}
+    usage = {"include_usage": True, "continuous_usage_stats": True}
+    body |= {"stream_options": usage} if stream else {"prompt_logprobs": 1}
+    response = api[WORK[0 if chat else 1]]["POST"].Case(body=body).call_and_validate(checks=CHECKS)
+    assert response.status_code == 200
+    if stream:
+        schema = ref("ChatChunk" if chat else "Completion") | {"components": {"schemas": SCHEMAS}}
+        for event in response.content.split(b"\n\n")[:-2]:
+            jsonschema.Draft202012Validator(schema).validate(json.loads(event.removeprefix(b"data: ")))
+
+
+@pytest.mark.parametrize("request_type", [ChatRequest, CompletionRequest])
+def test_every_field_is_documented(request_type):
+    fields = {*request_type.__struct_fields__, *SAMPLING_FIELDS} - {"sampling", "constraint_field"}
+    assert fields <= SCHEMAS[request_type.__name__]["properties"].keys()
+
+
+def test_the_page_shows_every_route_and_loads_nothing(server, api):
+    page = httpx.get(f"{server.url}/docs").text
+    assert all(path in page for path in api.raw_schema["paths"])
+    assert set(re.findall(r'href="#(\w+)"', page)) == set(re.findall(r'id="(\w+)"', page))
+    assert not re.search(r"<script|<link|src=|://", page)
