@@ -84,9 +84,7 @@ SCHEMAS = {
 def test_most_replies_finish_and_all_of_those_validate():
     prompts = [[{"role": "user", "content": f"Give {subject} as JSON."}] for subject in SCHEMAS]
     params = [
-        SamplingParams(
-            temperature=1, seed=seed, max_tokens=128, structured_outputs=StructuredOutputsParams(json=schema)
-        )
+        SamplingParams(temperature=1, seed=seed, max_tokens=96, structured_outputs=StructuredOutputsParams(json=schema))
         for seed, schema in enumerate(SCHEMAS.values())
     ]
     with LLM(SMOLVLM) as llm:

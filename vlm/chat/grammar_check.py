@@ -82,6 +82,8 @@ def _summary(message: str) -> str:
     """The cause, without the excerpts of a grammar that the client may never have seen."""
     if message.startswith("NoExtension"):
         return "no text can match it"
+    if "coerce_one_of" in message:
+        return "oneOf is supported only where its branches plainly cannot overlap; use anyOf"
     first, *rest = message.split("\n")
     causes = [line.removeprefix("error:") for line in rest if line.startswith("error:")]
     text = first.rpartition("JSON schema: ")[2] + "".join(causes[:1])

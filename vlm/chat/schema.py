@@ -1,6 +1,7 @@
 """A JSON schema as an llguidance rule, narrowed so that a weak model cannot write one value for ever."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from functools import lru_cache
@@ -67,6 +68,7 @@ def _rule(schema_text: str, spaces: bool, always_close: bool) -> str:
         if node.get("format") not in _ENFORCED_FORMATS:  # such as int32: a mere note, says the standard
             node.pop("format", None)
         _check_property_count(node)
+        _step_inside_bounds(node)
         if always_close and "properties" in node:
             node.setdefault("additionalProperties", False)
     as_sent = _as_rule(schema)
@@ -109,6 +111,21 @@ def _check_property_count(node: dict[str, Any]) -> None:
     least, required = node.get("minProperties"), node.get("required", [])
     if isinstance(least, int | float) and isinstance(required, list) and least > len(required) + 1:
         raise ValueError("minProperties may exceed the number of required properties by at most 1")
+
+
+def _step_inside_bounds(node: dict[str, Any]) -> None:
+    """llguidance may allow a whole exclusive bound on the side nearer zero, such as 0 in (0, 0.5]."""
+    if "number" not in _types(node, default="number"):
+        return
+    for exclusive, inclusive, tighter, inward in (
+        ("exclusiveMinimum", "minimum", max, 1),
+        ("exclusiveMaximum", "maximum", min, -1),
+    ):
+        bound: Any = node.get(exclusive)
+        if type(bound) in (int, float) and 0 <= inward * bound < _LARGEST_NUMBER and bound % 1 == 0:
+            inside = bound + inward * max(_FINEST_STEP, math.ulp(bound))
+            if isinstance(given := node.get(inclusive, inside), int | float):
+                node[inclusive] = tighter(given, inside)
 
 
 def _nodes(schema: Any) -> Iterator[dict[str, Any]]:

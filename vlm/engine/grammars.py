@@ -1,7 +1,7 @@
 """Compiles grammars into token matchers, off the step loop."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
@@ -21,7 +21,7 @@ class GrammarCompiler:
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="vlm-grammar")
         # Now, because indexing the vocabulary holds the GIL, and would later pause every running stream.
         self._tokenizer = self._threads.submit(_index_vocabulary, spec)
-        self._submit_once = lru_cache(_CACHED)(partial(self._threads.submit, self._compile))
+        self._submit_once = lru_cache(_CACHED)(lambda grammar: self._threads.submit(self._compile, grammar))
 
     def compile(self, grammar: str) -> Future[LLMatcher]:
         """A matcher to be copied, never advanced. The future is shared by all who ask for this Lark grammar."""
