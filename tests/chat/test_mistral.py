@@ -9,11 +9,13 @@ import pytest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from PIL import Image
 
+from tests.chat.speakers import collect
 from tests.support.photos import noise, user
 from tests.support.tekken import reference_ids, save_tokenizer
-from vlm import ConfigError, RequestError
+from vlm import ConfigError, RequestError, SamplingParams
 from vlm.chat.draft import Room
 from vlm.chat.prompts import PromptBuilder
+from vlm.chat.reader import ChoiceReader
 from vlm.config import EngineConfig
 from vlm.engine.grammars import GrammarCompiler
 from vlm.models.spec import ModelSpec
@@ -100,7 +102,9 @@ def test_prompts_equal_mistral_commons(load, kind):
     for _ in range(100):
         messages, options = random_chat(rng, kind)
         expected = reference_ids(model.reference(), messages, **options)
-        assert model.build(messages, tool_choice="none", **options).token_ids == expected, messages
+        assert model.build(messages, tool_choice=rng.choice(["none", "auto"]), **options).token_ids == expected, (
+            messages
+        )
 
 
 @pytest.mark.parametrize("kind", WITH_IMAGES)
@@ -121,7 +125,7 @@ def test_nothing_is_dropped_from_what_mistral_common_refuses(load, kind):
         shown = load(kind).spell(prompt)
         assert set(re.findall(r"w\d", shown)) >= {f"w{index}" for index in range(6)} and "get_it" in shown
         assert [span.tile.pixels for span in prompt.spans] == [image.tobytes() for image in images]
-        assert ids[0] not in shown and ("<tool_use>" in shown) == (choice == "auto")
+        assert ids[0] not in shown and "<tool_use>" not in shown
 
 
 def test_images_follow_their_messages_when_those_move(load):
@@ -142,6 +146,23 @@ def test_a_forced_call_is_opened_for_the_model(load, kind, opening):
     model = load(kind)
     forced, free = (model.build([HI], tools=TOOLS, tool_choice=choice) for choice in (TOOLS[0], "none"))
     assert model.spell(forced) == model.spell(free) + opening
+
+
+@pytest.mark.parametrize("kind", ["sentencepiece-v3", *WITH_IMAGES])
+def test_calls_as_mistral_common_writes_them_are_allowed_and_read(load, kind):
+    model, arguments = load(kind), '{"a": [12, "[TOOL_CALLS] [ARGS] } 猫🙂"]}'
+    tools = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
+    ids = ["abcDEF123", "123abcDEF"]
+    results = [{"role": "tool", "tool_call_id": id_, "name": "look", "content": "1"} for id_ in ids]
+    tokens = reference_ids(model.reference(), [HI, calling(ids, arguments=arguments), *results])
+    reply = tokens[tokens.index(model.builder.vocabulary.added_tokens["[TOOL_CALLS]"]) : tokens.index(2)]
+
+    calls, compiler = model.builder.draft_chat([HI], tools=tools).calls, GrammarCompiler(model.spec)
+    matcher = compiler.compile(calls.grammar(None)).result().deep_copy()
+    compiler.close()
+    assert all(matcher.compute_logit_bias()[id_] and matcher.consume_token(id_) for id_ in [*reply, 2])
+    reader = ChoiceReader(0, model.builder.vocabulary, SamplingParams(), calls.new_parser())
+    assert collect([*map(reader.read, reply), reader.read(2, "stop")]) == ("", [("look", arguments)] * 2, "tool_calls")
 
 
 def test_reasoning_effort(load):

@@ -20,7 +20,7 @@ STRICT = (
 DROPS_SYSTEM = "{% for m in messages if m.role != 'system' %}[INST]{{ m.content }}{% endfor %}"
 TAKES_TOOLS = (
     "[AVAILABLE_TOOLS]{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
-    "[TOOL_CALLS]{{ c.function | tojson }}id={{ c.id }};{% endfor %}"
+    "[TOOL_CALLS][{{ c.function | tojson }}]id={{ c.id }};{% endfor %}"
     "{% if m.role == 'tool' %}id={{ m.tool_call_id }};{% endif %}{% endfor %}"
 )
 
@@ -106,15 +106,14 @@ def test_an_image_in_a_tool_result_reaches_the_model_in_order(builder_for, tiny_
     assert [span.tile.pixels for span in prompt.spans] == [first.tobytes(), second.tobytes()]
 
 
-def test_a_template_with_tools_gets_them_unless_the_model_may_choose(builder_for, tiny_llama):
+def test_a_template_with_tools_gets_them(builder_for, tiny_llama):
     builder, options = builder_for(tiny_llama), {"tools": [TOOL], "chat_template": TAKES_TOOLS}
     messages = history("ok", ids=("123456789-a-123456789", "123456789-b-123456789"))
-    for choice in ("none", NAMED):
+    for choice in ("none", "auto", NAMED):
         shown = text(builder, messages, tool_choice=choice, **options)
         assert json.dumps([TOOL]) in shown and '"arguments": {"far": true}' in shown and "<tool_use>" not in shown
         a, b, *answered = re.findall(r"id=([A-Za-z0-9]{9});", shown)
         assert a != b and answered == [a, b]
-    assert "<tool_use>" in text(builder, messages, tool_choice="auto", **options)
 
 
 @pytest.mark.parametrize(

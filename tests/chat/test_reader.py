@@ -2,16 +2,13 @@ import itertools
 import json
 import random
 
-import pytest
 from transformers import AutoTokenizer
 
 from vlm import SamplingParams
 from vlm.chat.calls import NamedCallParser
-from vlm.chat.dialects import generic
 from vlm.chat.reader import ChoiceReader
 
 ARGUMENTS = json.dumps({"n": 12, "s": 'a "}" \\ </tool_use><tool_use> 猫🙂', "o": {"p": [{}]}}, ensure_ascii=False)
-CALL = f'<tool_use>{{"name": "f", "arguments": {ARGUMENTS}}}</tool_use>'
 
 
 class RandomSplit:
@@ -68,21 +65,11 @@ def test_stop_strings_wait_for_min_tokens(builder_for, tiny_llama):
     assert [(delta.text, delta.stop_reason) for delta in deltas] == [(".", None), (".", None), ("", ".")]
 
 
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        (f"So <tool 猫.\n{CALL}\n{CALL}", ("So <tool 猫.", [["f", ARGUMENTS]] * 2, "tool_calls")),
-        (f" {CALL}", ("", [["f", ARGUMENTS]], "tool_calls")),
-        ("No call \n<tool_us", ("No call \n<tool_us", [], "stop")),
-        ('<tool_use>{"name": "f", "arguments": {"n": 1', ("", [["f", '{"n": 1']], "length")),
-        (f'{CALL}<tool_use>{{"na', ("", [["f", ARGUMENTS]], "length")),
-    ],
-)
-def test_generic_calls_are_the_same_for_every_split(text, expected):
-    for seed in range(100):
-        assert read(text, random.Random(seed), generic.Parser(call_required=False), stop="12") == expected
-
-
 def test_a_named_call_is_the_same_for_every_split():
     for seed in range(100):
         assert read(f" {ARGUMENTS}", random.Random(seed), NamedCallParser("f")) == ("", [["f", ARGUMENTS]], "stop")
+
+
+def test_nothing_before_the_arguments_counts_as_part_of_them():
+    for seed in range(20):
+        assert read('</tool_call>\n" {}', random.Random(seed), NamedCallParser("f")) == ("", [["f", "{}"]], "stop")

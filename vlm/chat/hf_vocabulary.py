@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # Byte-level BPE writes the bytes that print as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {0x100 + index: byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+_TOOL_MARK = re.compile(r"</?tool_\w+>|\[/?(?:TOOL_\w+|AVAILABLE_TOOLS|CALL_ID|ARGS)\]")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -31,13 +32,17 @@ class HFVocabulary(Vocabulary):
         if backend is None or not (self._byte_level or "▁" in decoder):
             raise ConfigError("the checkpoint needs a tokenizer.json of the byte-level or the SentencePiece kind")
         self._added = backend.get_added_tokens_decoder()
-        controls = {id_: token for id_, token in self._added.items() if token.special or token.content == placeholder}
+        special = {id_ for id_, token in self._added.items() if token.special or token.content == placeholder}
+        controls = {id_: t for id_, t in self._added.items() if id_ in special or _TOOL_MARK.fullmatch(t.content)}
         super().__init__(
             {token.content: id_ for id_, token in controls.items()},
             dict(tokenizer.special_tokens_map),
             max(map(len, backend.get_vocab())),
             placeholder,
         )
+        # Tool marks that are not special are kept from clients like the rest, but are shown in a reply.
+        self._guarded_ids, self.control_ids = self.control_ids, frozenset(special)
+        self.added_tokens |= {token.content: id_ for id_, token in self._added.items()}
         self._size = max([backend.get_vocab_size(with_added_tokens=False) - 1, *self._added]) + 1
         self._bytes: dict[int, bytes] = {}
         self._alias = secret_number()
@@ -60,7 +65,7 @@ class HFVocabulary(Vocabulary):
         [encoding] = self._tokenizer.encode_batch([aliased], add_special_tokens=add_special_tokens)
         ids: list[int] = []
         for id_, added in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
-            if id_ in self.control_ids and not added:
+            if id_ in self._guarded_ids and not added:
                 ids += self._spelled_out(id_)
             else:
                 ids.append(self._id_of_alias.get(id_, id_))

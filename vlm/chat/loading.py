@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from vlm.chat.dialects.choice import check_parser_name
 from vlm.chat.dialects.mistral import MistralRenderer
 from vlm.chat.hf_vocabulary import HFVocabulary
 from vlm.chat.mistral_vocabulary import MistralVocabulary
@@ -19,21 +20,24 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-def load_chat(spec: ModelSpec, template: str | None, placeholder: str | None) -> tuple[Vocabulary, Renderer | None]:
+def load_chat(
+    spec: ModelSpec, template: str | None, placeholder: str | None, parser_name: str | None
+) -> tuple[Vocabulary, Renderer | None]:
     """`template` is the chat_template option. A base model has no renderer without it."""
+    check_parser_name(parser_name)
     source = None if template is None else given_template(template)
     vocabulary: Vocabulary
     if spec.mistral_tokenizer:
         file = read_tokenizer(Path(spec.folder, spec.mistral_tokenizer))
         vocabulary = MistralVocabulary(file, placeholder)
         if source is None:
-            return vocabulary, MistralRenderer(file, vocabulary)
+            return vocabulary, MistralRenderer(file, vocabulary, parser_name)
     else:
         tokenizer = load_tokenizer(spec)
         if source is None:
             source = find_template(spec.folder, tokenizer.chat_template)
         vocabulary = HFVocabulary(tokenizer, placeholder)
-    return vocabulary, None if source is None else TemplateRenderer(source, vocabulary)
+    return vocabulary, None if source is None else TemplateRenderer(source, vocabulary, parser_name)
 
 
 def load_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":

@@ -25,7 +25,8 @@ class PromptBuilder:
 
     def __init__(self, config: EngineConfig, spec: ModelSpec, geometry: ImageGeometry | None) -> None:
         self._placeholder = geometry.placeholder if geometry else None
-        self.vocabulary, self._renderer = load_chat(spec, config.chat_template, self._placeholder)
+        self._parser_name = config.tool_call_parser
+        self.vocabulary, self._renderer = load_chat(spec, config.chat_template, self._placeholder, self._parser_name)
         self.assembler = Assembler(config, spec, self.vocabulary, geometry)
 
     def build(self, draft: Draft, room: Room) -> Prompt:
@@ -49,16 +50,16 @@ class PromptBuilder:
 
         renderer = self._renderer
         if chat_template is not None:
-            renderer = TemplateRenderer(as_text(chat_template, "chat_template"), self.vocabulary)
+            renderer = TemplateRenderer(as_text(chat_template, "chat_template"), self.vocabulary, self._parser_name)
         if renderer is None:
             raise RequestError("this model has no chat template; give one with the chat_template option", "messages")
         variables = _template_variables(chat_template_kwargs)
         ending = _ending(add_generation_prompt, continue_final_message)
-        text, images = renderer.render(Chat(conversation, offer, variables, **ending))
+        text, images, dialect = renderer.render(Chat(conversation, offer, variables, **ending))
         # transformers' processors, unlike its tokenizers, add a first token that the template left out.
         first = self.vocabulary.named_tokens.get("bos_token", "")
         add_first = self._placeholder is not None and not text.startswith(first)
-        return Draft(text, "messages", images, add_first, enforcement(offer), mm_processor_kwargs)
+        return Draft(text, "messages", images, add_first, enforcement(offer, dialect), mm_processor_kwargs)
 
     def draft_raw(self, prompt: object) -> Draft:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt

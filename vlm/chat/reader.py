@@ -19,6 +19,8 @@ class ChoiceReader:
         self._vocabulary = vocabulary
         self._params = params
         self._calls = calls
+        if calls and params.structured_outputs:
+            calls.expect_ruled_text()
         self._utf8 = _Utf8Decoder(errors="replace")  # holds the first bytes of a character until the rest come
         self._stops = StopFilter(tuple(params.stop), params.include_stop_str_in_output) if params.stop else None
         self._count = 0
@@ -27,10 +29,12 @@ class ChoiceReader:
         """The delta has a finish reason if the engine gave one, or if the token completes a stop string."""
         params, last = self._params, finish_reason is not None
         self._count += 1
-        hidden = (params.skip_special_tokens and token_id in self._vocabulary.control_ids) or (
-            finish_reason == "stop" and not params.include_stop_str_in_output
-        )
-        text = self._utf8.decode(b"" if hidden else self._vocabulary.token_bytes(token_id), last)
+        unwanted_stop = finish_reason == "stop" and not params.include_stop_str_in_output
+        if self._calls and not unwanted_stop and token_id in self._calls.marks:
+            text = self._utf8.decode(b"", True) + self._calls.marks[token_id]
+        else:
+            hidden = unwanted_stop or (params.skip_special_tokens and token_id in self._vocabulary.control_ids)
+            text = self._utf8.decode(b"" if hidden else self._vocabulary.token_bytes(token_id), last)
         delta = Delta(self._index, text, [], [token_id], None, finish_reason, stop_token_id)
 
         if self._calls:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from vlm.chat.dialects.base import Dialect
 from vlm.chat.messages import ImagePart, Message
 from vlm.chat.tools import ToolOffer
 
@@ -16,15 +17,11 @@ class Chat:
     add_generation_prompt: bool
     continue_final_message: bool
 
-    @property
-    def may_choose_calls(self) -> bool:
-        """Calls are read back only in the generic dialect, so it must then be the one shown."""
-        return self.offer.choice in ("auto", "required")
-
 
 class Rendered(NamedTuple):
     text: str  # with client text escaped, and one placeholder for each image
     images: Sequence[ImagePart]  # in the order of their placeholders
+    dialect: Dialect  # the one that the text shows
 
 
 class Renderer(Protocol):

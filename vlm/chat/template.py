@@ -6,16 +6,19 @@ conversation is tried as it was sent and then in plainer forms, each first with 
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from vlm.chat.dialects import generic, native
-from vlm.chat.messages import Message
+from vlm.chat.dialects import as_text, choice, native
+from vlm.chat.dialects.arrangements import arrangements, one_call_a_turn
+from vlm.chat.dialects.base import Dialect
+from vlm.chat.messages import Call, Message
 from vlm.chat.renderer import Chat, Rendered
 from vlm.chat.tools import Tool
 from vlm.chat.vocabulary import Vocabulary, secret_number
@@ -35,6 +38,7 @@ RESERVED_VARIABLES = frozenset(
 )
 
 _MARK = secret_number()
+_STAND_IN = secret_number()
 _UNREAD = secret_number()  # shows up only where a template prints a list of parts instead of reading it
 
 # Whether a message's content goes to the template as a list of parts.
@@ -83,6 +87,7 @@ def _checked(source: str) -> str:
 class TemplateRenderer:
     source: str
     vocabulary: Vocabulary
+    parser_name: str | None = None
 
     def render(self, chat: Chat) -> Rendered:
         variables = self.vocabulary.named_tokens | self.vocabulary.escape(dict(chat.variables))
@@ -90,16 +95,45 @@ class TemplateRenderer:
         variables["continue_final_message"] = chat.continue_final_message
         template = _Template(self.source, self.vocabulary, variables)
         messages, offer = chat.messages, chat.offer
-        images = [image for message in messages for image in message.images]
-
-        uses_tools = offer.tools or any(message.calls for message in messages)
-        if uses_tools and "tool" in self.source and not chat.may_choose_calls:
+        if (offer.tools or any(message.calls for message in messages)) and (own := self._own_dialect):
             with suppress(RequestError):
-                return Rendered(template.render(messages, offer.tools), images)
-        text = template.render(generic.rewrite(messages, offer))
-        if isinstance(offer.choice, Tool):  # opened for the model, which saves it a step for each of these tokens
-            text += self.vocabulary.escape(generic.opening(offer.choice.name))
-        return Rendered(text, images)
+                turns = messages if own.opens_after_text else one_call_a_turn(messages)
+                return self._rendered(template.render(turns, offer.tools), chat, own)
+        dialect = self._text_dialect
+        text = template.render(as_text.rewrite(messages, offer, self._write_calls))
+        for mark in dialect.tokens:
+            text = text.replace(f"{_STAND_IN}{mark.token:09}", mark.spelling)
+        return self._rendered(text, chat, dialect)
+
+    def _write_calls(self, calls: Sequence[Call]) -> str:
+        """Numbers stand in for the dialect's own tokens, which would be escaped with the rest of the message."""
+        escape, dialect = self.vocabulary.escape, self._text_dialect
+        text = dialect.written([replace(c, name=escape(c.name), arguments=escape(c.arguments)) for c in calls])
+        for mark in dialect.tokens:
+            text = text.replace(mark.spelling, f"{_STAND_IN}{mark.token:09}")
+        return text
+
+    def _rendered(self, text: str, chat: Chat, dialect: Dialect) -> Rendered:
+        if isinstance(forced := chat.offer.choice, Tool):  # opened for the model, which saves it a step for each token
+            text += dialect.opening(forced.name, self.vocabulary.escape)
+        return Rendered(text, [image for message in chat.messages for image in message.images], dialect)
+
+    @cached_property
+    def _own_dialect(self) -> Dialect | None:
+        """None unless the template shows tools, and the calls that it teaches can be read back."""
+        if self.parser_name == "generic":
+            return None
+        try:
+            template = _Template(self.source, self.vocabulary, self.vocabulary.named_tokens)
+            probed = template.render(choice.PROBE, choice.PROBE_TOOLS)
+        except RequestError:
+            return None
+        name = self.parser_name or choice.name_written_in(probed)
+        return choice.named_dialect(name, self.vocabulary, probed) if name else None
+
+    @cached_property
+    def _text_dialect(self) -> Dialect:
+        return choice.named_dialect(self.parser_name or "generic", self.vocabulary)
 
 
 @dataclass(frozen=True)
@@ -111,7 +145,8 @@ class _Template:
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
         """The prompt, with client text escaped. Raises `RequestError` if the template cannot show all of it."""
         causes = []
-        for arranged in _arrangements(messages):
+        tools = [replace(tool, function=self.vocabulary.escape(tool.function)) for tool in tools]  # once, not each try
+        for arranged in arrangements(messages):
             for form in _FORMS:
                 try:
                     self._check_nothing_is_dropped(arranged, tools, form)
@@ -148,7 +183,7 @@ class _Template:
             | native.message_fields(message, show, escape)
             for message in messages
         ]
-        definitions: Any = [native.definition(tool, show, escape) for tool in tools] or None
+        definitions: Any = [native.definition(tool, show) for tool in tools] or None
         return render_jinja_template([conversation], definitions, chat_template=self.source, **self.variables)[0][0]
 
 
@@ -161,27 +196,3 @@ def _content(message: Message, as_parts: bool, show: Callable[[str], str]) -> st
         {"type": "image"} if text is None else {"type": "text", "text": text, "content": text, "unread": _UNREAD}
         for text in texts
     ]
-
-
-def _arrangements(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
-    yield messages
-    for keep_system in (True, False):
-        if (arranged := _alternating(messages, keep_system)) != messages:
-            yield (messages := arranged)
-
-
-def _alternating(messages: Sequence[Message], keep_system: bool) -> list[Message]:
-    """Turns that start with the user and never repeat a role. System text that cannot lead becomes the user's."""
-    turns: list[Message] = []
-    for message in messages:
-        leading = not turns or turns[-1].role == "system"
-        if message.role == "system" and not (keep_system and leading):
-            message = replace(message, role="user")
-        if leading and message.role == "assistant":
-            turns.append(Message("user", ()))
-        if turns and turns[-1].role == message.role != "tool":
-            merged = turns[-1].followed_by("\n\n", *message.parts)
-            turns[-1] = replace(merged, calls=merged.calls + message.calls)
-        else:
-            turns.append(message)
-    return turns

@@ -25,6 +25,7 @@ class Vocabulary(ABC):
         if placeholder is not None and placeholder not in controls:
             raise ConfigError(f"the tokenizer lacks the image token {placeholder}")
         self.control_ids = frozenset(controls.values())
+        self.added_tokens = dict(controls)  # with any others that the tokenizer matches whole
         self.named_tokens = named_tokens  # bos_token and its like, for templates
         self.longest_token = longest_token  # no token stands for more characters
         self.placeholder = placeholder

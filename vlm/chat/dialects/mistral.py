@@ -7,7 +7,9 @@ import json
 from collections.abc import Sequence
 from functools import partial
 
-from vlm.chat.dialects import generic
+from vlm.chat.dialects import as_text
+from vlm.chat.dialects.choice import named_dialect
+from vlm.chat.dialects.mistral_calls import mistral
 from vlm.chat.dialects.mistral_turns import arrange
 from vlm.chat.messages import Call, Message, Part
 from vlm.chat.mistral_vocabulary import MistralVocabulary
@@ -27,10 +29,16 @@ _json = partial(json.dumps, ensure_ascii=False)
 
 
 class MistralRenderer:
-    def __init__(self, tokenizer: MistralTokenizer, vocabulary: MistralVocabulary) -> None:
+    def __init__(self, tokenizer: MistralTokenizer, vocabulary: MistralVocabulary, parser_name: str | None) -> None:
         self._version = version = tokenizer.version
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
+        self._native = version > 1 and parser_name in (None, "mistral")
+        self._dialect = (
+            mistral(vocabulary, listed=version < 11)
+            if self._native
+            else named_dialect(parser_name or "generic", vocabulary)
+        )
         needed = {name for first, names in _FIRST_USED_IN.items() if first <= version for name in names.split()}
         if missing := needed - tokenizer.controls.keys():
             raise ConfigError(f"the tokenizer says that it is v{version}, but lacks {', '.join(sorted(missing))}")
@@ -38,8 +46,10 @@ class MistralRenderer:
     def render(self, chat: Chat) -> Rendered:
         if chat.continue_final_message and chat.messages[-1].role != "assistant":
             raise RequestError("this model can continue only an assistant message", "continue_final_message")
-        native = self._version > 1 and not chat.may_choose_calls
-        turns = arrange(chat.messages if native else generic.rewrite(chat.messages, chat.offer), self._version)
+        native, dialect = self._native, self._dialect
+        turns = arrange(
+            chat.messages if native else as_text.rewrite(chat.messages, chat.offer, dialect.written), self._version
+        )
         users = [index for index, turn in enumerate(turns) if turn.role == "user"] or [-1]
         preamble = self._tools(chat.offer.tools if native else ()) + self._settings(chat)
 
@@ -56,8 +66,8 @@ class MistralRenderer:
         if chat.continue_final_message:
             text = text.removesuffix("</s>")
         if isinstance(forced := chat.offer.choice, Tool):  # the reply is the arguments alone
-            text += self._opening(forced.name) if native else self._text(generic.opening(forced.name))
-        return Rendered(text, [image for turn in turns for image in turn.images])
+            text += self._opening(forced.name) if native else self._text(dialect.opening(forced.name))
+        return Rendered(text, [image for turn in turns for image in turn.images], dialect)
 
     def _text(self, text: str) -> str:
         return text and self._vocabulary.escape(self._tokenizer.prefix + text) + self._vocabulary.seam

@@ -15,8 +15,9 @@ Show = Callable[[str], str]
 Escape = Callable[[Any], Any]
 
 
-def definition(tool: Tool, show: Show, escape: Escape) -> dict[str, Any]:
-    return {"type": "function", "function": escape(tool.function) | {"name": show(tool.name)}}
+def definition(tool: Tool, show: Show) -> dict[str, Any]:
+    """The tool's function is escaped already."""
+    return {"type": "function", "function": tool.function | {"name": show(tool.name)}}
 
 
 def message_fields(message: Message, show: Show, escape: Escape) -> dict[str, Any]:

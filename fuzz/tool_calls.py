@@ -1,0 +1,50 @@
+"""Fuzzes the tool-call parsers: `pip install atheris; python -m fuzz.tool_calls -max_total_time=60`.
+
+Whatever the text, a parser must not raise, and must give the same reply however the text is split.
+"""
+
+import sys
+
+import atheris
+
+with atheris.instrument_imports(include=["vlm.chat.calls", "vlm.chat.stops"]):
+    from vlm.chat.calls import DialectParser, NamedCallParser
+
+from tests.chat.speakers import NAMES, SPEAKERS, collect, new_tokenizer
+from vlm.chat.dialects import tagged
+from vlm.chat.dialects.llama import Llama
+from vlm.chat.dialects.mistral_calls import mistral
+from vlm.chat.hf_vocabulary import HFVocabulary
+from vlm.outputs import Delta
+
+VOCABULARY = HFVocabulary(new_tokenizer(SPEAKERS["mistral-v11"])[0])
+DIALECTS = [
+    *(make(VOCABULARY) for make in (tagged.generic, tagged.hermes, Llama)),
+    *(mistral(VOCABULARY, listed, spellable) for listed in (True, False) for spellable in (True, False)),
+]
+WORDS = [
+    *("<tool_use>", "</tool_use>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+    *("\ud800", "\ud801", "\ud802", "\ud800get\ud802", '{"name":', '{"type": "function", "name":', '"get",'),
+    *('"arguments":', '"parameters":', '{"name": "get", "parameters":', "猫", "🙂", "\u2003", *NAMES, *'{}"\\ \n'),
+]
+
+
+def read(mode, pieces):
+    kind, required, ruled = mode % 8, mode & 8, mode & 16
+    parser = DialectParser(DIALECTS[kind], NAMES, bool(required)) if kind < len(DIALECTS) else NamedCallParser("get")
+    if ruled:
+        parser.expect_ruled_text()
+    deltas = [Delta(0, *parser.feed(piece), [], None, None, None) for piece in pieces]
+    return collect([*deltas, Delta(0, parser.flush(), [], [], None, parser.reason_at_stop, None)])
+
+
+def check(data):
+    mode, *codes = data or b"\0"
+    pieces = [chr(code) if code < 128 else WORDS[code % len(WORDS)] for code in codes] + [""]
+    text = "".join(pieces)
+    assert read(mode, [text]) == read(mode, pieces) == read(mode, [*text, ""]), (mode, text)
+
+
+if __name__ == "__main__":
+    atheris.Setup(sys.argv, check)
+    atheris.Fuzz()

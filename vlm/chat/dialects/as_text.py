@@ -1,0 +1,34 @@
+"""Tools for any template: definitions, calls and results all become ordinary text."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from vlm.chat.dialects.base import quoted
+from vlm.chat.messages import Call, Message
+from vlm.chat.tools import ToolOffer
+
+Write = Callable[[Sequence[Call]], str]
+
+
+def rewrite(messages: Sequence[Message], offer: ToolOffer, write: Write) -> list[Message]:
+    """The same conversation, with no tool fields and no tool role."""
+    turns: list[Message] = []
+    for index, message in enumerate(messages):
+        if message.answers:
+            result = Message("user", (f"<tool_result name={quoted(message.answers.name)}>",))
+            result = result.followed_by("", *message.parts).followed_by("", "</tool_result>")
+            turns.append(turns.pop().followed_by("\n", *result.parts) if messages[index - 1].answers else result)
+        elif message.calls:
+            turns.append(replace(message.followed_by("\n", write(message.calls)), calls=()))
+        else:
+            turns.append(message)
+    if offer.tools:
+        system = turns.pop(0) if turns[0].role == "system" else Message("system", ())
+        turns.insert(0, system.followed_by("\n\n", _instructions(offer, write)))
+    return turns
+
+
+def _instructions(offer: ToolOffer, write: Write) -> str:
+    example = write([Call("", "NAME", "{...}")])
+    usage = "Do not call them now." if offer.choice == "none" else f"To call one, write {example}"
+    return "\n".join(["You have these tools:", *(quoted(tool.function) for tool in offer.tools), usage])
