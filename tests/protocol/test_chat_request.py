@@ -96,3 +96,14 @@ def test_a_nested_field_is_named_by_its_path(response_format, param):
     with pytest.raises(RequestError, match=param) as raised:
         sampling(response_format=response_format)
     assert raised.value.param == param
+
+
+@pytest.mark.parametrize(
+    ("fields", "ours"),
+    [({"guided_regex": "("}, "structured_outputs.regex"), ({"max_completion_tokens": 9}, "max_tokens")],
+)
+def test_an_error_of_the_sdk_names_the_field_that_was_sent(fields, ours):
+    (theirs,) = fields
+    with pytest.raises(RequestError) as raised, ChatRequest.parse({"messages": []} | fields, []).own_words():
+        raise RequestError(f"{ours} is bad", ours)
+    assert (str(raised.value), raised.value.param) == (f"{theirs} is bad", theirs)

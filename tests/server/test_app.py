@@ -108,6 +108,15 @@ def test_an_oversized_body_is_a_413_with_or_without_a_declared_length(monkeypatc
         assert response.status_code == response.json()["error"]["code"] == 413
 
 
+def test_limits_on_nesting_and_on_values(monkeypatch):
+    def refusal(depth):
+        return call("POST", CHAT, content='{"a":' * depth + "1" + "}" * depth).json()["error"]["message"]
+
+    assert (refusal(128), refusal(129)) == ("messages is required", "the request body is nested more than 128 deep")
+    monkeypatch.setattr(body_module, "MAX_VALUES", 100)
+    assert call("POST", CHAT, json={"a": [[]] * 50}).status_code == 413
+
+
 @pytest.mark.parametrize(("path", "status"), [("/v1/embeddings", 404), (CHAT, 405)])
 def test_routing_errors_have_openais_shape(path, status):
     response = call("GET", path)

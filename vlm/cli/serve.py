@@ -56,14 +56,14 @@ def _add_access_flags(parser: FlagParser) -> None:
 def run(args: argparse.Namespace) -> None:
     options = engine_options(args)
     api_keys = _api_keys(args)
-    # While the model loads there is nothing to drain. Leave through the `with` blocks, which end the engine.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
     # Each import waits until the checks before it have passed: torch alone takes seconds.
     from vlm.server.lifecycle import listen, serve
     from vlm.server.tls import tls_context
 
     tls = tls_context(args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs, args.ssl_cert_reqs, args.ssl_ciphers)
+    # While the model loads there is nothing to drain. Leave through the `with` blocks, which end the engine.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with listen(args.host, args.port) as listener:
         from vlm.sdk.serving import ServingLLM
         from vlm.server.app import create_app
