@@ -63,10 +63,10 @@ async function* chunks(response) {
 }
 
 async function showModel() {
+  showError("");
   try {
     const { data } = await (await request("v1/models")).json();
     $("model").textContent = data[0].id;
-    showError("");
   } catch (error) {
     showError(error.message);
   }
@@ -184,6 +184,7 @@ class Reply {
   text = element("p", { className: $("mode").value === "schema" ? "content code" : "content" });
   form = element("form", { className: "calls" });
   view = element("article", { className: "assistant", ariaLabel: "Model", ariaBusy: "true" }, this.text, this.form);
+  content = "";
   calls = [];
   sentAt = performance.now();
 
@@ -196,7 +197,11 @@ class Reply {
       this.firstAt ??= this.lastAt;
     }
     this.finishReason = choice.finish_reason;
-    if (content) this.text.append(content);
+    if (content) {
+      // Many models open with a space. The history keeps it, so that the prefix cache still matches.
+      this.text.append(this.content.trim() ? content : content.trimStart());
+      this.content += content;
+    }
     for (const { index, id, function: part } of calls ?? []) {
       if (!this.calls[index]) {
         const args = element("pre");
@@ -212,7 +217,7 @@ class Reply {
   finish() {
     this.view.ariaBusy = "false";
     this.view.append(this.stats());
-    const content = this.text.textContent;
+    const { content } = this;
     if (this.calls.length && ["stop", "tool_calls"].includes(this.finishReason)) {
       const calls = this.calls.map(({ id, name, args }) => {
         return { id, type: "function", function: { name, arguments: args.textContent } };

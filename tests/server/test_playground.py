@@ -1,0 +1,234 @@
+"""The playground in Chromium, against a real server."""
+
+import base64
+import io
+import json
+import re
+import shutil
+
+import httpx
+import pytest
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.server import running_server
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
+KEY = "open-sesame"
+MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+CHAT = "**/v1/chat/completions"
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")]
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def server(tiny_pixtral):
+    flags = f"--served-model-name tiny --api-key {KEY} --limit-mm-per-prompt image=2 --max-model-len 2K"
+    with running_server(tiny_pixtral, *flags.split()) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def tab():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_page()
+
+
+@pytest.fixture
+def page(server, tab):
+    """Signed in. Any script error, breach of the policy or request to another origin fails the test."""
+    urls, errors, console = [], [], []
+    listeners = {
+        "request": lambda request: urls.append(request.url),
+        "pageerror": lambda error: errors.append(error),
+        "console": lambda message: console.append(message.text),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    tab.goto(server.url)
+    sign_in(tab)
+    yield tab
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    tab.unroute_all()
+    assert not errors
+    assert not [line for line in console if "Content Security Policy" in line]
+    assert urls and all(url.startswith((f"{server.url}/", "data:")) for url in urls)
+
+
+def sign_in(page):
+    page.fill("#key", KEY)
+    page.press("#key", "Enter")
+    expect(page.locator("#model")).to_have_text("tiny")
+    page.fill("#temperature", "0")
+    page.fill("#limit", "8")
+
+
+def png():
+    encoded = io.BytesIO()
+    Image.new("RGB", (48, 32), "teal").save(encoded, "PNG")
+    return encoded.getvalue()
+
+
+def give(page, event, name, media_type="image/png"):
+    """Drops or pastes a file."""
+    script = """([event, name, type, data]) => {
+        const transfer = new DataTransfer();
+        transfer.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], name, {type}));
+        const Kind = event === "drop" ? DragEvent : ClipboardEvent;
+        const init = {dataTransfer: transfer, clipboardData: transfer, bubbles: true};
+        document.getElementById("prompt").dispatchEvent(new Kind(event, init));
+    }"""
+    page.evaluate(script, [event, name, media_type, base64.b64encode(png()).decode()])
+
+
+def enter(page, text, field="#prompt"):
+    page.fill(field, text)
+    page.press(field, "Enter")
+
+
+def turn(page, text, field="#prompt"):
+    """The body that was sent, and the figures shown for the reply."""
+    stats = page.locator(".stats")
+    stats = stats.nth(stats.count())
+    with page.expect_request(CHAT) as sent:
+        enter(page, text, field)
+    expect(stats).to_be_visible()
+    figures = zip(stats.locator("dt").all_inner_texts(), stats.locator("dd").all_inner_texts(), strict=True)
+    return sent.value.post_data_json, dict(figures)
+
+
+def roles(body):
+    return [message["role"] for message in body["messages"]]
+
+
+def only(**properties):
+    """A schema with one valid value."""
+    constants = {name: {"const": value} for name, value in properties.items()}
+    return {"type": "object", "properties": constants, "required": list(constants), "additionalProperties": False}
+
+
+def test_dropped_pasted_and_picked_images_over_two_turns(page, server):
+    give(page, "drop", MARKUP)
+    give(page, "paste", "pasted.png")
+    page.set_input_files("#files", {"name": "picked.png", "mimeType": "image/png", "buffer": png()})
+    page.get_by_label("Remove picked.png").click()
+    give(page, "drop", MARKUP, "text/plain")
+    expect(page.locator("#error")).to_have_text(f"Cannot add {MARKUP}: it is not an image.")
+    page.fill("#system", "Be brief.")
+
+    body, first = turn(page, "What are these?")
+    assert [part["type"] for part in body["messages"][1]["content"]] == ["image_url", "image_url", "text"]
+    expect(page.get_by_alt_text(MARKUP)).to_be_visible()
+    whole = httpx.post(
+        f"{server.url}/v1/chat/completions",
+        json=body | {"stream": False, "stream_options": None},
+        headers={"Authorization": f"Bearer {KEY}"},
+        timeout=60,
+    ).json()
+    assert page.text_content(".content") == whole["choices"][0]["message"]["content"].lstrip()
+    assert int(first["Prompt tokens"]) == whole["usage"]["prompt_tokens"]
+    assert int(first["Image"]) == whole["usage"]["prompt_tokens_details"]["image_tokens"] > 0
+    assert (first["Output"], first["Finish"]) == ("8", "length")
+    assert re.fullmatch(r"\d+ ms", first["First token"])
+
+    body, second = turn(page, "And?")
+    assert roles(body) == ["system", "user", "assistant", "user"]
+    assert int(second["Cached"]) > 0
+
+
+def test_text_shows_as_it_streams_and_stop_keeps_it(page):
+    endless = {"ignore_eos": True, "max_completion_tokens": None}
+    page.route(CHAT, lambda route: route.continue_(post_data=route.request.post_data_json | endless), times=1)
+    # Clicks from inside the page, since a tiny model could fill its context during a round trip.
+    page.evaluate("""() => new MutationObserver((_, observer) => {
+        if (!document.querySelector(".content").textContent) return;
+        observer.disconnect();
+        document.getElementById("stop").click();
+    }).observe(document.getElementById("chat"), {childList: true, subtree: true})""")
+    assert turn(page, "Go on")[1]["Finish"] == "stopped by you"
+    shown = page.text_content(".content")
+    assert turn(page, "Again")[0]["messages"][1]["content"].lstrip() == shown
+
+
+def test_a_forced_call_and_its_result(page):
+    tool = {"type": "function", "function": {"name": "show", "parameters": only(html=MARKUP)}}
+    page.select_option("#mode", "tools")
+    page.fill("#tools", json.dumps([tool]))
+    page.select_option("#tool-choice", label="call show")
+    assert turn(page, "Show it")[1]["Finish"] == "length"
+    expect(page.locator("#prompt")).to_have_value("Show it")
+    page.click("#new-chat")
+
+    page.fill("#limit", "200")
+    turn(page, "Show it")
+    assert json.loads(page.text_content(".call pre")) == {"html": MARKUP}
+    expect(page.get_by_label("Result of show")).to_be_focused()
+    enter(page, "Too early")
+    expect(page.locator("#error")).to_contain_text("result first")
+
+    page.fill("#limit", "8")
+    body, _ = turn(page, "shown", ".call textarea")
+    _, called, result = body["messages"]
+    assert result == {"role": "tool", "tool_call_id": called["tool_calls"][0]["id"], "content": "shown"}
+    assert body["tool_choice"] == "auto"
+
+
+def test_a_schema_whose_markup_stays_text(page):
+    page.select_option("#mode", "schema")
+    for text, problem in [("{", "Not valid JSON"), ("[]", "must be a JSON object")]:
+        page.fill("#schema", text)
+        expect(page.locator("#schema-problem")).to_contain_text(problem)
+        enter(page, "Hello")
+        expect(page.locator("#schema")).to_be_focused()
+
+    page.fill("#schema", json.dumps(only(html=MARKUP)))
+    page.fill("#limit", "200")
+    assert turn(page, "Hello")[1]["Finish"] == "stop"
+    assert json.loads(page.text_content(".content")) == {"html": MARKUP}
+    expect(page.locator("#chat img, #chat b")).to_have_count(0)
+
+
+def test_errors_keep_the_input(page):
+    def fails_with(message):
+        page.click("#send")
+        expect(page.locator("#error")).to_contain_text(message)
+        expect(page.locator("#prompt")).to_have_value("Compare")
+        expect(page.locator(".thumbnail")).to_have_count(3)
+        expect(page.locator("article")).to_have_count(0)
+
+    for name in "abc":
+        give(page, "drop", name)
+    expect(page.locator(".thumbnail")).to_have_count(3)
+    page.fill("#prompt", "Compare")
+    fails_with(re.compile("Error 400: .*image"))
+
+    opening = 'data: {"choices": [{"delta": {"content": "Hi"}}]}\n\n'
+    page.route(CHAT, lambda route: route.fulfill(body=opening), times=1)
+    fails_with("closed before the reply ended")
+    failure = 'data: {"error": {"code": 503, "message": "the engine has stopped"}}\n\n'
+    page.route(CHAT, lambda route: route.fulfill(body=opening + failure), times=1)
+    fails_with("Error 503: the engine has stopped")
+    page.fill("#key", "wrong")
+    fails_with("refused this API key")
+
+    sign_in(page)
+    page.get_by_label("Remove c").click()
+    assert roles(turn(page, "Compare")[0]) == ["user"]
+
+
+def test_behind_a_path_prefix(page, server):
+    paths = []
+
+    def proxy(route):
+        paths.append(route.request.url.removeprefix(server.url))
+        route.fulfill(response=route.fetch(url=route.request.url.replace("/prefix/", "/")))
+
+    page.route(f"{server.url}/**", proxy)
+    response = page.goto(f"{server.url}/prefix/")
+    assert "default-src 'none'" in response.headers["content-security-policy"]
+    sign_in(page)
+    turn(page, "Hello")
+    assert all(path.startswith("/prefix/") for path in paths)
