@@ -11,7 +11,7 @@ from vlm import LLM, SamplingParams, StructuredOutputsParams
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPT = [{"role": "user", "content": "List some animals as JSON."}]
 TOKENS = 48
-SECONDS = {1: 9, 16: 17}  # for each number of streams
+SECONDS = {1: 8, 16: 15}  # for each number of streams
 
 ANIMAL = {
     "name": {"type": "string", "maxLength": 16},
