@@ -12,9 +12,8 @@ from vlm.protocol.constraints import constraint_field, parse_constraint
 from vlm.protocol.fields import Unsupported, check_model, convert, given_fields
 from vlm.sampling_params import SamplingParams
 
-SAMPLING_FIELDS = [
-    name for name in SamplingParams.__struct_fields__ if name not in ("logit_bias", "logprobs", "structured_outputs")
-]
+_NOT_PASSED_AS_GIVEN = ("guided_decoding", "logit_bias", "logprobs", "structured_outputs")
+SAMPLING_FIELDS = [name for name in SamplingParams.__struct_fields__ if name not in _NOT_PASSED_AS_GIVEN]
 
 
 class StreamOptions(msgspec.Struct, frozen=True):
@@ -27,6 +26,7 @@ class SamplingRequest(msgspec.Struct, frozen=True, kw_only=True):
         "allowed_token_ids": (),
         "bad_words": ([],),
         "best_of": (1,),
+        "guided_decoding": (),
         "guided_whitespace_pattern": (),
         "logits_processors": ([],),
         "return_tokens_as_token_ids": (False,),

@@ -42,6 +42,9 @@ def _route(title: str, operation: dict[str, Any]) -> str:
     for label, part in [*parts, *sorted(operation["responses"].items())]:
         body = part.get("content", {}).get("application/json")
         rows.append((label, _type(body["schema"]) if body else "", escape(part.get("description", ""))))
+        if events := part.get("content", {}).get("text/event-stream"):
+            chunks = events["schema"]["properties"]["data"]["anyOf"][-1]["contentSchema"]
+            rows.append((f"{label}, streamed", _type(chunks), "Server-sent events, then [DONE]"))
     key = " Needs the API key." * ("security" in operation)
     return f"<h3>{escape(title)}</h3><p>{escape(operation['summary'])}.{key}</p>{_table(rows)}"
 

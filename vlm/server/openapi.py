@@ -55,7 +55,6 @@ def _post(name: str, summary: str, request: Schema, reply: str, chunk: str | Non
         data = {"type": "string", "contentMediaType": "application/json"}
         data_of_chunk = data | {"contentSchema": {"anyOf": [ref(chunk), ref("Error")]}}
         event = {"type": "object", "properties": {"data": {"anyOf": [{"const": "[DONE]"}, data_of_chunk]}}}
-        success["description"] += f"; with stream, one event for each {chunk}, then [DONE]"
         success["content"]["text/event-stream"] = {"schema": event}
     responses = {"200": success} | {str(status): _json(cause, "Error") for status, cause in _ERRORS.items()}
     responses["429"]["headers"] = {"Retry-After": {"required": True, "schema": {"type": "integer"}}}
