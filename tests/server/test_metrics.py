@@ -6,8 +6,11 @@ import json
 import os
 import signal
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
@@ -30,7 +33,7 @@ PHASES = ["request_queue_time", "request_prefill_time", "request_decode_time"]
 @pytest.fixture(scope="module")
 def server(tiny_pixtral):
     flags = f"--served-model-name tiny -dp 2 --num-gpu-blocks-override {BLOCKS} --max-num-seqs {SEATS}"
-    with running_server(tiny_pixtral, *flags.split()) as server:
+    with running_server(tiny_pixtral, *flags.split(), "--allowed-media-domains", "127.0.0.1") as server:
         yield server
         assert "Traceback" not in server.log()
 
@@ -141,11 +144,17 @@ def test_caches_are_counted_and_shared_only_between_equal_salts(http):
         assert use("Other words", cache_salt=salt) == (False, 0)
 
 
-def test_an_image_is_timed_as_it_is_decoded(http):
+def test_an_image_is_timed_as_it_is_fetched_and_decoded(http, tmp_path):
+    Image.new("RGB", (64, 64), "orange").save(tmp_path / "orange.png")
     since = growth(http)
-    ask(http, "Look", "orange")
-    assert since()("image_decode_time_seconds_count") == 1
-    assert since()("image_decode_time_seconds_sum") > 0
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as files:
+        threading.Thread(target=files.handle_request, daemon=True).start()
+        part = {"type": "image_url", "image_url": {"url": f"http://127.0.0.1:{files.server_port}/orange.png"}}
+        ask(http, "", messages=[{"role": "user", "content": [part]}])
+    grown = since()
+    for stage in ("fetch", "decode"):
+        assert grown(f"image_{stage}_time_seconds_count") == 1
+        assert grown(f"image_{stage}_time_seconds_sum") > 0
 
 
 def test_preemptions_are_counted(http):
