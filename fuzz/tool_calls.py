@@ -3,14 +3,13 @@
 Whatever the text, a parser must not raise, and must give the same reply however the text is split.
 """
 
+import inspect
 import sys
 
 import atheris
 
-with atheris.instrument_imports(include=["vlm.chat.calls", "vlm.chat.stops"]):
-    from vlm.chat.calls import DialectParser, NamedCallParser
-
 from tests.chat.speakers import NAMES, SPEAKERS, collect, new_tokenizer
+from vlm.chat.calls import DialectParser, NamedCallParser, ObjectScanner
 from vlm.chat.dialects import tagged
 from vlm.chat.dialects.llama import Llama
 from vlm.chat.dialects.mistral_calls import mistral
@@ -46,5 +45,8 @@ def check(data):
 
 
 if __name__ == "__main__":
+    for parser_class in (DialectParser, NamedCallParser, ObjectScanner):
+        for _, method in inspect.getmembers(parser_class, inspect.isfunction):
+            atheris.instrument_func(method)
     atheris.Setup(sys.argv, check)
     atheris.Fuzz()
