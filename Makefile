@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Tests share the cores, so their threads must not spin while they wait.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: install demo test test-fast test-gpu test-asan full-size lint format
+.PHONY: install demo test test-fast test-gpu test-asan full-size soak fuzz lint format
 
 install: .venv/installed
 
@@ -18,10 +20,10 @@ demo: install
 		"What animal is this, and what does it look like?"
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-fast: install
-	$(BIN)/pytest -q -m 'not slow and not gpu'
+	$(PYTEST) -q -m 'not slow and not gpu'
 
 test-gpu: install
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no CUDA device")'
@@ -33,6 +35,13 @@ test-asan: install
 	cmake --build build/asan --parallel 2
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 VLM_CPU_LIBRARY_DIR=build/asan $(BIN)/pytest -q -s tests/kernels
+
+soak: install
+	$(BIN)/python benchmarks/soak.py
+
+fuzz: install
+	$(BIN)/python -m pip install --quiet atheris
+	for target in fuzz/*.py; do $(BIN)/python $$target -max_total_time=120 -len_control=0 || exit; done
 
 # Needs 20 GB of free memory.
 full-size: install

@@ -14,4 +14,4 @@ def test_the_examples_run(tmp_path, monkeypatch, capsys):
     photo("chelsea").save("photo.jpg")
     exec("\n".join(re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)), {})
     printed = capsys.readouterr().out
-    assert "cat" in printed and 'get_current_weather {"location":' in printed
+    assert "Animal(kind='cat')" in printed

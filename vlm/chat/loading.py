@@ -28,14 +28,14 @@ def load_chat(
     source = None if template is None else given_template(template)
     vocabulary: Vocabulary
     if spec.mistral_tokenizer:
-        file = read_tokenizer(Path(spec.folder, spec.mistral_tokenizer))
+        file = read_tokenizer(Path(spec.tokenizer_folder, spec.mistral_tokenizer))
         vocabulary = MistralVocabulary(file, placeholder)
         if source is None:
             return vocabulary, MistralRenderer(file, vocabulary, parser_name)
     else:
         tokenizer = load_tokenizer(spec)
         if source is None:
-            source = find_template(spec.folder, tokenizer.chat_template)
+            source = find_template(spec.tokenizer_folder, tokenizer.chat_template) or find_template(spec.folder, None)
         vocabulary = HFVocabulary(tokenizer, placeholder)
     return vocabulary, None if source is None else TemplateRenderer(source, vocabulary, parser_name)
 
@@ -44,7 +44,7 @@ def load_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":
     """The checkpoint's tokenizer, as transformers presents it."""
     from transformers import AutoConfig, AutoTokenizer
 
-    folder = spec.folder
+    folder = spec.tokenizer_folder
     if spec.mistral_tokenizer and not find_spec("mistral_common"):
         raise ConfigError(f"get_tokenizer needs a package for {spec.mistral_tokenizer}: pip install mistral-common")
     try:

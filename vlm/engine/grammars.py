@@ -41,10 +41,10 @@ class GrammarCompiler:
 def _index_vocabulary(spec: ModelSpec) -> LLTokenizer:
     definition: str | TokenizerWrapper
     if spec.mistral_tokenizer:
-        tokenizer = read_tokenizer(Path(spec.folder, spec.mistral_tokenizer))
+        tokenizer = read_tokenizer(Path(spec.tokenizer_folder, spec.mistral_tokenizer))
         definition = TokenizerWrapper(_MistralTokens(tokenizer, spec.vocab_size))
     else:
-        definition = Path(spec.folder, "tokenizer.json").read_text(encoding="utf-8-sig")
+        definition = Path(spec.tokenizer_folder, "tokenizer.json").read_text(encoding="utf-8-sig")
     return LLTokenizer(definition, n_vocab=spec.vocab_size, eos_token=spec.stop_token_ids or None)
 
 

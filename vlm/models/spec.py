@@ -15,10 +15,13 @@ class ModelSpec(msgspec.Struct, frozen=True):
     vocab_size: int
     stop_token_ids: list[int]
     sampling_defaults: dict[str, Any]  # keywords of SamplingParams
-    tokenizer_folder: str = ""
+    tokenizer_folder: str = ""  # `folder` by default
     max_new_tokens: int | None = None  # cuts every reply
     max_model_len: int | None = None  # if a number was asked for
     rounding: Literal["int8", "fp8"] | None = None  # what weights are rounded to as they load
     scale_blocks: list[tuple[int, int]] = []  # rows and columns that share a stored FP8 scale
     layout: Layout = "hf"  # of the weight files
     mistral_tokenizer: str | None = None  # its file in the folder, if Mistral's own tokenizer is to be used
+
+    def __post_init__(self) -> None:
+        msgspec.structs.force_setattr(self, "tokenizer_folder", self.tokenizer_folder or self.folder)

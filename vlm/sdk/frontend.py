@@ -102,6 +102,10 @@ class Frontend:
         grammar = draft.calls.grammar(rule) if draft.calls else rule and f"start: {rule}"
         assembled = self.prompts.assembler.assemble(draft, room)
         plain = replace(params, structured_outputs=None) if constraint else params
+        if cap := self.spec.max_new_tokens:
+            plain = replace(
+                plain, max_tokens=min(cap, params.max_tokens or cap), min_tokens=min(cap, params.min_tokens)
+            )
         request = Request(str(next(self._ids)), assembled.prompt, plain, grammar, priority, cache_salt)
         vocabulary, new_parser = self.prompts.vocabulary, draft.calls.new_parser if draft.calls else None
         return Generation(
