@@ -10,13 +10,11 @@ from ipaddress import ip_address
 from urllib.parse import unquote_to_bytes, urlsplit
 
 import atheris
+import httpx
 
-with atheris.instrument_imports(include=["vlm.vision", "httpx._urlparse", "httpx._urls", "idna"]):
-    import httpx
-
-    from vlm.errors import RequestError
-    from vlm.vision import data_url
-    from vlm.vision.urls import file_url_path, host_of, is_public, redirected, web_url
+from vlm.errors import RequestError
+from vlm.vision import data_url
+from vlm.vision.urls import file_url_path, host_of, is_public, redirected, web_url
 
 BASE = httpx.URL("https://images.test/a/b.png")
 WORDS = [
@@ -38,7 +36,6 @@ def check_dialling(url: httpx.URL) -> None:
     assert request.url.host == "192.0.2.1" and request.url.raw_path == url.raw_path
 
 
-@atheris.instrument_func
 def one_input(data: bytes) -> None:
     text = "".join(chr(byte) if byte < 128 else WORDS[byte % len(WORDS)] for byte in data)
     for prefix in ("", "http://"):
@@ -58,5 +55,6 @@ def one_input(data: bytes) -> None:
 
 
 if __name__ == "__main__":
+    atheris.instrument_all()
     atheris.Setup(sys.argv, one_input)
     atheris.Fuzz()

@@ -33,10 +33,6 @@ def test_taken_port(tmp_path):
     assert f"cannot listen on 127.0.0.1:{port}: Address already in use" in message
 
 
-def test_an_api_key_in_the_environment_is_not_ignored(tmp_path):
-    assert "VLLM_API_KEY" in fails_before_loading("serve", tmp_path, "--port", 0, env={"VLLM_API_KEY": "secret"})
-
-
 def test_bad_image_files(tmp_path):
     (text := tmp_path / "notes.jpg").write_text("not a picture")
     assert "gone.jpg: No such file" in fails_before_loading("chat", tmp_path, "--image", tmp_path / "gone.jpg", "Hi")

@@ -41,9 +41,9 @@ def parse_constraint(name: str, value: Any) -> StructuredOutputsParams:
     options = {_ALIASES[name]: value} if name in _ALIASES else convert(value, dict[str, Any], name)
     # vLLM's clients send its other options too, switched off.
     options = {key: item for key, item in options.items() if item is not None and (item is not False or key == "json")}
-    for key in options.keys() - _KINDS:
+    for key in options.keys() - StructuredOutputsParams.__struct_fields__:
         raise RequestError(f"{name}.{key} is not supported; give one of {', '.join(_KINDS)}", name)
-    if len(options) != 1:
+    if len(options.keys() & _KINDS) != 1:
         raise RequestError(f"{name} needs exactly one of {', '.join(_KINDS)}", name)
     return StructuredOutputsParams(**options)
 
