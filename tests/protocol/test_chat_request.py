@@ -107,3 +107,10 @@ def test_an_error_of_the_sdk_names_the_field_that_was_sent(fields, ours):
     with pytest.raises(RequestError) as raised, ChatRequest.parse({"messages": []} | fields, []).own_words():
         raise RequestError(f"{ours} is bad", ours)
     assert (str(raised.value), raised.value.param) == (f"{theirs} is bad", theirs)
+
+
+def test_too_many_alternatives_are_blamed_on_top_logprobs():
+    request = ChatRequest.parse({"messages": [], "logprobs": True, "top_logprobs": 21}, [])
+    with pytest.raises(RequestError, match=r"^top_logprobs is 21, but max_logprobs") as raised, request.own_words():
+        raise RequestError("logprobs is 21, but max_logprobs allows at most 20", "logprobs")
+    assert raised.value.param == "top_logprobs"

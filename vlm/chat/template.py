@@ -34,6 +34,7 @@ RESERVED_VARIABLES = frozenset(
         "add_generation_prompt",
         "continue_final_message",
         "return_assistant_tokens_mask",
+        "self",
     ]
 )
 

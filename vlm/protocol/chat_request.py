@@ -65,7 +65,8 @@ class ChatRequest(SamplingRequest, frozen=True, kw_only=True):
         )
 
     def _renamed(self) -> dict[str, str]:
-        return super()._renamed() | ({"max_tokens": "max_completion_tokens"} if self.max_completion_tokens else {})
+        limit = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+        return super()._renamed() | {"max_tokens": limit, "logprobs": "top_logprobs"}
 
     def _check(self) -> None:
         super()._check()
