@@ -37,7 +37,7 @@ test-asan: install
 		ASAN_OPTIONS=detect_leaks=0 VLM_CPU_LIBRARY_DIR=build/asan $(BIN)/pytest -q -s tests/kernels
 
 soak: install
-	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python -m benchmarks.soak
 
 fuzz: install
 	$(BIN)/python -m pip install --quiet atheris

@@ -9,9 +9,9 @@ from tests.support.server import VLM
 pytestmark = pytest.mark.slow
 
 
-def fails_before_loading(*argv, env=None):
+def fails_before_loading(*argv):
     """The one line of a failed command. The model does not exist, so loading it would give another message."""
-    result = subprocess.run([*VLM, *map(str, argv)], capture_output=True, text=True, timeout=120, env=env)
+    result = subprocess.run([*VLM, *map(str, argv)], capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stdout) == (2, "")
     (line,) = result.stderr.splitlines()
     return line

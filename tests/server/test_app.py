@@ -41,6 +41,7 @@ class ScriptedReply:
 
 def call(method, path, script=(), error=None, **request):
     llm = SimpleNamespace(chat=lambda *_, **__: ScriptedReply(script), sampling_defaults={}, error=error)
+    llm._dispatcher = SimpleNamespace(watch=lambda recorder: None)
     transport = httpx.ASGITransport(app_module.create_app(llm, ["m"], "m"), raise_app_exceptions=False)
     return asyncio.run(httpx.AsyncClient(transport=transport, base_url="http://test").request(method, path, **request))
 

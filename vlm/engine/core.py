@@ -60,7 +60,7 @@ class Engine:
         self._arrivals = itertools.count()
         self._live: dict[str, list[Sequence]] = {}  # each request's unfinished choices
         self._unfinished = 0  # all of those
-        self._compiling: deque[tuple[list[Sequence], Future[LLMatcher]]] = deque()
+        self._compiling: dict[str, tuple[list[Sequence], Future[LLMatcher]]] = {}
         self._in_flight: deque[tuple[Step, Future[StepResult]]] = deque()
         self._updates = Updates()
 
@@ -90,7 +90,7 @@ class Engine:
             if self._in_flight and (not step or len(self._in_flight) == self._executor.depth):
                 self._retire()
             elif self._compiling and not self._in_flight:
-                futures.wait([self._compiling[0][1]], timeout=0.01)
+                futures.wait([job for _, job in self._compiling.values()], 0.01, futures.FIRST_COMPLETED)
         updates, self._updates = self._updates, Updates()
         if self._reporter:
             updates.stats = self._reporter.news(self._unfinished)
@@ -116,11 +116,11 @@ class Engine:
             for sequence in sequences:
                 self.scheduler.add(sequence)
         else:
-            self._compiling.append((sequences, self._grammars.compile(request.grammar)))
+            self._compiling[request.id] = sequences, self._grammars.compile(request.grammar)
 
     def _admit_compiled(self) -> None:
-        while self._compiling and self._compiling[0][1].done():
-            sequences, compiled = self._compiling.popleft()
+        for id_ in [id_ for id_, (_, compiled) in self._compiling.items() if compiled.done()]:
+            sequences, compiled = self._compiling.pop(id_)
             if sequences and (error := compiled.exception()):
                 self._fail(sequences[0], str(error))
                 continue

@@ -17,8 +17,7 @@ if TYPE_CHECKING:
 
 def add_metrics(app: FastAPI, llm: "AsyncLLM", model_name: str) -> None:
     registry = CollectorRegistry()
-    if hasattr(llm, "_dispatcher"):  # a scripted stand-in has no engine to watch
-        llm._dispatcher.watch(_Recorder(registry, model_name))
+    llm._dispatcher.watch(_Recorder(registry, model_name))
 
     @app.get("/metrics", response_class=Response, summary="Prometheus metrics")
     async def metrics() -> Response:
