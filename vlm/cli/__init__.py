@@ -16,6 +16,8 @@ from vlm.errors import ConfigError, VLMError
 COMMANDS = {
     "serve": "serve a model over an OpenAI-compatible HTTP API",
     "chat": "ask a model about images, once or interactively",
+    "run-batch": "answer every row of a file, folder or table, resuming where an earlier run stopped",
+    "eval": "score a model on the MMMU benchmark",
     "plan": "show what each rank would hold, and whether the model fits, without loading it",
     "verify": "check that this engine and transformers give the same answer for a model",
     "bench": "measure the latency and throughput of any OpenAI-compatible server",
@@ -30,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the locale cannot
     try:
-        command = importlib.import_module(f"vlm.cli.{name}")
+        command = importlib.import_module(f"vlm.cli.{name.replace('-', '_')}")
         parser = FlagParser(prog=f"vlm {name}", description=COMMANDS[name])
         command.add_flags(parser)
         command.run(parser.parse(argv[1:]))

@@ -1,0 +1,113 @@
+"""What a job is made of: a source of rows, a backend that answers them, and their outcomes."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+
+Body = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    id: str
+    """Names the row from run to run. A later row with the same id gets an error and is not sent."""
+    digest: str
+    """Changes when the row's content does, and the row is then redone. See `digest_of`."""
+    body: Callable[[], Body]
+    """Makes an OpenAI request body, in a thread, only if the row is to be sent. May raise `RequestError`.
+
+    In an image part, `{"type": "image_url", "image_url": {"url": X}}`, X may be `bytes` or a `Path`.
+    The body needs no "model"; the job adds a "seed" where there is none.
+    """
+    payload: Any = None
+    """The source's own, for `Source.write`. It is never stored."""
+    endpoint: str = CHAT
+    size: int = 0
+    """About how many bytes the row itself holds, if that is many. It limits how far ahead the job reads."""
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    status: int
+    """As in HTTP: 200 is an answer."""
+    body: Body
+    """OpenAI's completion, or its `{"error": {"message": ...}}`."""
+
+    @classmethod
+    def failure(cls, message: str, status: int = 400, param: str | None = None) -> "Outcome":
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        return cls(status, {"error": {"message": message, "type": kind, "param": param, "code": None}})
+
+    @property
+    def ok(self) -> bool:
+        return self.status == 200
+
+    @property
+    def error(self) -> str | None:
+        """Why the row failed, or None."""
+        if self.ok:
+            return None
+        error = self.body.get("error", self.body)
+        return str(error.get("message", error) if isinstance(error, dict) else error)
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether a reply ran out of tokens."""
+        return any(choice.get("finish_reason") == "length" for choice in self.body.get("choices") or ())
+
+
+class Source(Protocol):
+    @property
+    def output(self) -> Path:
+        """The finished file. The job keeps its state beside it."""
+
+    @property
+    def inputs(self) -> Iterable[Path]:
+        """The files or folders that are read, which the output must not replace."""
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """Whatever changes every answer (prompt, schema, sampling), as JSON. A resume with others is refused."""
+
+    def count(self) -> int | None:
+        """How many rows there are, if that is cheap to tell."""
+
+    def rows(self) -> Iterator[Row]:
+        """The rows in input order, lazily. A job reads them several times, so leave slow work to `Row.body`."""
+
+    def write(self, results: Iterator[tuple[Row, Outcome]], path: Path) -> None:
+        """Write every row, in input order, to `path`: a temporary file with the output's suffix, renamed later."""
+
+
+class Backend(Protocol):
+    """Building one is cheap. The job enters it only if there is a row to send."""
+
+    def identity(self) -> Mapping[str, Any]:
+        """The model and whatever else changes answers, as JSON. Asked before `session`, in a thread."""
+
+    def session(self) -> AbstractAsyncContextManager[object]:
+        """Load the model or open the connections, and release them at the end."""
+
+    @property
+    def concurrency(self) -> int:
+        """How many rows to keep in flight. Asked inside `session`."""
+
+    async def answer(self, body: Body, endpoint: str = CHAT) -> Outcome:
+        """A row's own fault is an `Outcome`. Raising, as with `EngineError`, stops the job and records nothing."""
+
+
+def digest_of(*parts: object) -> str:
+    """A digest of bytes and of JSON-like values, in which the order of a mapping's keys counts."""
+    digest = hashlib.blake2b(digest_size=16)
+    for part in parts:
+        data = part if isinstance(part, bytes) else json.dumps(part, default=str, separators=(",", ":")).encode()
+        digest.update(len(data).to_bytes(8, "little"))
+        digest.update(data)
+    return digest.hexdigest()
