@@ -1,0 +1,54 @@
+"""The flags of a batch job over a folder of images or a table."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from vlm.cli import values
+from vlm.cli.parser import FlagParser
+from vlm.errors import ConfigError
+
+_OPTIONS = ("prompt", "schema", "system_prompt", "image_columns", "id_column", "delimiter", "encoding")
+_SAMPLING = ("max_tokens", "temperature")
+
+
+def add_table_flags(parser: FlagParser) -> None:
+    group = parser.add_argument_group("folders and tables", "for an input that is a folder of images, CSV or Parquet")
+    add = group.add_argument
+    add("--prompt", metavar="TEXT", help="what to ask of each row; {name} is a column, and {{ and }} are braces")
+    add("--prompt-file", metavar="FILE", help="read the prompt from a file")
+    add("--system-prompt", metavar="TEXT", help="a system message; it may name columns too")
+    add("--schema", metavar="FILE|JSON", help="a JSON schema for the reply; its fields become columns")
+    add("--max-tokens", type=values.positive, metavar="N", help="most tokens in a reply (default: all that fit)")
+    add("--temperature", type=float, metavar="X", help="0 is greedy (default: 0)")
+    add(
+        "--image-column",
+        action="append",
+        dest="image_columns",
+        metavar="NAME",
+        help="a column that holds images; may be repeated (default: detected)",
+    )
+    add("--no-images", action="store_true", help="the table has no images, whatever its cells look like")
+    add("--id-column", metavar="NAME", help="the column that names each row (default: id or custom_id, if present)")
+    add("--delimiter", metavar="CHAR", help="what separates the cells of the input, or 'tab' (default: detected)")
+    add("--encoding", metavar="NAME", help="the encoding of the input, such as shift_jis (default: detected)")
+
+
+def table_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for `table_source`. Only what was given is there, so that a JSONL job can refuse them all."""
+    options = _given(args, _OPTIONS)
+    if args.prompt_file is not None:
+        if args.prompt is not None:
+            raise ConfigError("give --prompt or --prompt-file, not both")
+        options["prompt"] = Path(args.prompt_file)
+    if args.no_images:
+        if args.image_columns:
+            raise ConfigError("give --image-column or --no-images, not both")
+        options["image_columns"] = []
+    if sampling := _given(args, _SAMPLING):
+        options["sampling"] = sampling
+    return options
+
+
+def _given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(args, name)) is not None}
