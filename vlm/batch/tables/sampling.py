@@ -1,0 +1,35 @@
+"""The part of a request that is the same for every row."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from vlm.batch.tables.schema import Schema, load_schema
+from vlm.errors import ConfigError, RequestError
+from vlm.sampling_params import SamplingParams, StructuredOutputsParams
+
+Sampling = SamplingParams | Mapping[str, Any]
+
+
+def request_fields(sampling: Sampling | None, schema: Schema | None) -> dict[str, Any]:
+    given = {"temperature": 0.0, **sampling} if isinstance(sampling, Mapping) else {"temperature": 0.0}
+    try:
+        params = sampling if isinstance(sampling, SamplingParams) else SamplingParams(**given)
+        constraint = params.structured_outputs
+        if schema is not None:
+            if constraint is not None:
+                raise ConfigError("give a schema or sampling's structured_outputs, not both")
+            constraint = StructuredOutputsParams(json=load_schema(schema))
+        elif constraint is not None and constraint.json is not None:
+            constraint = msgspec.structs.replace(constraint, json=load_schema(constraint.json))
+        params = SamplingParams(**msgspec.structs.asdict(params) | {"structured_outputs": constraint})
+        fields = msgspec.json.decode(msgspec.json.encode(params))
+    except (RequestError, TypeError, UnicodeError) as error:
+        raise ConfigError(f"sampling: {error}") from None
+    for name in ("n", "logprobs", "prompt_logprobs"):
+        if name in fields:
+            raise ConfigError(f"a table has one reply for each row and no room for {name}; use a JSONL input")
+    # A value that was asked for is sent even if it is the usual one, or the model's own default would replace it.
+    asked = {name: getattr(params, name) for name in given if isinstance(given[name], int | float)}
+    return asked | {name: value for name, value in fields.items() if value != []}
