@@ -1,0 +1,1 @@
+"""MMMU and MMMU-Pro: data, prompts, answer parsing and the report."""

@@ -1,0 +1,58 @@
+"""Reading text and JSON as people save them, and writing files whole."""
+
+import codecs
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from vlm.errors import ConfigError, VLMError
+
+# UTF-32's mark begins with UTF-16's, so it comes first.
+_MARKS = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+}
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        text = data.decode(next((name for marks, name in _MARKS.items() if data.startswith(marks)), "utf-8"))
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise ConfigError(f"{path} is not UTF-8 text, nor UTF-16 with a byte order mark; save it as UTF-8")
+    return re.sub(r"\r\n?", "\n", text.lstrip("\ufeff"))
+
+
+def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The objects of a JSON list or of JSON Lines, each after its place for use in messages."""
+    text, decoder, space = read_text(path), json.JSONDecoder(), re.compile(r"\S")
+    position = number = 0
+    while start := space.search(text, position):
+        try:
+            value, position = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            raise ConfigError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+        except (ValueError, RecursionError):
+            raise ConfigError(f"{path} has a value that is too long or too deeply nested") from None
+        for item in value if isinstance(value, list) else [value]:
+            number += 1
+            if not isinstance(item, dict):
+                raise ConfigError(f"{path}, record {number}: not a JSON object")
+            yield f"{path}, record {number}", item
+
+
+def write_json(path: Path, value: Any) -> None:
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        temporary.write_text(json.dumps(value, indent=2) + "\n")
+        temporary.replace(path)
+    except OSError as error:
+        temporary.unlink(missing_ok=True)
+        raise VLMError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,53 @@
+"""The benchmark's 30 subjects, in its six disciplines."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+from vlm.errors import ConfigError
+
+DISCIPLINES = {
+    "Art and Design": ("Art", "Art_Theory", "Design", "Music"),
+    "Business": ("Accounting", "Economics", "Finance", "Manage", "Marketing"),
+    "Science": ("Biology", "Chemistry", "Geography", "Math", "Physics"),
+    "Health and Medicine": (
+        *("Basic_Medical_Science", "Clinical_Medicine", "Diagnostics_and_Laboratory_Medicine"),
+        *("Pharmacy", "Public_Health"),
+    ),
+    "Humanities and Social Science": ("History", "Literature", "Psychology", "Sociology"),
+    "Tech and Engineering": (
+        *("Agriculture", "Architecture_and_Engineering", "Computer_Science", "Electronics"),
+        *("Energy_and_Power", "Materials", "Mechanical_Engineering"),
+    ),
+}
+SUBJECTS = sorted(subject for subjects in DISCIPLINES.values() for subject in subjects)
+OTHER = "Other"
+
+
+def subject_of(question_id: str) -> str:
+    """MMMU has no subject column; its ids read `validation_Art_Theory_3`."""
+    match = re.fullmatch(r"[a-z]+_(.+)_\d+", question_id)
+    return match[1] if match else OTHER
+
+
+def discipline_of(subject: str) -> str:
+    return next((name for name, subjects in DISCIPLINES.items() if subject in subjects), OTHER)
+
+
+def named_subjects(names: Iterable[str]) -> list[str]:
+    """The subjects that these names of subjects or disciplines mean, whatever their case and separators."""
+    known = {_plain(name): members for name, members in DISCIPLINES.items()} | {_plain(s): (s,) for s in SUBJECTS}
+    chosen: set[str] = set()
+    for name in (part.strip() for text in names for part in text.split(",") if part.strip()):
+        if _plain(name) not in known:
+            close = difflib.get_close_matches(name.title(), SUBJECTS, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"use any of {', '.join(SUBJECTS)}"
+            raise ConfigError(f"unknown subject {name!r}; {hint}")
+        chosen.update(known[_plain(name)])
+    if not chosen:
+        raise ConfigError("--subjects names no subject")
+    return sorted(chosen)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.replace("&", "and")).lower()
