@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from vlm.batch.api import run_batch
+    from vlm.batch.summary import BatchSummary
     from vlm.errors import ConfigError, EngineError, RequestError, VLMError
     from vlm.outputs import CompletionOutput, Delta, Logprob, RequestOutput, ToolCall, ToolCallDelta
     from vlm.sampling_params import SamplingParams, StructuredOutputsParams
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "BatchSummary",
     "CompletionOutput",
     "ConfigError",
     "Delta",
@@ -27,6 +30,7 @@ __all__ = [
     "ToolCall",
     "ToolCallDelta",
     "VLMError",
+    "run_batch",
 ]
 
 
@@ -34,6 +38,8 @@ def __getattr__(name: str) -> Any:
     """Import on first use: the SDK brings in torch and transformers, which take seconds."""
     if name == "__version__":
         return import_module("importlib.metadata").version("vlm-engine")
+    if name in ("BatchSummary", "run_batch"):
+        return getattr(import_module("vlm.batch.api"), name)
     if name in __all__:
         for module in ("errors", "outputs", "sampling_params", "sdk"):
             if exported := getattr(import_module(f"vlm.{module}"), name, None):

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+DUPLICATE_ID = "duplicate_id"  # the code in the error of a row that repeats an id
 
 Body = dict[str, Any]
 
@@ -87,10 +88,13 @@ class Source(Protocol):
 
 
 class Backend(Protocol):
-    """Building one is cheap. The job enters it only if there is a row to send."""
+    """Building one is cheap. The job opens a session only if there is a row to send.
+
+    One that is also a context manager is entered around the session, in the caller's thread, where Ctrl-C reaches it.
+    """
 
     def identity(self) -> Mapping[str, Any]:
-        """The model and whatever else changes answers, as JSON. Asked before `session`, in a thread."""
+        """The model and whatever else changes answers, as JSON. Asked before `session`; it may block."""
 
     def session(self) -> AbstractAsyncContextManager[object]:
         """Load the model or open the connections, and release them at the end."""

@@ -1,0 +1,82 @@
+"""`run_batch`: picks the source and the backend that the arguments ask for."""
+
+import os
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from vlm.batch.job import run_job
+from vlm.batch.jsonl import JsonlSource
+from vlm.batch.local import LocalBackend
+from vlm.batch.rows import Backend, Source
+from vlm.batch.spool import is_url, readable_again
+from vlm.batch.summary import BatchSummary
+from vlm.errors import ConfigError
+
+_TABLE_OPTIONS = ("system_prompt", "image_columns", "id_column", "delimiter", "encoding")
+
+
+def run_batch(
+    input: str | PathLike[str],
+    output: str | PathLike[str],
+    model: str | PathLike[str] | None = None,
+    *,
+    prompt: str | Path | None = None,
+    schema: Any = None,
+    sampling: Mapping[str, Any] | None = None,
+    url: str | None = None,
+    api_key: str | None = None,
+    concurrency: int | None = None,
+    served_model_name: str | Sequence[str] | None = None,
+    seed: int = 0,
+    retry_failed: bool = False,
+    overwrite: bool = False,
+    progress: bool = True,
+    **options: Any,
+) -> BatchSummary:
+    """Answer every row of an OpenAI batch file, or with `prompt`, of a folder of images or a table.
+
+    Calling it again resumes. `options` are those of `LLM` and of tables; docs/batch.md lists them.
+    """
+    if type(seed) is not int:
+        raise ConfigError(f"seed must be an integer, not {seed!r}")
+    if os.fspath(output) == "-" or is_url(os.fspath(output)):
+        raise ConfigError("the output must be a local file, because the job keeps its journal beside it")
+    table = {"prompt": prompt, "schema": schema, "sampling": sampling}
+    table |= {name: options.pop(name) for name in _TABLE_OPTIONS if name in options}
+    if served_model_name:
+        options["served_model_name"] = served_model_name
+    backend = _remote(url, model, api_key, concurrency, options) if url else _local(model, seed, options)
+    if not url and (api_key is not None or concurrency is not None):
+        raise ConfigError("api_key and concurrency go with a url; a local engine runs max_num_seqs rows at once")
+    with readable_again(os.fspath(input)) as path:
+        source = _source(path, Path(output).expanduser(), table)
+        return run_job(source, backend, seed=seed, retry_failed=retry_failed, overwrite=overwrite, progress=progress)
+
+
+def _source(path: Path, output: Path, table: dict[str, Any]) -> Source:
+    given = [name for name, value in table.items() if value is not None]
+    if path.is_dir() or path.suffix.lower() in (".csv", ".tsv", ".parquet") or "prompt" in given:
+        from vlm.batch.tables import table_source
+
+        return table_source(path, output, **table)
+    if given:
+        raise ConfigError(f"{given[0]} is for folders and tables; each line of a batch file brings its own settings")
+    return JsonlSource(path, output)
+
+
+def _local(model: str | PathLike[str] | None, seed: int, options: dict[str, Any]) -> Backend:
+    if not model:
+        raise ConfigError("name a model, such as HuggingFaceTB/SmolVLM-256M-Instruct, or the url of a server")
+    return LocalBackend(model, seed=seed, **options)
+
+
+def _remote(
+    url: str, model: str | PathLike[str] | None, api_key: str | None, concurrency: int | None, options: dict[str, Any]
+) -> Backend:
+    from vlm.batch.remote import RemoteBackend
+
+    if options:
+        raise ConfigError(f"{min(options)} cannot go with a url: the server has its own engine options")
+    return RemoteBackend(url, os.fspath(model) if model else None, api_key, concurrency)

@@ -1,0 +1,65 @@
+"""What makes one local engine's answers differ from another's."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from vlm.config import EngineConfig
+
+# These decide where and how fast a row runs, or whether it is let in. Any other option is taken to change answers.
+_FREE_TO_CHANGE = {
+    *("device", "kernels", "enforce_eager", "distributed_executor_backend", "rank_timeout", "download_dir"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "mm_encoder_tp_mode"),
+    *("max_num_seqs", "max_num_batched_tokens", "block_size", "num_gpu_blocks_override", "kv_cache_memory_bytes"),
+    *("gpu_memory_utilization", "enable_prefix_caching", "mm_processor_cache_gb", "mm_encoder_cache_gb"),
+    *("mm_encoder_budget", "max_model_len", "max_logprobs", "limit_mm_per_prompt"),
+    *("allowed_media_domains", "allowed_local_media_path"),
+}
+_COVERED_ELSEWHERE = {"revision", "seed"}  # by the model's commit, and by the job's seed
+_SPELLINGS = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}
+# Journals store the fingerprint, so a change to any of these needs a new journal version.
+_MODEL_FILES = re.compile(r".*config\.json|(params|tekken)\.json|(tokenizer|chat_template)\..*|.*\.safetensors")
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
+
+
+def engine_identity(config: EngineConfig) -> dict[str, Any]:
+    """Defaults are left out, so that a release with a new option can resume an older release's job."""
+    identity = {
+        field.name: _SPELLINGS.get(value, value) if isinstance(value, str) else value
+        for field in msgspec.structs.fields(config)
+        if field.name not in _FREE_TO_CHANGE | _COVERED_ELSEWHERE
+        and (value := getattr(config, field.name)) != field.default
+    }
+    identity["model"] = _by_content(config.model) or _hub_commit(config)
+    for name in identity.keys() & {"tokenizer", "chat_template"}:
+        identity[name] = _by_content(identity[name]) or identity[name]
+    return identity
+
+
+def _hub_commit(config: EngineConfig) -> str:
+    from vlm.models.files import fetch_settings  # imports torch
+
+    return f"{config.model}@{fetch_settings(config).name}"
+
+
+def _by_content(name: str) -> str | None:
+    """A folder may move, and may be trained anew under the same name. None if there is no such path."""
+    if not os.path.exists(expanded := os.path.expanduser(name)):  # noqa: PTH110, PTH111 (a template is no valid Path)
+        return None
+    path, digest = Path(expanded), hashlib.sha256()
+    files = sorted(file for file in path.iterdir() if _MODEL_FILES.fullmatch(file.name)) if path.is_dir() else [path]
+    for file in filter(Path.is_file, files):
+        size = file.stat().st_size
+        digest.update(b"%d:" % size)
+        with file.open("rb") as content:
+            if file.suffix != ".safetensors":
+                digest.update(content.read())
+                continue
+            # Reading all the weights would take as long as loading them.
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                digest.update(os.pread(content.fileno(), _SAMPLE_BYTES, offset))
+    return f"files with the fingerprint {digest.hexdigest()[:16]}"

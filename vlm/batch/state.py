@@ -1,0 +1,121 @@
+"""What earlier runs left for this one, and whether it may go on from there."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from vlm.batch.index import Index
+from vlm.batch.journal import Journal
+from vlm.batch.output import begins_with, draft_of, publish, sha256_of
+from vlm.batch.rows import DUPLICATE_ID, Outcome, Row, Source
+from vlm.errors import ConfigError, VLMError
+
+_WAYS_OUT = "name another output, or pass --overwrite (overwrite=True) to discard the results and start again"
+
+
+class JobState:
+    def __init__(self, source: Source, output: Path, journal: Journal, index: Index) -> None:
+        self._source, self._output, self._journal, self._index = source, output, journal, index
+        self._new_settings: Mapping[str, Any] | None = None
+        self._replaceable = sha256_of(output)
+
+    def start_again(self, settings: Mapping[str, Any]) -> None:
+        """Nothing is discarded before the first new result, so a model that fails to load costs nothing."""
+        self._index.clear()
+        self._new_settings = settings
+
+    def resume(self, settings: Mapping[str, Any]) -> None:
+        stored = self._journal.read_settings()
+        if stored is not None:
+            self._index.catch_up()
+        if stored is not None and stored != settings and self._index.answered():
+            raise ConfigError(
+                f"{self._output} was begun with other settings: {'; '.join(_differences(stored, settings))}. "
+                f"Go back to those, {_WAYS_OUT}"
+            )
+        if self._replaceable and self._replaceable not in self._index.outputs:
+            if stored is None:
+                raise ConfigError(f"{self._output} exists, and has no {self._journal.path.name} beside it; {_WAYS_OUT}")
+            if not self._output_is_torn():
+                raise ConfigError(
+                    f"{self._output} is not as this job wrote it; move it away, and the job will write it again"
+                )
+        if stored != settings:
+            self.start_again(settings)
+
+    def check_same_input(self) -> None:
+        """Call it after a pass over the rows."""
+        if 0 < self._index.removed() == self._index.answered():
+            raise ConfigError(f"{self._output} belongs to another input, with none of these ids; {_WAYS_OUT}")
+
+    def rows(self, retry_failed: bool) -> Iterator[tuple[Row, bool]]:
+        """Each row, and whether it is still to do."""
+        for row, found in self._index.match(self._source.rows()):
+            yield row, found is None or (retry_failed and found != "duplicate" and not found.ok)
+
+    def record(self, row: Row, outcome: Outcome) -> None:
+        self._begin()
+        self._journal.add_result(row, outcome)
+
+    def finish(self) -> Counter[str]:
+        """Write the output, and count its rows: "total", "failed", "cut_off" and "removed"."""
+        self._begin()
+        self._index.catch_up()
+        counts: Counter[str] = Counter()
+
+        def results() -> Iterator[tuple[Row, Outcome]]:
+            for row, outcome in self._outcomes():
+                if outcome is None:
+                    raise VLMError(f"the input changed while the job ran, at the row {row.id!r}; run the job again")
+                counts.update(total=1, failed=int(not outcome.ok), cut_off=int(outcome.cut_off))
+                yield row, outcome
+
+        with draft_of(self._output) as draft:
+            self._source.write(results(), draft)
+            if sha256_of(self._output) not in (None, self._replaceable):
+                raise VLMError(f"{self._output} changed while the job ran; move it away, and run the job again")
+            # Noted first: a crash between the two steps must not leave an output that looks like a stranger's.
+            if (sha256 := sha256_of(draft)) and sha256 not in self._index.outputs:
+                self._journal.add_output(sha256)
+            publish(draft, self._output)
+        counts["removed"] = self._index.removed()
+        return counts
+
+    def _begin(self) -> None:
+        if self._new_settings is not None:
+            if self._replaceable and sha256_of(self._output) == self._replaceable:
+                self._output.unlink()  # it would pass for the result of the new job
+            self._journal.restart(self._new_settings)
+            self._index.outputs.clear()
+            self._new_settings = None
+
+    def _outcomes(self) -> Iterator[tuple[Row, Outcome | None]]:
+        for number, (row, found) in enumerate(self._index.match(self._source.rows()), start=1):
+            if found == "duplicate":
+                outcome = Outcome.failure(f"row {number} has the id {row.id!r}, which an earlier row has too")
+                outcome.body["error"]["code"] = DUPLICATE_ID
+                yield row, outcome
+            else:
+                yield row, None if found is None else self._journal.outcome_at(found.offset)
+
+    def _output_is_torn(self) -> bool:
+        """Whether the output is only the beginning of what the journal gives, so that replacing it loses nothing."""
+        with draft_of(self._output) as draft:
+            self._source.write(((row, outcome) for row, outcome in self._outcomes() if outcome), draft)
+            return begins_with(draft, self._output)
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    for name in sorted(old.keys() | new.keys()):
+        was, now = old.get(name), new.get(name)
+        if isinstance(was, dict) and isinstance(now, dict):
+            yield from _differences(was, now)
+        elif was != now or (name in old) != (name in new):
+            yield f"{name} was {_shown(was)} and is now {_shown(now)}"
+
+
+def _shown(value: object) -> str:
+    text = "unset" if value is None else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 120 else f"{text[:117]}..."

@@ -1,0 +1,70 @@
+"""`vlm run-batch -i IN -o OUT --model M`"""
+
+import argparse
+import signal
+import sys
+
+from vlm.batch.api import run_batch
+from vlm.batch.summary import BatchSummary
+from vlm.cli import values
+from vlm.cli.engine_flags import add_engine_flags
+from vlm.cli.parser import FlagParser
+from vlm.cli.table_flags import add_table_flags, table_options
+from vlm.config import EngineConfig, without_no_ops
+from vlm.errors import ConfigError, VLMError
+
+_JOB_OPTIONS = ("url", "api_key", "concurrency", "served_model_name", "retry_failed", "overwrite", "progress")
+
+
+def add_flags(parser: FlagParser) -> None:
+    add = parser.add_argument
+    add("-i", "--input-file", metavar="IN", help="OpenAI batch JSONL, a folder, CSV or Parquet; a path, a URL or -")
+    add("-o", "--output-file", metavar="OUT", help="the finished file; results collect in OUT.journal meanwhile")
+    add("--retry-failed", action="store_true", help="redo the rows that ended in an error")
+    add("--overwrite", action="store_true", help="discard OUT and its journal, and start again")
+    add("--served-model-name", nargs="+", metavar="NAME", help="what rows may call the model, besides MODEL")
+    add("--progress", action=argparse.BooleanOptionalAction, default=True, help="show rate and time left")
+    add = parser.add_argument_group("a running server, in place of an engine").add_argument
+    add("--url", help="send the rows to this OpenAI-compatible server, at low priority")
+    add("--api-key", metavar="KEY", help="its bearer token")
+    add("--concurrency", type=values.positive, metavar="N", help="rows to keep in flight")
+    add_table_flags(parser)
+    add_engine_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    # Not left to argparse, which would not see those in a config file.
+    if not args.input_file or not args.output_file:
+        raise ConfigError("name the input with -i and the output with -o")
+    given = without_no_ops(vars(args))
+    options = {name: value for name, value in given.items() if name in (*EngineConfig.__struct_fields__, *_JOB_OPTIONS)}
+    if args.model_argument:
+        options["model"] = args.model_argument
+    # Leave through the `with` blocks, which end the engine.
+    usual = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        summary = run_batch(args.input_file, args.output_file, **options, **table_options(args))
+    except (KeyboardInterrupt, SystemExit):
+        again = "the same command without --overwrite" if args.overwrite else "the same command"
+        print(f"Stopped. Finished rows are kept; run {again} to go on.", file=sys.stderr)
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    print(*_report(summary), sep="\n")
+    if 0 < summary.failed == summary.total:
+        raise VLMError(f"every row failed; {summary.output} says why")
+
+
+def _report(summary: BatchSummary) -> list[str]:
+    lines = [f"{summary.output}: {summary.total:,} rows, {summary.failed:,} failed, {summary.cut_off:,} cut off"]
+    if summary.answered and summary.seconds:
+        rows, tokens = summary.answered / summary.seconds, summary.completion_tokens / summary.seconds
+        rates = f"{rows:,.2f} rows/s, {tokens:,.1f} output tokens/s"
+        lines.append(f"This run did {summary.answered:,} rows in {summary.seconds:,.1f} s: {rates}.")
+    else:
+        lines.append("There was nothing left to do." if summary.total else "The input has no rows.")
+    if summary.removed:
+        lines.append(f"{summary.removed:,} rows have left the input; the journal keeps their results.")
+    if summary.failed:
+        lines.append("A failed row is redone when it is edited, or with --retry-failed.")
+    return lines
