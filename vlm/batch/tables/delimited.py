@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 _SAMPLE_ROWS = 50
 _MAX_CELL = 2**25  # room for a data URL; also how far a quote that is never closed is followed
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
+_NO_ROW = re.compile(rf"{_SEP_LINE.pattern}|```\w*\s*", re.IGNORECASE)  # a table pasted from a chat has fences
 
 
 class _Line(NamedTuple):
@@ -54,7 +55,7 @@ class _File:
 
         def feed() -> Iterator[str]:
             while line := again.popleft() if again else next(rest, None):
-                if line[0] > 1 or not _SEP_LINE.fullmatch(line[1]):
+                if taken or not _NO_ROW.fullmatch(line[1]):
                     taken.append(line)
                     yield line[1]
 

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from vlm.batch.tables.schema import Schema, load_schema
+from vlm.chat.structured import text_rule
 from vlm.errors import ConfigError, RequestError
 from vlm.sampling_params import SamplingParams, StructuredOutputsParams
 
@@ -23,13 +24,17 @@ def request_fields(sampling: Sampling | None, schema: Schema | None) -> dict[str
             constraint = StructuredOutputsParams(json=load_schema(schema))
         elif constraint is not None and constraint.json is not None:
             constraint = msgspec.structs.replace(constraint, json=load_schema(constraint.json))
+        if constraint is not None:
+            text_rule(constraint)  # once, or every row would fail for the same reason
         params = SamplingParams(**msgspec.structs.asdict(params) | {"structured_outputs": constraint})
         fields = msgspec.json.decode(msgspec.json.encode(params))
-    except (RequestError, TypeError, UnicodeError) as error:
+    except RequestError as error:
+        raise ConfigError(str(error)) from None
+    except (TypeError, UnicodeError) as error:
         raise ConfigError(f"sampling: {error}") from None
     for name in ("n", "logprobs", "prompt_logprobs"):
         if name in fields:
             raise ConfigError(f"a table has one reply for each row and no room for {name}; use a JSONL input")
     # A value that was asked for is sent even if it is the usual one, or the model's own default would replace it.
     asked = {name: getattr(params, name) for name in given if isinstance(given[name], int | float)}
-    return asked | {name: value for name, value in fields.items() if value != []}
+    return asked | fields

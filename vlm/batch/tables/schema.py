@@ -1,6 +1,7 @@
 """The schema of a job's replies, and the columns that it makes."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,11 @@ from vlm.errors import ConfigError
 Schema = Mapping[str, Any] | str | Path | type
 
 _KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref", "pattern"}
+_SLIPS = {
+    "[“”\xa0]": "use straight quotes and plain spaces",
+    r",\s*[}\]]": "remove the comma before a closing bracket",
+    r"(?m)(^|\s)(//|/\*|# )": "JSON has no comments",
+}
 _EXAMPLE = '{"type": "object", "properties": {"animal": {"type": "string"}}, "required": ["animal"]}'
 
 
@@ -19,7 +25,10 @@ def load_schema(schema: Schema) -> dict[str, Any]:
     value: Any = schema
     where = "the schema"
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
-        value = schema.model_json_schema()
+        try:
+            value = schema.model_json_schema()
+        except Exception as error:  # Pydantic's own, or those of the class's hooks
+            raise ConfigError(f"{schema.__name__} has no JSON schema: {error}") from error
     elif isinstance(schema, str | Path):
         if isinstance(schema, Path) or not schema.lstrip().startswith(("{", "[")):
             value, where = read_text(Path(schema), "schema"), f"the schema file {schema}"
@@ -33,10 +42,13 @@ def load_schema(schema: Schema) -> dict[str, Any]:
 
 
 def _parse(text: str, where: str) -> Any:
+    text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)  # as pasted from a chat or a web page
+    if not text.strip():
+        raise ConfigError(f"{where} is empty")
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        hint = "; use straight quotes and plain spaces" if set(text) & set("“”\xa0") else ""
+        hint = next((f"; {advice}" for pattern, advice in _SLIPS.items() if re.search(pattern, text)), "")
         raise ConfigError(f"{where} is not valid JSON: {error}{hint}") from None
     except (RecursionError, ValueError):
         raise ConfigError(f"{where} is nested too deeply, or holds a number that is too long") from None

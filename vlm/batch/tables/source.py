@@ -66,7 +66,7 @@ def table_source(
         if image_columns is not None and not image_columns:
             raise ConfigError("--no-images is for tables, and the input is a folder of images")
         image_columns, id_column = image_columns or table.columns, id_column or table.columns[0]
-    files = [Path(file) for file in (prompt, system_prompt, schema) if isinstance(file, Path)]
+    files = [file for file in (prompt, system_prompt, schema) if isinstance(file, Path)]
     return _TableSource(table, [input, *files], output, templates, fields, image_columns, id_column)
 
 
