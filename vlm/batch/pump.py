@@ -48,6 +48,9 @@ async def pump(
         held -= sizes.pop(task)
         room.set()
 
+    def has_room() -> bool:
+        return len(sizes) < backend.concurrency and held < MAX_BYTES_IN_FLIGHT
+
     async def wait_until(condition: Callable[[], bool]) -> None:
         while not condition():
             room.clear()
@@ -64,7 +67,7 @@ async def pump(
                 syncing = tasks.create_task(keep_syncing())
                 while some := await asyncio.to_thread(_read_some, rows):
                     for row, request, size in some:
-                        await wait_until(lambda: len(sizes) < backend.concurrency and held < MAX_BYTES_IN_FLIGHT)
+                        await wait_until(has_room)
                         task = tasks.create_task(answer(row, request))
                         sizes[task] = size
                         held += size
