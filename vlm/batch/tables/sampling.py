@@ -26,7 +26,9 @@ def request_fields(sampling: Sampling | None, schema: Schema | None) -> dict[str
             constraint = msgspec.structs.replace(constraint, json=load_schema(constraint.json))
         if constraint is not None:
             text_rule(constraint)  # once, or every row would fail for the same reason
-        params = SamplingParams(**msgspec.structs.asdict(params) | {"structured_outputs": constraint})
+        values = msgspec.structs.asdict(params)
+        values["structured_outputs"] = constraint
+        params = SamplingParams(**values)  # built anew, so that the constraint is checked against the rest
         fields = msgspec.json.decode(msgspec.json.encode(params))
     except RequestError as error:
         raise ConfigError(str(error)) from None
