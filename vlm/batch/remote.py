@@ -1,0 +1,302 @@
+"""Answers a job's rows with any OpenAI-compatible server."""
+
+import asyncio
+import base64
+import io
+import json
+import logging
+import os
+import random
+import re
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import httpx
+from PIL import Image
+
+from vlm.batch.rows import CHAT, Body, Outcome
+from vlm.errors import ConfigError, EngineError, RequestError
+
+DEFAULT_CONCURRENCY = 64
+LOW_PRIORITY = 100
+# Seconds without any answer before the job stops: for a server never reached, one that fails, and one that is full.
+PATIENCE_AT_START, PATIENCE, PATIENCE_WHEN_BUSY = 3.0, 120.0, 900.0
+FIRST_DELAY, LONGEST_DELAY = 0.5, 20.0
+ATTEMPTS = 4  # before asking whether it is the row that breaks the server
+
+_TIMEOUT = httpx.Timeout(3600, connect=10)  # a long reply at low priority may wait behind all other traffic
+_UNREACHABLE, _BUSY = 599, (429, 503)
+_ABOUT_THE_JOB = re.compile(r"api.?key|(invalid|unknown|no such) model|model\b.{0,200}(not exist|not found)", re.I)
+_UNKNOWN_FIELD = re.compile(r"unknown|unrecognized|unsupported|not supported|extra", re.I)
+_tls = cache(httpx.create_ssl_context)  # loading the certificates is slow
+_log = logging.getLogger("vlm")
+
+
+@dataclass(frozen=True)
+class _Response:
+    outcome: Outcome
+    retry_after: float = 0
+
+    @property
+    def status(self) -> int:
+        return self.outcome.status
+
+    @property
+    def transient(self) -> bool:
+        return self.status in (408, 429) or self.status >= 500
+
+    @property
+    def may_concern_every_row(self) -> bool:
+        if self.status in (400, 422):
+            return self.outcome.body["error"]["param"] == "model" or bool(_ABOUT_THE_JOB.search(str(self)))
+        return self.status in (403, 404, 405, 410)
+
+    def __str__(self) -> str:
+        return f"{self.outcome.error}" if self.status == _UNREACHABLE else f"HTTP {self.status}: {self.outcome.error}"
+
+
+class RemoteBackend:
+    """`url` may end in /v1 or not. The key defaults to $VLLM_API_KEY, then $OPENAI_API_KEY."""
+
+    def __init__(
+        self, url: str, model: str | None = None, api_key: str | None = None, concurrency: int | None = None
+    ) -> None:
+        if concurrency is not None and (type(concurrency) is not int or concurrency < 1):
+            raise ConfigError(f"concurrency must be a whole number of at least 1, not {concurrency!r}")
+        base = _base_url(url)
+        self.url = str(base.copy_with(query=None))  # a query may hold a secret
+        self.concurrency = concurrency or DEFAULT_CONCURRENCY
+        self._query = f"?{base.query.decode()}" if base.query else ""
+        self._model = model
+        self._key = _key_for(base.host, api_key)
+        self._headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        self._rejected: set[str] = set()
+        self._takes_priority = False
+        self._reached = False
+        self._last_answer = 0.0
+
+    def identity(self) -> Mapping[str, Any]:
+        """Without the address, so that a job resumes when its server has moved."""
+        self._model = self._model or self._discover_model()
+        return {"model": self._model}
+
+    @asynccontextmanager
+    async def session(self) -> AsyncIterator[None]:
+        await asyncio.to_thread(self.identity)
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=self.concurrency)
+        headers = self._headers | {"Content-Type": "application/json"}
+        async with httpx.AsyncClient(headers=headers, timeout=_TIMEOUT, limits=limits, verify=_tls()) as self._client:
+            yield
+
+    async def answer(self, body: Body, endpoint: str = CHAT) -> Outcome:
+        fields = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
+        own_priority = fields.pop("priority", None)
+        optional = {"priority": own_priority if type(own_priority) is int and own_priority > 0 else LOW_PRIORITY}
+        if type(fields.get("seed")) is int:
+            optional["seed"] = fields.pop("seed")
+        try:
+            encoded = await asyncio.to_thread(_encode, fields | {"model": self._model})
+        except RequestError as error:
+            return Outcome.failure(str(error), param=error.param)
+
+        failures, first_failure, server_works = 0, 0.0, False
+        while (response := await self._send(endpoint, encoded, optional)).transient:
+            if server_works and response.status != _UNREACHABLE:
+                return response.outcome
+            failures, first_failure = failures + 1, first_failure or time.monotonic()
+            overdue = time.monotonic() - max(first_failure, self._last_answer) >= self._patience(response)
+            suspect = overdue or (failures >= ATTEMPTS and response.status not in _BUSY)
+            server_works = suspect and response.status != _UNREACHABLE and not (await self._probe(endpoint)).transient
+            if overdue and not server_works:
+                raise self._down(response)
+            await asyncio.sleep(self._delay(response, failures))
+        if response.may_concern_every_row:
+            probe = await self._probe(endpoint)
+            if probe.transient or probe.may_concern_every_row:
+                raise ConfigError(
+                    f"{self._address(endpoint)} refuses requests for the model {self._model!r} ({response}); "
+                    "check the URL, the model's name and the API key"
+                )
+        self._last_answer = time.monotonic()
+        return response.outcome
+
+    async def _send(self, endpoint: str, encoded: bytes, optional: Mapping[str, int]) -> _Response:
+        """One attempt. Fields that the job added are left out for a server that does not know them."""
+        sent = {name: value for name, value in optional.items() if name not in self._rejected}
+        left_out: set[str] = set()
+        while True:
+            extra = "".join(f',"{name}":{value}' for name, value in sent.items())
+            response = await self._post(endpoint, encoded[:-1] + extra.encode() + b"}")
+            if response.outcome.ok:
+                if "seed" in left_out - self._rejected:
+                    _log.warning("%s takes no seed, so sampled replies cannot be repeated", self.url)
+                self._rejected |= left_out
+                self._takes_priority |= "priority" in sent
+                return response
+            complaint, invalid = str(response.outcome.body), response.status in (400, 422)
+            # Not every server names the field that it dislikes.
+            if "priority" in sent and (
+                (invalid and not self._takes_priority) or (response.status not in _BUSY and "priority" in complaint)
+            ):
+                name = "priority"
+            elif "seed" in sent and invalid and "seed" in complaint and _UNKNOWN_FIELD.search(complaint):
+                name = "seed"
+            else:
+                return response
+            del sent[name]
+            left_out.add(name)
+
+    async def _probe(self, endpoint: str) -> _Response:
+        """The smallest request, which tells a fault of one row from a fault of the server or the job."""
+        prompt = {"messages": [{"role": "user", "content": "Hi"}]} if endpoint == CHAT else {"prompt": "Hi"}
+        return await self._post(endpoint, _encode({"model": self._model, "max_tokens": 1, **prompt}))
+
+    async def _post(self, endpoint: str, content: bytes) -> _Response:
+        try:
+            reply = await self._client.post(self._address(endpoint) + self._query, content=content)
+        except httpx.RequestError as error:
+            return self._lost(error)
+        return self._read(reply, "choices")
+
+    def _discover_model(self) -> str:
+        started, failures = time.monotonic(), 0
+        while True:
+            try:
+                reply = httpx.get(f"{self.url}/models{self._query}", headers=self._headers, timeout=30, verify=_tls())
+                response = self._read(reply, "data")
+            except httpx.RequestError as error:
+                response = self._lost(error)
+            if not response.transient:
+                break
+            if time.monotonic() - started >= min(PATIENCE, self._patience(response)):
+                raise self._down(response)
+            time.sleep(self._delay(response, failures := failures + 1))
+        if not response.outcome.ok:
+            raise ConfigError(f"{self.url}/models lists no models ({response}); check the URL, or name the model")
+        cards = [card for card in response.outcome.body["data"] if isinstance(card, dict) and card.get("id")]
+        # Several names with one root are aliases of one model.
+        if len({str(card.get("root") or card["id"]) for card in cards}) != 1:
+            names = ", ".join(str(card["id"]) for card in cards[:20]) or "none"
+            raise ConfigError(f"name the model to use: {self.url} has {len(cards)} ({names})")
+        return str(cards[0]["id"])
+
+    def _read(self, reply: httpx.Response, expected: str) -> _Response:
+        """Raises for what can only be a fault of the whole job."""
+        self._reached = True
+        status, body = reply.status_code, None
+        with suppress(ValueError, RecursionError):
+            body = reply.json()
+        if status == 200 and isinstance(body, dict) and isinstance(body.get(expected), list):
+            return _Response(Outcome(200, body))
+        if status == 401:  # the server's own words may quote a part of the key
+            fault = "refused the API key" if self._key else "needs an API key"
+            raise ConfigError(f"{self.url} {fault}; set VLLM_API_KEY or OPENAI_API_KEY, or pass the key")
+        if 300 <= status < 400:
+            target = self._hide_key(reply.headers.get("Location", "").partition("?")[0])
+            raise ConfigError(f"{self.url} redirects to {target or 'another address'}; give the final URL")
+        error = body.get("error", body) if isinstance(body, dict) else None
+        details = error if isinstance(error, dict) else {"message": error}
+        message = self._hide_key(str(details.get("message") or reply.text.strip() or reply.reason_phrase))[:2000]
+        if status == 402 or details.get("code") == "insufficient_quota":
+            raise EngineError(f"{self.url} says that the account is out of credit: {message}")
+        if status < 300:
+            if not self._last_answer and not (isinstance(body, dict) and "error" in body):
+                raise ConfigError(f"{self.url} does not answer as an OpenAI-compatible server: {message[:200]}")
+            status, message = 502, f"the reply has no {expected}: {message}"
+        outcome = Outcome.failure(message, status)
+        for name in ("type", "param", "code"):
+            if isinstance(value := details.get(name), str | int):
+                outcome.body["error"][name] = self._hide_key(value) if isinstance(value, str) else value
+        return _Response(outcome, _retry_after(reply.headers.get("Retry-After", "")))
+
+    def _lost(self, error: httpx.RequestError) -> _Response:
+        cause = self._hide_key(str(error)) or type(error).__name__
+        if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
+            return _Response(Outcome.failure(f"cannot connect: {cause}", _UNREACHABLE))
+        return _Response(Outcome.failure(f"the connection was lost: {cause}", 502))
+
+    def _patience(self, response: _Response) -> float:
+        if response.status == _UNREACHABLE and not self._reached:
+            return PATIENCE_AT_START
+        return PATIENCE_WHEN_BUSY if response.status == 429 else PATIENCE
+
+    def _delay(self, response: _Response, failures: int) -> float:
+        """With jitter, so that rows that failed together do not return together."""
+        back_off = min(LONGEST_DELAY, FIRST_DELAY * 2 ** min(failures - 1, 16)) * random.uniform(0.5, 1)
+        return min(response.retry_after, self._patience(response)) + back_off
+
+    def _down(self, response: _Response) -> EngineError:
+        return EngineError(f"the server at {self.url} is not answering ({response})")
+
+    def _address(self, endpoint: str) -> str:
+        return self.url + endpoint.removeprefix("/v1")
+
+    def _hide_key(self, text: str) -> str:
+        return re.sub(rf"(?<![^\W_]){re.escape(self._key)}(?![^\W_])", "***", text) if self._key else text
+
+
+def _base_url(url: str) -> httpx.URL:
+    try:
+        parsed = httpx.URL(url if "://" in url else f"http://{url}")
+    except httpx.InvalidURL:
+        parsed = httpx.URL()
+    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
+        raise ConfigError("url must be a server's http or https address, such as http://localhost:8000")
+    if parsed.userinfo:
+        raise ConfigError("url must not hold a user name or password; set VLLM_API_KEY or OPENAI_API_KEY instead")
+    path = parsed.path.rstrip("/")
+    base = re.sub(r"(/chat)?/completions$", "", path)
+    if base == path and not re.search(r"/v\d\w*(/|$)", path):
+        base += "/v1"
+    return parsed.copy_with(path=base, fragment=None)
+
+
+def _key_for(host: str, given: str | None) -> str:
+    own_key = None if host == "api.openai.com" else os.environ.get("VLLM_API_KEY")
+    key = (given or own_key or os.environ.get("OPENAI_API_KEY") or "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise ConfigError("the API key must be printable ASCII")
+    return key
+
+
+def _retry_after(header: str) -> float:
+    """Seconds, from a number or a date."""
+    with suppress(ValueError):
+        return max(0, float(header))
+    with suppress(ValueError, OverflowError):
+        return max(0, parsedate_to_datetime(header).timestamp() - time.time())
+    return 0
+
+
+def _encode(body: Body) -> bytes:
+    try:
+        return json.dumps(body, default=_data_url, separators=(",", ":"), allow_nan=False).encode()
+    except RequestError:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"the request cannot be sent as JSON: {error}") from None
+
+
+def _data_url(source: object) -> str:
+    """The bytes decide the media type, and what is no image never leaves this machine."""
+    if not isinstance(source, bytes | Path):
+        raise TypeError(f"it holds a {type(source).__name__}")
+    name = source if isinstance(source, Path) else "the data"
+    try:
+        if isinstance(source, Path) and not source.is_file():
+            raise FileNotFoundError("no such file")
+        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
+            kind = (Image.open(file).format or "").lower()
+            file.seek(0)
+            data = file.read()
+    except Image.UnidentifiedImageError:
+        raise RequestError(f"{name} is not an image in a known format", "messages") from None
+    except Exception as error:  # Pillow's readers raise many kinds
+        raise RequestError(f"cannot read {name} as an image: {error}", "messages") from None
+    return f"data:image/{'jpeg' if kind == 'mpo' else kind};base64,{base64.b64encode(data).decode()}"
