@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("vlm")
 
+_REPORT, _PREDICTIONS = "report.json", "predictions.json"
 _ENGINE_FLAGS = ("model_argument", *EngineConfig.__struct_fields__)
 _RUN_FLAGS = (
     *("url", "api_key", "data", "split", "variant", "subjects", "limit", "prompt_template", "max_tokens"),
@@ -113,8 +114,11 @@ def _evaluate(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     folder = args.output or _default_folder(about["model"], selection, asking.protocol)
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        if args.overwrite:  # if the new run stopped early, these would pass for its results
+            for name in (_REPORT, _PREDICTIONS):
+                (folder / name).unlink(missing_ok=True)
     except OSError as error:
-        raise ConfigError(f"cannot make the output folder {folder}: {error.strerror}") from None
+        raise ConfigError(f"cannot use the output folder {folder}: {error.strerror}") from None
     logger.info("%d questions; the replies go to %s", len(dataset.questions), folder)
     source = EvalSource(dataset, asking, folder, backend, about | {"seed": seed})
     summary = run_job(source, backend, seed=seed, retry_failed=bool(args.retry_failed), overwrite=bool(args.overwrite))
@@ -123,8 +127,8 @@ def _evaluate(args: argparse.Namespace, seed: int) -> dict[str, Any]:
 
     saved = load_run(source.output, args.benchmark)
     report = make_report(saved, seed=seed)
-    write_json(folder / "report.json", report)
-    write_json(folder / "predictions.json", predictions(saved))
+    write_json(folder / _REPORT, report)
+    write_json(folder / _PREDICTIONS, predictions(saved))
     return report
 
 

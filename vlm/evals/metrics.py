@@ -27,7 +27,8 @@ def judge(record: Record, metric: str) -> Verdict:
 def _official(choose: Callable[[str, Mapping[str, str]], str | None]) -> Callable[[str, Question], Verdict]:
     def metric(reply: str, question: Question) -> Verdict:
         if question.options:
-            return _chosen(choose(reply, question.choices), question)
+            letter = choose(reply, question.choices)
+            return _NO_ANSWER if _is_only_a_word(letter, reply, question) else _chosen(letter, question)
         values = official.open_values(reply)
         return Verdict(values, official.open_matches(values, question.answers))
 
@@ -39,6 +40,7 @@ def _explicit(reply: str, question: Question) -> Verdict:
         return _NO_ANSWER
     if question.options:
         return _chosen(relaxed.opening_letter(answer), question)
+    answer = relaxed.without_markdown(answer)
     return Verdict(answer, relaxed.matches(answer, question.answers))
 
 
@@ -49,6 +51,13 @@ def _anywhere(reply: str, question: Question) -> Verdict:
         return _chosen(relaxed.mentioned_letter(reply, question.choices), question)
     found = next((answer for answer in question.answers if relaxed.mentions(reply, answer)), None)
     return Verdict(found, found is not None)
+
+
+def _is_only_a_word(letter: str | None, reply: str, question: Question) -> bool:
+    """Catches the refusals that no list of phrases has, such as "I see no image" and "A clearer scan is needed"."""
+    if letter not in ("A", "I") or relaxed.has_letter(reply, letter):
+        return False
+    return question.choices[letter].strip(". ").lower() not in reply.lower()
 
 
 def _chosen(letter: str | None, question: Question) -> Verdict:

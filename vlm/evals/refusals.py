@@ -6,6 +6,7 @@ _REFUSAL = re.compile(
     r"""\bI(?:\ am|['’]m)\ (?:\w+ly\ )?(?:unable|not|afraid|unsure)\b
     | \bI\ (?:\w+ly\ )?(?:(?:can|could|do|will)\ ?not|(?:can|couldn|don|won)['’]t|have\ no|lack|apologi[sz]e)\b
     | \bI(?:['’]d|\ would|\ must|\ have\ to)?\ (?:\w+ly\ )?(?:refuse|decline|(?:rather|prefer)\ not|need\ more)\b
+    | \b(?:as|I\ am|I['’]m)\ (?:only\ |just\ )?an?\ (?:AI|language\ model|text-\w+)\b(?![^.]*\bI\ can\ )
     | \b(?:sorry|apologies)\b
     | \b(?:cannot|can['’]t|unable\ to|(?:not\ |im)possible\ to)\ (?:answer|be\ answered|assist|comply|help\ with)\b
     """,

@@ -6,22 +6,31 @@ from collections.abc import Iterable
 
 _TOLERANCE = 0.05
 # "A" and "I" are also words, which the next word gives away.
-_NOT_A_WORD = r"(?![\w'’])(?!(?<=[AIai]) +(?!(?:because|since|is|as)\b)[a-z]{2})"
-_OPENING_LETTER = re.compile(rf"([A-Za-z]){_NOT_A_WORD}")
+_NOT_A_WORD = r"(?![^\W\d_]|['’][a-z])(?!(?<=[AIai]) (?!(?:because|since|is|as|and|or)\b)[a-z]{2})"
+_OPENING_LETTER = re.compile(rf"[\s*_\[('\"]*([A-Za-z]){_NOT_A_WORD}")
 _INTRODUCTION = r"(?:\b(?:is|was|are) |\n\n)"
 _MENTIONED_LETTER = re.compile(rf"{_INTRODUCTION}([A-Z]){_NOT_A_WORD}| ([A-Z])\.")
 _END_PUNCTUATION = string.punctuation.replace("%", "") + string.whitespace
 
 
 def final_answer(reply: str) -> str | None:
-    """The first line after the last "answer:", without its Markdown."""
+    """The first line after the last "answer:"."""
     *before, tail = re.split(r"(?i)answer\**:\**", reply)
     line = tail.strip().partition("\n")[0] if before else ""
-    return re.sub(r"[*_\[\]()]", "", line).strip() or None
+    return line if without_markdown(line) else None
+
+
+def without_markdown(text: str) -> str:
+    return re.sub(r"[*_\[\]()]", "", text).strip()
+
+
+def has_letter(reply: str, letter: str) -> bool:
+    """Whether the capital appears by itself, and not only as a word or inside one."""
+    return bool(re.search(rf"(?<![A-Za-z]){letter}{_NOT_A_WORD}", reply))
 
 
 def opening_letter(answer: str) -> str | None:
-    match = _OPENING_LETTER.match(_cleaned(answer))
+    match = _OPENING_LETTER.match(answer)
     return match[1].upper() if match else None
 
 
