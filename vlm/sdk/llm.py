@@ -1,36 +1,31 @@
-"""Lists of requests, answered by an engine in this process, or by replicas in their own."""
+"""Lists and iterables of requests, answered by an engine in this process, or by replicas in their own."""
 
 import itertools
-import threading
 import weakref
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import closing, contextmanager
 from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
+from PIL import Image
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from vlm.chat.draft import Draft
 from vlm.config import EngineConfig
-from vlm.errors import EngineError, RequestError
+from vlm.errors import RequestError
 from vlm.outputs import RequestOutput
 from vlm.sampling_params import SamplingParams
-from vlm.sdk.frontend import IMAGE_THREADS, Frontend
-from vlm.sdk.generation import Generation
+from vlm.sdk.frontend import Frontend
+from vlm.sdk.run import Job, Run
+from vlm.sdk.stepper import Stepper
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Conversation = Sequence[Mapping[str, Any]]
 RawPrompt = str | Mapping[str, Any]
-
-# No more requests are submitted while those in the engine hold this much of resized images.
-MAX_PIXEL_BYTES_IN_FLIGHT = 2**29
-_PREPARED_AHEAD = 2 * IMAGE_THREADS
 
 
 class LLM:
@@ -39,8 +34,7 @@ class LLM:
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
         self._frontend = Frontend(EngineConfig.from_options(model=model, **options), inline=True)
         self._request_ids = itertools.count()
-        self._engine_lock = threading.Lock()
-        self._closed = False
+        self._stepper = Stepper(self._frontend.engine)
         self._close_frontend = weakref.finalize(self, self._frontend.close)
 
     def chat(
@@ -73,6 +67,46 @@ class LLM:
         )
         return self._answer(messages if many else [messages], draft, sampling_params, use_tqdm)
 
+    def chat_iter(
+        self,
+        conversations: Iterable[Conversation],
+        sampling_params: SamplingParams | Iterable[SamplingParams] | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> Generator[RequestOutput | RequestError, None, None]:
+        """Answer any number of conversations lazily, in order and in bounded memory.
+
+        A bad one yields its `RequestError` in place of an output. Closing the iterator aborts the rest.
+        """
+        self._stepper.check_open()
+        _check_conversations(conversations)
+        each_params: Iterable[object]
+        if isinstance(sampling_params, Iterable) and not isinstance(sampling_params, str | Mapping):
+            each_params = sampling_params
+            if isinstance(each_params, Sized) and isinstance(conversations, Sized):
+                _check_counts(len(each_params), len(conversations))
+        else:
+            each_params = itertools.repeat(self._frontend.checked_params(sampling_params))
+        draft = partial(
+            self._frontend.prompts.draft_chat,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            mm_processor_kwargs=mm_processor_kwargs,
+        )
+        return Run(self._frontend, self._stepper, self._lazy_jobs(conversations, draft, iter(each_params))).in_order()
+
     def generate(
         self,
         prompts: RawPrompt | Sequence[RawPrompt],
@@ -89,7 +123,7 @@ class LLM:
         return self._frontend.tokenizer
 
     def close(self) -> None:
-        self._closed = True
+        self._stepper.closed = True
         self._close_frontend()
 
     def __enter__(self) -> Self:
@@ -101,71 +135,64 @@ class LLM:
     def _answer(
         self, inputs: Sequence[object], draft: Callable[[object], Draft], params: object, show_progress: bool
     ) -> list[RequestOutput]:
-        if self._closed:
-            raise EngineError("this LLM has been closed")
+        self._stepper.check_open()
         each_params = params if isinstance(params, list | tuple) else [params] * len(inputs)
-        if len(each_params) != len(inputs):
-            raise RequestError(
-                f"there are {len(each_params)} sampling_params for {len(inputs)} prompts", "sampling_params"
-            )
+        _check_counts(len(each_params), len(inputs))
         # Drafts are small, so the whole list is checked this far before any of it runs.
-        jobs: list[Callable[[], Generation]] = []
+        jobs = []
         for index, (item, item_params) in enumerate(zip(inputs, each_params, strict=True)):
             with _naming_request(index, len(inputs)):
                 checked = self._frontend.checked_params(item_params)
-                jobs.append(partial(self._prepare, draft(item), checked, str(next(self._request_ids))))
-        with self._engine_lock, closing(self._prepared(jobs)) as waiting, _progress(len(jobs), show_progress) as tick:
-            return [generation.snapshot() for generation in self._run(waiting, tick)]
+                jobs.append(Job(draft(item), checked, str(next(self._request_ids))))
+        outputs = {}
+        results = Run(self._frontend, self._stepper, jobs).as_finished()
+        # Lists from several threads take turns, so that each can be repeated.
+        with self._stepper.lock, closing(results), _progress(len(jobs), show_progress) as tick:
+            for index, result in results:
+                if isinstance(result, RequestError):
+                    with _naming_request(index, len(jobs)):
+                        raise result
+                outputs[index] = result
+                tick()
+        return [outputs[index] for index in range(len(jobs))]
 
-    def _prepare(self, draft: Draft, params: SamplingParams, request_id: str) -> Generation:
-        frontend = self._frontend
-        with frontend.prompts.assembler.fetched(draft) as draft:
-            return frontend.image_threads.submit(frontend.prepare, draft, params, request_id).result()
+    def _lazy_jobs(
+        self, inputs: Iterable[object], draft: Callable[[object], Draft], each_params: Iterator[object]
+    ) -> Iterator[Job | RequestError]:
+        for index, item in enumerate(inputs):
+            try:
+                params = next(each_params)
+            except StopIteration:
+                raise RequestError(f"sampling_params ran out after {index} conversations", "sampling_params") from None
+            job: Job | RequestError
+            try:
+                checked, drafted = self._frontend.checked_params(params), draft(item)
+                job = Job(drafted, checked, str(next(self._request_ids)), _source_bytes(drafted))
+            except RequestError as error:
+                job = error
+            yield job
 
-    def _prepared(self, jobs: Sequence[Callable[[], Generation]]) -> Generator[Generation, None, None]:
-        """In order, with the next few being prepared while the engine runs."""
-        # These only wait, so that a slow host holds no image thread.
-        waiters = ThreadPoolExecutor(_PREPARED_AHEAD, thread_name_prefix="vlm-prepare")
-        futures = map(waiters.submit, jobs)
-        ahead: deque[Future[Generation]] = deque()
-        try:
-            for index in range(len(jobs)):
-                ahead.extend(itertools.islice(futures, _PREPARED_AHEAD - len(ahead)))
-                with _naming_request(index, len(jobs)):
-                    generation = ahead.popleft().result()
-                yield generation
-        finally:
-            waiters.shutdown(wait=False, cancel_futures=True)
 
-    def _run(self, waiting: Iterator[Generation], tick: Callable[[], None]) -> list[Generation]:
-        """What shares a step depends on the inputs alone, never on timing, so one replica's run can be repeated."""
-        engine, max_running = self._frontend.engine, 2 * self._frontend.config.max_num_seqs
-        started: list[Generation] = []
-        running: dict[str, Generation] = {}
-        pixel_bytes = 0
-        try:
-            while True:
-                while len(running) < max_running and pixel_bytes < MAX_PIXEL_BYTES_IN_FLIGHT:
-                    if (generation := next(waiting, None)) is None:
-                        break
-                    started.append(generation)
-                    running[generation.engine_id] = generation
-                    pixel_bytes += generation.pixel_bytes
-                    generation.submit(engine.send)
-                if not running:
-                    return started
-                updates = engine.poll()
-                for failure in updates.failures:
-                    if failure.id in running:
-                        raise running[failure.id].error_for(failure)
-                for update in updates.tokens:
-                    if (generation := running.get(update.id)) and generation.advance(update) and generation.finished:
-                        pixel_bytes -= running.pop(update.id).pixel_bytes
-                        tick()
-        finally:
-            with suppress(EngineError):
-                for generation in running.values():
-                    generation.abort()
+def _check_conversations(given: object) -> None:
+    is_one = isinstance(given, list | tuple) and given and all(isinstance(item, Mapping) for item in given)
+    if is_one or isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        found = "one conversation" if is_one else type(given).__name__
+        raise RequestError(f"conversations must be an iterable of lists of messages, not {found}", "conversations")
+
+
+def _check_counts(params: int, prompts: int) -> None:
+    if params != prompts:
+        raise RequestError(f"there are {params} sampling_params for {prompts} prompts", "sampling_params")
+
+
+def _source_bytes(draft: Draft) -> int:
+    total = 0
+    for image in draft.images:
+        if isinstance(image.source, Image.Image):
+            total += 4 * image.source.width * image.source.height
+        elif isinstance(image.source, Sized):
+            total += len(image.source)
+    return total
 
 
 @contextmanager
