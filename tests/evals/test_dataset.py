@@ -58,6 +58,17 @@ def test_the_configs_of_mmmu_pro(tmp_path):
     assert flat(items[0]) == [png(), "\nGo."]
 
 
+def test_one_benchmark_does_not_pass_for_another(tmp_path):
+    write_mmmu(tmp_path / "mmmu", splits=["test"])
+    with pytest.raises(ConfigError, match="not data for mmmu-pro"):
+        load(tmp_path / "mmmu", "mmmu-pro", "test", variant="standard-10")
+    write(four := tmp_path / VARIANTS["standard-4"] / "test-0.parquet", [row("test_Art_1")], PRO)
+    with pytest.raises(ConfigError, match="not data for mmmu:"):
+        load(four, split="test")
+    with pytest.raises(ConfigError, match="see --variant"):
+        load(four, "mmmu-pro", "test", variant="standard-10")
+
+
 def test_the_hub_gives_only_what_is_needed(tmp_path, monkeypatch):
     snapshot = write_mmmu(tmp_path / "abc123")
     fetched = []

@@ -59,13 +59,13 @@ class Dataset:
 
     def _rows(self, file: Path, with_images: bool) -> Iterator[dict[str, Any]]:
         if file.suffix.lower() != ".jsonl":
-            return _parquet_rows(file, self._screenshots, with_images)
+            return _parquet_rows(file, self.selection, with_images)
         if self._screenshots:
             raise ConfigError(f"--variant vision needs MMMU-Pro's Parquet files, not {file}")
         return (row for _, row in read_objects(file))
 
 
-def _parquet_rows(file: Path, screenshots: bool, with_images: bool) -> Iterator[dict[str, Any]]:
+def _parquet_rows(file: Path, selection: Selection, with_images: bool) -> Iterator[dict[str, Any]]:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -75,10 +75,11 @@ def _parquet_rows(file: Path, screenshots: bool, with_images: bool) -> Iterator[
         # Without a buffer, pyarrow reads a row group's whole column of images at once.
         with pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as table:
             names = table.schema_arrow.names
-            needed = ["id", "options", *(["image"] if screenshots else ["question", "image_1"])]
+            needed = ["id", "options", *(["image"] if selection.variant == "vision" else ["question", "image_1"])]
+            needed.append("subject" if selection.variant else "question_type")  # tells the benchmarks apart
             if missing := [name for name in needed if name not in names]:
-                hint = "; is --variant right?" if "subject" in names else ""
-                raise ConfigError(f"{file} has no column {' or '.join(missing)}{hint}")
+                wanted = " --variant ".join(filter(None, (selection.benchmark, selection.variant)))
+                raise ConfigError(f"{file} is not data for {wanted}: it has no column {' or '.join(missing)}")
             columns = [name for name in names if with_images or not _IMAGE_COLUMN.fullmatch(name)]
             for batch in table.iter_batches(4 if with_images else 1024, columns=columns, use_threads=False):
                 yield from batch.to_pylist()

@@ -33,6 +33,8 @@ def locate(selection: Selection, data: str | None, cache_dir: str | None = None)
     name = data or _HUB_NAMES[selection.benchmark]
     path = Path(name).expanduser()
     if data and path.is_file():
+        if selection.variant and path.parent.name in set(VARIANTS.values()) - {VARIANTS[selection.variant]}:
+            raise ConfigError(f"{path} is not of the variant {selection.variant}; see --variant")
         return Located(str(path.resolve()), [path])
     if data and path.is_dir():
         origin = str(path.resolve())
@@ -79,5 +81,5 @@ def _download(name: str, selection: Selection, cache_dir: str | None) -> Path:
         )
     except Exception as error:  # the hub's, its HTTP client's and the disk's share no base class
         raise ConfigError(
-            f"the hub did not give the dataset {name}; --data takes a folder of its Parquet files. {error}"
+            f"{name} is not a folder, and the hub did not give it; --data takes a folder of its Parquet files. {error}"
         ) from None

@@ -39,7 +39,7 @@ def content(item: Item, template: str, repeat_images: bool = True) -> list[dict[
     if not MARKER.search(question + options):
         question = "".join(f"<image {number}>" for number in sorted(item.images)) + question
     if not options:
-        template = re.sub(r"(?m)^\{options\}(\n|\Z)", "", template)
+        template = re.sub(r"(?m)^[ \t]*\{options\}[ \t]*(\n|\Z)", "", template)
     # One pass, and not str.format: questions and templates both hold LaTeX braces.
     text = _PLACEHOLDER.sub(lambda match: question if match[1] == "question" else options, template)
     if not repeat_images:
