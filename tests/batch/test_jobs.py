@@ -30,7 +30,7 @@ pytestmark = pytest.mark.slow
 
 ENGINE = {"device": "cpu", "max_num_seqs": 2, "max_model_len": 256, "num_gpu_blocks_override": 64}
 FLAGS = [f"--{name}={value}" for name, value in ENGINE.items()]
-ROWS = 120
+ROWS = 240  # enough that a fast machine does not finish between two kills
 BAD = {"bad-image": 400, "too-long": 400, "other-model": 404}
 
 
