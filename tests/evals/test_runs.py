@@ -132,7 +132,8 @@ def test_smolvlm_answers_real_questions_alike_in_process_and_over_http(shared, t
     local = report(*flags, "--model", SMOLVLM, *engine, "-o", tmp_path / "local")
     with running_server(SMOLVLM, *engine) as server:
         remote = report(*flags, "--url", server.url, "-o", tmp_path / "remote")
+        comparison = report("mmmu-pro", "--compare", tmp_path / "local", tmp_path / "remote")
     assert (local["total"], local["failed"], local["unparsed"]) == (3, 0, 0)
     assert local["prompt_tokens"] == remote["prompt_tokens"] > 3 * 64
     assert all(record.reply for record in load_run(tmp_path / "remote", "mmmu-pro").records)
-    assert report("mmmu-pro", "--compare", tmp_path / "local", tmp_path / "remote")["same_reply"] == 3
+    assert comparison["same_reply"] == 3
