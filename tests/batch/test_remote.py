@@ -211,3 +211,9 @@ def test_a_server_that_is_down_stops_the_job(server, impatient, model):
         down.server_bind()
         with pytest.raises(EngineError, match="cannot connect"):
             answers(RemoteBackend(f"127.0.0.1:{down.server_port}", model), chat())
+
+
+@pytest.mark.parametrize("choices", [[], [None], [{"message": {"content": "half"}, "finish_reason": "abort"}]])
+def test_a_failure_with_status_200_is_tried_again(server, choices):
+    server.reply = lambda body: FINE if len(server.bodies) > 1 else (200, {"choices": choices})
+    assert answers(RemoteBackend(server.url), chat())[0].body == FINE[1]

@@ -19,6 +19,7 @@ from pydantic import BaseModel
 from vlm.batch.job import run_job
 from vlm.batch.rows import Outcome
 from vlm.batch.tables import table_source
+from vlm.batch.tables.replies import ReplyColumns
 from vlm.cli.parser import FlagParser
 from vlm.cli.table_flags import add_table_flags, table_options
 from vlm.errors import ConfigError
@@ -326,3 +327,13 @@ def test_memory_does_not_grow_with_rows():
 
     small = peak(300)
     assert peak(3000) < small + 50_000
+
+
+def test_a_reply_in_parts_or_a_refusal_reaches_the_table():
+    columns = ReplyColumns({"type": "object", "properties": {"n": {"type": "integer"}}}, [])
+
+    def cells(**message):
+        return columns.cells(Outcome(200, {"choices": [{"message": message, "finish_reason": "stop"}]}))
+
+    assert cells(content=[{"type": "thinking"}, {"type": "text", "text": '{"n": 1}'}]) == [1, None, "stop", None]
+    assert cells(content=None, refusal="No.") == [None, "No.", "stop", None]

@@ -193,6 +193,8 @@ class RemoteBackend:
         with suppress(ValueError, RecursionError):
             body = reply.json()
         if status == 200 and isinstance(body, dict) and isinstance(body.get(expected), list):
+            if expected == "choices" and (fault := _unfinished(body["choices"])):
+                return _Response(Outcome.failure(fault, 502))
             return _Response(Outcome(200, body))
         if status == 401:  # the server's own words may quote a part of the key
             fault = "refused the API key" if self._key else "needs an API key"
@@ -239,6 +241,15 @@ class RemoteBackend:
 
     def _hide_key(self, text: str) -> str:
         return re.sub(rf"(?<![^\W_]){re.escape(self._key)}(?![^\W_])", "***", text) if self._key else text
+
+
+def _unfinished(choices: list[Any]) -> str | None:
+    """Some servers fail with status 200. Kept as an answer, such a reply would never be asked for again."""
+    if not choices or not all(isinstance(choice, dict) for choice in choices):
+        return "the reply has no choices"
+    if any(choice.get("finish_reason") in ("abort", "error") for choice in choices):
+        return "the server broke off the reply"
+    return None
 
 
 def _base_url(url: str) -> httpx.URL:
