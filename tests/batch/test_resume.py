@@ -296,3 +296,14 @@ def test_inside_a_running_loop(job):
         return job.run()
 
     assert asyncio.run(cell()).total == 20
+
+
+def test_a_row_changes_with_its_image_file(tmp_path):
+    (image := tmp_path / "cat.png").write_bytes(b"one")
+    content = [{"type": "image_url", "image_url": {"url": image.as_uri()}}]
+    row = {"custom_id": "a", "body": {"messages": [{"role": "user", "content": content}]}}
+    (path := tmp_path / "in.jsonl").write_text(json.dumps(row))
+    source = JsonlSource(path, tmp_path / "out.jsonl")
+    [first], [again] = source.rows(), source.rows()
+    image.write_bytes(b"another")
+    assert first.digest == again.digest != next(source.rows()).digest

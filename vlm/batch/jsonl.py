@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vlm.batch.rows import CHAT, COMPLETIONS, DUPLICATE_ID, Body, Outcome, Row, digest_of
+from vlm.batch.tables.images import stamp
 from vlm.errors import ConfigError, RequestError
 
 
@@ -70,8 +71,21 @@ def _row(text: str, number: int) -> Row:
         row_id = f"\0line {number}" if custom_id is None else str(custom_id)
         return Row(row_id, digest_of(text), partial(_refuse, fault), _Line(custom_id, fault))
     # Deeper down, order can matter: a schema's properties are generated in theirs.
-    digest = digest_of(endpoint, dict(sorted(body.items())))
+    digest = digest_of(endpoint, dict(sorted(body.items())), *_file_stamps(body))
     return Row(str(custom_id), digest, body.copy, _Line(custom_id, None), endpoint, len(text))
+
+
+def _file_stamps(body: Body) -> list[object]:
+    """So that a row is redone when one of its `file:` images changes."""
+
+    def objects(items: object, key: str) -> list[Any]:
+        return (
+            [item[key] for item in items if isinstance(item, dict) and key in item] if isinstance(items, list) else []
+        )
+
+    images = [image for content in objects(body.get("messages"), "content") for image in objects(content, "image_url")]
+    urls = [image.get("url") if isinstance(image, dict) else image for image in images]
+    return [found for url in urls if isinstance(url, str) and (found := stamp(url))]
 
 
 def _request(text: str) -> Body:

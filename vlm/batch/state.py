@@ -48,7 +48,10 @@ class JobState:
     def check_same_input(self) -> None:
         """Call it after a pass over the rows."""
         if 0 < self._index.removed() == self._index.answered():
-            raise ConfigError(f"{self._output} belongs to another input, with none of these ids; {_WAYS_OUT}")
+            raise ConfigError(
+                f"{self._output} belongs to another input, with none of these ids (without --id-column, a table's rows "
+                f"are known by all their cells); {_WAYS_OUT}"
+            )
 
     def rows(self, retry_failed: bool) -> Iterator[tuple[Row, bool]]:
         """Each row, and whether it is still to do."""

@@ -122,6 +122,11 @@ def _evaluate(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     logger.info("%d questions; the replies go to %s", len(dataset.questions), folder)
     source = EvalSource(dataset, asking, folder, backend, about | {"seed": seed})
     summary = run_job(source, backend, seed=seed, retry_failed=bool(args.retry_failed), overwrite=bool(args.overwrite))
+    if reused := summary.total - summary.answered:
+        logger.warning(
+            "%d of %d replies are from an earlier run in %s. To measure another layout or server, name a new --output",
+            *(reused, summary.total, folder),
+        )
     if summary.removed:
         logger.info("%d earlier replies are outside this selection; they return when it is widened", summary.removed)
 
