@@ -64,7 +64,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     ] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], _help("auto is cuda where there is a GPU")] = "auto"
     kernels: Annotated[
-        Literal["auto", "native", "reference"], _help("auto is native on a CPU; reference is plain PyTorch")
+        Literal["auto", "native", "triton", "reference"],
+        _help("auto is native on a CPU and triton on a GPU; reference is plain PyTorch"),
     ] = "auto"
     enforce_eager: Annotated[bool, _help("never replay a captured decode step")] = False
     tensor_parallel_size: Annotated[Positive, _help("ranks that share each layer of tower and decoder")] = 1

@@ -1,7 +1,9 @@
 """One interface to the fused operations, and the choice of a back end for it."""
 
 import logging
+import os
 from functools import cache
+from importlib.util import find_spec
 
 import torch
 
@@ -45,11 +47,13 @@ _NOT_BUILT = "the native CPU kernels were not built; install a C++ compiler (GCC
 
 
 def select_kernels(device: torch.device, dtype: torch.dtype, choice: str = "auto") -> Kernels:
-    """The back end for a device. `choice` is auto, native or reference."""
-    if choice not in ("auto", "native", "reference"):
-        raise ConfigError(f"kernels must be auto, native or reference, not {choice!r}")
+    """The back end for a device. `choice` is auto, native, triton or reference."""
+    if choice not in ("auto", "native", "triton", "reference"):
+        raise ConfigError(f"kernels must be auto, native, triton or reference, not {choice!r}")
     if choice == "native" and device.type != "cpu":
         raise ConfigError(f"there are no native kernels for {device}")
+    if choice == "triton" or (choice == "auto" and device.type == "cuda"):
+        return _triton(device, dtype)
     if choice != "reference" and device.type == "cpu":
         if isa := choose_isa():
             return CpuKernels(dtype, isa)
@@ -57,6 +61,18 @@ def select_kernels(device: torch.device, dtype: torch.dtype, choice: str = "auto
             raise ConfigError(_NOT_BUILT)
         _warn_once()
     return ReferenceKernels(device, dtype)
+
+
+def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
+    if not find_spec("triton"):
+        raise ConfigError(
+            "the GPU kernels need Triton: pip install triton, or use kernels='reference', which is slower"
+        )
+    if device.type == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"  # read as each kernel is defined
+    from vlm.kernels.triton.kernels import TritonKernels
+
+    return TritonKernels(device, dtype)
 
 
 @cache
