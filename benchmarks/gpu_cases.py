@@ -1,0 +1,143 @@
+"""The back end's operations at real shapes. Each case prepares its inputs for some size, and returns the call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from vlm.kernels import FP8, Draw, Experts, Fp8Matrix, Heads, Kernels, PagedBatch, Rotation, Weight, row_scales
+
+HIDDEN, MLP, VOCABULARY, HEADS = 5120, 14336, 131072, Heads(32, 8, 128)
+BLOCK_SIZE = 16
+Call = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Case:
+    prepare: Callable[[Kernels, int], Call]
+    largest: int = 16384  # size: tokens, or sequences for a decode
+
+
+def random(kernels: Kernels, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    make = torch.empty if kernels.device.type == "meta" else torch.randn
+    return make(shape, device=kernels.device, dtype=dtype or kernels.activation_dtype)
+
+
+@cache
+def weight(kernels: Kernels, form: str, rows: int, columns: int, gated: bool = False, bias: bool = False) -> Weight:
+    matrix, offsets = random(kernels, rows, columns), random(kernels, rows) if bias else None
+    if form.startswith("fp8"):
+        group = 128 if form == "fp8-block" else 0
+        scales = random(kernels, rows, columns // (group or columns), dtype=torch.float32)
+        return kernels.pack(Fp8Matrix(matrix.to(FP8), scales, group), offsets, gated=gated)
+    return kernels.pack(matrix, offsets, gated=gated, scales=row_scales(matrix) if form == "int8" else None)
+
+
+def decoder_linears(form: str, kernels: Kernels, tokens: int) -> Call:
+    x, attended, hidden = (random(kernels, tokens, width) for width in (HIDDEN, HEADS.widths[0], MLP))
+    return lambda: (
+        kernels.linear(x, weight(kernels, form, sum(HEADS.widths), HIDDEN)),
+        kernels.linear(attended, weight(kernels, form, HIDDEN, HEADS.widths[0]), residual=x),
+        kernels.linear(x, weight(kernels, form, 2 * MLP, HIDDEN, gated=True), activation="silu"),
+        kernels.linear(hidden, weight(kernels, form, HIDDEN, MLP), residual=x),
+    )
+
+
+def tower_linears(kernels: Kernels, tokens: int) -> Call:
+    x = random(kernels, tokens, 1024)
+    return lambda: (
+        kernels.linear(x, weight(kernels, "bf16", 8192, 1024, gated=True), activation="silu"),
+        kernels.linear(x, weight(kernels, "bf16", HIDDEN, 1024, bias=True), activation="gelu"),
+        kernels.linear(x, weight(kernels, "bf16", 4304, 1024, bias=True), activation="gelu_tanh"),
+    )
+
+
+def lookup(form: str, kernels: Kernels, tokens: int) -> Call:
+    rows = torch.zeros(tokens, dtype=torch.int64, device=kernels.device)
+    return partial(kernels.lookup, weight(kernels, form, VOCABULARY, HIDDEN), rows)
+
+
+def norm(width: int, shifted: bool, kernels: Kernels, tokens: int) -> Call:
+    scale = random(kernels, width)
+    return partial(kernels.norm, random(kernels, tokens, width), scale, scale if shifted else None, 1e-5)
+
+
+def norm_heads(kernels: Kernels, tokens: int) -> Call:
+    scale = random(kernels, HEADS.size)
+    return partial(kernels.norm_heads, random(kernels, tokens, sum(HEADS.widths)), HEADS, scale, scale, 1e-5)
+
+
+@cache
+def _mixtral(kernels: Kernels, form: str) -> Experts:
+    fresh = partial(weight.__wrapped__, kernels, form)
+    return Experts([fresh(2 * MLP, 4096, gated=True) for _ in range(8)], [fresh(4096, MLP) for _ in range(8)])
+
+
+def experts(form: str, kernels: Kernels, tokens: int) -> Call:
+    x = random(kernels, tokens, 4096)
+    return partial(kernels.experts, x, random(kernels, tokens, 8), _mixtral(kernels, form), 2, "silu", x)
+
+
+def rotation(kernels: Kernels, tokens: int, size: int) -> Rotation:
+    angles = random(kernels, tokens, size // 2, dtype=torch.float32)
+    return Rotation(angles, angles) if angles.is_meta else Rotation(angles.cos(), angles.sin())
+
+
+def tower_attention(size: int, rotary: bool, kernels: Kernels, tokens: int) -> Call:
+    heads, lengths = Heads(16, 16, size), [min(4096, tokens - start) for start in range(0, tokens, 4096)]
+    qkv, angles = random(kernels, tokens, sum(heads.widths)), rotation(kernels, tokens, size) if rotary else None
+    return partial(kernels.packed_attention, qkv, heads, lengths, angles)
+
+
+def paged_batch(device: torch.device, queries: list[int], contexts: list[int]) -> tuple[PagedBatch, int]:
+    """A batch whose blocks are scattered over a pool, and the number of blocks in that pool."""
+    width = -(-max(contexts) // BLOCK_SIZE)
+    tables = torch.randperm(len(contexts) * width, generator=torch.Generator().manual_seed(0)).view(-1, width)
+    counts, lengths = torch.tensor(queries), torch.tensor(contexts)
+    starts = torch.tensor([0, *queries]).cumsum(0)
+    owners = torch.arange(len(queries)).repeat_interleave(counts)
+    positions = torch.arange(len(owners)) + (lengths - starts[1:])[owners]
+    slots = tables[owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+    parts = (slots, starts.int(), lengths.int(), tables.int())
+    return PagedBatch(*(part.to(device) for part in parts)), tables.numel()
+
+
+def paged_attention(decode: bool, fp8: bool, window: int | None, kernels: Kernels, size: int) -> Call:
+    # The context and the number of prompts vary with the size too.
+    if decode:
+        queries, contexts = [1] * size, [1 + size * 7919 % 9000] * size
+    else:
+        queries = [size + 1] + [1] * (size % 5)
+        contexts = [count + size * 7919 % 3000 for count in queries]
+    batch, _ = paged_batch(kernels.device, queries, contexts)
+    scales = torch.ones(2, HEADS.kv, device=kernels.device) if fp8 else None
+    pool = kernels.new_kv_cache(2**18, BLOCK_SIZE, HEADS, scales)  # past 32-bit offsets
+    qkv, angles = random(kernels, sum(queries), sum(HEADS.widths)), rotation(kernels, sum(queries), HEADS.size)
+    return partial(kernels.paged_attention, qkv, HEADS, angles, pool, batch, window)
+
+
+def sample(kernels: Kernels, rows: int) -> Call:
+    logits = random(kernels, rows, VOCABULARY, dtype=torch.float32)
+    kinds = Draw(0, 0, 1, 0, 0), Draw(0.7, 0, 1, 0, 1), Draw(0.7, 50, 0.9, 0.05, 2)
+    return lambda: [kernels.sample(logits, [draw] * rows) for draw in kinds]
+
+
+FORMS = "bf16", "fp8-row", "fp8-block", "int8"
+CASES = {
+    **{f"linear {form}": Case(partial(decoder_linears, form)) for form in FORMS},
+    "linear tower": Case(tower_linears),
+    **{f"lookup {form}": Case(partial(lookup, form)) for form in ("bf16", "int8")},
+    "norm rms": Case(partial(norm, HIDDEN, False)),
+    "norm layer": Case(partial(norm, 1152, True)),
+    "norm heads": Case(norm_heads),
+    **{f"experts {form}": Case(partial(experts, form)) for form in ("bf16", "fp8-row")},
+    "attention tower 64": Case(partial(tower_attention, 64, True)),
+    "attention tower 72": Case(partial(tower_attention, 72, False)),
+    "attention decode": Case(partial(paged_attention, True, False, None), 512),
+    "attention prefill": Case(partial(paged_attention, False, False, None)),
+    "attention decode fp8-kv window": Case(partial(paged_attention, True, True, 4096), 512),
+    "attention prefill fp8-kv window": Case(partial(paged_attention, False, True, 4096)),
+    "sample": Case(sample, 512),
+}

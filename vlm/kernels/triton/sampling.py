@@ -1,0 +1,138 @@
+# mypy: allow-untyped-defs
+"""Gumbel sampling with no sort: a search finds each filtered row's cutoff, then pieces of rows find their best."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vlm.kernels.interface import Draw
+from vlm.kernels.triton.target import Target
+
+_PIECE = 4096  # logits for each program, so that one row alone spreads over many processors
+# A row of settings: the key's two halves and top-k as integers, then the bits of temperature, top-p and min-p.
+_FIELDS = tl.constexpr(6)
+_WAYS = tl.constexpr(8)  # parts that each pass of the search cuts its interval into
+_INFINITY_BITS = tl.constexpr(0x7F800000)
+
+
+def sample(target: Target, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """One int64 token for each row of float32 logits, with the reference's noise and filters."""
+    rows, width = logits.shape
+    if all(draw.temperature == 0 for draw in draws):
+        return logits.argmax(1)
+    logits, settings = logits.contiguous(), _settings(draws, width, logits.device)
+    tops, pieces = logits.amax(1), triton.cdiv(width, _PIECE)
+    cutoffs = torch.full_like(tops, torch.inf)
+    if any(draw.temperature and (0 < draw.top_k < width or draw.top_p < 1) for draw in draws):
+        _find_cutoffs[(rows,)](logits, settings, tops, cutoffs, width, BLOCK=_PIECE, num_warps=512 // target.warp_size)
+    scores, tokens = tops.new_empty(rows, pieces), tops.new_empty(rows, pieces, dtype=torch.int64)
+    _best_of_pieces[(rows, pieces)](logits, settings, tops, cutoffs, scores, tokens, width, BLOCK=_PIECE, num_warps=8)
+    return tokens.gather(1, scores.argmax(1, keepdim=True))[:, 0]
+
+
+def _settings(draws: Sequence[Draw], width: int, device: torch.device) -> Tensor:
+    # Pinned, so that the copy does not wait for the step that makes the logits.
+    host = torch.empty(len(draws), _FIELDS.value, dtype=torch.int32, pin_memory=device.type == "cuda")
+    fields = host.numpy()
+    fields.view(np.uint32)[:, :3] = [
+        (draw.key & 0xFFFFFFFF, draw.key >> 32 & 0xFFFFFFFF, draw.top_k if 0 < draw.top_k < width else 0)
+        for draw in draws
+    ]
+    fields.view(np.float32)[:, 3:] = [(draw.temperature, draw.top_p, draw.min_p) for draw in draws]
+    return host.to(device, non_blocking=True)
+
+
+@triton.jit
+def _real(pointer):
+    return tl.load(pointer).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _find_cutoffs(logits, settings, tops, cutoffs, width, BLOCK: tl.constexpr):
+    """How far under a row's top its last kept logit may lie, after top-k and top-p."""
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * width
+    settings += row * _FIELDS
+    top_k, temperature, top_p = tl.load(settings + 2), _real(settings + 3), _real(settings + 4)
+    if temperature > 0:
+        top = tl.load(tops + row)
+        cutoff = tl.full((), _INFINITY_BITS, tl.int32)
+        if top_k > 0:
+            cutoff = _search(logits, width, top, temperature, cutoff, top_k.to(tl.float32), False, BLOCK)
+        if top_p < 1:
+            cutoff = _search(logits, width, top, temperature, cutoff, top_p, True, BLOCK)
+        tl.store(cutoffs + row, cutoff.to(tl.float32, bitcast=True))
+
+
+@triton.jit
+def _search(logits, width, top, temperature, high, goal, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
+    """The least gap under `top` that takes in `goal` tokens, or that share of the probability within `high`.
+
+    Gaps are never negative, so their bits order as integers, and eleven passes find the exact one.
+    """
+    low = tl.zeros((), tl.int32)
+    first = tl.full((), 1, tl.int1)
+    while low < high:
+        step = (high - low) // _WAYS + 1
+        bounds = low + tl.minimum((tl.arange(0, _WAYS) + 1) * step - 1, high - low)
+        # One accumulator for each bound: a tile of bounds by logits would be laid out across threads.
+        sums = (tl.zeros((BLOCK,), tl.float32),) * _WAYS
+        for start in range(0, width, BLOCK):
+            tokens = start + tl.arange(0, BLOCK)
+            gaps = tl.abs(top - tl.load(logits + tokens, tokens < width, float("-inf")))
+            weights = tl.exp(-gaps / temperature) if BY_MASS else 1.0
+            bits, added = gaps.to(tl.int32, bitcast=True), ()
+            for way in tl.static_range(_WAYS):
+                within = bits <= low + tl.minimum((way + 1) * step - 1, high - low)
+                added += (sums[way] + tl.where(within, weights, 0.0),)
+            sums = added
+        totals = tl.zeros((_WAYS,), tl.float32)
+        for way in tl.static_range(_WAYS):
+            totals = tl.where(tl.arange(0, _WAYS) == way, tl.sum(sums[way]), totals)
+        if BY_MASS:
+            goal = tl.where(first, goal * tl.max(totals), goal)
+            first = tl.full((), 0, tl.int1)
+        enough = (totals >= goal) | (bounds == high)
+        low, high = tl.max(tl.where(enough, low, bounds + 1)), tl.min(tl.where(enough, bounds, high))
+    return high
+
+
+@triton.jit
+def _mix(x):
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def _gumbel(tokens, settings):
+    low, high = tl.load(settings).to(tl.uint32, bitcast=True), tl.load(settings + 1).to(tl.uint32, bitcast=True)
+    bits = _mix(_mix(tokens.to(tl.uint32) ^ low) ^ high)
+    uniform = ((bits >> 9).to(tl.float32) + 0.5) * (1 / 8388608)
+    # The winners' draws are near 1, where a hardware logarithm has few correct digits and the series has all.
+    rest = 1 - uniform
+    series = rest * (1 + rest * (1 / 2 + rest * (1 / 3 + rest * (1 / 4 + rest * (1 / 5)))))
+    return -tl.log(tl.where(rest < 1 / 32, series, -tl.log(uniform)))
+
+
+@triton.jit
+def _best_of_pieces(logits, settings, tops, cutoffs, best_scores, best_tokens, width, BLOCK: tl.constexpr):
+    row, piece = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    settings += row * _FIELDS
+    tokens = piece * BLOCK + tl.arange(0, BLOCK)
+    scores = tl.load(logits + row * width + tokens, tokens < width, float("-inf"))
+    temperature = _real(settings + 3)
+    if temperature > 0:
+        gaps = tl.load(tops + row) - scores
+        scaled = -gaps / temperature
+        kept = (gaps <= tl.load(cutoffs + row)) & (tl.exp(scaled) >= _real(settings + 5))
+        scores = tl.where(kept, scaled + _gumbel(tokens, settings), float("-inf"))
+    best = tl.max(scores)
+    place = row * tl.num_programs(1) + piece
+    tl.store(best_scores + place, best)
+    # Even a row of NaN must give a token of the vocabulary.
+    tl.store(best_tokens + place, tl.min(tl.where(scores == best, tokens, width - 1)))
