@@ -28,7 +28,7 @@ def sample(target: Target, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     tops, pieces = logits.amax(1), triton.cdiv(width, _PIECE)
     cutoffs = torch.full_like(tops, torch.inf)
     if any(draw.temperature and (0 < draw.top_k < width or draw.top_p < 1) for draw in draws):
-        _find_cutoffs[(rows,)](logits, settings, tops, cutoffs, width, BLOCK=_PIECE, num_warps=512 // target.warp_size)
+        _find_cutoffs[(rows,)](logits, settings, tops, cutoffs, width, BLOCK=2048, num_warps=512 // target.warp_size)
     scores, tokens = tops.new_empty(rows, pieces), tops.new_empty(rows, pieces, dtype=torch.int64)
     _best_of_pieces[(rows, pieces)](logits, settings, tops, cutoffs, scores, tokens, width, BLOCK=_PIECE, num_warps=8)
     return tokens.gather(1, scores.argmax(1, keepdim=True))[:, 0]
@@ -79,20 +79,13 @@ def _search(logits, width, top, temperature, high, goal, BY_MASS: tl.constexpr, 
     while low < high:
         step = (high - low) // _WAYS + 1
         bounds = low + tl.minimum((tl.arange(0, _WAYS) + 1) * step - 1, high - low)
-        # One accumulator for each bound: a tile of bounds by logits would be laid out across threads.
-        sums = (tl.zeros((BLOCK,), tl.float32),) * _WAYS
-        for start in range(0, width, BLOCK):
-            tokens = start + tl.arange(0, BLOCK)
+        sums = tl.zeros((_WAYS, BLOCK), tl.float32)
+        for start in tl.range(0, width, BLOCK, num_stages=3):
+            tokens = start + tl.arange(0, BLOCK)[None, :]
             gaps = tl.abs(top - tl.load(logits + tokens, tokens < width, float("-inf")))
             weights = tl.exp(-gaps / temperature) if BY_MASS else 1.0
-            bits, added = gaps.to(tl.int32, bitcast=True), ()
-            for way in tl.static_range(_WAYS):
-                within = bits <= low + tl.minimum((way + 1) * step - 1, high - low)
-                added += (sums[way] + tl.where(within, weights, 0.0),)
-            sums = added
-        totals = tl.zeros((_WAYS,), tl.float32)
-        for way in tl.static_range(_WAYS):
-            totals = tl.where(tl.arange(0, _WAYS) == way, tl.sum(sums[way]), totals)
+            sums += tl.where(gaps.to(tl.int32, bitcast=True) <= bounds[:, None], weights, 0.0)
+        totals = tl.sum(sums, 1)
         if BY_MASS:
             goal = tl.where(first, goal * tl.max(totals), goal)
             first = tl.full((), 0, tl.int1)
