@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from vlm.cli import values
 from vlm.cli.engine_flags import add_engine_flags, engine_options
+from vlm.cli.image_file import read_image
 from vlm.cli.parser import FlagParser
 from vlm.cli.terminal import printable
 from vlm.errors import ConfigError, RequestError
@@ -41,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
         args.model_argument, args.question = None, args.model_argument
     options = engine_options(args)
     sampling = _sampling_options(args)
-    images = [_read_image(path) for path in args.image]
+    images = [read_image(path).data for path in args.image]
 
     from vlm.sdk import AsyncLLM
 
@@ -92,7 +93,7 @@ def _interact(conversation: Conversation, images: list[bytes], runner: asyncio.R
             if command == "/clear":
                 conversation.turns, images = [], []
             elif command == "/image" and argument:
-                images.append(_read_image(_unquoted(argument.strip())))
+                images.append(read_image(_unquoted(argument.strip())).data)
                 _tell("[the image goes with your next question]")
             elif command.startswith("/") and command[1:].isalpha():
                 _tell(_COMMANDS)
@@ -135,20 +136,6 @@ def _sampling_options(args: argparse.Namespace) -> dict[str, Any]:
     except RequestError as error:
         raise ConfigError(str(error)) from None
     return options
-
-
-def _read_image(path: str) -> bytes:
-    """The file's bytes, decoded once here so that a bad file is reported by name, and before any waiting."""
-    from vlm.vision.decode import Picture
-
-    try:
-        data = Path(path).expanduser().read_bytes()
-        Picture(data, path).decode()
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from None
-    except (ValueError, RuntimeError) as error:  # RuntimeError is for ~nobody/photo.jpg
-        raise ConfigError(str(error)) from None
-    return data
 
 
 def _unquoted(path: str) -> str:

@@ -2,17 +2,13 @@
 
 import argparse
 import json
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from vlm.cli.engine_flags import add_engine_flags, engine_options
+from vlm.cli.image_file import read_image
 from vlm.cli.parser import FlagParser
 from vlm.cli.terminal import printable
 from vlm.config import EngineConfig
-from vlm.errors import ConfigError, RequestError, VLMError
-
-if TYPE_CHECKING:
-    from PIL import Image
+from vlm.errors import ConfigError, VLMError
 
 
 def add_flags(parser: FlagParser) -> None:
@@ -27,7 +23,7 @@ def run(args: argparse.Namespace) -> None:
     config = EngineConfig.from_options(**engine_options(args))
     if config.load_format == "dummy":
         raise ConfigError("--load-format dummy makes weights up, so there is nothing to verify")
-    picture = None if args.image is None else _read_picture(args.image)
+    picture = None if args.image is None else read_image(args.image).picture
 
     from vlm.verify.stages import verify  # torch takes seconds, so the flags are checked first
 
@@ -35,14 +31,3 @@ def run(args: argparse.Namespace) -> None:
     print(json.dumps(report.as_json(), indent=2) if args.json else printable(report.text()))
     if report.first_difference:
         raise VLMError(f"the first stage that differs is: {report.first_difference}")
-
-
-def _read_picture(path: str) -> "Image.Image":
-    from vlm.vision.decode import Picture
-
-    try:
-        return Picture(Path(path).expanduser().read_bytes(), path).decode()
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from None
-    except (RequestError, RuntimeError) as error:  # RuntimeError is for ~nobody/photo.jpg
-        raise ConfigError(str(error)) from None

@@ -70,7 +70,7 @@ def _parquet_rows(file: Path, selection: Selection, with_images: bool) -> Iterat
         import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise ConfigError("MMMU is stored as Parquet, which needs: pip install 'vlm-engine[parquet]'") from None
+        raise ConfigError("MMMU is stored as Parquet, which needs: pip install pyarrow") from None
     try:
         # Without a buffer, pyarrow reads a row group's whole column of images at once.
         with pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as table:

@@ -1,6 +1,5 @@
 """Reading text and JSON as people save them, and writing files whole."""
 
-import codecs
 import json
 import os
 import re
@@ -8,19 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from vlm.batch.byte_order import marked_encoding
 from vlm.errors import ConfigError, VLMError
-
-# UTF-32's mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
 
 
 def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
-        text = data.decode(next((name for marks, name in _MARKS.items() if data.startswith(marks)), "utf-8"))
+        text = data.decode(marked_encoding(data) or "utf-8")
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -26,7 +26,7 @@ def parse_run(path: Path, header: dict[str, Any], lines: Iterable[tuple[str, dic
     version, settings = header.get("format_version"), header.get("settings")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise ConfigError(
-            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade vlm-engine"
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade vlm"
         )
     named = isinstance(settings, dict) and all(isinstance(settings.get(key), str) for key in ("benchmark", "protocol"))
     if version != FORMAT_VERSION or not named:

@@ -1,20 +1,21 @@
 """What the files of Mistral's tokenizers say about a model: its end token, and how it sizes images."""
 
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
+from vlm.config import Positive
 from vlm.errors import ConfigError
+from vlm.models.tekken import Control, decode_tekken
 
-_Count = Annotated[int, msgspec.Meta(gt=0)]
 _FIRST_TEKKENS_END = 2  # they list no special tokens
 
 
 class ImageSizes(msgspec.Struct):
-    image_patch_size: _Count
-    max_image_size: _Count
-    spatial_merge_size: _Count = 1
+    image_patch_size: Positive
+    max_image_size: Positive
+    spatial_merge_size: Positive = 1
 
 
 class TokenizerFacts(NamedTuple):
@@ -22,13 +23,8 @@ class TokenizerFacts(NamedTuple):
     images: ImageSizes | None
 
 
-class _Special(msgspec.Struct):
-    rank: int
-    token_str: str
-
-
 class _Tekken(msgspec.Struct):
-    special_tokens: list[_Special] | None = None
+    special_tokens: list[Control] | None = None
     image: ImageSizes | None = None
     multimodal: ImageSizes | None = None  # the older name
 
@@ -41,7 +37,7 @@ def tokenizer_facts(path: Path) -> TokenizerFacts:
 
 
 def _of_tekken(path: Path) -> TokenizerFacts:
-    tekken = msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=_Tekken)
+    tekken = decode_tekken(path, _Tekken)
     ends = (token.rank for token in tekken.special_tokens or () if token.token_str == "</s>")
     return TokenizerFacts(next(ends, _FIRST_TEKKENS_END), tekken.multimodal or tekken.image)
 

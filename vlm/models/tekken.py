@@ -4,11 +4,13 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from vlm.errors import ConfigError
 
+T = TypeVar("T")
 _VERSIONS = (1, 2, 3, 7, 11, 13, 15)
 # Files up to v7 need not list their control tokens.
 _UNLISTED_CONTROLS = (
@@ -57,7 +59,7 @@ class _Token(msgspec.Struct, gc=False):
     token_bytes: bytes
 
 
-class _Control(msgspec.Struct):
+class Control(msgspec.Struct):
     rank: int
     token_str: str
 
@@ -76,14 +78,19 @@ class _Settings(msgspec.Struct):
 class _Tekken(msgspec.Struct):
     config: _Config
     vocab: list[_Token]
-    special_tokens: list[_Control] | None = None
+    special_tokens: list[Control] | None = None
     model_settings_builder: _Settings | None = None
+
+
+def decode_tekken(path: Path, fields: type[T]) -> T:
+    """Only these fields of the file, which may begin with a byte order mark."""
+    return msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=fields)
 
 
 def _read_tekken(path: Path) -> MistralTokenizer:
     import tiktoken
 
-    file = msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=_Tekken)
+    file = decode_tekken(path, _Tekken)
     version, reserved = _version(file.config.version), file.config.default_num_special_tokens
     if file.special_tokens is not None:
         named = {control.rank: control.token_str for control in file.special_tokens}

@@ -1,23 +1,15 @@
 """Which encoding a text file was saved in."""
 
-import codecs
 import io
 import logging
 import re
 from pathlib import Path
 
+from vlm.batch.byte_order import marked_encoding
 from vlm.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _BINARY = {b"PK\x03\x04": "a workbook or ZIP file", b"\xd0\xcf\x11\xe0": "a workbook", b"\x1f\x8b": "a gzip file"}
 UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a bad byte
 _DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
@@ -28,9 +20,8 @@ _NOT_WESTERN = re.compile("[\udc80-\udcff]{5}|[\udc81\udc8d\udc8f\udc90\udc9d]")
 def detect_encoding(path: Path, remedy: str = "save it as UTF-8") -> str:
     with path.open("rb") as file:
         start = file.read(4096)
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
+    if encoding := marked_encoding(start):
+        return encoding
     for mark, kind in _BINARY.items():
         if start.startswith(mark):
             raise ConfigError(f"{path} is {kind}, not text; save it as UTF-8 text")

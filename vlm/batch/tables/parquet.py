@@ -13,7 +13,7 @@ try:
     import pyarrow as pa
     import pyarrow.parquet as pq
 except ImportError:
-    raise ConfigError("Parquet files need pyarrow: pip install 'vlm-engine[parquet]'") from None
+    raise ConfigError("Parquet files need pyarrow: pip install pyarrow") from None
 
 _READ_BYTES = 2**22
 _GROUP_BYTES = 2**25
