@@ -1,0 +1,133 @@
+# mypy: allow-untyped-defs
+"""The loop that all attention kernels share: a tile of queries meets tiles of keys under a running softmax.
+
+Tiles are powers of two, so a head is held in two parts, of MAIN and REST columns: 72 costs 64 + 16, not 128.
+"""
+
+from functools import cache
+from typing import Literal
+
+import torch
+import triton
+import triton.language as tl
+
+from vlm.kernels.triton.e4m3 import widen
+from vlm.kernels.triton.target import Target
+
+LOWEST = tl.constexpr(-1e38)  # finite, so that a row that has seen no key yet takes no infinity from another
+_SMALLEST = 16  # side of a matrix product
+
+
+@cache
+def tiling(target: Target, dtype: torch.dtype, size: int, kind: Literal["packed", "prefill", "decode"]) -> dict:
+    """Launch arguments for heads of `size`. They do not depend on the batch, so each kernel compiles once."""
+    whole = max(_SMALLEST, triton.next_power_of_2(size))
+    main, rest = whole // 2, max(_SMALLEST, triton.next_power_of_2(max(1, size - whole // 2)))
+    if main + rest >= whole:
+        main, rest = whole, 0
+    if kind == "decode":
+        rows, keys, warps = _SMALLEST, 64, 4
+    elif dtype == torch.float32 or whole > 128:
+        rows, keys, warps = 64, 32, 8
+    else:
+        rows, keys, warps = 128, 64, 4 if whole <= 64 else 8
+    if target.warp_size == 64:
+        warps = 4
+    buffers = 3 if target.backend == "cuda" else 1  # tiles of keys and values in shared memory
+    while (rows + 2 * buffers * keys) * (main + rest) * dtype.itemsize > target.shared_bytes * 0.9:
+        if buffers > 2:
+            buffers -= 1
+        elif keys > _SMALLEST:
+            keys //= 2
+        elif rows > _SMALLEST:
+            rows //= 2
+        else:
+            break
+    # Triton divides the stages between a load from the block table and the loads that depend on it.
+    stages = buffers if kind == "packed" else 2 * buffers - 1
+    return {"SIZE": size, "MAIN": main, "REST": rest, "ROWS": rows, "KEYS": keys} | {
+        "num_warps": warps,
+        "num_stages": stages,
+    }
+
+
+@triton.jit
+def _load(rows, present, FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr):
+    """COUNT columns from each pointer in `rows`, with zeros for what is absent."""
+    columns = FIRST + tl.arange(0, COUNT)[None, :]
+    if present is None:
+        if FIRST + COUNT <= SIZE:
+            part = tl.load(rows[:, None] + columns)
+        else:
+            part = tl.load(rows[:, None] + columns, columns < SIZE, 0)
+    else:
+        part = tl.load(rows[:, None] + columns, present[:, None] & (columns < SIZE), 0)
+    return part
+
+
+@triton.jit
+def _load_as(dtype: tl.constexpr, rows, present, FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr, NATIVE):
+    part = _load(rows, present, FIRST, COUNT, SIZE)
+    if part.dtype == tl.uint8:
+        part = widen(part, dtype, NATIVE)
+    return part
+
+
+@triton.jit
+def begin(rows, SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr):
+    """The queries at `rows`, and a state: each row's largest score, its sum of weights, and its weighted values."""
+    count: tl.constexpr = rows.shape[0]
+    query = _load(rows, None, 0, MAIN, SIZE)
+    query_rest, mixed_rest = query, tl.zeros([count, 1], tl.float32)  # placeholders
+    if REST:
+        query_rest, mixed_rest = _load(rows, None, MAIN, REST, SIZE), tl.zeros([count, REST], tl.float32)
+    peak, mass = tl.full([count], LOWEST, tl.float32), tl.zeros([count], tl.float32)
+    return (query, query_rest), (peak, mass, tl.zeros([count, MAIN], tl.float32), mixed_rest)
+
+
+@triton.jit
+def attend(
+    state, queries, keys, values, present, visible, scale, SIZE: tl.constexpr, REST: tl.constexpr, NATIVE: tl.constexpr
+):
+    """Take in the keys and values at one tile of pointers. `scale` gives scores in base 2.
+
+    Away from the edges, `present` [keys] and `visible` [rows or 1, keys] are None.
+    """
+    peak, mass, mixed, mixed_rest = state
+    query, query_rest = queries
+    dtype: tl.constexpr = query.dtype
+    MAIN: tl.constexpr = query.shape[1]
+    scores = tl.dot(query, _load_as(dtype, keys, present, 0, MAIN, SIZE, NATIVE).T, input_precision="ieee")
+    if REST:
+        key_rest = _load_as(dtype, keys, present, MAIN, REST, SIZE, NATIVE)
+        scores = tl.dot(query_rest, key_rest.T, scores, input_precision="ieee")
+    if visible is not None:
+        scores = tl.where(visible, scores, -float("inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+    mass = mass * decay + tl.sum(weights, 1)
+    weights = weights.to(dtype)
+    value = _load_as(dtype, values, present, 0, MAIN, SIZE, NATIVE)
+    mixed = tl.dot(weights, value, mixed * decay[:, None], input_precision="ieee")
+    if REST:
+        value_rest = _load_as(dtype, values, present, MAIN, REST, SIZE, NATIVE)
+        mixed_rest = tl.dot(weights, value_rest, mixed_rest * decay[:, None], input_precision="ieee")
+    return new_peak, mass, mixed, mixed_rest
+
+
+@triton.jit
+def finish(state, rows, wanted, scale, SIZE: tl.constexpr, REST: tl.constexpr):
+    """Store the weighted means of the values, times `scale`, at those pointers in `rows` that are `wanted`."""
+    _, mass, mixed, mixed_rest = state
+    MAIN: tl.constexpr = mixed.shape[1]
+    factor = (scale / mass)[:, None]
+    columns = tl.arange(0, MAIN)[None, :]
+    tl.store(rows[:, None] + columns, mixed * factor, wanted[:, None] & (columns < SIZE))
+    if REST:
+        others = MAIN + tl.arange(0, REST)[None, :]
+        tl.store(rows[:, None] + others, mixed_rest * factor, wanted[:, None] & (others < SIZE))
+
+
+@triton.jit
+def score_scale(SIZE: tl.constexpr):
+    return 1.4426950408889634 * SIZE**-0.5
