@@ -5,8 +5,6 @@ import logging
 from functools import lru_cache
 from typing import Any
 
-from llguidance import regex_to_lark
-
 from vlm.chat.checks import as_json, as_text
 from vlm.chat.grammar_check import grammar_error
 from vlm.chat.schema import check_size, schema_rule
@@ -47,6 +45,8 @@ def _rule(constraint: StructuredOutputsParams) -> str:
         check_size(as_text(constraint.regex, "it"))
         if (len(constraint.regex) - len(constraint.regex.rstrip("\\"))) % 2:
             raise ValueError("it ends with a lone backslash")
+        from llguidance import regex_to_lark
+
         return f"/{regex_to_lark(constraint.regex, 'dw')}/" if constraint.regex else '""'
     if constraint.choice is not None:
         choices = " | ".join(json.dumps(text, ensure_ascii=False) for text in constraint.choice)

@@ -2,8 +2,6 @@
 
 import re
 
-from llguidance.gbnf_to_lark import gbnf_to_lark
-
 _GBNF = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _STRINGS_REGEXES_AND_COMMENTS = re.compile(r'"(?:\\.|[^"\\])*+"|(?:#|//)[^\n]*+|/(?:\\.|[^/\\])++/', re.DOTALL)
 _REFUSED = {
@@ -17,6 +15,8 @@ _REFUSED = {
 def grammar_rule(grammar: str) -> str:
     """The right side of a Lark rule, or a ValueError that says why there is none."""
     if _GBNF.search(grammar):
+        from llguidance.gbnf_to_lark import gbnf_to_lark
+
         try:
             grammar = gbnf_to_lark(grammar)
         except RecursionError:

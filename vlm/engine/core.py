@@ -8,15 +8,14 @@ from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 from functools import partial
-
-from llguidance import LLMatcher
+from typing import TYPE_CHECKING
 
 from vlm.config import EngineConfig
 from vlm.engine.capacity import summary
-from vlm.engine.executor import start_executor
+from vlm.engine.executor import Awaited, start_executor
 from vlm.engine.grammars import GrammarCompiler
 from vlm.engine.messages import Abort, Failure, Limits, Message, Request, Update, Updates, Watch
-from vlm.engine.plan import Allocate, Sample, StepResult
+from vlm.engine.plan import Allocate, Sample
 from vlm.engine.reporter import Reporter
 from vlm.engine.salt import salted
 from vlm.engine.scheduler import Scheduler, Step
@@ -27,6 +26,9 @@ from vlm.errors import EngineError, VLMError
 from vlm.models import family_of
 from vlm.models.spec import ModelSpec
 from vlm.models.stored import refuse_unread
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 
 class Engine:
@@ -61,7 +63,7 @@ class Engine:
         self._live: dict[str, list[Sequence]] = {}  # each request's unfinished choices
         self._unfinished = 0  # all of those
         self._compiling: dict[str, tuple[list[Sequence], Future[LLMatcher]]] = {}
-        self._in_flight: deque[tuple[Step, Future[StepResult]]] = deque()
+        self._in_flight: deque[tuple[Step, Awaited]] = deque()
         self._updates = Updates()
 
     @property

@@ -19,6 +19,11 @@ from vlm.models.spec import ModelSpec
 OnFailure = Callable[[VLMError], None]
 
 
+class Awaited(Protocol):
+    def result(self) -> StepResult:
+        """Waits for the step. To be called once."""
+
+
 class Executor(Protocol):
     depth: int  # how many plans are worth having in flight
     encode_seconds: deque[float]  # of timed plans' encoder passes, for the driver to take
@@ -30,7 +35,7 @@ class Executor(Protocol):
     def execute(self, plan: StepPlan) -> None:
         """Start the model on a plan. One call to `sample` must follow."""
 
-    def sample(self, command: Sample) -> Future[StepResult]: ...
+    def sample(self, command: Sample) -> Awaited: ...
 
     def abandon(self, error: VLMError) -> None:
         """From any thread: give the ranks up, and report why."""
@@ -58,7 +63,10 @@ class LocalExecutor:
         self._obey: Callable[[Any], Any] = Worker().obey
 
     def load(self, config: EngineConfig, spec: ModelSpec) -> list[Loaded]:
-        return [self._obey(Load(config, spec, 0, self._place))]
+        loaded = self._obey(Load(config, spec, 0, self._place))
+        if loaded.device_type != "cpu":
+            self.depth = 2  # the next step is queued while the GPU runs this one
+        return [loaded]
 
     def allocate(self, command: Allocate) -> None:
         self._obey(command)
@@ -67,10 +75,9 @@ class LocalExecutor:
         if times := self._obey(plan):
             self.encode_seconds += times.seconds
 
-    def sample(self, command: Sample) -> Future[StepResult]:
-        future: Future[StepResult] = Future()
-        future.set_result(self._obey(command))
-        return future
+    def sample(self, command: Sample) -> Awaited:
+        pending: Awaited = self._obey(command)
+        return pending
 
     def abandon(self, error: VLMError) -> None:
         self._on_failure(error)

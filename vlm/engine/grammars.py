@@ -3,11 +3,13 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
-
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from typing import TYPE_CHECKING
 
 from vlm.models.spec import ModelSpec
 from vlm.models.tekken import MistralTokenizer, read_tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 _THREADS = 4  # so that a slow grammar does not hold up the next
 _CACHED = 64
@@ -20,17 +22,20 @@ class GrammarCompiler:
     def __init__(self, spec: ModelSpec) -> None:
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="vlm-grammar")
         # Now, because indexing the vocabulary holds the GIL, and would later pause every running stream.
+        # Without llguidance this fails, and only a request with a grammar hears of it.
         self._tokenizer = self._threads.submit(_index_vocabulary, spec)
         self._submit_once = lru_cache(_CACHED)(lambda grammar: self._threads.submit(self._compile, grammar))
 
-    def compile(self, grammar: str) -> Future[LLMatcher]:
+    def compile(self, grammar: str) -> "Future[LLMatcher]":
         """A matcher to be copied, never advanced. The future is shared by all who ask for this Lark grammar."""
         return self._submit_once(grammar)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _compile(self, grammar: str) -> LLMatcher:
+    def _compile(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher
+
         matcher = LLMatcher(self._tokenizer.result(), _OPTIONS + grammar, log_level=0)
         matcher.compute_bitmask()  # the first mask builds lexer states, which copies inherit
         if matcher.is_error():
@@ -38,7 +43,9 @@ class GrammarCompiler:
         return matcher
 
 
-def _index_vocabulary(spec: ModelSpec) -> LLTokenizer:
+def _index_vocabulary(spec: ModelSpec) -> "LLTokenizer":
+    from llguidance import LLTokenizer, TokenizerWrapper
+
     definition: str | TokenizerWrapper
     if spec.mistral_tokenizer:
         tokenizer = read_tokenizer(Path(spec.tokenizer_folder, spec.mistral_tokenizer))

@@ -1,6 +1,7 @@
 """A rank's device, and its share of this machine's cores and memory."""
 
 import ctypes
+import gc
 import math
 import os
 from pathlib import Path
@@ -12,8 +13,10 @@ from vlm.engine.plan import Place
 from vlm.errors import ConfigError
 
 _CGROUPS = Path("/sys/fs/cgroup")
-# Room on a GPU for activations and for the libraries' workspaces.
+# `vlm plan` cannot run the model, and leaves this much of a GPU for activations, graphs and workspaces.
 _GPU_HEADROOM = 3 * 2**30
+# Beyond what was measured: real steps fragment memory otherwise, and each layer's cache is rounded up.
+_GPU_MARGIN = 2**29
 
 
 def claim_device(config: EngineConfig, place: Place) -> torch.device:
@@ -36,19 +39,29 @@ def release_loading_scratch() -> None:
         trim(0)
 
 
+def release_gpu_scratch() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def free_bytes(config: EngineConfig, device: torch.device, neighbours: int) -> int:
-    """What one rank may spend on its caches, now that its weights are loaded."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return spendable(config, "cuda", *torch.cuda.mem_get_info(device))
-    return spendable(config, "cpu", available_memory() / neighbours)
+    """What one rank may spend on its caches, now that its weights are loaded.
+
+    A GPU is asked just after its largest step, while torch still holds that step's memory and the graphs'.
+    """
+    if device.type == "cpu":
+        return spendable(config, "cpu", available_memory() / neighbours)
+    torch.cuda.synchronize(device)
+    return spendable(config, "cuda", *torch.cuda.mem_get_info(device), headroom=_GPU_MARGIN)
 
 
-def spendable(config: EngineConfig, device_type: str, free: float, total: int = 0) -> int:
+def spendable(
+    config: EngineConfig, device_type: str, free: float, total: int = 0, headroom: int = _GPU_HEADROOM
+) -> int:
     """The part of a device's free memory that caches may take."""
     if device_type == "cpu":
         return int(free * 0.8)
-    return int(free - total * (1 - config.gpu_memory_utilization)) - _GPU_HEADROOM
+    return int(free - total * (1 - config.gpu_memory_utilization)) - headroom
 
 
 def usable_cores(cgroups: Path = _CGROUPS) -> int:

@@ -1,51 +1,16 @@
-"""Runs the decoder on a plan's tokens, over this rank's KV cache."""
+"""Runs the decoder on a step's tokens, over this rank's KV cache."""
 
-import numpy as np
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from vlm.engine.plan import StepPlan
-from vlm.engine.seat_positions import SeatPositions
-from vlm.kernels import Kernels, KVCache, PagedBatch, Rotation
+from vlm.engine.fixed_step import LayersStep, PaddedStep
+from vlm.engine.plan import LAST_SAMPLED
+from vlm.engine.step_inputs import StepInputs
+from vlm.kernels import Kernels
+from vlm.kernels.cpu import CpuKernels
 from vlm.text.decoder import Decoder, LayerFeatures
-
-
-class _FixedStep:
-    """A step of one token per sequence, over buffers that never move, so that it can be captured and replayed."""
-
-    def __init__(self, decoder: Decoder, kernels: Kernels, caches: list[KVCache], table_shape: tuple[int, ...]) -> None:
-        self._decoder, self._caches = decoder, caches
-        seats, device = table_shape[0], kernels.device
-        zeros = torch.zeros(seats, dtype=torch.int64, device=device)
-        self._inputs = torch.zeros(seats, decoder.config.width, dtype=kernels.activation_dtype, device=device)
-        self._rotation = decoder.rotation(zeros)
-        self._batch = PagedBatch(
-            slots=zeros,
-            query_starts=torch.arange(seats + 1, dtype=torch.int32, device=device),
-            context_lengths=zeros.int(),
-            block_tables=torch.zeros(table_shape, dtype=torch.int32, device=device),
-        )
-
-    def fill(self, inputs: Tensor, rotation: Rotation, batch: PagedBatch) -> None:
-        rows = len(inputs)
-        self._inputs[:rows] = inputs
-        for fixed, part in zip(_parts(self._rotation), _parts(rotation), strict=True):
-            fixed[:rows] = part
-        self._batch.slots[:rows] = batch.slots
-        self._batch.context_lengths[:rows] = batch.context_lengths
-        self._batch.block_tables[:rows, : batch.block_tables.shape[1]] = batch.block_tables
-
-    def __call__(self, rows: int) -> Tensor:
-        fixed = self._batch
-        batch = PagedBatch(
-            fixed.slots[:rows], fixed.query_starts[: rows + 1], fixed.context_lengths[:rows], fixed.block_tables[:rows]
-        )
-        rotation = Rotation(*(part[:rows] for part in _parts(self._rotation)))
-        return self._decoder(self._inputs[:rows], rotation, self._caches, batch)
-
-
-def _parts(rotation: Rotation) -> list[Tensor]:
-    return [part for part in (rotation.cos, rotation.sin, rotation.query_gain) if part is not None]
 
 
 class Runner:
@@ -53,45 +18,49 @@ class Runner:
         self,
         decoder: Decoder,
         kernels: Kernels,
-        positions: SeatPositions,
         *,
         blocks: int,
         block_size: int,
-        seats: int,
-        length: int,
+        table_shape: tuple[int, int],
+        first_stage: bool,
         eager: bool,
     ) -> None:
-        self._decoder = decoder
-        self._positions = positions
-        self._device = kernels.device
-        self._block_size = block_size
+        self._decoder, self._first_stage = decoder, first_stage
+        self._padded = not (eager or isinstance(kernels, CpuKernels))
         self._caches = [
-            kernels.new_kv_cache(blocks, block_size, layer.attention.heads, layer.kv_scales) for layer in decoder.layers
+            kernels.new_kv_cache(blocks + self._padded, block_size, layer.attention.heads, layer.kv_scales)
+            for layer in decoder.layers
         ]
-        self._block_tables = np.zeros((seats, -(-length // block_size)), np.int32)
-        self._fixed = _FixedStep(decoder, kernels, self._caches, self._block_tables.shape)
-        self._replay = None if eager else kernels.capture(self._fixed, seats)
+        self.last_sampled = torch.zeros(table_shape[0], dtype=torch.int64, device=kernels.device)  # by seat
+        # Not a method: a cycle through the captured step would keep the cache alive.
+        self._embed_awaited = partial(_embed_awaited, decoder, self.last_sampled)
+        self._fixed: LayersStep | PaddedStep
+        if self._padded:
+            embed = self._embed_awaited if first_stage else None
+            self._fixed = PaddedStep(decoder, kernels, self._caches, table_shape, blocks, embed)
+        else:
+            self._fixed = LayersStep(decoder, kernels, self._caches, table_shape)
+        self._replay = None if eager else kernels.capture(self._fixed, table_shape[0])
 
-    def __call__(self, plan: StepPlan, inputs: Tensor, features: LayerFeatures | None) -> Tensor:
-        """The final hidden state of each token, valid until the next call."""
-        for seat, first, blocks in plan.new_blocks:
-            self._block_tables[seat, first : first + len(blocks)] = blocks
-        positions, batch = self._locate(plan)
-        rotation = self._decoder.rotation(positions)
-        if self._replay is None or len(plan.seats) < len(inputs) or features:
-            return self._decoder(inputs, rotation, self._caches, batch, features)
-        self._fixed.fill(inputs, rotation, batch)
-        return self._replay(len(inputs))
+    def embed(self, step: StepInputs) -> Tensor:
+        if step.awaits:
+            return self._embed_awaited(step.token_ids, step.seats)
+        return self._decoder.embedding.embed(step.token_ids)
 
-    def _locate(self, plan: StepPlan) -> tuple[Tensor, PagedBatch]:
-        size = self._block_size
-        starts, counts = np.array(plan.starts, np.int32), np.array(plan.counts, np.int32)
-        query_starts = np.cumsum([0, *plan.counts], dtype=np.int32)
-        lengths = starts + counts
-        tables = self._block_tables[plan.seats, : -(-lengths.max() // size)]
-        row_of_token = np.arange(len(counts)).repeat(counts)
-        indices = np.arange(len(row_of_token)) + (starts - query_starts[:-1])[row_of_token]
-        slots = tables[row_of_token, indices // size].astype(np.int64) * size + indices % size
-        arrays = (self._positions(plan, indices), slots, query_starts, lengths, tables)
-        position_tensor, *parts = (torch.from_numpy(array).to(self._device) for array in arrays)
-        return position_tensor, PagedBatch(*parts)
+    def __call__(self, step: StepInputs, inputs: Tensor | None, features: LayerFeatures | None) -> Tensor:
+        """The final hidden state of each token, valid until the next call. `inputs` replace the embedding."""
+        rows = len(step.token_ids)
+        fixed = rows == len(step.batch.context_lengths) and not features
+        if self._padded:  # it takes positions on one axis, and on the first stage no inputs but token ids
+            fixed = fixed and step.positions.dim() == 1 and (inputs is None) == self._first_stage
+        elif inputs is None:
+            inputs = self.embed(step)
+        if fixed and self._replay:
+            self._fixed.fill(step, inputs)
+            return self._replay(rows)
+        inputs = self.embed(step) if inputs is None else inputs
+        return self._decoder(inputs, self._decoder.rotation(step.positions), self._caches, step.batch, features)
+
+
+def _embed_awaited(decoder: Decoder, last_sampled: Tensor, token_ids: Tensor, seats: Tensor) -> Tensor:
+    return decoder.embedding.embed(torch.where(token_ids == LAST_SAMPLED, last_sampled[seats], token_ids))

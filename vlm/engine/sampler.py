@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlm.engine.messages import TokenLogprobs
 from vlm.engine.plan import Seating, penalises
+from vlm.engine.results import Scored, score
 from vlm.kernels import Draw, Kernels
+from vlm.kernels.staging import stage, to_device
 
 # Finite, so that a grammar with nothing else left to say can still end.
 _BANNED = -1e30
+_SCORED_TOGETHER = 64  # rows, on a GPU; on a CPU one row at a time stays in cache
 _GREEDY = Draw(temperature=0, top_k=0, top_p=1, min_p=0, key=0)
 # For each byte of a mask, the ceilings of its eight tokens. `fmin` takes NaN as no ceiling.
 _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.nan, -np.inf).astype(np.float32)
@@ -24,16 +26,23 @@ class _Seat:
         self.params = params = seating.params
         self._identity = struct.pack("<QQ", seating.seed % 2**64, seating.choice)
         self._first_stop_position = seating.prompt_length + params.min_tokens
-        self._stop_token_ids = [*(params.stop_token_ids or ()), *stop_token_ids]
+        if params.min_tokens:
+            self._stop_token_ids = stage([*(params.stop_token_ids or ()), *stop_token_ids], torch.int64, device)
         self._bias = None
         if params.logit_bias:
-            amounts = torch.tensor(list(params.logit_bias.values()), dtype=torch.float32, device=device)
-            self._bias = torch.tensor(list(params.logit_bias), device=device), amounts
+            amounts = stage(list(params.logit_bias.values()), torch.float32, device)
+            self._bias = stage(list(params.logit_bias), torch.int64, device), amounts
         self.counts = None  # of each token in the reply
         if penalises(params):
-            history = torch.tensor(seating.history, dtype=torch.int64)
-            self._in_prompt = history[: seating.prompt_length].bincount(minlength=vocab_size).bool().to(device)
-            self.counts = history[seating.prompt_length :].bincount(minlength=vocab_size).float().to(device)
+            history = stage(seating.history, torch.int64, device)
+            prompt, reply = history[: seating.prompt_length], history[seating.prompt_length :]
+            self._in_prompt = torch.zeros(vocab_size, dtype=torch.bool, device=device).index_fill_(0, prompt, True)
+            self.counts = torch.zeros(vocab_size, dtype=torch.float32, device=device)
+            self.count(reply)
+
+    def count(self, tokens: Tensor) -> None:
+        if self.counts is not None:
+            self.counts.index_add_(0, tokens, self.counts.new_ones(len(tokens)))
 
     def is_plain(self, position: int) -> bool:
         return self._bias is None and self.counts is None and position >= self._first_stop_position
@@ -51,7 +60,7 @@ class _Seat:
                 logits.copy_(torch.where(self._in_prompt | in_reply, weakened, logits))
             logits -= params.frequency_penalty * self.counts + params.presence_penalty * in_reply
         if position < self._first_stop_position:
-            logits[self._stop_token_ids] = _BANNED
+            logits.index_fill_(0, self._stop_token_ids, _BANNED)
 
     def draw(self, position: int) -> Draw:
         params = self.params
@@ -73,10 +82,11 @@ class Sampler:
 
     def sample(
         self, logits: Tensor, seat_ids: Sequence[int], positions: Sequence[int], masks: dict[int, bytes]
-    ) -> tuple[Tensor, dict[int, TokenLogprobs]]:
+    ) -> tuple[Tensor, list[Scored]]:
         """A token for each row, to stand at `positions`, and the logprobs of rows that want them. Changes `logits`."""
         seats = [self._seats[seat] for seat in seat_ids]
-        untouched = {row: logits[row].clone() for row, seat in enumerate(seats) if seat.params.logprobs is not None}
+        groups = _scored_groups(seats, 1 if logits.is_cpu else _SCORED_TOGETHER)
+        untouched = [torch.stack([logits[row] for row in rows]) for _, rows in groups]
         for row, (seat, position) in enumerate(zip(seats, positions, strict=True)):
             if not seat.is_plain(position):
                 seat.adjust(logits[row], position)
@@ -85,12 +95,20 @@ class Sampler:
         tokens = self._kernels.sample(logits, [seat.draw(at) for seat, at in zip(seats, positions, strict=True)])
         for row, seat in enumerate(seats):
             if seat.counts is not None:
-                seat.counts[tokens[row]] += 1
-        logprobs = {
-            row: score(original[None], tokens[row : row + 1], seats[row].params.logprobs or 0)[0]
-            for row, original in untouched.items()
-        }
-        return tokens, logprobs
+                seat.count(tokens[row : row + 1])
+        return tokens, [
+            (rows, score(original, torch.stack([tokens[row] for row in rows]), top))
+            for (top, rows), original in zip(groups, untouched, strict=True)
+        ]
+
+
+def _scored_groups(seats: Sequence[_Seat], most: int) -> list[tuple[int, list[int]]]:
+    """The rows that want logprobs, grouped by how many."""
+    by_top: dict[int, list[int]] = {}
+    for row, seat in enumerate(seats):
+        if seat.params.logprobs is not None:
+            by_top.setdefault(seat.params.logprobs, []).append(row)
+    return [(top, rows[at : at + most]) for top, rows in by_top.items() for at in range(0, len(rows), most)]
 
 
 def _apply_masks(logits: Tensor, masks: dict[int, bytes]) -> None:
@@ -101,17 +119,7 @@ def _apply_masks(logits: Tensor, masks: dict[int, bytes]) -> None:
             ceilings = _CEILINGS.take(np.frombuffer(mask, np.uint8), axis=0).ravel()
             np.fmin(rows[row], ceilings[:width], out=rows[row])
     else:  # the bits of all rows cross to the device packed, in one copy
-        packed = torch.frombuffer(bytearray().join(masks.values()), dtype=torch.uint8).to(logits.device)
+        packed = to_device(torch.frombuffer(bytearray().join(masks.values()), dtype=torch.uint8), logits.device)
         bits = packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
-        masked = torch.tensor(list(masks), device=logits.device)
+        masked = stage(list(masks), torch.int64, logits.device)
         logits[masked] = logits[masked].masked_fill_(bits.view(len(masks), -1)[:, :width] == 0, -torch.inf)
-
-
-def score(logits: Tensor, tokens: Tensor, top: int) -> list[TokenLogprobs]:
-    """Each row's logprob for its token, and its `top` likeliest tokens; -1 asks for all."""
-    logprobs = logits.log_softmax(1)
-    chosen = logprobs.gather(1, tokens[:, None])
-    ranks = (logprobs > chosen).sum(1) + 1
-    best = logprobs.topk(logprobs.shape[1] if top < 0 else min(top, logprobs.shape[1]))
-    columns = (chosen[:, 0], ranks, best.indices, best.values)
-    return [TokenLogprobs(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]

@@ -1,9 +1,11 @@
 """Builds one rank's part of a model."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from vlm.config import EngineConfig
@@ -17,6 +19,7 @@ from vlm.parallel.loader import Loader, TensorSource
 from vlm.parallel.partition import HeadShard, deal, stage_layers
 from vlm.prompt import Tile
 from vlm.text.decoder import Decoder
+from vlm.vision.geometry import Slots
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def load_shard(
         tower_group = Group() if config.mm_encoder_tp_mode == "data" else group
         encode = family.load_encoder(replace(loader.sparing("fp8"), group=tower_group))
         if tower_group.size < group.size:
-            encode = _sharing_out_tiles(encode, kernels, group, family.decoder.feature_width)
+            encode = _sharing_out_tiles(encode, kernels, group, family)
         count = family.tower.head_count
         tower_heads = len(HeadShard.of(count, count, tower_group.size, tower_group.rank).query)
     heads = decoder.layers[0].attention.heads
@@ -76,16 +79,19 @@ def _layers_by_stage(config: EngineConfig, family: Family) -> list[range]:
     return stage_layers(decoder.layers, config.pipeline_parallel_size, tower / layer, head / layer)
 
 
-def _sharing_out_tiles(whole: Encoder, kernels: Kernels, group: Group, width: int) -> Encoder:
+def _sharing_out_tiles(whole: Encoder, kernels: Kernels, group: Group, family: VisionFamily) -> Encoder:
     """Each rank encodes some of the tiles with its own copy of the tower, and every rank gets all the rows."""
+    # Rows are in proportion to patches. Asking the other ranks for their counts would make a GPU's host wait.
+    geometry, width = family.geometry(None).low_detail(), family.decoder.feature_width
+    some_patches = math.prod(family.tower.grid(geometry.cut(Image.new("RGB", (64, 64)))[0]))
+    their_rows = sum(piece.count for piece in geometry.layout(64, 64) if isinstance(piece, Slots) and piece.tile == 0)
 
     def encode(tiles: Sequence[Tile]) -> Sequence[Tensor]:
         mine = deal([tile.width * tile.height for tile in tiles], group.size)[group.rank]
         encodings = dict(zip(mine, whole([tiles[index] for index in mine]) if mine else (), strict=True))
-        counts = torch.tensor([len(encodings.get(index, ())) for index in range(len(tiles))], device=kernels.device)
-        group.sum(counts)
-        rows = torch.zeros(int(counts.sum()), width, dtype=kernels.activation_dtype, device=kernels.device)
-        parts = rows.split(counts.tolist())
+        counts = [math.prod(family.tower.grid(tile)) * their_rows // some_patches for tile in tiles]
+        rows = torch.zeros(sum(counts), width, dtype=kernels.activation_dtype, device=kernels.device)
+        parts = rows.split(counts)
         for index, encoding in encodings.items():
             parts[index].copy_(encoding)
         group.sum(rows)

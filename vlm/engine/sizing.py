@@ -14,13 +14,13 @@ _GIB = 2**30
 # context, and touches it only when used. New sequences take released blocks once more than a few are cached.
 _CPU_POOL_BYTES = 8 * _GIB
 _CPU_IDLE_TOKENS = 4096
-_HUGE_EDGE = 2**14  # in pixels; every family shrinks such an image
+HUGE_EDGE = 2**14  # in pixels; every family shrinks such an image
 
 
 def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) -> tuple[Budgets, int]:
     """The scheduler's budgets, and the longest sequence."""
     on_cpu = ranks[0].device_type == "cpu"
-    default_tokens, default_patches, default_cache_gb = (512, 1024, 0.03) if on_cpu else (8192, 16384, 1)
+    default_cache_gb = 0.03 if on_cpu else 1
     encoder_bytes = int(_GIB * (default_cache_gb if config.mm_encoder_cache_gb is None else config.mm_encoder_cache_gb))
     block_bytes = max(rank.report.block_bytes for rank in ranks)
 
@@ -29,7 +29,8 @@ def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) ->
         blocks = config.num_gpu_blocks_override or chosen // block_bytes
     else:
         # The encoder cache lets one tile in, however large.
-        reserved = max(encoder_bytes, _largest_tile_rows(config, family) * ranks[0].report.feature_bytes)
+        rows = min(tile_rows(config, family, HUGE_EDGE), longest_length(config, family))
+        reserved = max(encoder_bytes, rows * ranks[0].report.feature_bytes)
         blocks = max(0, min(_room_in_blocks(rank, reserved) for rank in ranks))
     length = _max_model_len(config, family, blocks)
     idle_blocks = blocks
@@ -39,15 +40,11 @@ def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) ->
         all_seats_full = config.max_num_seqs * one_context + idle_blocks
         blocks = min(blocks, all_seats_full, max(one_context, _CPU_POOL_BYTES // block_bytes))
 
-    if config.mm_encoder_tp_mode == "data":
-        default_patches *= config.tensor_parallel_size  # a tile for each rank
-    if on_cpu and config.pipeline_parallel_size > 1:
-        default_tokens = 96  # still near peak on a CPU, and short enough that stages overlap in prefill
-    patch_pixels = family.tower.patch_edge**2 if isinstance(family, VisionFamily) else 0
+    step_tokens, step_pixels = step_budgets(config, family, on_cpu=on_cpu)
     budgets = Budgets(
         seats=config.max_num_seqs,
-        step_tokens=config.max_num_batched_tokens or default_tokens,
-        step_pixels=(config.mm_encoder_budget or default_patches) * patch_pixels,
+        step_tokens=step_tokens,
+        step_pixels=step_pixels,
         encoder_rows=encoder_bytes // max(1, ranks[0].report.feature_bytes),
         blocks=blocks,
         idle_blocks=idle_blocks,
@@ -56,6 +53,17 @@ def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) ->
         stages=config.pipeline_parallel_size,
     )
     return budgets, length
+
+
+def step_budgets(config: EngineConfig, family: Family, *, on_cpu: bool) -> tuple[int, int]:
+    """The tokens and the pixels of one step."""
+    tokens, patches = (512, 1024) if on_cpu else (8192, 16384)
+    if config.mm_encoder_tp_mode == "data":
+        patches *= config.tensor_parallel_size  # a tile for each rank
+    if on_cpu and config.pipeline_parallel_size > 1:
+        tokens = 96  # still near peak on a CPU, and short enough that stages overlap in prefill
+    patch_pixels = family.tower.patch_edge**2 if isinstance(family, VisionFamily) else 0
+    return config.max_num_batched_tokens or tokens, (config.mm_encoder_budget or patches) * patch_pixels
 
 
 def wanted_length(config: EngineConfig, family: Family) -> int | None:
@@ -69,14 +77,20 @@ def wanted_length(config: EngineConfig, family: Family) -> int | None:
     return length
 
 
-def _largest_tile_rows(config: EngineConfig, family: Family) -> int:
+def longest_length(config: EngineConfig, family: Family) -> int:
+    """A bound on `max_model_len` that holds before the pool is sized."""
+    return wanted_length(config, family) or family.decoder.max_positions
+
+
+def tile_rows(config: EngineConfig, family: Family, edge: int) -> int:
+    """The encoder's rows for the largest tile of a square image."""
     if not isinstance(family, VisionFamily) or config.max_images == 0:
         return 0
     rows: Counter[int] = Counter()
-    for piece in family.geometry(config.max_image_edge).layout(_HUGE_EDGE, _HUGE_EDGE):
+    for piece in family.geometry(config.max_image_edge).layout(edge, edge):
         if isinstance(piece, Slots):
             rows[piece.tile] += piece.count
-    return min(max(rows.values()), wanted_length(config, family) or family.decoder.max_positions)
+    return max(rows.values())
 
 
 def _room_in_blocks(rank: Loaded, encoder_bytes: int) -> int:

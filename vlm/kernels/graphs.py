@@ -1,5 +1,6 @@
 """A step replayed from CUDA graphs, one for each of a few batch sizes."""
 
+import gc
 from bisect import bisect_left
 from collections.abc import Callable
 
@@ -27,6 +28,7 @@ class _Graphs:
     def __init__(self, device: torch.device, step: Callable[[int], Tensor], sizes: list[int]) -> None:
         self._step = step  # keeps alive the tensors whose addresses the graphs hold
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        gc.collect()  # an old graph that is destroyed during a capture spoils it
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
         self._output = torch.empty_like(step(sizes[-1]))
         stream.wait_stream(torch.cuda.current_stream(device))

@@ -185,8 +185,10 @@ class Kernels(ABC):
     def capture(self, step: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
         """A faster equal of `step(rows)`, whose result is valid until the next call.
 
-        `step` reads the leading rows of tensors that never move, and computes only through this object.
-        It may be traced, more than once and on outputs that hold no values yet, so side effects belong in `call`.
+        `step` reads the leading rows of tensors that never move. For the native back end it computes only through this
+        object. It may be traced, more than once and on outputs that hold no values yet, so side effects go in `call`.
+
+        Any back end but the native one must repeat torch's operations too, and may run more rows than were asked for.
         """
         return step
 

@@ -4,17 +4,22 @@ torch's allocator of pinned memory reuses a block only once the copies that invo
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+_ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is aligned otherwise
 
 
 def to_device(host: Tensor, device: torch.device) -> Tensor:
     """A CPU tensor's values on `device`. For a CPU that is the tensor itself."""
     if device.type == "cpu":
         return host
-    return _pinned(host, device).to(device, non_blocking=True)
+    pinned = torch.empty(host.shape, dtype=host.dtype, pin_memory=device.type == "cuda")
+    return pinned.copy_(host).to(device, non_blocking=True)
 
 
 def stage(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -22,13 +27,20 @@ def stage(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Te
     return to_device(torch.tensor(values, dtype=dtype), device)
 
 
-def copy_in(target: Tensor, host: Tensor) -> None:
-    """Overwrite a contiguous tensor on any device with a CPU tensor of its type."""
-    target.copy_(host if target.is_cpu else _pinned(host, target.device), non_blocking=True)
-
-
-def _pinned(host: Tensor, device: torch.device) -> Tensor:
-    return torch.empty(host.shape, dtype=host.dtype, pin_memory=device.type == "cuda").copy_(host)
+def stage_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    """Contiguous arrays of any types and shapes, in one copy."""
+    parts = [torch.from_numpy(array) for array in arrays]
+    if device.type == "cpu":
+        return parts
+    *starts, size = accumulate((-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays), initial=0)
+    host = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    raw = host.numpy()
+    for start, array in zip(starts, arrays, strict=True):
+        raw[start : start + array.nbytes] = array.ravel().view(np.uint8)
+    whole = host.to(device, non_blocking=True)
+    return [
+        whole[at : at + part.nbytes].view(part.dtype).view(part.shape) for at, part in zip(starts, parts, strict=True)
+    ]
 
 
 class Readback:

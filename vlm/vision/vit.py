@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vlm.kernels import Activation, Heads, Rotation
+from vlm.kernels.staging import to_device
 from vlm.parallel.layers import MLP, AttentionWeights, Norm
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
@@ -61,7 +62,8 @@ class PatchEmbedding:
         )
 
     def __call__(self, tiles: Sequence[Tile], residual: Tensor | None = None) -> Tensor:
-        patches = torch.from_numpy(np.concatenate([self._patches(tile) for tile in tiles])).to(self._kernels.device)
+        pixels = torch.from_numpy(np.concatenate([self._patches(tile) for tile in tiles]))
+        patches = to_device(pixels, self._kernels.device)
         normalised = patches.float().sub_(self._mean).div_(self._std).to(self._kernels.activation_dtype)
         return self._kernels.linear(normalised, self._weight, residual=residual)
 
