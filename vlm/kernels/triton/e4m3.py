@@ -19,17 +19,14 @@ def widen(codes, dtype: tl.constexpr, NATIVE: tl.constexpr):
         size = bits & 0x7F
         bits = tl.where(size == 0x7F, 0x7E00, ((bits & 0x80) << 8) | (size << 7))
         half = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
-    if dtype == tl.float16:
-        return half
-    else:
-        return half.to(tl.float32).to(dtype)
+    return half if dtype == tl.float16 else half.to(tl.float32).to(dtype)
 
 
 @triton.jit
 def narrow(x, NATIVE: tl.constexpr):
     """From float32: clamped to +-448, then rounded to nearest even. NaN stays NaN."""
     if NATIVE and _COMPILED:
-        return x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)  # the instruction saturates
+        codes = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)  # the instruction saturates
     else:
         bits = x.to(tl.int32, bitcast=True)
         size = tl.minimum(bits & 0x7FFFFFFF, 0x43E00000)  # 448
@@ -38,4 +35,5 @@ def narrow(x, NATIVE: tl.constexpr):
         subnormal = (size.to(tl.float32, bitcast=True) + 16384.0).to(tl.int32, bitcast=True) & 0xF
         code = tl.where(size < 0x3C800000, subnormal, normal)  # 2**-6
         code = tl.where((bits & 0x7FFFFFFF) > 0x7F800000, 0x7F, code)
-        return (code | ((bits >> 24) & 0x80)).to(tl.uint8)
+        codes = (code | ((bits >> 24) & 0x80)).to(tl.uint8)
+    return codes
