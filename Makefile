@@ -3,8 +3,11 @@ BIN := .venv/bin
 # Tests share the cores, so their threads must not spin while they wait.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
+# The GPU targets install nothing, so that they also run on a machine's own Python: make test-gpu PYTHON=python3
+GPU_PYTHON := PYTHONPATH="$(CURDIR):$$PYTHONPATH" HF_HUB_OFFLINE=1 \
+	$(or $(and $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))
 
-.PHONY: install demo test test-fast test-gpu test-asan full-size soak fuzz lint format
+.PHONY: install demo test test-fast test-gpu bench-gpu test-asan full-size soak fuzz lint format
 
 install: .venv/installed
 
@@ -25,9 +28,15 @@ test: lint
 test-fast: install
 	$(PYTEST) -q -m 'not slow and not gpu'
 
-test-gpu: install
-	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no CUDA device")'
-	$(BIN)/pytest -m gpu
+# Kernel tests spend their time compiling, so they share the GPU if pytest-xdist is there. The rest need it whole.
+test-gpu:
+	$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no CUDA device"); import triton'
+	$(GPU_PYTHON) -m pytest -q tests/gpu -m 'not gpu' --ignore tests/gpu/test_compile.py \
+		$$($(GPU_PYTHON) -c 'import xdist; print("-n auto --maxprocesses 8")' 2>/dev/null); \
+		kernels=$$?; $(GPU_PYTHON) -m pytest -q tests/gpu -m gpu && exit $$kernels
+
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu_bench
 
 # Also the only run of AVX-512's vector width on a CPU without it.
 test-asan: install

@@ -30,8 +30,9 @@ def weight(kernels: Kernels, form: str, rows: int, columns: int, gated: bool = F
     matrix, offsets = random(kernels, rows, columns), random(kernels, rows) if bias else None
     if form.startswith("fp8"):
         group = 128 if form == "fp8-block" else 0
-        scales = random(kernels, rows, columns // (group or columns), dtype=torch.float32)
+        scales = random(kernels, rows, columns // (group or columns), dtype=torch.float32).sigmoid() * columns**-0.5
         return kernels.pack(Fp8Matrix(matrix.to(FP8), scales, group), offsets, gated=gated)
+    matrix *= columns**-0.5
     return kernels.pack(matrix, offsets, gated=gated, scales=row_scales(matrix) if form == "int8" else None)
 
 
@@ -55,7 +56,7 @@ def tower_linears(kernels: Kernels, tokens: int) -> Call:
 
 
 def lookup(form: str, kernels: Kernels, tokens: int) -> Call:
-    rows = torch.zeros(tokens, dtype=torch.int64, device=kernels.device)
+    rows = torch.randint(VOCABULARY, (tokens,)).to(kernels.device)
     return partial(kernels.lookup, weight(kernels, form, VOCABULARY, HIDDEN), rows)
 
 
@@ -65,19 +66,20 @@ def norm(width: int, shifted: bool, kernels: Kernels, tokens: int) -> Call:
 
 
 def norm_heads(kernels: Kernels, tokens: int) -> Call:
-    scale = random(kernels, HEADS.size)
-    return partial(kernels.norm_heads, random(kernels, tokens, sum(HEADS.widths)), HEADS, scale, scale, 1e-5)
+    qkv, scale = random(kernels, tokens, sum(HEADS.widths)), random(kernels, HEADS.size)
+    return lambda: kernels.norm_heads(qkv, HEADS, scale, scale, 1e-5) or qkv
 
 
 @cache
-def _mixtral(kernels: Kernels, form: str) -> Experts:
+def mixtral(kernels: Kernels, form: str) -> Experts:
     fresh = partial(weight.__wrapped__, kernels, form)
     return Experts([fresh(2 * MLP, 4096, gated=True) for _ in range(8)], [fresh(4096, MLP) for _ in range(8)])
 
 
 def experts(form: str, kernels: Kernels, tokens: int) -> Call:
     x = random(kernels, tokens, 4096)
-    return partial(kernels.experts, x, random(kernels, tokens, 8), _mixtral(kernels, form), 2, "silu", x)
+    scores = random(kernels, tokens, 8).argsort(1).to(x.dtype)  # with no ties
+    return partial(kernels.experts, x, scores, mixtral(kernels, form), 2, "silu", x)
 
 
 def rotation(kernels: Kernels, tokens: int, size: int) -> Rotation:

@@ -1,8 +1,9 @@
 """Pixtral-12B's published sizes, as a folder for `load_format="dummy"`."""
 
+import base64
+import itertools
 import json
-import shutil
-from importlib.resources import files
+import string
 from pathlib import Path
 
 CONFIG = {
@@ -25,12 +26,38 @@ CONFIG = {
         "rope_theta": 1e9,
         "sliding_window": None,
     },
-    "vision_config": {"model_type": "pixtral", "hidden_act": "silu", "image_size": 1024, "patch_size": 16},
+    "vision_config": {
+        "model_type": "pixtral",
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "hidden_act": "silu",
+        "image_size": 1024,
+        "patch_size": 16,
+    },
 }
+_CONTROLS = 1000
 
 
-def save(folder: Path, *, fp8: bool) -> str:
+def resized(text: dict, vision: dict) -> dict:
+    return CONFIG | {"text_config": CONFIG["text_config"] | text, "vision_config": CONFIG["vision_config"] | vision}
+
+
+def save(folder: Path, *, fp8: bool, config: dict = CONFIG) -> str:
     quantization = {"quantization_config": {"quant_method": "fp8"}} if fp8 else {}
-    (folder / "config.json").write_text(json.dumps(CONFIG | quantization))
-    shutil.copy(str(files("mistral_common") / "data/tekken_240911.json"), folder / "tekken.json")
+    (folder / "config.json").write_text(json.dumps(config | quantization))
+    (folder / "tekken.json").write_text(json.dumps(_tokenizer(config["text_config"]["vocab_size"])))
     return str(folder)
+
+
+def _tokenizer(size: int) -> dict:
+    """Pixtral's prompt format over a made-up vocabulary: every byte, then words of three letters."""
+    words = map(bytes, itertools.product(string.ascii_letters.encode(), repeat=3))
+    tokens = [*(bytes([byte]) for byte in range(256)), *itertools.islice(words, size - _CONTROLS - 256)]
+    counts = {"default_vocab_size": size, "default_num_special_tokens": _CONTROLS}
+    return {
+        "config": {"pattern": r"\S+|\s+", "version": "v3", **counts},
+        "vocab": [{"token_bytes": base64.b64encode(token).decode()} for token in tokens],
+        "multimodal": {"image_patch_size": 16, "max_image_size": 1024},
+    }

@@ -32,7 +32,7 @@ def test_a_mixed_batch_over_ragged_pieces(device):
     check(device, logits, keyed([replace(PLAIN, **change) for change in changes]))
 
 
-@pytest.mark.parametrize("change", [{"top_k": 2}, {"top_p": 0.4}, {"min_p": 0.9}, {"top_k": 5, "top_p": 0.7}])
+@pytest.mark.parametrize("change", [{"top_k": 2}, {"top_p": 0.4}, {"min_p": 0.9}, {"top_k": 5, "top_p": 0.6}])
 def test_filters_keep_ties_and_nothing_under_them(device, change):
     logits = torch.tensor([-0.2, 0.0, -0.05, -0.05, -0.2, -torch.inf]) + 7
     # Keys under which each tied token wins, and ones under which a filtered token would.
