@@ -1,6 +1,7 @@
 import json
 import logging
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -136,6 +137,19 @@ def test_pixtral_12b_on_one_gpu(plan, pixtral_12b):
     ]
     assert (capacity["tokens"], capacity["requests_per_replica"], capacity["requests"]) == (16 * blocks, 9, 27)
     assert not result["from_headers"]
+
+
+def test_8_bit_weights_on_a_gpu_are_planned_without_triton(plan, pixtral_12b, monkeypatch):
+    for name in ("triton", "vlm.kernels.triton.kernels"):
+        monkeypatch.setitem(sys.modules, name, None)
+    fp8, int8, widened = (
+        column(plan(pixtral_12b, f"--device-memory 80GiB --max-model-len 8K --quantization {flags}"), "weight_bytes")[0]
+        for flags in ("fp8", "int8", "int8 --kernels reference")
+    )
+    # FP8 takes only the decoder's layers. Each row gains a scale.
+    saved = 40 * 5120 * (2 * 4096 + 2 * 1024 + 3 * 14336) - 4 * 40 * (6144 + 2 * 14336 + 2 * 5120)
+    assert (fp8, widened) == (2 * PARAMETERS - saved, 2 * PARAMETERS)
+    assert PARAMETERS < int8 < 1.001 * PARAMETERS
 
 
 def test_a_second_stage_adds_capacity(plan, pixtral_12b):

@@ -6,12 +6,20 @@ from torch import Tensor
 from vlm.config import EngineConfig
 from vlm.engine.plan import RankReport
 from vlm.engine.shard import load_shard
-from vlm.kernels import Fp8Matrix, Kernels, Matrix, Weight
+from vlm.kernels import Fp8Matrix, Kernels, Matrix, Weight, select_kernels
 from vlm.kernels.cpu import CpuKernels
 from vlm.kernels.reference import ReferenceKernels
+from vlm.kernels.triton import weights
 from vlm.models.spec import ModelSpec
 from vlm.parallel.group import Group
 from vlm.parallel.loader import TensorSource
+
+
+def planned_kernels(device: torch.device, dtype: torch.dtype, choice: str) -> Kernels:
+    """As `select_kernels`, but only to be measured, so the machine needs neither Triton nor a GPU."""
+    if choice == "triton" or (choice == "auto" and device.type == "cuda"):
+        return _TritonMeter(torch.device("meta"), dtype)
+    return select_kernels(device, dtype, choice)
 
 
 def measure_rank(
@@ -19,7 +27,8 @@ def measure_rank(
 ) -> RankReport:
     """What `rank` would report on these kernels, but for the native ones' padding."""
     stage, member = divmod(rank, config.tensor_parallel_size)
-    return load_shard(config, spec, source, _Meter(kernels), _Alone(member, config.tensor_parallel_size), stage).report
+    meter = kernels if isinstance(kernels, _TritonMeter) else _Meter(kernels)
+    return load_shard(config, spec, source, meter, _Alone(member, config.tensor_parallel_size), stage).report
 
 
 class _Meter(ReferenceKernels):
@@ -45,6 +54,18 @@ class _Meter(ReferenceKernels):
         data = torch.empty(rows, columns, dtype=storage, device=self.device)
         bias = None if bias is None else bias.to(self.activation_dtype)
         return Weight(rows // 2 if gated else rows, columns, gated, data, bias, scales)
+
+
+class _TritonMeter(ReferenceKernels):
+    """Packs meta tensors with the GPU back end's own code."""
+
+    def describe(self) -> str:
+        return "Triton"
+
+    def pack(
+        self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False, scales: Tensor | None = None
+    ) -> Weight:
+        return weights.pack(self.device, self.dtype, matrix, bias, gated, scales)
 
 
 class _Alone(Group):

@@ -10,11 +10,10 @@ from msgspec.structs import replace
 from vlm.config import EngineConfig
 from vlm.engine.capacity import Capacity, size_text
 from vlm.engine.capacity_machine import Machine
-from vlm.engine.capacity_meter import measure_rank
+from vlm.engine.capacity_meter import measure_rank, planned_kernels
 from vlm.engine.plan import Loaded, RankReport
 from vlm.engine.sizing import choose_budgets, wanted_length
 from vlm.errors import ConfigError
-from vlm.kernels import select_kernels
 from vlm.models import family_of
 from vlm.models.discovery import describe_settings
 from vlm.models.dummy import DummyTensors
@@ -59,7 +58,7 @@ class _Planner:
         self._spec = spec = describe_settings(config)
         self._family = family_of(spec)
         self._length = wanted_length(config, self._family)
-        self._kernels = select_kernels(torch.device(machine.device), getattr(torch, spec.dtype), config.kernels)
+        self._kernels = planned_kernels(torch.device(machine.device), getattr(torch, spec.dtype), config.kernels)
         self._notes: list[str] = []
         self._source: StoredTensors | DummyTensors = DummyTensors(spec, "meta")
         try:

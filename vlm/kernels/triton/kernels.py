@@ -1,16 +1,82 @@
 """The interface, over Triton kernels and cuBLAS."""
 
-import torch
+import os
+from collections.abc import Callable, Sequence
 
-from vlm.kernels.reference import ReferenceKernels
+import torch
+from torch import Tensor
+
+from vlm.errors import ConfigError
+from vlm.kernels import graphs
+from vlm.kernels.fp8 import Matrix
+from vlm.kernels.interface import Activation, Draw, Experts, Heads, Kernels, KVCache, PagedBatch, Rotation, Weight
+from vlm.kernels.triton import attention, sampling, weights
+from vlm.kernels.triton.experts import mix
+from vlm.kernels.triton.linear import linear
+from vlm.kernels.triton.norm import norm
 from vlm.kernels.triton.target import Target
 
 
-class TritonKernels(ReferenceKernels):
+class TritonKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype, target: Target | None = None) -> None:
+        if device.type == "cpu" and dtype == torch.bfloat16:
+            raise ConfigError("Triton's interpreter computes bfloat16 wrongly; use dtype float32 or float16")
         self.device = device
         self.dtype = self.activation_dtype = dtype
         self.target = target or Target.of(device)
+        # Whether the inputs of FP8 matrices are rounded to FP8 too. It holds for a batch of any size, so that a
+        # reply does not depend on its neighbours. A rank takes a token's scale from its own columns alone.
+        self.fp8_activations = self.target.has_fp8 and _allows_fp8_activations()
+        if device.type == "cuda" and dtype == torch.float32:
+            torch.set_float32_matmul_precision("highest")  # the host program may have allowed TF32
 
     def describe(self) -> str:
         return f"Triton on {self.device}" if self.device.type == "cuda" else "Triton's interpreter"
+
+    def pack(
+        self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False, scales: Tensor | None = None
+    ) -> Weight:
+        return weights.pack(self.device, self.dtype, matrix, bias, gated, scales)
+
+    def new_kv_cache(self, blocks: int, block_size: int, heads: Heads, scales: Tensor | None = None) -> KVCache:
+        return attention.new_kv_cache(self.target, self.device, self.dtype, blocks, block_size, heads, scales)
+
+    def lookup(self, weight: Weight, rows: Tensor) -> Tensor:
+        return weights.lookup(weight, rows, self.dtype)
+
+    def linear(
+        self, x: Tensor, weight: Weight, *, activation: Activation | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        return linear(self.target, x, weight, self.fp8_activations, activation, residual)
+
+    def norm(self, x: Tensor, scale: Tensor, shift: Tensor | None, eps: float) -> Tensor:
+        return norm(self.target, x, scale, shift, eps)
+
+    def norm_heads(self, qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float) -> None:
+        attention.norm_heads(self.target, qkv, heads, query_scale, key_scale, eps)
+
+    def experts(
+        self, x: Tensor, scores: Tensor, experts: Experts, chosen: int, activation: Activation, residual: Tensor | None
+    ) -> Tensor:
+        return mix(self.target, x, scores, experts, chosen, self.fp8_activations, activation, residual)
+
+    def packed_attention(self, qkv: Tensor, heads: Heads, lengths: Sequence[int], rotation: Rotation | None) -> Tensor:
+        return attention.packed_attention(self.target, qkv, heads, lengths, rotation)
+
+    def paged_attention(
+        self, qkv: Tensor, heads: Heads, rotation: Rotation, cache: KVCache, batch: PagedBatch, window: int | None
+    ) -> Tensor:
+        return attention.paged_attention(self.target, qkv, heads, rotation, cache, batch, window)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        return sampling.sample(self.target, logits, draws)
+
+    def capture(self, step: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
+        return graphs.capture(self.device, step, max_rows)
+
+
+def _allows_fp8_activations() -> bool:
+    setting = os.environ.get("VLM_FP8_ACTIVATIONS") or "1"
+    if setting not in ("0", "1"):
+        raise ConfigError(f"VLM_FP8_ACTIVATIONS must be 0 or 1, not {setting!r}")
+    return setting == "1"

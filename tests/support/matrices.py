@@ -1,0 +1,54 @@
+"""Matrices in every stored form, and the back ends that multiply by them."""
+
+from dataclasses import replace
+
+import torch
+
+from vlm.kernels import FP8, FP8_LARGEST, Fp8Matrix, row_scales
+from vlm.kernels.reference import ReferenceKernels
+
+# Of the largest result. In 16 bits, a few roundings of the result or of what leads to it.
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+# Hopper's tensor cores keep about 14 bits of a sum of FP8 products.
+FP8_SUM_TOLERANCE = 1e-3
+NARROW_DTYPES = [torch.float16, torch.bfloat16] if torch.cuda.is_available() else [torch.float16]
+_GROUPS = {"blocks": (128, 0), "cut blocks": (128, 48), "odd blocks": (40, 7)}
+
+
+def random_matrix(form, rows, columns, dtype):
+    """A matrix, and the options that pack it. `form` is float, int8, fp8, or a kind of blocks."""
+    # Rows of unlike sizes, so that a misplaced scale shows.
+    matrix = (torch.randn(rows, columns) * (0.5 + torch.rand(rows, 1)) / max(1, columns) ** 0.5).to(dtype)
+    if form in ("float", "int8"):
+        return matrix, {"scales": row_scales(matrix) if form == "int8" else None}
+    rounded = Fp8Matrix.rounded(matrix.float(), row_scales(matrix, FP8_LARGEST))
+    if form == "fp8":
+        return rounded, {}
+    group, offset = _GROUPS[form]
+    scales = rounded.scales * (0.5 + torch.rand(rows, -(-(columns + offset) // group)))
+    return Fp8Matrix(rounded.values, scales, group, offset), {}
+
+
+def rounded_by_token(x):
+    largest = x.float().abs().amax(1, keepdim=True).clamp(min=1e-30)
+    return (x.float() * torch.full_like(largest, FP8_LARGEST).div(largest)).to(FP8).float() * (largest / FP8_LARGEST)
+
+
+def triton_kernels(device, dtype, like="H100"):
+    """The paths of an H100 or an A100, as far as this device can take them."""
+    from vlm.kernels.triton import target
+    from vlm.kernels.triton.kernels import TritonKernels
+
+    own = target.Target.of(device)
+    if like == "A100" and own.backend == "cuda":
+        own = replace(own, arch=target.A100.arch)
+    return TritonKernels(device, dtype, own)
+
+
+def reference_kernels():
+    return ReferenceKernels(torch.device("cpu"), torch.float32)
+
+
+def assert_near(actual, expected, tolerance):
+    scale = float(expected.abs().max()) if expected.numel() else 0
+    torch.testing.assert_close(actual.float().cpu(), expected, rtol=0, atol=tolerance * scale)

@@ -1,0 +1,67 @@
+# mypy: allow-untyped-defs
+"""What follows a product, in one pass: the sum of its parts, the activation, the gate and the residual."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vlm.kernels.interface import Activation
+
+_BLOCK = 1024
+
+
+def finish(
+    parts: Tensor,
+    dtype: torch.dtype,
+    activation: Activation | None = None,
+    gated: bool = False,
+    residual: Tensor | None = None,
+    shares: Tensor | None = None,
+) -> Tensor:
+    """Adds [parts, rows, columns] in order, each times its float32 `shares` [parts, rows]. May overwrite `parts`."""
+    count, rows, columns = parts.shape
+    width = columns // 2 if gated else columns
+    in_place = count == 1 and not gated and parts.dtype == dtype
+    out = parts[0] if in_place else parts.new_empty(rows, width, dtype=dtype)
+    if out.numel():
+        _finish[(rows * triton.cdiv(width, _BLOCK),)](
+            parts, shares, residual, out, count, rows, width, ACTIVATION=activation, GATED=gated, BLOCK=_BLOCK
+        )
+    return out
+
+
+@triton.jit
+def activate(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "silu":
+        x = x * tl.sigmoid(x)
+    elif ACTIVATION == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":
+        x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh(z)) / 2 is sigmoid(2z)
+    return x
+
+
+@triton.jit(do_not_specialize=["count", "rows"])
+def _finish(
+    parts, shares, residual, out, count, rows, width, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr
+):
+    blocks = tl.cdiv(width, BLOCK)
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < width
+    y = tl.zeros([BLOCK], tl.float32)
+    up = tl.zeros([BLOCK], tl.float32)
+    for part in range(count):
+        line = part * rows + row
+        share = 1.0 if shares is None else tl.load(shares + line)
+        at = parts + line * width * (2 if GATED else 1) + columns
+        y += share * tl.load(at, inside, 0.0).to(tl.float32)
+        if GATED:
+            up += share * tl.load(at + width, inside, 0.0).to(tl.float32)
+    y = activate(y, ACTIVATION)
+    if GATED:
+        y *= up
+    if residual is not None:
+        y += tl.load(residual + row * width + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + row * width + columns, y, inside)

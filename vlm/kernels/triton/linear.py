@@ -1,0 +1,49 @@
+"""A linear layer: picks the library or kernel for the product, and fuses what follows as far as that allows."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vlm.kernels.fp8 import FP8
+from vlm.kernels.interface import Activation, Weight
+from vlm.kernels.triton.activation import finish
+from vlm.kernels.triton.product import product
+from vlm.kernels.triton.rounding import round_rows
+from vlm.kernels.triton.target import Target
+from vlm.kernels.triton.tiles import FEW_ROWS
+
+
+def linear(
+    target: Target,
+    x: Tensor,
+    weight: Weight,
+    fp8_activations: bool,
+    activation: Activation | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    x, residual = x.contiguous(), None if residual is None else residual.contiguous()
+    activated = activation is not None or weight.gated
+    if not (x.numel() and weight.out_features):
+        y = x.new_zeros(len(x), len(weight.data))
+        y = y if weight.bias is None else y.add_(weight.bias)
+    elif weight.scales is None:
+        if residual is not None and weight.bias is None and not activated:
+            return torch.addmm(residual, x, weight.data.T)
+        y = functional.linear(x, weight.data, weight.bias)
+    elif fp8_activations and _suits_scaled_mm(x, weight):
+        values, scales = round_rows(target, x)
+        y = torch._scaled_mm(values, weight.data.T, scales, weight.scales.view(1, -1), weight.bias, out_dtype=x.dtype)
+    else:
+        return product(target, x, weight, fp8_activations, activation, residual)
+    return finish(y[None], x.dtype, activation, weight.gated, residual) if activated or residual is not None else y
+
+
+def _suits_scaled_mm(x: Tensor, weight: Weight) -> bool:
+    """With a scale for each row, bfloat16 is the one result type that every GPU's version has."""
+    return (
+        weight.data.dtype == FP8
+        and not weight.group
+        and len(x) > FEW_ROWS
+        and all(size % 16 == 0 for size in weight.data.shape)
+        and (x.dtype == torch.bfloat16 or x.is_cpu)
+    )

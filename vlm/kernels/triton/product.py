@@ -1,0 +1,221 @@
+# mypy: allow-untyped-defs
+"""The products that cuBLAS lacks: by an 8-bit matrix, and by each row's own expert."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vlm.kernels.fp8 import FP8
+from vlm.kernels.interface import Activation, Weight
+from vlm.kernels.triton.activation import activate, finish
+from vlm.kernels.triton.e4m3 import widen
+from vlm.kernels.triton.rounding import round_rows
+from vlm.kernels.triton.routing import Routes, find_tile
+from vlm.kernels.triton.target import Target
+from vlm.kernels.triton.tiles import choose_tile, count_splits
+
+_BAND = tl.constexpr(8)  # tiles of rows that run side by side, so that they share weights in the L2 cache
+
+
+def address_table(weights: Sequence[Weight]) -> Tensor:
+    """Where each matrix, its scales and its bias lie. Experts are thus never copied into one tensor."""
+    rows = [[0 if part is None else part.data_ptr() for part in (w.data, w.scales, w.bias)] for w in weights]
+    return torch.tensor(rows, dtype=torch.int64, device=weights[0].data.device)
+
+
+def product(
+    target: Target,
+    x: Tensor,
+    weight: Weight,
+    fp8_activations: bool,
+    activation: Activation | None = None,
+    residual: Tensor | None = None,
+    routes: Routes | None = None,
+    table: Tensor | None = None,
+) -> Tensor:
+    """As `Kernels.linear`, for sizes that are not zero.
+
+    With `routes`, the result has a row for each pair, and `x` one for each pair or each token.
+    The matrices are then those of `table`, which are all stored as `weight` is.
+    """
+    dtype, x_scales, data = x.dtype, None, weight.data
+    if data.dtype == FP8 and fp8_activations:
+        x, x_scales = round_rows(target, x)
+    elif data.dtype == FP8:
+        data = data.view(torch.uint8)  # a GPU without FP8 cannot even name the type
+    experts, tokens = (1, len(x)) if routes is None else routes.pairs.shape
+    rows = tokens if routes is None else routes.choices.numel()
+    tile = choose_tile(target, triton.cdiv(rows, experts), x.itemsize, weight)
+    # The most that any routing needs: each expert in use may end with a tile that is not full.
+    used = min(experts, rows)
+    row_tiles = min(used + (rows - used) // tile.rows, experts * triton.cdiv(tokens, tile.rows))
+    programs = row_tiles * triton.cdiv(len(data), tile.columns)
+    if weight.group:
+        steps = triton.cdiv(weight.in_features + weight.offset, weight.group) * triton.cdiv(weight.group, tile.depth)
+    else:
+        steps = triton.cdiv(weight.in_features, tile.depth)
+    splits = count_splits(target, tile, programs, steps)
+    whole = splits == 1
+    if whole:
+        out = x.new_empty(rows, weight.out_features, dtype=dtype)
+    else:
+        out = x.new_empty(splits, rows, len(data), dtype=torch.float32)
+    _product[(programs, splits)](
+        x,
+        x_scales,
+        data,
+        weight.scales,
+        weight.bias,
+        residual if whole else None,
+        out,
+        table,
+        routes and routes.pairs,
+        routes and routes.counts,
+        len(x),
+        rows,
+        tokens,
+        row_tiles,
+        steps,
+        out.shape[-1],
+        weight.in_features,
+        weight.offset,
+        GROUP=weight.group,
+        ACTIVATION=activation if whole else None,
+        GATED=weight.gated and whole,
+        NATIVE=target.has_fp8,
+        EXPERTS=experts,
+        SPAN=triton.next_power_of_2(experts),
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        DEPTH=tile.depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    # A second pass, as atomic additions would round in an order that varies.
+    return out if whole else finish(out, dtype, activation, weight.gated, residual)
+
+
+@triton.jit(do_not_specialize=["x_rows", "rows", "tokens", "row_tiles", "steps"])
+def _product(
+    x,
+    x_scales,
+    matrix,
+    scales,
+    bias,
+    residual,
+    out,
+    table,
+    pairs,
+    counts,
+    x_rows,
+    rows,
+    tokens,
+    row_tiles,
+    steps,
+    width,
+    inner,
+    offset,
+    GROUP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    NATIVE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    SPAN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    OUTPUTS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
+    in_band = _BAND * tl.cdiv(width, OUTPUTS)
+    band, place, split = tl.program_id(0) // in_band, tl.program_id(0) % in_band, tl.program_id(1)
+    height = tl.minimum(row_tiles - band * _BAND, _BAND)
+    row_tile, first_output = band * _BAND + place % height, place // height * OUTPUTS
+    if table is None:
+        row = row_tile * ROWS + tl.arange(0, ROWS)
+        real = row < rows
+        source = row
+    else:
+        expert, row, real = find_tile(row_tile, pairs, counts, tokens, EXPERTS, SPAN, ROWS)
+        if expert >= EXPERTS:
+            return
+        source = row % x_rows
+        matrix = tl.multiple_of(tl.load(table + 3 * expert).to(matrix.dtype), 16)
+        if scales is not None:
+            scales = tl.load(table + 3 * expert + 1).to(scales.dtype)
+        if bias is not None:
+            bias = tl.load(table + 3 * expert + 2).to(bias.dtype)
+
+    # Lines of the matrix. Past its end the last is repeated, which saves a mask. A gate lies beside its up line.
+    lane = tl.arange(0, COLUMNS)
+    if GATED:
+        line = tl.minimum(first_output + lane // 2, width - 1) + lane % 2 * width
+    else:
+        line = tl.minimum(first_output + lane, width - 1)
+    each = tl.cdiv(steps, tl.num_programs(1))
+    start, stop = split * each, tl.minimum(split * each + each, steps)
+    x += source.to(tl.int64) * inner
+    y = _accumulate(x, real, matrix, scales, line, start, stop, inner, offset, GROUP, NATIVE, DEPTH)
+
+    if x_scales is not None:
+        y *= tl.load(x_scales + source, real, 0.0)[None, :]
+    if bias is not None:
+        y += tl.where(split == 0, tl.load(bias + line).to(tl.float32), 0.0)[:, None]
+    y = tl.trans(y)
+    if GATED:
+        gate, up = tl.split(tl.reshape(y, [ROWS, OUTPUTS, 2]))
+        y = activate(gate, ACTIVATION) * up
+    else:
+        y = activate(y, ACTIVATION)
+    column = first_output + tl.arange(0, OUTPUTS)
+    at = (split * rows + row).to(tl.int64)[:, None] * width + column[None, :]
+    inside = real[:, None] & (column < width)[None, :]
+    if residual is not None:
+        y += tl.load(residual + at, inside, 0.0).to(tl.float32)
+    tl.store(out + at, y, inside)
+
+
+@triton.jit
+def _accumulate(
+    x,
+    real,
+    matrix,
+    scales,
+    line,
+    start,
+    stop,
+    inner,
+    offset,
+    GROUP: tl.constexpr,
+    NATIVE: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    """Float32 [lines, rows]. The matrix is the left operand, which tensor cores take from registers once widened."""
+    matrix += line.to(tl.int64) * inner
+    if GROUP:
+        scales += line.to(tl.int64) * tl.cdiv(inner + offset, GROUP)
+    y = tl.zeros([line.shape[0], x.shape[0]], tl.float32)
+    for step in range(start, stop):
+        if GROUP:
+            # Steps begin on the edges of groups, the first of which may lie before this rank's columns.
+            group = step // ((GROUP + DEPTH - 1) // DEPTH)
+            within = step % ((GROUP + DEPTH - 1) // DEPTH) * DEPTH + tl.arange(0, DEPTH)
+            k = group * GROUP - offset + within
+            inside = (k >= 0) & (k < inner) & (within < GROUP)
+        else:
+            k = step * DEPTH + tl.arange(0, DEPTH)
+            inside = k < inner
+        left = tl.load(matrix[:, None] + k[None, :], inside[None, :], 0.0)
+        right = tl.load(x[None, :] + k[:, None], inside[:, None] & real[None, :], 0.0)
+        left = widen(left, right.dtype, NATIVE) if left.dtype == tl.uint8 else left.to(right.dtype)
+        if GROUP:
+            y += tl.dot(left, right, input_precision="ieee") * tl.load(scales + group)[:, None]
+        elif right.dtype.is_fp8():
+            y = tl.dot(left, right, y, max_num_imprecise_acc=DEPTH)  # Hopper's own FP8 sums drop low bits
+        else:
+            y = tl.dot(left, right, y, input_precision="ieee")
+    if scales is not None and not GROUP:
+        y *= tl.load(scales + line)[:, None]
+    return y

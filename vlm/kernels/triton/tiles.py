@@ -1,0 +1,42 @@
+"""How a matrix product is cut into programs. Row counts fall into three classes, so there are few variants."""
+
+from dataclasses import dataclass
+
+from vlm.kernels.interface import Weight
+from vlm.kernels.triton.target import Target
+
+FEW_ROWS = 64  # up to here a product is bound by reading its weights
+_LEAST_STEPS = 4  # in a split, or its pipeline of loads would never fill
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def choose_tile(target: Target, rows: int, item_bytes: int, weight: Weight) -> Tile:
+    """`item_bytes` is the width of an activation as it is multiplied."""
+    if rows <= 16:
+        height, columns, depth, warps = 16, 64, 256 // item_bytes, 4
+    elif rows <= FEW_ROWS or item_bytes == 4:  # exact float32 has no tensor cores, and needs more registers
+        height, columns, depth, warps = 64, 64, 128 // item_bytes, 4
+    else:
+        height, columns, depth, warps = 128, 128, 128 // item_bytes, 8
+    if item_bytes == 4:
+        depth = 32
+    while depth > 32 and weight.group % depth:  # a step has one scale for each column
+        depth //= 2
+    stage_bytes = depth * (height * item_bytes + columns * weight.data.itemsize)
+    most = 4 if target.backend == "cuda" else 2  # deeper pipelines need asynchronous copies
+    return Tile(height, columns, depth, warps, max(1, min(most, target.shared_bytes // stage_bytes - 1)))
+
+
+def count_splits(target: Target, tile: Tile, programs: int, steps: int) -> int:
+    """Into how many parts to cut the inner dimension, so that every processor has loads in flight."""
+    if tile.rows > FEW_ROWS:
+        return 1
+    return max(1, min(-(-2 * target.processors // programs), steps // _LEAST_STEPS))
