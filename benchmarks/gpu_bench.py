@@ -47,9 +47,7 @@ def main() -> None:
     torch.cuda.empty_cache()
     for limit in limits:
         print(f"Limits as {limit.source}: {limit.bandwidth / 1e12:.2f} TB/s, {limit.flops / 1e12:.0f} bf16 TFLOP/s")
-    print(
-        f"Requests: {load.requests} at once, each an image and {load.question_tokens} tokens in, {load.reply_tokens} out"
-    )
+    print(f"Requests: {load.requests} at once; an image and {load.question_tokens} tokens in, {load.reply_tokens} out")
     reports = {
         "kernels": partial(gpu_kernels.report, device, load.config["text_config"], batch, context, limits[0]),
         "tower": partial(gpu_model.report_tower, device, load, limits),

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from benchmarks import gpu_cases
 from benchmarks.gpu_cases import BLOCK_SIZE, Call, paged_batch, random, rotation
-from benchmarks.gpu_timing import Limits, device_seconds
+from benchmarks.gpu_timing import Limits, device_seconds, dtype_on
 from vlm.kernels import FP8, FP8_LARGEST, Draw, Experts, Heads, Kernels, select_kernels
 
 _weight = gpu_cases.weight.__wrapped__  # uncached, so that each row frees its own
@@ -153,7 +153,7 @@ def rows(kernels: Kernels, text: dict, batch: int, context: int) -> Iterator[Row
 
 @torch.inference_mode()
 def report(device: torch.device, text: dict, batch: int, context: int, limits: Limits) -> None:
-    kernels = select_kernels(device, torch.bfloat16, "triton")
+    kernels = select_kernels(device, dtype_on(device), "triton")
     print(f"\n| Operation | Ours, µs | PyTorch, µs | PyTorch's way | Speed-up | Share of the {limits.source} limit |")
     print("|---|--:|--:|---|--:|---|")
     for row in rows(kernels, text, batch, context):

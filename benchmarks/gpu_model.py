@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from benchmarks import pixtral_12b
-from benchmarks.gpu_timing import Limits, wall_seconds
+from benchmarks.gpu_timing import Limits, dtype_on, wall_seconds
 from vlm import LLM, SamplingParams
 from vlm.config import EngineConfig
 from vlm.kernels import select_kernels
@@ -53,7 +53,7 @@ def report_tower(device: torch.device, load: Load, limits: list[Limits]) -> None
     with tempfile.TemporaryDirectory() as folder:
         model = pixtral_12b.save(Path(folder), fp8=False, config=load.config)
         spec = describe(EngineConfig(model=model, load_format="dummy"))
-    loader = Loader(DummyTensors(spec), select_kernels(device, torch.bfloat16, "triton"), Group())
+    loader = Loader(DummyTensors(spec), select_kernels(device, dtype_on(device), "triton"), Group())
     encode, edge = family_of(spec).load_encoder(loader), load.image_edge
     tiles = [Tile.of(edge, edge, _pixels(edge, edge, seed).tobytes()) for seed in range(4)]
     seconds = wall_seconds(lambda: encode(tiles), device)
@@ -69,6 +69,7 @@ def report_tower(device: torch.device, load: Load, limits: list[Limits]) -> None
 def report_engine(device: torch.device, load: Load, limits: list[Limits], fp8: bool) -> None:
     options = {"load_format": "dummy", "device": device.type, "kernels": "triton", "enable_prefix_caching": False}
     options |= {"max_model_len": 2 * load.prefill_tokens, "max_image_edge": load.image_edge}
+    options["dtype"] = str(dtype_on(device)).removeprefix("torch.")
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
         with LLM(pixtral_12b.save(Path(folder), fp8=fp8, config=load.config), **options) as llm:

@@ -23,6 +23,11 @@ _PUBLISHED = {
 }
 
 
+def dtype_on(device: torch.device) -> torch.dtype:
+    """Triton's interpreter has no bfloat16."""
+    return torch.bfloat16 if device.type == "cuda" else torch.float16
+
+
 def wall_seconds(call: Callable[[], object], device: torch.device) -> float:
     """The median after a warm-up, host work included. On a CPU, one cold run."""
 
