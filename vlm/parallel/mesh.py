@@ -25,6 +25,7 @@ class Mesh:
         ranks, links = group_size * stages, None
         if ranks > 1:
             backend, store = "nccl" if device.type == "cuda" else "gloo", _store(rendezvous, ranks)
+            # No `device_id`: NCCL then uses the current device, and gives each pair of stages a stream of its own.
             with _patient_threads():
                 distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=_FOR_EVER)
         if group_size > 1 and stages > 1:

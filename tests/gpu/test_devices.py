@@ -1,0 +1,171 @@
+"""The engine and the Triton back end on a pretended GPU: the meta device, with launches that run nothing."""
+
+import pytest
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime.jit import KernelInterface
+
+from tests.support.checkpoints import save_text_model
+from tests.support.photos import noise, user
+from tests.support.qwen import save_qwen3_vl
+from tests.support.same import traced
+from vlm import LLM, StructuredOutputsParams
+from vlm.engine import hardware, results, worker
+from vlm.engine.executor import LocalExecutor
+from vlm.errors import ConfigError, EngineError
+from vlm.kernels.triton.kernels import TritonKernels
+from vlm.text.decoder import DecoderLayer
+
+GPU = torch.device("meta")
+GIB = 2**30
+OPTIONS = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": 256, "mm_encoder_budget": 64}
+SETTINGS = [
+    traced(3, prompt_logprobs=1),
+    traced(3, temperature=1, top_p=0.9, repetition_penalty=1.2, logit_bias={40: 1}, min_tokens=2),
+    traced(1, ignore_eos=False, structured_outputs=StructuredOutputsParams(regex="[a-z]+")),
+]
+# Each makes the host wait for a GPU, to learn a value or the size of a result.
+READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__", "nonzero", "bincount"}
+READS |= {"unique", "masked_select", "equal"}
+
+
+class HostWaitError(AssertionError):
+    pass
+
+
+class NeverWaits(TorchFunctionMode):
+    """Refuses what would stall the host or mix devices, if the meta device were a GPU."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        name, options = function.__name__, options or {}
+        tensors = [leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, Tensor)]
+        on_gpu = any(tensor.is_meta for tensor in tensors)
+        if name in ("to", "copy_"):
+            target = options.get("device") or next((a for a in arguments if isinstance(a, torch.device | str)), None)
+            devices = {tensor.device for tensor in tensors} | ({torch.device(target)} if target else set())
+            _refuse(len(devices) > 1 and not options.get("non_blocking"), "a blocking copy")
+        elif on_gpu:
+            _refuse(name in READS, name)
+            _refuse(any(tensor.is_cpu and tensor.dim() for tensor in tensors), f"{name} mixes devices")
+            if name in ("__getitem__", "__setitem__"):
+                for index in arguments[1] if isinstance(arguments[1], tuple) else [arguments[1]]:
+                    waits = isinstance(index, Tensor) and (index.dtype == torch.bool or index.dim() == 0)
+                    _refuse(waits or isinstance(index, list), "an index that the host must read or copy")
+        result = function(*arguments, **options)
+        _refuse(name in ("tensor", "as_tensor", "new_tensor") and result.is_meta, "a blocking copy")
+        return result
+
+
+def _refuse(condition, what):
+    if condition:
+        raise HostWaitError(what)
+
+
+class Pretence:
+    """What the pretended GPU has done, and the memory that it reports."""
+
+    def __init__(self):
+        self.launches, self.copies_back = 0, 0
+        self.free, self.total = 3 * GIB, 10 * GIB
+        self.tokens, self.tokens_when_measured = [], []
+
+    def launch(self, *arguments, **options):
+        self.launches += 1
+        assert all(leaf.is_meta for leaf in tree_leaves((arguments, options)) if isinstance(leaf, Tensor))
+
+    def read_back(self, tensor):
+        self.copies_back += 1
+        return type("Arrived", (), {"wait": lambda _: torch.zeros(tensor.shape, dtype=tensor.dtype)})()
+
+    def memory(self, device):
+        self.tokens_when_measured = list(self.tokens)
+        return self.free, self.total
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    pretence, execute = Pretence(), worker.Worker._execute
+
+    def counted(self, plan):
+        pretence.tokens.append((sum(plan.counts), len(plan.sampling_rows), [tile.width for tile in plan.encode]))
+        execute(self, plan)
+
+    monkeypatch.setattr(hardware, "claim_device", lambda config, place: GPU)
+    monkeypatch.setattr(hardware, "release_gpu_scratch", lambda: None)
+    monkeypatch.setattr(worker, "select_kernels", lambda device, dtype, choice: TritonKernels(device, dtype))
+    monkeypatch.setattr(worker.Worker, "_execute", counted)
+    monkeypatch.setattr(KernelInterface, "__getitem__", lambda self, grid: pretence.launch)
+    monkeypatch.setattr(results, "Readback", pretence.read_back)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", pretence.memory)
+    return pretence
+
+
+@pytest.fixture
+def watched(monkeypatch):
+    for name in ("execute", "sample"):
+
+        def guarded(self, command, method=getattr(LocalExecutor, name)):  # noqa: B008
+            assert self.depth == 2
+            with NeverWaits():
+                return method(self, command)
+
+        monkeypatch.setattr(LocalExecutor, name, guarded)
+
+
+@pytest.mark.parametrize("family", ["pixtral", "idefics3", "qwen3_vl", "mixtral"])
+def test_a_step_mixes_no_devices_and_reads_nothing_back(gpu, watched, request, tmp_path, family):
+    parts, options = [noise(40, 40), "What?"], OPTIONS | {"dtype": "bfloat16"}
+    if family == "mixtral":
+        model, parts = save_text_model(tmp_path, "mixtral", num_hidden_layers=1), parts[1:]
+        options |= {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+    else:
+        model = save_qwen3_vl(tmp_path) if family == "qwen3_vl" else request.getfixturevalue(f"tiny_{family}")
+    with LLM(model, max_image_edge=64, **options) as llm:
+        gpu.launches, gpu.copies_back, gpu.tokens = 0, 0, []
+        llm.chat([[user(*parts)]] * len(SETTINGS), SETTINGS)
+    assert gpu.launches > 0
+    assert gpu.copies_back == len(gpu.tokens)
+
+
+def test_a_read_back_in_a_layer_is_noticed(gpu, watched, tiny_llama, monkeypatch):
+    with LLM(tiny_llama, **OPTIONS | {"max_num_batched_tokens": 1}) as llm:
+        monkeypatch.setattr(DecoderLayer, "__call__", lambda self, x, *rest: x * x.max().item())
+        with pytest.raises(EngineError, match="HostWaitError: item"):
+            llm.generate("Hi", traced(2))
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda x: x.tolist(),
+        lambda x: x[[0, 1]],
+        lambda x: x[x > 0],
+        lambda x: x[x.argmax()],
+        lambda x: x + torch.ones(4),
+        lambda x: torch.tensor([1], device=x.device),
+        lambda x: torch.ones(4).to(x.device),
+    ],
+)
+def test_each_kind_of_wait_is_noticed(fault):
+    with pytest.raises(HostWaitError), NeverWaits():
+        fault(torch.empty(4, device=GPU))
+
+
+def test_the_pool_takes_what_the_largest_step_leaves(gpu, tiny_pixtral, monkeypatch):
+    allocations, allocate = [], LocalExecutor.allocate
+    monkeypatch.setattr(LocalExecutor, "allocate", lambda self, it: allocations.append(it) or allocate(self, it))
+    options = OPTIONS | {"mm_encoder_cache_gb": 0.25, "mm_encoder_budget": 128, "max_num_batched_tokens": 64}
+    LLM(tiny_pixtral, gpu_memory_utilization=0.875, **options).close()
+    assert gpu.tokens_when_measured[0] == (64, 4, [128, 128])
+    block_bytes = 3 * 2 * 8 * 16 * 16 * 4  # layers, keys and values, heads, head size, tokens, float32
+    # What is free, less the eighth that is not ours, the margin and the encoder cache.
+    assert allocations[0].blocks == (3 - 1.25 - 0.5 - 0.25) * GIB // block_bytes
+
+
+def test_a_gpu_with_no_room_is_refused(gpu, tiny_llama):
+    gpu.free = GIB
+    with pytest.raises(ConfigError, match="no memory for a KV cache"):
+        LLM(tiny_llama, **OPTIONS | {"max_num_batched_tokens": 1})

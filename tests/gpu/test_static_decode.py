@@ -1,0 +1,68 @@
+"""What a GPU's engine does differently gives the same replies: padded buckets, and two plans in flight."""
+
+import pytest
+import torch
+
+from tests.support.photos import noise, user
+from tests.support.qwen import save_qwen3_vl
+from tests.support.same import assert_all_same, traced
+from vlm import LLM, StructuredOutputsParams
+from vlm.engine.executor import LocalExecutor
+from vlm.engine.fixed_step import PaddedStep
+from vlm.kernels import graphs
+from vlm.kernels.reference import ReferenceKernels
+
+CONVERSATIONS = [[user(noise(40 + 9 * index, 50, index), "What?" * index)] for index in range(6)] + [[user("Hi")]]
+# They end at different times, so batches shrink, and freed blocks pass to the sequences that waited.
+SETTINGS = [
+    traced(3),
+    traced(14, temperature=1, seed=1, logprobs=3),
+    traced(6, temperature=0.8, seed=2, frequency_penalty=0.7, repetition_penalty=1.2),
+    traced(12, min_tokens=4, logit_bias={40: 2}),
+    traced(2),
+    traced(9, ignore_eos=False, structured_outputs=StructuredOutputsParams(regex="[a-z]{40}")),
+    traced(5),
+]
+OPTIONS = {"device": "cpu", "kernels": "reference", "max_num_seqs": 6, "block_size": 4, "max_num_batched_tokens": 40}
+
+
+@pytest.fixture(scope="module", params=["pixtral", "qwen3_vl"])
+def model_and_replies(request, tiny_pixtral, tmp_path_factory):
+    model = tiny_pixtral if request.param == "pixtral" else save_qwen3_vl(tmp_path_factory.mktemp("qwen"))
+    with LLM(model, enforce_eager=True, **OPTIONS) as llm:
+        return model, llm.chat(CONVERSATIONS, SETTINGS)
+
+
+@pytest.fixture
+def paddings(monkeypatch):
+    """Runs the reference kernels in buckets, and lists how many rows were added to each step."""
+    added, run = [], PaddedStep.__call__
+
+    def checked(self, rows):
+        batch, filled, scratch = self._batch, self._filled, self._scratch_block
+        assert (batch.slots[:filled] // OPTIONS["block_size"] < scratch).all()
+        assert (batch.slots[filled:] // OPTIONS["block_size"] == scratch).all()
+        assert (batch.block_tables[filled:, 0] == scratch).all()
+        assert (batch.context_lengths[filled:] == 1).all()
+        added.append(rows - filled)
+        return run(self, rows)
+
+    monkeypatch.setattr(ReferenceKernels, "capture", lambda self, *given: graphs.capture(torch.device("cpu"), *given))
+    monkeypatch.setattr(PaddedStep, "__call__", checked)
+    return added
+
+
+@pytest.mark.parametrize("plans_in_flight", [1, 2])
+def test_padded_steps_equal_eager_ones(model_and_replies, paddings, monkeypatch, plans_in_flight):
+    model, expected = model_and_replies
+    monkeypatch.setattr(LocalExecutor, "depth", plans_in_flight)
+    with LLM(model, **OPTIONS) as llm:
+        assert_all_same(llm.chat(CONVERSATIONS, SETTINGS), expected)
+    assert max(paddings) > 0
+
+
+@pytest.mark.parametrize("seats", [1, 3, 8, 100, 256, 1000])
+def test_buckets_rise_to_the_number_of_seats(seats):
+    sizes = graphs.buckets(seats)
+    assert sizes == sorted(set(sizes))
+    assert (sizes[0], sizes[-1]) == (1, seats)
