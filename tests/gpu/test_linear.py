@@ -68,7 +68,7 @@ def test_few_rows_split_the_inner_dimension(device, like, form, dtype, monkeypat
     from vlm.kernels.triton import product
 
     finish, splits = product.finish, []
-    monkeypatch.setattr(product, "finish", lambda parts, *rest: splits.append(len(parts)) or finish(parts, *rest))
+    monkeypatch.setattr(product, "finish", lambda *given: splits.append(len(given[1])) or finish(*given))
     check(triton_kernels(device, dtype, like), form, (2, 19, 400 if form == "odd blocks" else 2100), **EVERYTHING)
     assert splits[0] > 1
 

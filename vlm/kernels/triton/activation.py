@@ -7,11 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from vlm.kernels.interface import Activation
-
-_BLOCK = 1024
+from vlm.kernels.triton.target import Target
+from vlm.kernels.triton.tiles import row_tile
 
 
 def finish(
+    target: Target,
     parts: Tensor,
     dtype: torch.dtype,
     activation: Activation | None = None,
@@ -25,8 +26,9 @@ def finish(
     in_place = count == 1 and not gated and parts.dtype == dtype
     out = parts[0] if in_place else parts.new_empty(rows, width, dtype=dtype)
     if out.numel():
-        _finish[(rows * triton.cdiv(width, _BLOCK),)](
-            parts, shares, residual, out, count, rows, width, ACTIVATION=activation, GATED=gated, BLOCK=_BLOCK
+        height, block, _ = row_tile(target, width, 1024)
+        _finish[(triton.cdiv(rows, height) * triton.cdiv(width, block),)](
+            parts, shares, residual, out, count, rows, width, activation, gated, ROWS=height, BLOCK=block
         )
     return out
 
@@ -44,17 +46,27 @@ def activate(x, ACTIVATION: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count", "rows"])
 def _finish(
-    parts, shares, residual, out, count, rows, width, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr
+    parts,
+    shares,
+    residual,
+    out,
+    count,
+    rows,
+    width,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     blocks = tl.cdiv(width, BLOCK)
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < width
-    y = tl.zeros([BLOCK], tl.float32)
-    up = tl.zeros([BLOCK], tl.float32)
+    row = (tl.program_id(0) // blocks * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside = (row < rows) & (columns < width)
+    y = tl.zeros([ROWS, BLOCK], tl.float32)
+    up = tl.zeros([ROWS, BLOCK], tl.float32)
     for part in range(count):
         line = part * rows + row
-        share = 1.0 if shares is None else tl.load(shares + line)
+        share = 1.0 if shares is None else tl.load(shares + line, row < rows, 0.0)
         at = parts + line * width * (2 if GATED else 1) + columns
         y += share * tl.load(at, inside, 0.0).to(tl.float32)
         if GATED:

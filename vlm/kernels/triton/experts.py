@@ -38,7 +38,7 @@ def mix(
         inners = (linear(target, x, up, fp8_activations, activation) for up in experts.up)
         each = [linear(target, inner, down, fp8_activations) for inner, down in zip(inners, experts.down, strict=True)]
         y = torch.stack(each).gather(0, routes.choices.long()[:, :, None].expand(chosen, *x.shape))
-    return finish(y.view(chosen, *x.shape), x.dtype, residual=residual, shares=routes.shares)
+    return finish(target, y.view(chosen, *x.shape), x.dtype, residual=residual, shares=routes.shares)
 
 
 def _tables(experts: Experts) -> tuple[Tensor, Tensor] | None:

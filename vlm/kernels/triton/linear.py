@@ -35,7 +35,9 @@ def linear(
         y = torch._scaled_mm(values, weight.data.T, scales, weight.scales.view(1, -1), weight.bias, out_dtype=x.dtype)
     else:
         return product(target, x, weight, fp8_activations, activation, residual)
-    return finish(y[None], x.dtype, activation, weight.gated, residual) if activated or residual is not None else y
+    if not activated and residual is None:
+        return y
+    return finish(target, y[None], x.dtype, activation, weight.gated, residual)
 
 
 def _suits_scaled_mm(x: Tensor, weight: Weight) -> bool:

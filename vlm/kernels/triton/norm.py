@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""RMSNorm and LayerNorm. A program holds a whole row, so it reads the row once."""
+"""RMSNorm and LayerNorm. A program holds whole rows, so it reads them once."""
 
 import torch
 import triton
@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vlm.kernels.triton.target import Target
+from vlm.kernels.triton.tiles import row_tile
 
 
 def norm(target: Target, x: Tensor, scale: Tensor, shift: Tensor | None, eps: float) -> Tensor:
@@ -14,24 +15,25 @@ def norm(target: Target, x: Tensor, scale: Tensor, shift: Tensor | None, eps: fl
     out = torch.empty_like(x)
     if x.numel():
         rows, width = x.shape
-        block = triton.next_power_of_2(width)
-        warps = min(16, max(1, block // (16 * target.warp_size)))
-        _norm[(rows,)](x, scale, shift, out, width, eps, BLOCK=block, num_warps=warps)
+        height, block, warps = row_tile(target, width)
+        _norm[(triton.cdiv(rows, height),)](
+            x, scale, shift, out, rows, width, eps, ROWS=height, BLOCK=block, num_warps=warps
+        )
     return out
 
 
-@triton.jit
-def _norm(x, scale, shift, out, width, eps, BLOCK: tl.constexpr):
-    columns = tl.arange(0, BLOCK)
-    inside = columns < width
-    at = tl.program_id(0).to(tl.int64) * width + columns
-    row = tl.load(x + at, inside, 0.0).to(tl.float32)
-    gain = tl.load(scale + columns, inside).to(tl.float32)
+@triton.jit(do_not_specialize=["rows"])
+def _norm(x, scale, shift, out, rows, width, eps, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    inside = (row < rows) & (columns < width)
+    y = tl.load(x + row * width + columns, inside, 0.0).to(tl.float32)
+    gain = tl.load(scale + columns, columns < width).to(tl.float32)
     if shift is not None:
-        row = tl.where(inside, row - tl.sum(row) / width, 0.0)
-    row *= tl.rsqrt(tl.sum(row * row) / width + eps)
+        y = tl.where(inside, y - tl.sum(y, 1, keep_dims=True) / width, 0.0)
+    y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / width + eps)
     if shift is not None:
-        row = row * gain + tl.load(shift + columns, inside).to(tl.float32)
+        y = y * gain + tl.load(shift + columns, columns < width).to(tl.float32)
     else:
-        row = row.to(out.dtype.element_ty).to(tl.float32) * gain  # models were trained with this rounding
-    tl.store(out + at, row, inside)
+        y = y.to(out.dtype.element_ty).to(tl.float32) * gain  # the reference rounds here too
+    tl.store(out + row * width + columns, y, inside)

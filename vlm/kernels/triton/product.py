@@ -15,7 +15,7 @@ from vlm.kernels.triton.e4m3 import widen
 from vlm.kernels.triton.rounding import round_rows
 from vlm.kernels.triton.routing import Routes, find_tile
 from vlm.kernels.triton.target import Target
-from vlm.kernels.triton.tiles import choose_tile, count_splits
+from vlm.kernels.triton.tiles import FEWEST_ROWS, choose_tile, count_splits
 
 _BAND = tl.constexpr(8)  # tiles of rows that run side by side, so that they share weights in the L2 cache
 
@@ -48,22 +48,25 @@ def product(
         data = data.view(torch.uint8)  # a GPU without FP8 cannot even name the type
     experts, tokens = (1, len(x)) if routes is None else routes.pairs.shape
     rows = tokens if routes is None else routes.choices.numel()
-    tile = choose_tile(target, triton.cdiv(rows, experts), x.itemsize, weight)
+    rows_each = triton.cdiv(rows, experts)
+    tile = choose_tile(target, rows_each, x.itemsize, weight)
     # The most that any routing needs: each expert in use may end with a tile that is not full.
     used = min(experts, rows)
     row_tiles = min(used + (rows - used) // tile.rows, experts * triton.cdiv(tokens, tile.rows))
-    programs = row_tiles * triton.cdiv(len(data), tile.columns)
+    column_tiles = triton.cdiv(len(data), tile.columns)
     if weight.group:
         steps = triton.cdiv(weight.in_features + weight.offset, weight.group) * triton.cdiv(weight.group, tile.depth)
     else:
         steps = triton.cdiv(weight.in_features, tile.depth)
-    splits = count_splits(target, tile, programs, steps)
+    # Going by the class of the row count, not the count, keeps a class to one variant.
+    busy = rows // tokens if rows_each <= FEWEST_ROWS else experts
+    splits = count_splits(target, rows_each, busy * column_tiles, steps)
     whole = splits == 1
     if whole:
         out = x.new_empty(rows, weight.out_features, dtype=dtype)
     else:
         out = x.new_empty(splits, rows, len(data), dtype=torch.float32)
-    _product[(programs, splits)](
+    _product[(row_tiles * column_tiles, splits)](
         x,
         x_scales,
         data,
@@ -95,7 +98,7 @@ def product(
         num_stages=tile.stages,
     )
     # A second pass, as atomic additions would round in an order that varies.
-    return out if whole else finish(out, dtype, activation, weight.gated, residual)
+    return out if whole else finish(target, out, dtype, activation, weight.gated, residual)
 
 
 @triton.jit(do_not_specialize=["x_rows", "rows", "tokens", "row_tiles", "steps"])

@@ -1,11 +1,13 @@
-"""How a matrix product is cut into programs. Row counts fall into three classes, so there are few variants."""
+"""How matrices are cut into programs. Row counts fall into three classes at most, so there are few variants."""
 
 from dataclasses import dataclass
 
 from vlm.kernels.interface import Weight
 from vlm.kernels.triton.target import Target
 
+FEWEST_ROWS = 16
 FEW_ROWS = 64  # up to here a product is bound by reading its weights
+_LEAST_ELEMENTS = 1024
 _LEAST_STEPS = 4  # in a split, or its pipeline of loads would never fill
 
 
@@ -18,12 +20,19 @@ class Tile:
     stages: int
 
 
+def row_tile(target: Target, width: int, widest: int | None = None) -> tuple[int, int, int]:
+    """Rows, columns and warps of a program that passes once over its rows. Narrow rows share a program."""
+    columns = 1 << (min(width, widest or width) - 1).bit_length()
+    rows = max(1, _LEAST_ELEMENTS // columns)
+    return rows, columns, min(16, max(4, columns // (16 * target.warp_size)))
+
+
 def choose_tile(target: Target, rows: int, item_bytes: int, weight: Weight) -> Tile:
     """`item_bytes` is the width of an activation as it is multiplied."""
-    if rows <= 16:
-        height, columns, depth, warps = 16, 64, 256 // item_bytes, 4
+    if rows <= FEWEST_ROWS:
+        height, columns, depth, warps = FEWEST_ROWS, 64, 256 // item_bytes, 4
     elif rows <= FEW_ROWS or item_bytes == 4:  # exact float32 has no tensor cores, and needs more registers
-        height, columns, depth, warps = 64, 64, 128 // item_bytes, 4
+        height, columns, depth, warps = FEW_ROWS, 64, 128 // item_bytes, 4
     else:
         height, columns, depth, warps = 128, 128, 128 // item_bytes, 8
     if item_bytes == 4:
@@ -32,11 +41,11 @@ def choose_tile(target: Target, rows: int, item_bytes: int, weight: Weight) -> T
         depth //= 2
     stage_bytes = depth * (height * item_bytes + columns * weight.data.itemsize)
     most = 4 if target.backend == "cuda" else 2  # deeper pipelines need asynchronous copies
-    return Tile(height, columns, depth, warps, max(1, min(most, target.shared_bytes // stage_bytes - 1)))
+    return Tile(height, columns, depth, warps, max(1, min(most, target.shared_bytes // stage_bytes)))
 
 
-def count_splits(target: Target, tile: Tile, programs: int, steps: int) -> int:
+def count_splits(target: Target, rows: int, programs: int, steps: int) -> int:
     """Into how many parts to cut the inner dimension, so that every processor has loads in flight."""
-    if tile.rows > FEW_ROWS:
+    if rows > FEW_ROWS:
         return 1
     return max(1, min(-(-2 * target.processors // programs), steps // _LEAST_STEPS))
