@@ -6,6 +6,8 @@ NATIVE := CMakeLists.txt $(shell find csrc -type f)
 # The GPU targets install nothing, so that they also run on a machine's own Python: make test-gpu PYTHON=python3
 GPU_PYTHON := PYTHONPATH="$(CURDIR):$$PYTHONPATH" HF_HUB_OFFLINE=1 \
 	$(or $(and $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))
+# These pretend to have a GPU, and learn nothing from a real one.
+GPU_STAND_INS := $(foreach name,compile devices static_decode,--ignore tests/gpu/test_$(name).py)
 
 .PHONY: install demo test test-fast test-gpu bench-gpu test-asan full-size soak fuzz lint format
 
@@ -31,9 +33,9 @@ test-fast: install
 # Kernel tests spend their time compiling, so they share the GPU if pytest-xdist is there. The rest need it whole.
 test-gpu:
 	$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no CUDA device"); import triton'
-	$(GPU_PYTHON) -m pytest -q tests/gpu -m 'not gpu' --ignore tests/gpu/test_compile.py \
+	$(GPU_PYTHON) -m pytest -q tests/gpu -m 'not gpu' $(GPU_STAND_INS) \
 		$$($(GPU_PYTHON) -c 'import xdist; print("-n auto --maxprocesses 8")' 2>/dev/null); \
-		kernels=$$?; $(GPU_PYTHON) -m pytest -q tests/gpu -m gpu && exit $$kernels
+		kernels=$$?; $(GPU_PYTHON) -m pytest -q tests/gpu -m gpu $(GPU_STAND_INS) && exit $$kernels
 
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu_bench
