@@ -16,25 +16,18 @@ from vlm.kernels.triton.target import Target
 
 LOWEST = tl.constexpr(-1e38)  # finite, so that a row that has seen no key yet takes no infinity from another
 _SMALLEST = 16  # side of a matrix product
+_SPARE_BYTES = 2048  # of shared memory, for block ids and reductions
+
+Kind = Literal["packed", "prefill", "decode"]
 
 
 @cache
-def tiling(target: Target, dtype: torch.dtype, size: int, kind: Literal["packed", "prefill", "decode"]) -> dict:
+def tiling(target: Target, dtype: torch.dtype, size: int, kind: Kind, fp8: bool = False) -> dict[str, int]:
     """Launch arguments for heads of `size`. They do not depend on the batch, so each kernel compiles once."""
-    whole = max(_SMALLEST, triton.next_power_of_2(size))
-    main, rest = whole // 2, max(_SMALLEST, triton.next_power_of_2(max(1, size - whole // 2)))
-    if main + rest >= whole:
-        main, rest = whole, 0
-    if kind == "decode":
-        rows, keys, warps = _SMALLEST, 64, 4
-    elif dtype == torch.float32 or whole > 128:
-        rows, keys, warps = 64, 32, 8
-    else:
-        rows, keys, warps = 128, 64, 4 if whole <= 64 else 8
-    if target.warp_size == 64:
-        warps = 4
+    main, rest = _parts(size)
+    rows, keys = _tile(target, dtype, main + rest, kind, fp8)
     buffers = 3 if target.backend == "cuda" else 1  # tiles of keys and values in shared memory
-    while (rows + 2 * buffers * keys) * (main + rest) * dtype.itemsize > target.shared_bytes * 0.9:
+    while (rows + 2 * buffers * keys) * (main + rest) * dtype.itemsize > target.shared_bytes - _SPARE_BYTES:
         if buffers > 2:
             buffers -= 1
         elif keys > _SMALLEST:
@@ -43,12 +36,34 @@ def tiling(target: Target, dtype: torch.dtype, size: int, kind: Literal["packed"
             rows //= 2
         else:
             break
+    arguments = {"SIZE": size, "MAIN": main, "REST": rest, "ROWS": rows, "KEYS": keys}
+    arguments["num_warps"] = 4 if kind == "decode" else 256 // target.warp_size
     # Triton divides the stages between a load from the block table and the loads that depend on it.
-    stages = buffers if kind == "packed" else 2 * buffers - 1
-    return {"SIZE": size, "MAIN": main, "REST": rest, "ROWS": rows, "KEYS": keys} | {
-        "num_warps": warps,
-        "num_stages": stages,
-    }
+    arguments["num_stages"] = buffers if kind == "packed" else 2 * buffers - 1
+    if target.arch == 90 and kind == "packed" and dtype.itemsize == 2 and main + rest <= 80:
+        arguments["maxnreg"] = 128  # two programs to a processor: one multiplies during the other's softmax
+    return arguments
+
+
+def _parts(size: int) -> tuple[int, int]:
+    whole = max(_SMALLEST, triton.next_power_of_2(size))
+    main, rest = whole // 2, max(_SMALLEST, triton.next_power_of_2(max(1, size - whole // 2)))
+    return (main, rest) if main + rest < whole else (whole, 0)
+
+
+def _tile(target: Target, dtype: torch.dtype, width: int, kind: Kind, fp8: bool) -> tuple[int, int]:
+    """Rows of queries, and keys, that fit in registers."""
+    if dtype == torch.float32:  # IEEE products get no tensor cores
+        return (_SMALLEST if kind == "decode" else 32), (32 if width <= 32 else 16)
+    if kind == "decode":
+        return _SMALLEST, (64 if width <= 128 else 32)
+    if width > 128:
+        return 64, 32
+    if kind == "packed":
+        return 128, 64
+    if target.arch == 90:  # its products read keys and values straight from shared memory
+        return 128, (64 if fp8 else 128)
+    return 128, (16 if fp8 and not target.has_fp8 else 32)
 
 
 @triton.jit

@@ -38,7 +38,7 @@ def attend_cache(
     pool = (cache.keys, cache.values, cache.scales, batch.block_tables, batch.block_tables.stride(0))
     shape = {"GROUP": group, "KV": heads.kv, "BLOCK": cache.block_size, "NATIVE": target.has_fp8}
     if tokens > sequences:
-        tiles = tiling(target, qkv.dtype, heads.size, "prefill")
+        tiles = tiling(target, qkv.dtype, heads.size, "prefill", fp8=cache.scales is not None)
         programs = (tokens * group // tiles["ROWS"] + sequences) * heads.kv
         _prefill_attention[(programs,)](qkv, out, *pool, *layout, **shape, **tiles)
 
@@ -52,7 +52,7 @@ def attend_cache(
     tiles = tiling(target, qkv.dtype, heads.size, "decode")
     group_tile, size_tile = 1 << (group - 1).bit_length(), 1 << (heads.size - 1).bit_length()
     _decode_attention[(heads.kv, rows, splits)](
-        qkv, means, weights, *pool, *layout, splits, shortest,
+        qkv, out, means, weights, *pool, *layout, splits, shortest,
         **shape, **(tiles | {"ROWS": max(tiles["ROWS"], group_tile)}),
     )  # fmt: skip
     _merge_splits[(heads.kv, rows)](
@@ -122,6 +122,7 @@ def _prefill_attention(
     for first in range(inner, outer, KEYS):
         at = _places(table, first + tl.arange(0, KEYS), None, head, KV, BLOCK, SIZE)
         state = attend(state, queries, keys + at, values + at, None, None, scale, SIZE, REST, NATIVE)
+    # The edges on both sides are a tile or two, and pipelining them would spill registers.
     for edge in tl.range(low, high - (outer - inner), KEYS, num_stages=1):
         position = tl.where(edge < inner, edge, edge + outer - inner) + tl.arange(0, KEYS)
         at = _places(table, position, high, head, KV, BLOCK, SIZE)
@@ -151,13 +152,14 @@ def _decoded(row, starts, lengths, tokens, sequences, window, splits, shortest, 
 
 @_jit
 def _decode_attention(
-    qkv, means, weights, keys, values, scales, tables, table_stride,
+    qkv, out, means, weights, keys, values, scales, tables, table_stride,
     starts, lengths, tokens, sequences, window, splits, shortest,
     GROUP: tl.constexpr, KV: tl.constexpr, BLOCK: tl.constexpr, NATIVE: tl.constexpr,
     SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     head, row, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     token, sequence, low, high, span = _decoded(row, starts, lengths, tokens, sequences, window, splits, shortest, KEYS)
+    unsplit = high - low <= span
     low += split * span
     high = tl.minimum(high, low + span)
     if low >= high:
@@ -172,6 +174,9 @@ def _decode_attention(
         position = first + tl.arange(0, KEYS)
         at, present = _places(table, position, high, head, KV, BLOCK, SIZE), position < high
         state = attend(state, queries, keys + at, values + at, present, present[None, :], scale, SIZE, REST, NATIVE)
+    if unsplit:
+        finish(state, out + (token * GROUP * KV + query_head) * SIZE, member < GROUP, out_scale, SIZE, REST)
+        return
     part = (row * splits + split).to(tl.int64) * GROUP * KV + query_head
     finish(state, means + part * SIZE, member < GROUP, out_scale, SIZE, REST)
     tl.store(weights + 2 * part, state[0], member < GROUP)
@@ -187,7 +192,7 @@ def _merge_splits(
     head, row = tl.program_id(0), tl.program_id(1)
     token, _, low, high, span = _decoded(row, starts, lengths, tokens, sequences, window, splits, shortest, KEYS)
     used = tl.cdiv(high - low, span)
-    if used == 0:
+    if used <= 1:
         return
     member, column = tl.arange(0, GROUP_TILE)[:, None], tl.arange(0, SIZE_TILE)[None, :]
     query_head = head * GROUP + tl.minimum(member, GROUP - 1)
