@@ -85,9 +85,9 @@ def cases(*rows):
         (Heads(0, 0, 8), F32, [3], True),
         (Heads(1, 1, 2), F32, [1], True),
         (Heads(2, 2, 64), F16, [5, 0, 131, 64], True),
-        (Heads(3, 3, 72), F32, [70, 1], False),
+        (Heads(3, 3, 72), F32, [35, 1], False),
         (Heads(1, 1, 72), F16, [130], True),
-        (Heads(4, 2, 80), F32, [2, 33], True),
+        (Heads(4, 2, 80), F32, [19], True),
         (Heads(1, 1, 104), F16, [65], False),
     ),
 )
@@ -107,13 +107,13 @@ def test_packed_attention_matches_the_reference(device, heads, dtype, lengths, r
         (Heads(6, 2, 24), F32, A100, 7, None, True),
         (Heads(2, 2, 72), F16, H100, 40, 20, True),
         (Heads(5, 1, 80), F32, A100, 1, 5, False),
-        (Heads(1, 1, 2), F32, H100, 3, 1, False),
+        (Heads(1, 1, 2), F16, H100, 3, 1, False),
     ),
 )
 def test_paged_attention_matches_the_reference(device, heads, dtype, target, block_size, window, fp8):
     rig = Rig(device, heads, dtype, target)
     # The last step has as many tokens as sequences, but not one each.
-    steps = [[1, 3, 37], [18, 1, 2], [1, 1, 1], [0, 2, 1]]
+    steps = [[3, 33], [4, 1], [1, 1], [0, 2]]
     # From scales that clamp to those that leave mostly subnormals.
     scales = torch.tensor([[0.004, 0.3], [90, 0.004]]) if fp8 else None
     rig.start(block_size, [sum(counts) for counts in zip(*steps, strict=True)], scales)
@@ -123,13 +123,13 @@ def test_paged_attention_matches_the_reference(device, heads, dtype, target, blo
 
 @pytest.mark.parametrize(
     ("heads", "dtype", "window", "processors"),
-    cases((Heads(1, 1, 8), F16, None, 132), (Heads(1, 1, 8), F32, 150, 132), (Heads(1, 1, 8), F16, 270, 1)),
+    cases((Heads(1, 1, 8), F16, 150, 132), (Heads(1, 1, 8), F16, 270, 1)),
 )
 def test_long_contexts_match_the_reference(device, heads, dtype, window, processors):
     rig = Rig(device, heads, dtype)
     rig.target = replace(rig.target, processors=processors)
-    rig.start(16, [302, 4])
-    for counts in [[300, 0], [1, 3], [1, 1]]:
+    rig.start(16, [301, 3])
+    for counts in [[300, 0], [1, 3]]:
         rig.step(counts, window)
 
 

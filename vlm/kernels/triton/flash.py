@@ -62,27 +62,28 @@ def _tile(target: Target, dtype: torch.dtype, width: int, kind: Kind, fp8: bool)
     if kind == "packed":
         return 128, 64
     if target.arch == 90:  # its products read keys and values straight from shared memory
-        return 128, (64 if fp8 else 128)
+        return 128, (128 if width == 128 and not fp8 else 64)
     return 128, (16 if fp8 and not target.has_fp8 else 32)
 
 
 @triton.jit
-def _load(rows, present, FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr):
+def _load(
+    dtype: tl.constexpr,
+    rows,
+    present,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    SIZE: tl.constexpr,
+    NATIVE: tl.constexpr,
+):
     """COUNT columns from each pointer in `rows`, with zeros for what is absent."""
     columns = FIRST + tl.arange(0, COUNT)[None, :]
-    if present is None:
-        if FIRST + COUNT <= SIZE:
-            part = tl.load(rows[:, None] + columns)
-        else:
-            part = tl.load(rows[:, None] + columns, columns < SIZE, 0)
-    else:
+    if present is not None:
         part = tl.load(rows[:, None] + columns, present[:, None] & (columns < SIZE), 0)
-    return part
-
-
-@triton.jit
-def _load_as(dtype: tl.constexpr, rows, present, FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr, NATIVE):
-    part = _load(rows, present, FIRST, COUNT, SIZE)
+    elif FIRST + COUNT > SIZE:
+        part = tl.load(rows[:, None] + columns, columns < SIZE, 0)
+    else:
+        part = tl.load(rows[:, None] + columns)
     if part.dtype == tl.uint8:
         part = widen(part, dtype, NATIVE)
     return part
@@ -92,10 +93,12 @@ def _load_as(dtype: tl.constexpr, rows, present, FIRST: tl.constexpr, COUNT: tl.
 def begin(rows, SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr):
     """The queries at `rows`, and a state: each row's largest score, its sum of weights, and its weighted values."""
     count: tl.constexpr = rows.shape[0]
-    query = _load(rows, None, 0, MAIN, SIZE)
+    dtype: tl.constexpr = rows.dtype.element_ty
+    query = _load(dtype, rows, None, 0, MAIN, SIZE, False)
     query_rest, mixed_rest = query, tl.zeros([count, 1], tl.float32)  # placeholders
     if REST:
-        query_rest, mixed_rest = _load(rows, None, MAIN, REST, SIZE), tl.zeros([count, REST], tl.float32)
+        query_rest = _load(dtype, rows, None, MAIN, REST, SIZE, False)
+        mixed_rest = tl.zeros([count, REST], tl.float32)
     peak, mass = tl.full([count], LOWEST, tl.float32), tl.zeros([count], tl.float32)
     return (query, query_rest), (peak, mass, tl.zeros([count, MAIN], tl.float32), mixed_rest)
 
@@ -112,9 +115,9 @@ def attend(
     query, query_rest = queries
     dtype: tl.constexpr = query.dtype
     MAIN: tl.constexpr = query.shape[1]
-    scores = tl.dot(query, _load_as(dtype, keys, present, 0, MAIN, SIZE, NATIVE).T, input_precision="ieee")
+    scores = tl.dot(query, _load(dtype, keys, present, 0, MAIN, SIZE, NATIVE).T, input_precision="ieee")
     if REST:
-        key_rest = _load_as(dtype, keys, present, MAIN, REST, SIZE, NATIVE)
+        key_rest = _load(dtype, keys, present, MAIN, REST, SIZE, NATIVE)
         scores = tl.dot(query_rest, key_rest.T, scores, input_precision="ieee")
     if visible is not None:
         scores = tl.where(visible, scores, -float("inf"))
@@ -122,10 +125,10 @@ def attend(
     weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
     mass = mass * decay + tl.sum(weights, 1)
     weights = weights.to(dtype)
-    value = _load_as(dtype, values, present, 0, MAIN, SIZE, NATIVE)
+    value = _load(dtype, values, present, 0, MAIN, SIZE, NATIVE)
     mixed = tl.dot(weights, value, mixed * decay[:, None], input_precision="ieee")
     if REST:
-        value_rest = _load_as(dtype, values, present, MAIN, REST, SIZE, NATIVE)
+        value_rest = _load(dtype, values, present, MAIN, REST, SIZE, NATIVE)
         mixed_rest = tl.dot(weights, value_rest, mixed_rest * decay[:, None], input_precision="ieee")
     return new_peak, mass, mixed, mixed_rest
 
