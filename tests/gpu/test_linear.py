@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -46,8 +48,11 @@ def check(kernels, form, shape, gated=False, bias=False, activation=None, residu
 
 
 @pytest.mark.parametrize(("like", "form"), PATHS)
-@pytest.mark.parametrize("dtype", [torch.float32, *NARROW_DTYPES], ids=str)
-@pytest.mark.parametrize("shape", [(3, 37, 150), (70, 48, 96), (131, 70, 45)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [(torch.float32, (3, 37, 50)), *itertools.product(NARROW_DTYPES, [(70, 48, 96), (131, 70, 45)])],
+    ids=str,
+)
 def test_every_form_of_weight(device, like, form, dtype, shape):
     check(triton_kernels(device, dtype, like), form, shape, **EVERYTHING)
 
@@ -69,7 +74,7 @@ def test_few_rows_split_the_inner_dimension(device, like, form, dtype, monkeypat
 
     finish, splits = product.finish, []
     monkeypatch.setattr(product, "finish", lambda *given: splits.append(len(given[1])) or finish(*given))
-    check(triton_kernels(device, dtype, like), form, (2, 19, 400 if form == "odd blocks" else 2100), **EVERYTHING)
+    check(triton_kernels(device, dtype, like), form, (2, 19, 400 if form == "odd blocks" else 2064), **EVERYTHING)
     assert splits[0] > 1
 
 

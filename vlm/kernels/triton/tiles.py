@@ -35,7 +35,8 @@ def choose_tile(target: Target, rows: int, item_bytes: int, weight: Weight) -> T
         height, columns, depth, warps = FEW_ROWS, 64, 128 // item_bytes, 4
     else:
         height, columns, depth, warps = 128, 128, 128 // item_bytes, 8
-    if item_bytes == 4:
+    # Unaligned elements are loaded one by one, each through an address of its own.
+    if item_bytes == 4 or weight.in_features % 16 or weight.offset % 16:
         depth = 32
     while depth > 32 and weight.group % depth:  # a step has one scale for each column
         depth //= 2
