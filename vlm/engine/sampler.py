@@ -15,7 +15,7 @@ from vlm.kernels.staging import stage, to_device
 
 # Finite, so that a grammar with nothing else left to say can still end.
 _BANNED = -1e30
-_SCORED_TOGETHER = 64  # rows, on a GPU; on a CPU one row at a time stays in cache
+_SCORED_ON_CPU, _SCORED_ON_GPU = 8, 64  # rows at a time; a CPU keeps its few in cache
 _GREEDY = Draw(temperature=0, top_k=0, top_p=1, min_p=0, key=0)
 # For each byte of a mask, the ceilings of its eight tokens. `fmin` takes NaN as no ceiling.
 _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.nan, -np.inf).astype(np.float32)
@@ -85,7 +85,7 @@ class Sampler:
     ) -> tuple[Tensor, list[Scored]]:
         """A token for each row, to stand at `positions`, and the logprobs of rows that want them. Changes `logits`."""
         seats = [self._seats[seat] for seat in seat_ids]
-        groups = _scored_groups(seats, 1 if logits.is_cpu else _SCORED_TOGETHER)
+        groups = _scored_groups(seats, _SCORED_ON_CPU if logits.is_cpu else _SCORED_ON_GPU)
         untouched = [torch.stack([logits[row] for row in rows]) for _, rows in groups]
         for row, (seat, position) in enumerate(zip(seats, positions, strict=True)):
             if not seat.is_plain(position):
