@@ -11,7 +11,7 @@ from vlm.engine.channel import Child, Peer
 from vlm.engine.plan import Answer, Place
 
 # Gloo would otherwise listen on the address that the host's name resolves to.
-_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def launch_locally(config: EngineConfig, replica: int) -> Launch:
     ranks = range(config.ranks)
     rendezvous, descriptors, release = _meeting_file()
     peers: list[Peer] = [
-        Child(f"rank {rank}", "vlm.engine.rank_main", Answer, config.rank_timeout, _LOOPBACK, descriptors)
+        Child(f"rank {rank}", "vlm.engine.rank_main", Answer, config.rank_timeout, LOOPBACK, descriptors)
         for rank in ranks
     ]
     return Launch(peers, [local_place(config, replica, rank, rendezvous) for rank in ranks], release)

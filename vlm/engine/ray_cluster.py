@@ -42,7 +42,7 @@ def joined(config: EngineConfig) -> Iterator[None]:
         yield
         return
     if importlib.util.find_spec("ray") is None:
-        raise ConfigError("the ray backend needs the ray extra: pip install 'vlm-engine[ray]'")
+        raise ConfigError("the ray backend needs the ray extra; in a checkout, pip install '.[ray]'")
     address = _find_cluster()
     with _launcher(address) as connection:
         posts = _ask(connection, config)

@@ -1,6 +1,5 @@
 """This engine's image embeddings. Its workers never hand those out, so ranks are started for the purpose."""
 
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from vlm.config import EngineConfig
 from vlm.engine.channel import Child
+from vlm.engine.launch import LOOPBACK
 from vlm.engine.plan import Load, Place
 from vlm.models.spec import ModelSpec
 from vlm.prompt import Prompt, Tile
@@ -19,7 +19,6 @@ from vlm.verify.tower_rank import Encode, Encoded, encode
 
 _TILES_AT_ONCE = 4  # enough to pack several and to share them out, in little memory
 # Gloo would otherwise listen on the address that the host's name resolves to.
-_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def engine_embeddings(config: EngineConfig, spec: ModelSpec, prompts: list[Prompt]) -> dict[bytes, Tensor]:
@@ -43,7 +42,7 @@ def _on_ranks(config: EngineConfig, spec: ModelSpec, batches: list[list[Tile]]) 
     with tempfile.TemporaryDirectory(prefix="vlm-") as folder, ThreadPoolExecutor(size) as pool, ExitStack() as stack:
         ranks = []
         for rank in range(size):
-            ranks.append(Child(f"tower rank {rank}", encode.__module__, Encoded, config.rank_timeout, _LOOPBACK))
+            ranks.append(Child(f"tower rank {rank}", encode.__module__, Encoded, config.rank_timeout, LOOPBACK))
             stack.callback(ranks[-1].close)
             stack.callback(ranks[-1].kill)
         for rank, child in enumerate(ranks):
