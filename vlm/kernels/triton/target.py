@@ -1,7 +1,7 @@
 """The facts about a GPU that decide tile sizes and number formats."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -19,7 +19,7 @@ class Target:
         """On a CPU, Triton's interpreter takes an H100's paths."""
         if device.type != "cuda":
             return H100
-        facts = torch.cuda.get_device_properties(device)
+        facts: Any = torch.cuda.get_device_properties(device)  # its stub lacks some fields
         if torch.version.hip:
             return cls("hip", facts.gcnArchName.partition(":")[0], facts.multi_processor_count, 65536, facts.warp_size)
         arch = 10 * facts.major + facts.minor
