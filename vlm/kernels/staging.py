@@ -47,11 +47,13 @@ class Readback:
     """A tensor on its way to the host."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._host = tensor.to("cpu", non_blocking=True)
+        self._host, self._device = tensor.to("cpu", non_blocking=True), tensor.device
         self._arrived = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
 
     def wait(self) -> Tensor:
         """Waits for the work queued before the copy, and not for any queued since."""
         if self._arrived:
-            self._arrived.synchronize()
+            # A new thread's device is the first, and waiting there would open a context in another rank's memory.
+            with torch.cuda.device(self._device):
+                self._arrived.synchronize()
         return self._host
