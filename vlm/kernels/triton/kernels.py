@@ -24,8 +24,8 @@ class TritonKernels(Kernels):
         self.device = device
         self.dtype = self.activation_dtype = dtype
         self.target = target or Target.of(device)
-        # Whether the inputs of FP8 matrices are rounded to FP8 too. It holds for a batch of any size, so that a
-        # reply does not depend on its neighbours. A rank takes a token's scale from its own columns alone.
+        # Whether the inputs of FP8 matrices are rounded to FP8 too. It holds for a batch of any size, so that
+        # batch-mates change only a reply's last bits. A rank takes a token's scale from its own columns alone.
         self.fp8_activations = self.target.has_fp8 and _allows_fp8_activations()
         if device.type == "cuda" and dtype == torch.float32:
             torch.set_float32_matmul_precision("highest")  # the host program may have allowed TF32
