@@ -1,6 +1,12 @@
+import os
 import signal
 
 import pytest
+import torch
+
+# Triton reads this as it is first imported, which transformers may cause.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 from tests.support import checkpoints
 

@@ -1,12 +1,8 @@
 """Triton's kernels run on a GPU where there is one, and under its interpreter elsewhere."""
 
-import os
-
 import pytest
 import torch
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 pytest.importorskip("triton")
 
 

@@ -54,9 +54,12 @@ def test_an_unknown_instruction_set_is_named(monkeypatch):
         select_kernels(CPU, torch.float32)
 
 
-def test_the_reference_serves_on_request_and_on_gpus():
+def test_the_reference_serves_on_request_and_wrong_choices_are_refused(monkeypatch):
     assert isinstance(select_kernels(CPU, torch.float32, "reference"), ReferenceKernels)
-    assert isinstance(select_kernels(torch.device("cuda"), torch.bfloat16), ReferenceKernels)
+    assert isinstance(select_kernels(torch.device("cuda"), torch.bfloat16, "reference"), ReferenceKernels)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(ConfigError, match="Triton"):
+        select_kernels(CPU, torch.float32, "triton")
     with pytest.raises(ConfigError, match="cuda"):
         select_kernels(torch.device("cuda"), torch.bfloat16, "native")
     with pytest.raises(ConfigError, match="'fast'"):

@@ -47,7 +47,7 @@ def test_a_rank_admits_only_its_driver():
 
 def test_without_ray_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(ConfigError, match=r"vlm-engine\[ray\]"), ray_cluster.joined(CONFIG):
+    with pytest.raises(ConfigError, match=r"pip install '\.\[ray\]'"), ray_cluster.joined(CONFIG):
         pass
 
 

@@ -43,7 +43,7 @@ __all__ = [
     "select_kernels",
 ]
 
-_NOT_BUILT = "the native CPU kernels were not built; install a C++ compiler (GCC or Clang) and reinstall vlm-engine"
+_NOT_BUILT = "the native CPU kernels were not built; install a C++ compiler (GCC or Clang) and install vlm again"
 
 
 def select_kernels(device: torch.device, dtype: torch.dtype, choice: str = "auto") -> Kernels:
@@ -68,8 +68,9 @@ def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
         raise ConfigError(
             "the GPU kernels need Triton: pip install triton, or use kernels='reference', which is slower"
         )
-    if device.type == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"  # read as each kernel is defined
+    # Setting it here would be too late: Triton reads it when first imported, which transformers may cause.
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise ConfigError("on a CPU, the triton kernels need Triton's interpreter; start with TRITON_INTERPRET=1")
     from vlm.kernels.triton.kernels import TritonKernels
 
     return TritonKernels(device, dtype)
