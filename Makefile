@@ -27,8 +27,11 @@ demo: install
 test: lint
 	$(PYTEST)
 
+# Under a minute, so it is a sample of the tests that are not slow.
 test-fast: install
-	$(PYTEST) -q -m 'not slow and not gpu'
+	$(PYTEST) -q -m 'not slow and not gpu' tests/models/test_families.py \
+		$(addprefix tests/,batch/test_resume.py chat/test_reader.py cli/test_flags.py engine/test_scheduler.py) \
+		$(addprefix tests/,engine/test_invariance.py kernels protocol sdk/test_llm.py server vision)
 
 # Kernel tests spend their time compiling, so they share the GPU if pytest-xdist is there. The rest need it whole.
 test-gpu:
