@@ -109,12 +109,16 @@ def test_logprobs_are_the_models_own_whatever_the_settings(llm, oracle):
         assert ours[token].rank == 1 + (theirs > theirs[token]).sum()
 
 
-def test_prompt_logprobs_cover_every_token_through_chunks_and_a_warm_cache(tiny_llama, oracle):
+@pytest.mark.parametrize("step_logprobs", [2**24, 500])
+def test_prompt_logprobs_cover_every_token_through_chunks_and_a_warm_cache(
+    tiny_llama, oracle, monkeypatch, step_logprobs
+):
+    monkeypatch.setattr("vlm.engine.sizing._STEP_LOGPROBS", step_logprobs)
     ids = [1, *range(20, 200)]
     expected = oracle.logprobs(ids, [], {})[range(len(ids) - 1), ids[1:]].tolist()
     with LLM(tiny_llama, max_num_batched_tokens=90) as llm:
-        for _ in range(2):
-            [output] = llm.generate({"prompt_token_ids": ids}, traced(2, prompt_logprobs=1))
+        request, params = {"prompt_token_ids": ids}, traced(2, prompt_logprobs=1)
+        for output in llm.generate(request, params) + llm.generate([request] * 2, params):
             assert output.prompt_logprobs[0] is None
             actual = [entry[token].logprob for token, entry in zip(ids[1:], output.prompt_logprobs[1:], strict=True)]
             assert actual == pytest.approx(expected, abs=TOLERANCE["float32"])

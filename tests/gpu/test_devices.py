@@ -12,7 +12,7 @@ from tests.support.photos import noise, user
 from tests.support.qwen import save_qwen3_vl
 from tests.support.same import traced
 from vlm import LLM, StructuredOutputsParams
-from vlm.engine import hardware, results, worker
+from vlm.engine import hardware, results, sizing, worker
 from vlm.engine.executor import LocalExecutor
 from vlm.errors import ConfigError, EngineError
 from vlm.kernels.triton.kernels import TritonKernels
@@ -67,7 +67,7 @@ class Pretence:
     """What the pretended GPU has done, and the memory that it reports."""
 
     def __init__(self):
-        self.launches, self.copies_back = 0, 0
+        self.launches, self.copies_back = 0, []
         self.free, self.total = 3 * GIB, 10 * GIB
         self.tokens, self.tokens_when_measured = [], []
 
@@ -76,7 +76,7 @@ class Pretence:
         assert all(leaf.is_meta for leaf in tree_leaves((arguments, options)) if isinstance(leaf, Tensor))
 
     def read_back(self, tensor):
-        self.copies_back += 1
+        self.copies_back.append(tensor.nbytes)
         return type("Arrived", (), {"wait": lambda _: torch.zeros(tensor.shape, dtype=tensor.dtype)})()
 
     def memory(self, device):
@@ -124,15 +124,15 @@ def test_a_step_mixes_no_devices_and_reads_nothing_back(gpu, watched, request, t
     else:
         model = save_qwen3_vl(tmp_path) if family == "qwen3_vl" else request.getfixturevalue(f"tiny_{family}")
     with LLM(model, max_image_edge=64, **options) as llm:
-        gpu.launches, gpu.copies_back, gpu.tokens = 0, 0, []
+        gpu.launches, gpu.copies_back, gpu.tokens = 0, [], []
         llm.chat([[user(*parts)]] * len(SETTINGS), SETTINGS)
     assert gpu.launches > 0
-    assert gpu.copies_back == len(gpu.tokens)
+    assert len(gpu.copies_back) == len(gpu.tokens)
 
 
 def test_a_read_back_in_a_layer_is_noticed(gpu, watched, tiny_llama, monkeypatch):
     with LLM(tiny_llama, **OPTIONS | {"max_num_batched_tokens": 1}) as llm:
-        monkeypatch.setattr(DecoderLayer, "__call__", lambda self, x, *rest: x * x.max().item())
+        monkeypatch.setattr(DecoderLayer, "__call__", lambda self, stream, *rest: stream.base.max().item())
         with pytest.raises(EngineError, match="HostWaitError: item"):
             llm.generate("Hi", traced(2))
 
@@ -163,6 +163,16 @@ def test_the_pool_takes_what_the_largest_step_leaves(gpu, tiny_pixtral, monkeypa
     block_bytes = 3 * 2 * 8 * 16 * 16 * 4  # layers, keys and values, heads, head size, tokens, float32
     # What is free, less the eighth that is not ours, the margin and the encoder cache.
     assert allocations[0].blocks == (3 - 1.25 - 0.5 - 0.25) * GIB // block_bytes
+
+
+@pytest.mark.parametrize("top", [20, -1])
+def test_no_step_holds_more_logprobs_than_the_rehearsal(gpu, tmp_path, monkeypatch, top):
+    monkeypatch.setattr(sizing, "_STEP_LOGPROBS", 2**14)
+    model = save_text_model(tmp_path, num_hidden_layers=1)
+    with LLM(model, max_logprobs=top, **OPTIONS | {"max_num_batched_tokens": 256}) as llm:
+        rehearsed, gpu.copies_back = max(gpu.copies_back), []
+        llm.generate([{"prompt_token_ids": [40] * 60}] * 4, traced(2, logprobs=top, prompt_logprobs=top))
+    assert max(gpu.copies_back) <= rehearsed < 10 * 2**14
 
 
 def test_a_gpu_with_no_room_is_refused(gpu, tiny_llama):

@@ -1,4 +1,4 @@
-"""Fills one step's plan, within its token and encoder budgets."""
+"""Fills one step's plan, within its budgets."""
 
 from bisect import bisect_left
 
@@ -10,25 +10,28 @@ from vlm.prompt import ImageSpan
 
 
 class PlanBuilder:
-    def __init__(self, encodings: EncoderCache, tokens: int, pixels: int) -> None:
+    def __init__(self, encodings: EncoderCache, tokens: int, pixels: int, scores: int) -> None:
         self.plan = StepPlan()
         self.sequences: list[Sequence] = []  # one for each row
         self.tokens_left = tokens
-        self._pixels_left = pixels
+        self._pixels_left, self._scores_left = pixels, scores
         self._encoder_closed = False
         self._encodings = encodings
         self._in_use: list[bytes] = []
 
     def add(self, sequence: Sequence, most: int) -> None:
-        """Schedule up to `most` of a seated sequence's next tokens. It may be none, if an image has to wait."""
+        """Schedule up to `most` of a seated sequence's next tokens. It may be none, if a budget is spent."""
         plan, start = self.plan, sequence.scheduled
         known = len(sequence.tokens) + sequence.awaited
         stop = known if known - start <= most else start + most
         if start < sequence.prompt_length:
-            stop = self._add_images(sequence, start, stop)
-            if stop == start:
+            top = sequence.request.params.prompt_logprobs if sequence.scores_prompt else None
+            if top is not None:
+                stop = min(stop, start + self._scores_left)
+            if stop == start or (stop := self._add_images(sequence, start, stop)) == start:
                 return
-            if (top := sequence.request.params.prompt_logprobs) is not None and sequence.scores_prompt:
+            if top is not None:
+                self._scores_left -= stop - start
                 successors = sequence.tokens[start + 1 : stop + 1]
                 plan.scorings.append(Scoring(len(plan.seats), len(plan.token_ids), successors, top))
         if sequence.announced < len(sequence.blocks):

@@ -6,23 +6,22 @@ from PIL import Image
 
 from vlm.config import EngineConfig
 from vlm.engine.plan import Features, Sample, Scoring, Seating, StepPlan
-from vlm.engine.sizing import HUGE_EDGE, step_budgets, tile_rows
+from vlm.engine.sizing import HUGE_EDGE, most_logprobs, step_budgets, step_scores, tile_rows
 from vlm.models.family import Family, VisionFamily
 from vlm.sampling_params import SamplingParams
 
 _SMALL_EDGE = 64
-_SCORED_TOKENS = 128
 _GREEDY = SamplingParams(temperature=0)
-_COSTLY = SamplingParams(temperature=1, top_k=50, top_p=0.9, repetition_penalty=1.1, logprobs=1)
 
 
 def rehearsal(config: EngineConfig, family: Family, length: int) -> Iterator[tuple[StepPlan, Sample]]:
     """The largest step, then ever smaller ones, since kernels choose their tiles by size. They use only block 0."""
     tokens, pixels = step_budgets(config, family, on_cpu=False)
     tokens = min(tokens, config.max_num_seqs * length)
-    edge = _largest_edge(config, family, length)
-    plan = _plan(config, tokens, min(tokens, config.max_num_seqs), length, _COSTLY)
-    plan.scorings = [Scoring(0, 0, [0] * min(tokens, _SCORED_TOKENS), 1)]
+    edge, top = _largest_edge(config, family, length), most_logprobs(config, family)
+    costly = SamplingParams(temperature=1, top_k=50, top_p=0.9, repetition_penalty=1.1, logprobs=top)
+    plan = _plan(config, tokens, min(tokens, config.max_num_seqs), length, costly)
+    plan.scorings = [Scoring(0, 0, [0] * min(tokens, step_scores(config, family)), top)]
     _add_tiles(plan, config, family, edge, pixels)
     yield plan, Sample(dict.fromkeys(plan.sampling_rows, b"\xff" * -(-family.decoder.vocab_size // 8)))
     while tokens := tokens // 2:

@@ -1,6 +1,7 @@
 """Decides who runs in each step. Prefill, chunked prefill and decode are one case: tokens not yet scheduled."""
 
 import heapq
+import sys
 import time
 from bisect import insort
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ class Budgets:
     block_size: int
     prefix_caching: bool
     stages: int = 1
+    step_scores: int = sys.maxsize  # prompt tokens whose logprobs are wanted
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ class Scheduler:
                 self._unseat(sequence)
 
     def schedule(self) -> Step | None:
-        builder = PlanBuilder(self.encodings, self._budgets.step_tokens, self._budgets.step_pixels)
+        budgets = self._budgets
+        builder = PlanBuilder(self.encodings, budgets.step_tokens, budgets.step_pixels, budgets.step_scores)
         if self._continue_running(builder):
             self._admit_waiting(builder)
         builder.finish()

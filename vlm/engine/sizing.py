@@ -14,6 +14,7 @@ _GIB = 2**30
 # context, and touches it only when used. New sequences take released blocks once more than a few are cached.
 _CPU_POOL_BYTES = 8 * _GIB
 _CPU_IDLE_TOKENS = 4096
+_STEP_LOGPROBS = 2**24  # of prompts; a device holds them all, in 16 bytes each, until the step ends
 HUGE_EDGE = 2**14  # in pixels; every family shrinks such an image
 
 
@@ -51,6 +52,7 @@ def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) ->
         block_size=config.block_size,
         prefix_caching=config.enable_prefix_caching,
         stages=config.pipeline_parallel_size,
+        step_scores=step_scores(config, family),
     )
     return budgets, length
 
@@ -64,6 +66,16 @@ def step_budgets(config: EngineConfig, family: Family, *, on_cpu: bool) -> tuple
         tokens = 96  # still near peak on a CPU, and short enough that stages overlap in prefill
     patch_pixels = family.tower.patch_edge**2 if isinstance(family, VisionFamily) else 0
     return config.max_num_batched_tokens or tokens, (config.mm_encoder_budget or patches) * patch_pixels
+
+
+def step_scores(config: EngineConfig, family: Family) -> int:
+    """How many prompt tokens one step may score."""
+    return _STEP_LOGPROBS // (1 + most_logprobs(config, family))
+
+
+def most_logprobs(config: EngineConfig, family: Family) -> int:
+    vocab_size = family.decoder.vocab_size
+    return vocab_size if config.max_logprobs == -1 else min(config.max_logprobs, vocab_size)
 
 
 def wanted_length(config: EngineConfig, family: Family) -> int | None:

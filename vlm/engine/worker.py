@@ -164,4 +164,5 @@ class Worker:
         if plan.sampling_rows:
             self._group.broadcast(tokens)
             self._runner.last_sampled[sampling_seats] = tokens
-        return PendingResult(tokens, logprobs, self._scores) if self._group.leads else None
+        scores, self._scores, self._logits = self._scores, [], None  # the next step needs their memory
+        return PendingResult(tokens, logprobs, scores) if self._group.leads else None
