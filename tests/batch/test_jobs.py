@@ -147,6 +147,7 @@ def test_a_model_is_known_by_its_files_and_by_the_options_that_change_answers(ti
         (["m", "-o", "missing/out.jsonl"], "does not exist"),
         (["m", "-o", "out.csv"], "output is JSONL"),
         (["m", "-i", "missing.jsonl"], "does not exist"),
+        (["m", "-i", "~$missing.csv"], "does not exist"),
         (["m", "--max-tokens", "5"], "for folders and tables"),
         (["m", "--concurrency", "5"], "go with a url"),
         (["--url", "http://unused.invalid", "--dtype", "half"], "dtype cannot go with a url"),

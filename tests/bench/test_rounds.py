@@ -29,6 +29,7 @@ class Handler(BaseHTTPRequestHandler):
         self.answer("/v1/chat/completions", "".join(f"data: {event}\n\n" for event in events))
 
     def answer(self, path, text):
+        self.server.last_path = self.path
         allowed = self.headers["Authorization"] == "Bearer key"
         self.send_response(404 if self.path != path else 200 if allowed else 401)
         self.end_headers()
@@ -56,6 +57,14 @@ def run(peer, workload):
 def test_spellings_of_the_url(peer):
     for url in (peer.url + "/", peer.url + "/v1", peer.url + "/v1/", peer.url.removeprefix("http://")):
         assert Server.connect(url, api_key="key").model == "listed"
+
+
+def test_another_version_and_a_query_are_kept_and_the_query_is_not_shown(peer, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "key")
+    assert Server.connect(peer.url).model == "listed"
+    with pytest.raises(BenchError, match=f"^{peer.url}/v2/models answered 404"):
+        Server.connect(peer.url + "/v2?token=secret")
+    assert peer.last_path == "/v2/models?token=secret"
 
 
 def test_a_refusal_is_an_error(peer):

@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from vlm.batch.files import user_path
 from vlm.batch.job import run_job
 from vlm.batch.jsonl import JsonlSource
 from vlm.batch.local import LocalBackend
@@ -51,7 +52,7 @@ def run_batch(
     if not url and (api_key is not None or concurrency is not None):
         raise ConfigError("api_key and concurrency go with a url; a local engine runs max_num_seqs rows at once")
     with readable_again(os.fspath(input)) as path:
-        source = _source(path, Path(output).expanduser(), table)
+        source = _source(path, user_path(output), table)
         return run_job(source, backend, seed=seed, retry_failed=retry_failed, overwrite=overwrite, progress=progress)
 
 

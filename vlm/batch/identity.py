@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from vlm.batch.files import user_path
 from vlm.config import EngineConfig
 
 # These decide where and how fast a row runs, or whether it is let in. Any other option is taken to change answers.
@@ -48,9 +49,9 @@ def _hub_commit(config: EngineConfig) -> str:
 
 def _by_content(name: str) -> str | None:
     """A folder may move, and may be trained anew under the same name. None if there is no such path."""
-    if not os.path.exists(expanded := os.path.expanduser(name)):  # noqa: PTH110, PTH111 (a template is no valid Path)
+    if not os.path.exists(path := user_path(name)):  # noqa: PTH110 (Path.exists raises for a long template)
         return None
-    path, digest = Path(expanded), hashlib.sha256()
+    digest = hashlib.sha256()
     files = sorted(file for file in path.iterdir() if _MODEL_FILES.fullmatch(file.name)) if path.is_dir() else [path]
     for file in filter(Path.is_file, files):
         size = file.stat().st_size

@@ -5,7 +5,6 @@ import base64
 import io
 import json
 import logging
-import os
 import random
 import re
 import time
@@ -20,6 +19,7 @@ from typing import Any
 import httpx
 from PIL import Image
 
+from vlm.batch.address import Address
 from vlm.batch.rows import CHAT, Body, Outcome
 from vlm.errors import ConfigError, EngineError, RequestError
 
@@ -62,20 +62,15 @@ class _Response:
 
 
 class RemoteBackend:
-    """`url` may end in /v1 or not. The key defaults to $VLLM_API_KEY, then $OPENAI_API_KEY."""
-
     def __init__(
         self, url: str, model: str | None = None, api_key: str | None = None, concurrency: int | None = None
     ) -> None:
         if concurrency is not None and (type(concurrency) is not int or concurrency < 1):
             raise ConfigError(f"concurrency must be a whole number of at least 1, not {concurrency!r}")
-        base = _base_url(url)
-        self.url = str(base.copy_with(query=None))  # a query may hold a secret
+        address = Address(url, api_key)
+        self.url, self._query, self._key, self._headers = address.url, address.query, address.key, address.headers
         self.concurrency = concurrency or DEFAULT_CONCURRENCY
-        self._query = f"?{base.query.decode()}" if base.query else ""
         self._model = model
-        self._key = _key_for(base.host, api_key)
-        self._headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         self._rejected: set[str] = set()
         self._takes_priority = False
         self._reached = False
@@ -250,30 +245,6 @@ def _unfinished(choices: list[Any]) -> str | None:
     if any(choice.get("finish_reason") in ("abort", "error") for choice in choices):
         return "the server broke off the reply"
     return None
-
-
-def _base_url(url: str) -> httpx.URL:
-    try:
-        parsed = httpx.URL(url if "://" in url else f"http://{url}")
-    except httpx.InvalidURL:
-        parsed = httpx.URL()
-    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
-        raise ConfigError("url must be a server's http or https address, such as http://localhost:8000")
-    if parsed.userinfo:
-        raise ConfigError("url must not hold a user name or password; set VLLM_API_KEY or OPENAI_API_KEY instead")
-    path = parsed.path.rstrip("/")
-    base = re.sub(r"(/chat)?/completions$", "", path)
-    if base == path and not re.search(r"/v\d\w*(/|$)", path):
-        base += "/v1"
-    return parsed.copy_with(path=base, fragment=None)
-
-
-def _key_for(host: str, given: str | None) -> str:
-    own_key = None if host == "api.openai.com" else os.environ.get("VLLM_API_KEY")
-    key = (given or own_key or os.environ.get("OPENAI_API_KEY") or "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise ConfigError("the API key must be printable ASCII")
-    return key
 
 
 def _retry_after(header: str) -> float:

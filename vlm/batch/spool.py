@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import urlsplit
 
+from vlm.batch.files import user_path
 from vlm.errors import ConfigError, VLMError
 
 
@@ -18,7 +19,7 @@ def is_url(name: str) -> bool:
 
 @contextmanager
 def readable_again(name: str) -> Iterator[Path]:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if name != "-" and not is_url(name):
         if not path.exists():
             raise ConfigError(f"the input {name} does not exist")

@@ -6,16 +6,16 @@ This is plain urllib because the server may share the machine: an asynchronous c
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.error import HTTPError
-from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
 import msgspec
 
-from vlm.errors import ConfigError, VLMError
+from vlm.batch.address import Address
+from vlm.errors import VLMError
 
 Messages = list[dict[str, Any]]
 
@@ -29,16 +29,18 @@ class BenchError(VLMError):
 
 @dataclass(frozen=True)
 class Server:
-    base_url: str
+    address: Address
     model: str
-    headers: dict[str, str] = field(default_factory=dict, repr=False)
 
     @classmethod
     def connect(cls, url: str, model: str | None = None, api_key: str | None = None) -> "Server":
-        """`url` may end in /v1 or not. The default model is the first that the server lists."""
-        base_url = _base_url(url)
-        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        return cls(base_url, model or _first_model(base_url, headers), headers)
+        """The default model is the first that the server lists."""
+        address = Address(url, api_key)
+        return cls(address, model or _first_model(address))
+
+    @property
+    def base_url(self) -> str:
+        return self.address.url
 
     def request_body(self, messages: Messages, max_tokens: int) -> bytes:
         sampling = {"max_tokens": max_tokens, "ignore_eos": True, "temperature": 0}
@@ -61,7 +63,7 @@ class TimedReply:
 
 def timed_chat(server: Server, body: bytes) -> TimedReply:
     sent = time.perf_counter()
-    with _response(f"{server.base_url}/chat/completions", server.headers, body, _REPLY_SECONDS) as response:
+    with _response(server.address, "chat/completions", body, _REPLY_SECONDS) as response:
         # Parsing waits for the end, to leave the processor to the server.
         lines = [(time.perf_counter(), line) for line in response if line.startswith(b"data:")]
     try:
@@ -98,30 +100,20 @@ def _timed_reply(sent: float, lines: list[tuple[float, bytes]]) -> TimedReply:
     )
 
 
-def _base_url(url: str) -> str:
-    try:
-        parsed = urlsplit(url if "://" in url else f"http://{url}")
-        usable = parsed.scheme in ("http", "https") and parsed.hostname and parsed.port != 0
-    except ValueError:
-        usable = False
-    if not usable:
-        raise ConfigError(f"{url!r} is not a URL such as http://127.0.0.1:8000")
-    return parsed.geturl().rstrip("/").removesuffix("/chat/completions").removesuffix("/v1") + "/v1"
-
-
-def _first_model(base_url: str, headers: dict[str, str]) -> str:
-    with _response(f"{base_url}/models", headers, None, 30) as response:
+def _first_model(address: Address) -> str:
+    with _response(address, "models", None, 30) as response:
         body = response.read()
     try:
         return msgspec.json.decode(body)["data"][0]["id"]
     except (ValueError, LookupError, TypeError):
-        raise BenchError(f"{base_url}/models lists no model; name one with --model") from None
+        raise BenchError(f"{address.url}/models lists no model; name one with --model") from None
 
 
 @contextmanager
-def _response(url: str, headers: dict[str, str], body: bytes | None, timeout: float) -> Iterator[HTTPResponse]:
-    request = Request(url, body, {"Content-Type": "application/json"})
-    for name, value in headers.items():
+def _response(address: Address, route: str, body: bytes | None, timeout: float) -> Iterator[HTTPResponse]:
+    url = f"{address.url}/{route}"
+    request = Request(url + address.query, body, {"Content-Type": "application/json"})
+    for name, value in address.headers.items():
         request.add_unredirected_header(name, value)  # a key is for this server alone
     try:
         with urlopen(request, timeout=timeout) as response:

@@ -18,7 +18,7 @@ def add_flags(parser: FlagParser) -> None:
     add = parser.add_argument
     add("url", metavar="URL", help="the server, with or without /v1")
     add("--model", metavar="NAME", help="the model to ask (default: the first that the server lists)")
-    add("--api-key", metavar="KEY", help="sent as a bearer token")
+    add("--api-key", metavar="KEY", help="a bearer token (default: $VLLM_API_KEY, then $OPENAI_API_KEY)")
     add(
         "--workload",
         action="extend",

@@ -1,11 +1,11 @@
 """The YAML file of `--config`: a mapping from the names of flags to their values."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import yaml
 
+from vlm.batch.files import user_path
 from vlm.errors import ConfigError
 
 
@@ -19,7 +19,7 @@ class Setting(NamedTuple):
 
 def read_settings(path: str) -> list[Setting]:
     try:
-        data = Path(path).expanduser().read_bytes()
+        data = user_path(path).read_bytes()
         root = yaml.compose(data, yaml.SafeLoader)
     except OSError as error:
         raise ConfigError(f"cannot read the config file {path}: {error.strerror}") from None

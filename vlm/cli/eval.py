@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vlm.batch.files import user_path
 from vlm.cli.engine_flags import add_engine_flags, engine_options
 from vlm.cli.parser import FlagParser
 from vlm.cli.terminal import printable
@@ -50,7 +51,7 @@ def add_flags(parser: FlagParser) -> None:
         metavar="N",
         help="questions in flight (default: 64 for --url, else a full engine)",
     )
-    add("-o", "--output", type=_path, metavar="FOLDER", help="for replies and report (default: under eval-results/)")
+    add("-o", "--output", type=user_path, metavar="FOLDER", help="for replies and report (default: in eval-results/)")
     add("--retry-failed", action=argparse.BooleanOptionalAction, help="ask the failed questions again")
     add("--overwrite", action=argparse.BooleanOptionalAction, help="discard the folder's replies and start again")
     add("--json", action="store_true", help="print JSON in place of the table")
@@ -64,13 +65,19 @@ def add_flags(parser: FlagParser) -> None:
 
     add = parser.add_argument_group("asking").add_argument
     add("--protocol", choices=PROTOCOLS, help="official (default) answers directly; mistral and MMMU-Pro's cot reason")
-    add("--prompt-template", type=_path, metavar="FILE", help="your own prompt, with {question} and {options}")
+    add("--prompt-template", type=user_path, metavar="FILE", help="your own prompt, with {question} and {options}")
     add("--max-tokens", type=positive, metavar="N", help="most tokens in a reply (default: the protocol's)")
     add("--repeated-images", choices=("every", "first"), help="send an image at every marker (default), or its first")
 
     add = parser.add_argument_group("saved replies, with no model").add_argument
-    add("--rescore", type=_path, metavar="PATH", help="score a run, or the output of the benchmark's own scripts")
-    add("--compare", type=_path, nargs="+", metavar="PATH", help="test whether two runs differ, question by question")
+    add("--rescore", type=user_path, metavar="PATH", help="score a run, or the output of the benchmark's own scripts")
+    add(
+        "--compare",
+        type=user_path,
+        nargs="+",
+        metavar="PATH",
+        help="test whether two runs differ, question by question",
+    )
     add_engine_flags(parser)
 
 
@@ -190,10 +197,3 @@ def _refuse(args: argparse.Namespace, names: tuple[str, ...], reason: str, allow
         if name not in allowed and getattr(args, name, None) is not None:
             flag = "MODEL" if name == "model_argument" else f"--{name.replace('_', '-')}"
             raise ConfigError(f"{flag} has no effect with {reason}")
-
-
-def _path(text: str) -> Path:
-    try:
-        return Path(text).expanduser()
-    except RuntimeError:
-        raise argparse.ArgumentTypeError(f"{text!r} names an unknown user's home") from None

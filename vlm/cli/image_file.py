@@ -1,8 +1,8 @@
 """The file that `--image` names."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from vlm.batch.files import user_path
 from vlm.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -19,9 +19,9 @@ def read_image(path: str) -> ImageFile:
     from vlm.vision.decode import Picture
 
     try:
-        data = Path(path).expanduser().read_bytes()
+        data = user_path(path).read_bytes()
         return ImageFile(data, Picture(data, path).decode())
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
-    except (ValueError, RuntimeError) as error:  # RuntimeError is for ~nobody/photo.jpg
+    except ValueError as error:
         raise ConfigError(str(error)) from None

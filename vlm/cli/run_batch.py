@@ -26,7 +26,7 @@ def add_flags(parser: FlagParser) -> None:
     add("--progress", action=argparse.BooleanOptionalAction, default=True, help="show rate and time left")
     add = parser.add_argument_group("a running server, in place of an engine").add_argument
     add("--url", help="send the rows to this OpenAI-compatible server, at low priority")
-    add("--api-key", metavar="KEY", help="its bearer token")
+    add("--api-key", metavar="KEY", help="a bearer token (default: $VLLM_API_KEY, then $OPENAI_API_KEY)")
     add("--concurrency", type=values.positive, metavar="N", help="rows to keep in flight")
     add_table_flags(parser)
     add_engine_flags(parser)

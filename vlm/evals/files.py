@@ -1,4 +1,4 @@
-"""Reading text and JSON as people save them, and writing files whole."""
+"""Reading JSON as people save it, and writing files whole."""
 
 import json
 import os
@@ -7,21 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vlm.batch.byte_order import marked_encoding
+from vlm.batch.files import read_text
 from vlm.errors import ConfigError, VLMError
-
-
-def read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        text = data.decode(marked_encoding(data) or "utf-8")
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise ConfigError(f"{path} is not UTF-8 text, nor UTF-16 with a byte order mark; save it as UTF-8")
-    return re.sub(r"\r\n?", "\n", text.lstrip("\ufeff"))
 
 
 def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from vlm.batch.files import user_path
 from vlm.errors import ConfigError
 from vlm.evals.subjects import SUBJECTS
 
@@ -31,7 +32,7 @@ class Located:
 
 def locate(selection: Selection, data: str | None, cache_dir: str | None = None) -> Located:
     name = data or _HUB_NAMES[selection.benchmark]
-    path = Path(name).expanduser()
+    path = user_path(name)
     if data and path.is_file():
         if selection.variant and path.parent.name in set(VARIANTS.values()) - {VARIANTS[selection.variant]}:
             raise ConfigError(f"{path} is not of the variant {selection.variant}; see --variant")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vlm.batch.files import read_text
 from vlm.errors import ConfigError, RequestError
-from vlm.evals.files import read_text
 from vlm.evals.records import Question
 
 MARKER = re.compile(r"<image (\d{1,4})>")

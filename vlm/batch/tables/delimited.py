@@ -81,8 +81,7 @@ class _File:
 def open_delimited(path: Path, delimiter: str | None, encoding: str | None, expected: Collection[str]) -> Table:
     """`expected` has folded names that mark a line as the header."""
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
-    remedy = "name its encoding with --encoding, or save it as UTF-8"
-    file = _File(path, detect_encoding(path, remedy) if encoding is None else check_encoding(encoding))
+    file = _File(path, detect_encoding(path) if encoding is None else check_encoding(encoding))
     file = _detect_delimiter(file, expected) if delimiter is None else replace(file, delimiter=_character(delimiter))
     if not (sample := file.sample()):
         raise ConfigError(f"{path} is empty; its first line must name the columns")

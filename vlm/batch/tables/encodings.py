@@ -1,11 +1,11 @@
-"""Which encoding a text file was saved in."""
+"""Which encoding a table was saved in."""
 
 import io
+import json
 import logging
 import re
 from pathlib import Path
 
-from vlm.batch.byte_order import marked_encoding
 from vlm.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -17,11 +17,11 @@ _DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
 _NOT_WESTERN = re.compile("[\udc80-\udcff]{5}|[\udc81\udc8d\udc8f\udc90\udc9d]")
 
 
-def detect_encoding(path: Path, remedy: str = "save it as UTF-8") -> str:
+def detect_encoding(path: Path) -> str:
     with path.open("rb") as file:
         start = file.read(4096)
-    if encoding := marked_encoding(start):
-        return encoding
+    if (encoding := json.detect_encoding(start)) != "utf-8":
+        return encoding.removesuffix("-sig")  # the reader drops the marks
     for mark, kind in _BINARY.items():
         if start.startswith(mark):
             raise ConfigError(f"{path} is {kind}, not text; save it as UTF-8 text")
@@ -38,6 +38,7 @@ def detect_encoding(path: Path, remedy: str = "save it as UTF-8") -> str:
                 western = western and not _NOT_WESTERN.search(chunk)
     if good >= bad:  # a few bad bytes in a UTF-8 file spoil only their own rows
         return "utf-8"
+    remedy = "name its encoding with --encoding, or save it as UTF-8"
     if not western:
         raise ConfigError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text; {remedy}")
     logger.warning("%s is not UTF-8, so it is read as Windows-1252; if that is wrong, %s", path, remedy)
@@ -49,16 +50,3 @@ def check_encoding(name: str) -> str:
         return io.TextIOWrapper(io.BytesIO(), encoding=name).encoding
     except (LookupError, ValueError):
         raise ConfigError(f"unknown encoding {name!r}; some are utf-8, utf-16, cp1251 and shift_jis") from None
-
-
-def read_text(path: Path, what: str) -> str:
-    """A small file, with plain line ends."""
-    try:
-        path = path.expanduser()
-        if not path.is_file():  # a pipe can be read only once
-            return path.read_text("utf-8-sig")
-        return path.read_text(detect_encoding(path)).lstrip("\ufeff")
-    except OSError as error:
-        raise ConfigError(f"cannot read the {what} file {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise ConfigError(f"the {what} file {path} is not valid text; save it as UTF-8") from None

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vlm.batch.tables.encodings import read_text
+from vlm.batch.files import read_text
 from vlm.errors import ConfigError
 
 Schema = Mapping[str, Any] | str | Path | type
@@ -31,7 +31,7 @@ def load_schema(schema: Schema) -> dict[str, Any]:
             raise ConfigError(f"{schema.__name__} has no JSON schema: {error}") from error
     elif isinstance(schema, str | Path):
         if isinstance(schema, Path) or not schema.lstrip().startswith(("{", "[")):
-            value, where = read_text(Path(schema), "schema"), f"the schema file {schema}"
+            value, where = read_text(Path(schema)), f"the schema file {schema}"
         value = _parse(value, where)
     for wrapper in ("json_schema", "schema"):  # as copied from a request's response_format
         if isinstance(value, Mapping) and "properties" not in value and isinstance(value.get(wrapper), Mapping):

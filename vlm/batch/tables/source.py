@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from vlm.batch.files import user_path
 from vlm.batch.rows import Body, Outcome, Row, Source, digest_of
 from vlm.batch.tables.cells import as_text, size_of, valid_unicode
 from vlm.batch.tables.delimited import open_delimited
@@ -48,7 +49,7 @@ def table_source(
 
     A prompt that is a `Path` is read from that file. `image_columns=[]` says that there are no images.
     """
-    input, output = Path(input).expanduser().absolute(), Path(output).expanduser().absolute()
+    input, output = user_path(input).absolute(), user_path(output).absolute()
     if output.suffix.lower() not in _OUTPUTS:
         raise ConfigError(f"the output {output} must end in .csv, .tsv, .jsonl or .parquet")
     if output.suffix.lower() in _PARQUET:

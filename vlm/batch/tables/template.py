@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from vlm.batch.tables.encodings import read_text
+from vlm.batch.files import read_text
 from vlm.batch.tables.table import find_column
 from vlm.errors import ConfigError
 
@@ -14,7 +14,7 @@ _HINT = "; write {{ and }} for literal braces"
 
 class Template:
     def __init__(self, text: str | Path, what: str) -> None:
-        self.text = read_text(text, what).strip() if isinstance(text, Path) else text
+        self.text = read_text(text).strip() if isinstance(text, Path) else text
         if not isinstance(self.text, str) or not self.text.strip():
             raise ConfigError(f"the {what} must be text, and not empty")
         self._what = what
