@@ -1,3 +1,4 @@
+import json
 import random
 from fnmatch import fnmatch
 
@@ -111,6 +112,14 @@ def test_bad_data_is_named(tmp_path, item):
         load(tmp_path)
     (tmp_path / "data/validation-0.parquet").write_text("version https://git-lfs")
     with pytest.raises(ConfigError, match="git lfs pull"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("answer", ["a dog", "b", 1, "C"])
+def test_an_answer_that_no_reply_could_match_is_refused(tmp_path, answer):
+    question = {"id": "q", "question": "What is it?", "options": ["a cat", "a dog"], "answer": answer}
+    (tmp_path / "questions.jsonl").write_text(json.dumps(question))
+    with pytest.raises(ConfigError, match="row 1: the answer to q must be one of A, B"):
         load(tmp_path)
 
 

@@ -23,6 +23,7 @@ from vlm.evals.prompts import read_template
 from vlm.evals.protocols import BENCHMARKS, PROTOCOLS, find_protocol
 from vlm.evals.report import make_report, predictions
 from vlm.evals.saved import load_run
+from vlm.evals.stored import RESULTS
 from vlm.evals.subjects import named_subjects
 from vlm.evals.tables import comparison_text, report_text
 
@@ -121,8 +122,9 @@ def _evaluate(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     folder = args.output or _default_folder(about["model"], selection, asking.protocol)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if args.overwrite:  # if the new run stopped early, these would pass for its results
-            for name in (_REPORT, _PREDICTIONS):
+        # If the new run stopped early, these would pass for its results. The journal stays until it has a reply.
+        if args.overwrite:
+            for name in (RESULTS, _REPORT, _PREDICTIONS):
                 (folder / name).unlink(missing_ok=True)
     except OSError as error:
         raise ConfigError(f"cannot use the output folder {folder}: {error.strerror}") from None

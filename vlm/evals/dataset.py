@@ -48,8 +48,11 @@ class Dataset:
                     raise ValueError("it has no question")
                 if question.id in self._file_of:
                     raise ValueError(f"{question.id} is also in {self._file_of[question.id]}")
+                own = file.suffix.lower() == ".jsonl"
+                if own and question.options and not set(question.answers) <= question.choices.keys():
+                    raise ValueError(f"the answer to {question.id} must be one of {', '.join(question.choices)}")
                 split = question.id.partition("_")[0]
-                mixed = self.selection.benchmark == "mmmu-pro" or file.suffix.lower() == ".jsonl"
+                mixed = own or self.selection.benchmark == "mmmu-pro"
                 if not mixed and split in {"dev", "validation", "test"} - {self.selection.split}:
                     raise ValueError(f"{question.id} is not of the {self.selection.split} split; see --split")
             except ValueError as error:

@@ -27,7 +27,7 @@ class Question(msgspec.Struct, frozen=True):
     def from_row(cls, row: Mapping[str, Any]) -> "Question":
         """From the dataset's columns. Raises ValueError."""
         if not isinstance(question_id := row.get("id"), str) or not question_id.strip():
-            raise ValueError("it has no id")
+            raise ValueError("it has no id, or its id is not a string")
         question_id = question_id.strip()
         options = _list(row.get("options") or [])
         if options is None or len(options) > len(string.ascii_uppercase):
