@@ -68,7 +68,7 @@ class Pretence:
 
     def __init__(self):
         self.launches, self.copies_back = 0, []
-        self.free, self.total = 3 * GIB, 10 * GIB
+        self.others, self.ours, self.total = 0, 7 * GIB, 10 * GIB
         self.tokens, self.tokens_when_measured = [], []
 
     def launch(self, *arguments, **options):
@@ -81,7 +81,7 @@ class Pretence:
 
     def memory(self, device):
         self.tokens_when_measured = list(self.tokens)
-        return self.free, self.total
+        return self.total - self.others - (self.ours if self.tokens else 0), self.total
 
 
 @pytest.fixture
@@ -154,15 +154,20 @@ def test_each_kind_of_wait_is_noticed(fault):
         fault(torch.empty(4, device=GPU))
 
 
-def test_the_pool_takes_what_the_largest_step_leaves(gpu, tiny_pixtral, monkeypatch):
+@pytest.mark.parametrize(
+    ("share", "others", "room"),
+    # Of 25 GiB, 7 are ours. Another program does not count against our share, but 2 GiB stay free.
+    [(0.5, 0, 5.5), (0.5, 10, 5.5), (0.875, 10, 6), (1, 0, 18)],
+)
+def test_the_pool_takes_what_the_largest_step_leaves(gpu, tiny_pixtral, monkeypatch, share, others, room):
+    gpu.others, gpu.total = others * GIB, 25 * GIB
     allocations, allocate = [], LocalExecutor.allocate
     monkeypatch.setattr(LocalExecutor, "allocate", lambda self, it: allocations.append(it) or allocate(self, it))
     options = OPTIONS | {"mm_encoder_cache_gb": 0.25, "mm_encoder_budget": 128, "max_num_batched_tokens": 64}
-    LLM(tiny_pixtral, gpu_memory_utilization=0.875, **options).close()
+    LLM(tiny_pixtral, gpu_memory_utilization=share, **options).close()
     assert gpu.tokens_when_measured[0] == (64, 4, [128, 128])
     block_bytes = 3 * 2 * 8 * 16 * 16 * 4  # layers, keys and values, heads, head size, tokens, float32
-    # What is free, less the eighth that is not ours, the margin and the encoder cache.
-    assert allocations[0].blocks == (3 - 1.25 - 0.5 - 0.25) * GIB // block_bytes
+    assert allocations[0].blocks == (room - 0.5 - 0.25) * GIB // block_bytes  # less the margin and the encoder cache
 
 
 @pytest.mark.parametrize("top", [20, -1])
@@ -176,6 +181,6 @@ def test_no_step_holds_more_logprobs_than_the_rehearsal(gpu, tmp_path, monkeypat
 
 
 def test_a_gpu_with_no_room_is_refused(gpu, tiny_llama):
-    gpu.free = GIB
+    gpu.ours = 9 * GIB
     with pytest.raises(ConfigError, match="no memory for a KV cache"):
         LLM(tiny_llama, **OPTIONS | {"max_num_batched_tokens": 1})

@@ -36,7 +36,7 @@ class Machine(msgspec.Struct, frozen=True):
     def free_bytes(self, config: EngineConfig, weights: list[int]) -> list[int]:
         """What `hardware.free_bytes` would tell ranks that have loaded these weights."""
         spares = self.spare_bytes(config, weights)
-        return [hardware.spendable(config, self.device, spare, self.memory_bytes) for spare in spares]
+        return [hardware.spendable(config, self.device, spare, self.memory_bytes, self.taken_bytes) for spare in spares]
 
     def text(self) -> str:
         size = size_text(self.memory_bytes)

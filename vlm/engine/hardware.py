@@ -17,15 +17,18 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _GPU_HEADROOM = 3 * 2**30
 # Beyond what was measured: real steps fragment memory otherwise, and each layer's cache is rounded up.
 _GPU_MARGIN = 2**29
+# Where other programs hold part of a GPU, this much of it stays free, unless gpu_memory_utilization leaves less.
+_GPU_KEPT_FREE = 0.08
 
 
 def claim_device(config: EngineConfig, place: Place) -> torch.device:
+    # For a GPU too: threads that spin after copying pixels would slow the other ranks' launches.
+    if "OMP_NUM_THREADS" not in os.environ:
+        cores = min(torch.get_num_threads(), usable_cores())
+        if (threads := max(1, cores // place.neighbours)) != torch.get_num_threads():
+            torch.set_num_threads(threads)
     gpus = torch.cuda.device_count()
     if config.device == "cpu" or (config.device == "auto" and gpus == 0):
-        if "OMP_NUM_THREADS" not in os.environ:
-            cores = min(torch.get_num_threads(), usable_cores())
-            if (threads := max(1, cores // place.neighbours)) != torch.get_num_threads():
-                torch.set_num_threads(threads)
         return torch.device("cpu")
     if gpus <= place.device_index:
         raise ConfigError(f"device cuda needs a GPU for each of {place.neighbours} ranks, and PyTorch sees {gpus}")
@@ -44,24 +47,35 @@ def release_gpu_scratch() -> None:
     torch.cuda.empty_cache()
 
 
-def free_bytes(config: EngineConfig, device: torch.device, neighbours: int) -> int:
-    """What one rank may spend on its caches, now that its weights are loaded.
+def taken_bytes(device: torch.device) -> int:
+    """What is in use on a GPU. Before a rank loads, that is what the driver and other programs hold."""
+    if device.type == "cpu":
+        return 0
+    release_gpu_scratch()
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free
+
+
+def free_bytes(config: EngineConfig, device: torch.device, neighbours: int, taken: int) -> int:
+    """What one rank may spend on its caches, now that its weights are loaded. `taken` is from before that.
 
     A GPU is asked just after its largest step, while torch still holds that step's memory and the graphs'.
     """
     if device.type == "cpu":
         return spendable(config, "cpu", available_memory() / neighbours)
     torch.cuda.synchronize(device)
-    return spendable(config, "cuda", *torch.cuda.mem_get_info(device), headroom=_GPU_MARGIN)
+    return spendable(config, "cuda", *torch.cuda.mem_get_info(device), taken, _GPU_MARGIN)
 
 
 def spendable(
-    config: EngineConfig, device_type: str, free: float, total: int = 0, headroom: int = _GPU_HEADROOM
+    config: EngineConfig, device_type: str, free: float, total: int = 0, taken: int = 0, headroom: int = _GPU_HEADROOM
 ) -> int:
-    """The part of a device's free memory that caches may take."""
+    """The part of a device's free memory that caches may take. What others have `taken` is outside our share."""
     if device_type == "cpu":
         return int(free * 0.8)
-    return int(free - total * (1 - config.gpu_memory_utilization)) - headroom
+    not_ours = total * (1 - config.gpu_memory_utilization)
+    kept_free = max(not_ours - taken, min(not_ours, total * _GPU_KEPT_FREE))
+    return int(free - kept_free) - headroom
 
 
 def usable_cores(cgroups: Path = _CGROUPS) -> int:

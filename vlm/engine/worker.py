@@ -45,6 +45,7 @@ class Worker:
         self._config, self._spec, self._family = config, spec, family_of(spec)
         self._device = hardware.claim_device(config, place)
         self.on_gpu = self._device.type != "cpu"
+        taken = hardware.taken_bytes(self._device)
         self._stopwatch = Stopwatch(self._device)
         sizes = config.tensor_parallel_size, config.pipeline_parallel_size
         self._mesh = Mesh(command.rank, *sizes, place.rendezvous, self._device)
@@ -58,7 +59,7 @@ class Worker:
         hardware.release_loading_scratch()
         if self.on_gpu:  # with a pool of one block, to see what is left beside the graphs and the largest step
             self._allocate(Allocate(1, longest_length(config, self._family)))
-        free_bytes = hardware.free_bytes(config, self._device, place.neighbours)
+        free_bytes = hardware.free_bytes(config, self._device, place.neighbours, taken)
         return Loaded(shard.report, self._device.type, kernels.describe(), free_bytes, checkpoint.unread)
 
     def _allocate(self, command: Allocate) -> Allocated:
