@@ -25,6 +25,7 @@ class Mesh:
         ranks, links = group_size * stages, None
         if ranks > 1:
             backend, store = "nccl" if device.type == "cuda" else "gloo", _store(rendezvous, ranks)
+            store.set_timeout(_FOR_EVER)  # NCCL meets there at its first use, so after the slowest rank has loaded
             # No `device_id`: NCCL then uses the current device, and gives each pair of stages a stream of its own.
             with _patient_threads():
                 distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=_FOR_EVER)

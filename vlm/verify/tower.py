@@ -18,7 +18,6 @@ from vlm.prompt import Prompt, Tile
 from vlm.verify.tower_rank import Encode, Encoded, encode
 
 _TILES_AT_ONCE = 4  # enough to pack several and to share them out, in little memory
-# Gloo would otherwise listen on the address that the host's name resolves to.
 
 
 def engine_embeddings(config: EngineConfig, spec: ModelSpec, prompts: list[Prompt]) -> dict[bytes, Tensor]:
