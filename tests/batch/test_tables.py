@@ -273,15 +273,18 @@ def test_flags_and_their_files(encoding):
     assert (body["max_tokens"], body["temperature"], body["messages"][0]["content"]) == (9, 1, "é!")
 
 
-@pytest.mark.parametrize(("sampling", "temperature"), [(None, 0), (SamplingParams(), 1), ({"top_k": 2}, 0)])
-def test_temperature_is_always_sent(sampling, temperature):
-    assert run(".", "?", sampling=sampling)[1][0]["temperature"] == temperature
+@pytest.mark.parametrize(
+    ("params", "sent"), [(None, (0, None)), (SamplingParams(), (1, 0)), ({"top_k": 0}, (0, 0)), ({"top_k": 2}, (0, 2))]
+)
+def test_what_was_asked_for_is_not_left_to_the_models_defaults(params, sent):
+    [body, _] = run(".", "?", sampling_params=params)[1]
+    assert (body["temperature"], body.get("top_k")) == sent
 
 
-@pytest.mark.parametrize("change", [{"prompt": "!"}, {"schema": Animal}, {"sampling": {"max_tokens": 3}}])
+@pytest.mark.parametrize("change", [{"prompt": "!"}, {"schema": Animal}, {"sampling_params": {"max_tokens": 3}}])
 def test_other_settings_do_not_resume(change):
     run(".", "?")
-    with pytest.raises(ConfigError, match=next(iter(change.get("sampling", change)))):
+    with pytest.raises(ConfigError, match=next(iter(change.get("sampling_params", change)))):
         run(".", **{"prompt": "?"} | change)
 
 
@@ -300,8 +303,9 @@ def test_other_settings_do_not_resume(change):
         (PLAIN, {"schema": '{"animal": "string"}'}, "not a JSON schema"),
         (PLAIN, {"schema": '{"type": "object",}'}, "comma"),
         (PLAIN, {"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        (PLAIN, {"sampling": {"n": 2}}, "one reply"),
-        (PLAIN, {"sampling": {"temperature": -1}}, "temperature"),
+        (PLAIN, {"sampling_params": {"n": 2}}, "one reply"),
+        (PLAIN, {"sampling_params": [SamplingParams()]}, "not list"),
+        (PLAIN, {"sampling_params": {"temperature": -1}}, "temperature"),
         ("x,y\na.png,b.png\n", {}, "several columns.*'x', 'y'"),
         ("link,q\nhttps://example.invalid/1,x\n", {"prompt": "{q}"}, "cannot tell.*'link'"),
         ("q\nx\n", {}, "every row would ask the same"),

@@ -8,14 +8,15 @@ from typing import Any
 
 from vlm.batch.files import user_path
 from vlm.batch.job import run_job
-from vlm.batch.jsonl import JsonlSource
+from vlm.batch.jsonl import TABLE_SUFFIXES, JsonlSource
 from vlm.batch.local import LocalBackend
 from vlm.batch.rows import Backend, Source
 from vlm.batch.spool import is_url, readable_again
 from vlm.batch.summary import BatchSummary
+from vlm.batch.tables import table_source
+from vlm.batch.tables.schema import Schema
 from vlm.errors import ConfigError
-
-_TABLE_OPTIONS = ("system_prompt", "image_columns", "id_column", "delimiter", "encoding")
+from vlm.sampling_params import SamplingParams
 
 
 def run_batch(
@@ -24,8 +25,13 @@ def run_batch(
     model: str | PathLike[str] | None = None,
     *,
     prompt: str | Path | None = None,
-    schema: Any = None,
-    sampling: Mapping[str, Any] | None = None,
+    system_prompt: str | Path | None = None,
+    schema: Schema | None = None,
+    sampling_params: SamplingParams | Mapping[str, Any] | None = None,
+    image_columns: str | Sequence[str] | None = None,
+    id_column: str | None = None,
+    delimiter: str | None = None,
+    encoding: str | None = None,
     url: str | None = None,
     api_key: str | None = None,
     concurrency: int | None = None,
@@ -38,14 +44,14 @@ def run_batch(
 ) -> BatchSummary:
     """Answer every row of an OpenAI batch file, or with `prompt`, of a folder of images or a table.
 
-    Calling it again resumes. `options` are those of `LLM` and of tables; docs/batch.md lists them.
+    Calling it again resumes. `options` are those of `LLM`. See docs/batch.md and docs/tables.md.
     """
     if type(seed) is not int:
         raise ConfigError(f"seed must be an integer, not {seed!r}")
     if os.fspath(output) == "-" or is_url(os.fspath(output)):
         raise ConfigError("the output must be a local file, because the job keeps its journal beside it")
-    table = {"prompt": prompt, "schema": schema, "sampling": sampling}
-    table |= {name: options.pop(name) for name in _TABLE_OPTIONS if name in options}
+    table = {"prompt": prompt, "system_prompt": system_prompt, "schema": schema, "sampling_params": sampling_params}
+    table |= {"image_columns": image_columns, "id_column": id_column, "delimiter": delimiter, "encoding": encoding}
     if served_model_name:
         options["served_model_name"] = served_model_name
     backend = _remote(url, model, api_key, concurrency, options) if url else _local(model, seed, options)
@@ -58,9 +64,7 @@ def run_batch(
 
 def _source(path: Path, output: Path, table: dict[str, Any]) -> Source:
     given = [name for name, value in table.items() if value is not None]
-    if path.is_dir() or path.suffix.lower() in (".csv", ".tsv", ".parquet") or "prompt" in given:
-        from vlm.batch.tables import table_source
-
+    if path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES or "prompt" in given:
         return table_source(path, output, **table)
     if given:
         raise ConfigError(f"{given[0]} is for folders and tables; each line of a batch file brings its own settings")

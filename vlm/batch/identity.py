@@ -17,7 +17,7 @@ _FREE_TO_CHANGE = {
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "mm_encoder_tp_mode"),
     *("max_num_seqs", "max_num_batched_tokens", "block_size", "num_gpu_blocks_override", "kv_cache_memory_bytes"),
     *("gpu_memory_utilization", "enable_prefix_caching", "mm_processor_cache_gb", "mm_encoder_cache_gb"),
-    *("mm_encoder_budget", "max_model_len", "max_logprobs", "limit_mm_per_prompt"),
+    *("max_model_len", "max_logprobs", "limit_mm_per_prompt"),
     *("allowed_media_domains", "allowed_local_media_path"),
 }
 _COVERED_ELSEWHERE = {"revision", "seed"}  # by the model's commit, and by the job's seed

@@ -14,7 +14,7 @@ from vlm.batch.rows import Outcome, Row
 from vlm.errors import ConfigError
 
 FORMAT = "vlm-batch-journal"
-VERSION = 1
+FORMAT_VERSION = 1
 _OPENING = f'{{"format":"{FORMAT}",'.encode()
 
 
@@ -59,18 +59,19 @@ class Journal:
             return None
         header = _decoded(line)
         if isinstance(header, dict) and header.get("format") == FORMAT:
-            if (version := header.get("version")) != VERSION:
+            if isinstance(version := header.get("format_version"), int) and version > FORMAT_VERSION:
                 raise ConfigError(
-                    f"{self.path} has format version {version}, and this release reads up to {VERSION}; upgrade vlm"
+                    f"{self.path} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
+                    "upgrade vlm"
                 )
-            if isinstance(header.get("settings"), dict):
+            if version == FORMAT_VERSION and isinstance(header.get("settings"), dict):
                 self._scanned = len(line)
                 return header["settings"]
         raise ConfigError(f"{self.path} is not the journal of a vlm job; move it away, or name another output")
 
     def restart(self, settings: Mapping[str, Any]) -> None:
         self._cut(0)
-        self._append({"format": FORMAT, "version": VERSION, "settings": settings})
+        self._append({"format": FORMAT, "format_version": FORMAT_VERSION, "settings": settings})
         self.sync()
         self.read_settings()
 

@@ -10,6 +10,8 @@ from vlm.batch.rows import CHAT, COMPLETIONS, DUPLICATE_ID, Body, Outcome, Row, 
 from vlm.batch.tables.images import stamp
 from vlm.errors import ConfigError, RequestError
 
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".parquet", ".pq")
+
 
 class _Line(NamedTuple):
     custom_id: str | int | None
@@ -19,7 +21,7 @@ class _Line(NamedTuple):
 
 class JsonlSource:
     def __init__(self, path: Path, output: Path) -> None:
-        if output.suffix.lower() in (".csv", ".tsv", ".parquet"):
+        if output.suffix.lower() in TABLE_SUFFIXES:
             raise ConfigError(f"a batch file's output is JSONL, not {output.suffix}; a table needs --prompt")
         self._path = path
         self.output = output

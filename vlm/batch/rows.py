@@ -59,6 +59,18 @@ class Outcome:
         return str(error.get("message", error) if isinstance(error, dict) else error)
 
     @property
+    def text(self) -> str | None:
+        """The first choice's text or refusal, or None if there is no message."""
+        try:
+            message = self.body["choices"][0]["message"]
+            content = message.get("refusal") or message.get("content") or ""
+            if isinstance(content, list):  # some servers answer in parts, with their reasoning in a part of its own
+                return "".join(part.get("text") or "" for part in content if part.get("type") == "text")
+        except (LookupError, TypeError, AttributeError):
+            return None
+        return str(content)
+
+    @property
     def cut_off(self) -> bool:
         """Whether a reply ran out of tokens."""
         return any(choice.get("finish_reason") == "length" for choice in self.body.get("choices") or ())

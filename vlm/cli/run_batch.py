@@ -17,13 +17,13 @@ _JOB_OPTIONS = ("url", "api_key", "concurrency", "served_model_name", "retry_fai
 
 
 def add_flags(parser: FlagParser) -> None:
-    add = parser.add_argument
+    add, switch = parser.add_argument, argparse.BooleanOptionalAction
     add("-i", "--input-file", metavar="IN", help="OpenAI batch JSONL, a folder, CSV or Parquet; a path, a URL or -")
     add("-o", "--output-file", metavar="OUT", help="the finished file; results collect in OUT.journal meanwhile")
-    add("--retry-failed", action="store_true", help="redo the rows that ended in an error")
-    add("--overwrite", action="store_true", help="discard OUT and its journal, and start again")
+    add("--retry-failed", action=switch, default=False, help="redo the rows that ended in an error")
+    add("--overwrite", action=switch, default=False, help="discard OUT and its journal, and start again")
     add("--served-model-name", nargs="+", metavar="NAME", help="what rows may call the model, besides MODEL")
-    add("--progress", action=argparse.BooleanOptionalAction, default=True, help="show rate and time left")
+    add("--progress", action=switch, default=True, help="show rate and time left")
     add = parser.add_argument_group("a running server, in place of an engine").add_argument
     add("--url", help="send the rows to this OpenAI-compatible server, at low priority")
     add("--api-key", metavar="KEY", help="a bearer token (default: $VLLM_API_KEY, then $OPENAI_API_KEY)")
@@ -45,8 +45,8 @@ def run(args: argparse.Namespace) -> None:
     try:
         summary = run_batch(args.input_file, args.output_file, **options, **table_options(args))
     except (KeyboardInterrupt, SystemExit):
-        again = "the same command without --overwrite" if args.overwrite else "the same command"
-        print(f"Stopped. Finished rows are kept; run {again} to go on.", file=sys.stderr)
+        caveat = " If any row finished, leave out --overwrite." if args.overwrite else ""
+        print(f"Stopped. Finished rows are kept; run the same command to go on.{caveat}", file=sys.stderr)
         raise
     finally:
         signal.signal(signal.SIGTERM, usual)

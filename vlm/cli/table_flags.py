@@ -46,7 +46,7 @@ def table_options(args: argparse.Namespace) -> dict[str, Any]:
             raise ConfigError("give --image-column or --no-images, not both")
         options["image_columns"] = []
     if sampling := _given(args, _SAMPLING):
-        options["sampling"] = sampling
+        options["sampling_params"] = sampling
     return options
 
 

@@ -80,15 +80,8 @@ class EvalSource:
 
 
 def _record(question: Question, outcome: Outcome, seconds: float | None) -> Record:
-    if not outcome.ok:
-        return Record(question, None, error=outcome.error, seconds=seconds)
-    try:
-        choice = outcome.body["choices"][0]
-        reply = choice["message"].get("content") or choice["message"].get("refusal") or ""
-        if isinstance(reply, list):  # some servers answer in parts, with their reasoning in a part of its own
-            reply = "".join(part["text"] for part in reply if part.get("type") == "text")
-    except (LookupError, TypeError, AttributeError):
-        return Record(question, None, error="the server's reply has no message", seconds=seconds)
+    if not outcome.ok or (reply := outcome.text) is None:
+        return Record(question, None, error=outcome.error or "the server's reply has no message", seconds=seconds)
     usage = outcome.body.get("usage") or {}
     tokens = usage.get("prompt_tokens"), usage.get("completion_tokens")
-    return Record(question, str(reply), None, choice.get("finish_reason"), *tokens, seconds=seconds)
+    return Record(question, reply, None, outcome.body["choices"][0].get("finish_reason"), *tokens, seconds=seconds)

@@ -27,19 +27,11 @@ class ReplyColumns:
     def cells(self, outcome: Outcome) -> list[Any]:
         """With a schema, `reply` keeps the raw text whenever the fields do not hold all of it."""
         choice = (outcome.body.get("choices") or [{}])[0]
-        text, finish_reason = _text(choice.get("message") or {}), choice.get("finish_reason")
+        text, finish_reason = outcome.text, choice.get("finish_reason")
         parsed = _parsed(text) if self._fields and finish_reason != "length" else {}
         held = {name: value for name, value in parsed.items() if _fits(value, self._fields.get(name))}
         whole = held and len(held) == len(parsed)
         return [*map(held.get, self._fields), None if whole else text, finish_reason, outcome.error]
-
-
-def _text(message: dict[str, Any]) -> str | None:
-    content = message.get("refusal") or message.get("content")
-    if isinstance(content, list):  # some servers answer in parts, with their reasoning in a part of its own
-        parts = (part for part in content if isinstance(part, dict) and part.get("type") == "text")
-        return "".join(part.get("text") or "" for part in parts)
-    return content
 
 
 def _parsed(text: str | None) -> dict[str, Any]:

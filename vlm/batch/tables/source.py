@@ -37,7 +37,7 @@ def table_source(
     output: str | os.PathLike[str],
     prompt: str | Path | None = None,
     schema: Schema | None = None,
-    sampling: Sampling | None = None,
+    sampling_params: Sampling | None = None,
     *,
     system_prompt: str | Path | None = None,
     image_columns: str | Sequence[str] | None = None,
@@ -58,7 +58,7 @@ def table_source(
         raise ConfigError("a folder or a table needs a prompt, such as --prompt 'Describe this image.'")
     templates = {} if system_prompt is None else {"system": Template(system_prompt, "system prompt")}
     templates["user"] = Template(prompt, "prompt")
-    fields = request_fields(sampling, schema)
+    fields = request_fields(sampling_params, schema)
     if isinstance(image_columns, str):
         image_columns = [image_columns]
     named = [*templates["user"].names, *(image_columns or ()), id_column or "id", *_USUAL_NAMES]
