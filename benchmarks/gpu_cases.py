@@ -40,9 +40,9 @@ def decoder_linears(form: str, kernels: Kernels, tokens: int) -> Call:
     x, attended, hidden = (random(kernels, tokens, width) for width in (HIDDEN, HEADS.widths[0], MLP))
     return lambda: (
         kernels.linear(x, weight(kernels, form, sum(HEADS.widths), HIDDEN)),
-        kernels.linear(attended, weight(kernels, form, HIDDEN, HEADS.widths[0]), residual=x),
+        kernels.linear(attended, weight(kernels, form, HIDDEN, HEADS.widths[0])),
         kernels.linear(x, weight(kernels, form, 2 * MLP, HIDDEN, gated=True), activation="silu"),
-        kernels.linear(hidden, weight(kernels, form, HIDDEN, MLP), residual=x),
+        kernels.linear(hidden, weight(kernels, form, HIDDEN, MLP)),
     )
 
 
@@ -52,6 +52,7 @@ def tower_linears(kernels: Kernels, tokens: int) -> Call:
         kernels.linear(x, weight(kernels, "bf16", 8192, 1024, gated=True), activation="silu"),
         kernels.linear(x, weight(kernels, "bf16", HIDDEN, 1024, bias=True), activation="gelu"),
         kernels.linear(x, weight(kernels, "bf16", 4304, 1024, bias=True), activation="gelu_tanh"),
+        kernels.linear(x, weight(kernels, "bf16", 1024, 1024, bias=True), residual=x),
     )
 
 
@@ -61,8 +62,9 @@ def lookup(form: str, kernels: Kernels, tokens: int) -> Call:
 
 
 def norm(width: int, shifted: bool, kernels: Kernels, tokens: int) -> Call:
-    scale = random(kernels, width)
-    return partial(kernels.norm, random(kernels, tokens, width), scale, scale if shifted else None, 1e-5)
+    x, update, scale = random(kernels, tokens, width), random(kernels, tokens, width), random(kernels, width)
+    settings = scale, scale if shifted else None, 1e-5
+    return lambda: (kernels.norm(x, *settings), *kernels.add_norm(x, update, *settings))
 
 
 def norm_heads(kernels: Kernels, tokens: int) -> Call:

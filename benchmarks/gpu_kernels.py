@@ -55,9 +55,14 @@ def linear(kernels: Kernels, form: str, tokens: int, rows: int, columns: int, ga
 
 
 def norm(kernels: Kernels, tokens: int, width: int) -> Row:
-    x, scale = random(kernels, tokens, width), random(kernels, width)
-    ours, theirs = partial(kernels.norm, x, scale, None, 1e-5), partial(functional.rms_norm, x, [width], scale, 1e-5)
-    return Row(f"norm {tokens}x{width}", ours, theirs, "rms_norm", 2 * x.nbytes)
+    x, update, scale = random(kernels, tokens, width), random(kernels, tokens, width), random(kernels, width)
+    return Row(
+        f"residual and norm {tokens}x{width}",
+        partial(kernels.add_norm, x, update, scale, None, 1e-5),
+        lambda: functional.rms_norm(x + update, [width], scale, 1e-5),
+        "add, rms_norm",
+        4 * x.nbytes,
+    )
 
 
 def experts(kernels: Kernels, tokens: int, width: int, inner: int) -> Row:

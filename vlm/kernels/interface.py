@@ -110,6 +110,7 @@ class Kernels(ABC):
     device: torch.device
     dtype: torch.dtype  # the KV cache's type, and the widest that a weight is kept in
     activation_dtype: torch.dtype
+    adds_in_norm = False  # whether a residual costs less in `add_norm` than in `linear`
 
     @abstractmethod
     def describe(self) -> str:
@@ -142,6 +143,13 @@ class Kernels(ABC):
     @abstractmethod
     def norm(self, x: Tensor, scale: Tensor, shift: Tensor | None, eps: float) -> Tensor:
         """LayerNorm with a `shift`, RMSNorm without. Both vectors are of `activation_dtype`."""
+
+    def add_norm(
+        self, x: Tensor, update: Tensor, scale: Tensor, shift: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """`x + update`, and its norm. May overwrite `update`."""
+        total = x + update
+        return total, self.norm(total, scale, shift, eps)
 
     @abstractmethod
     def norm_heads(self, qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float) -> None:

@@ -68,15 +68,12 @@ class Qwen3VL(VisionFamily):
         def merger(name: str, joined_norm: bool) -> Merger:
             return Merger(loader.at(name), self.tower, merge, self.decoder.width, joined_norm=joined_norm)
 
-        final = merger("merger", False)
-        tapped = {block: merger(f"deepstack_merger_list.{level}", True) for level, block in enumerate(self._taps)}
+        mergers = [merger(f"deepstack_merger_list.{level}", True) for level in range(len(self._taps))]
+        mergers.append(merger("merger", False))
 
         def encode(tiles: Sequence[Tile]) -> Sequence[Tensor]:
-            levels = []
-            for block, x in enumerate(tower(tiles)):
-                if block in tapped:
-                    levels.append(tapped[block](x))
-            rows = torch.cat([final(x), *levels], 1)
+            *levels, final = (join(x) for join, x in zip(mergers, tower(tiles, self._taps), strict=True))
+            rows = torch.cat([final, *levels], 1)
             return rows.split([math.prod(self.tower.grid(tile)) // merge**2 for tile in tiles])
 
         return encode

@@ -1,6 +1,7 @@
 """The layers that towers, projectors and decoders are made of. Each loads only its rank's slice."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
@@ -63,6 +64,17 @@ def summed(y: Tensor, kernels: Kernels, group: Group) -> Tensor:
     return y
 
 
+@dataclass(frozen=True)
+class Stream:
+    """The residual stream. A layer's output may wait beside it, for the next norm to add. It can be read once."""
+
+    base: Tensor
+    update: Tensor | None = None
+
+    def total(self) -> Tensor:
+        return self.base if self.update is None else self.base + self.update
+
+
 class Norm:
     """RMSNorm, or LayerNorm when `centred`. Whole on every rank."""
 
@@ -75,6 +87,12 @@ class Norm:
     def __call__(self, x: Tensor) -> Tensor:
         return self._kernels.norm(x, self._scale, self._shift, self._eps)
 
+    def read(self, stream: Stream) -> tuple[Tensor, Tensor]:
+        """The stream's total, and the norm of that."""
+        if stream.update is None:
+            return stream.base, self(stream.base)
+        return self._kernels.add_norm(stream.base, stream.update, self._scale, self._shift, self._eps)
+
 
 class SummedLinear:
     """A linear layer of which each rank holds some input columns. Every rank gets the whole output."""
@@ -86,9 +104,14 @@ class SummedLinear:
         # The leader alone adds the bias and the residual, so the sum has each once.
         self._weight = loader.pack(matrix, biases if self._group.leads else None, summed=True)
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
+        return summed(self._kernels.linear(x, self._weight), self._kernels, self._group)
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Stream:
+        if self._kernels.adds_in_norm:
+            return Stream(residual, self(x))
         y = self._kernels.linear(x, self._weight, residual=residual if self._group.leads else None)
-        return summed(y, self._kernels, self._group)
+        return Stream(summed(y, self._kernels, self._group))
 
 
 class AttentionWeights:
@@ -130,8 +153,14 @@ class MLP:
         self._up = stack_rows(parts, width, bias=bias, gated=len(ups) == 2)
         self._down = SummedLinear(loader.at(down), (output, inner), mine, bias)
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._down(self._kernels.linear(x, self._up, activation=self._activation), residual)
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(self._inner(x))
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Stream:
+        return self._down.add_to(residual, self._inner(x))
+
+    def _inner(self, x: Tensor) -> Tensor:
+        return self._kernels.linear(x, self._up, activation=self._activation)
 
 
 class Vocabulary:

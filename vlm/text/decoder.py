@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from vlm.kernels import Activation, Heads, KVCache, PagedBatch, Rotation
-from vlm.parallel.layers import MLP, AttentionWeights, Norm, Vocabulary
+from vlm.parallel.layers import MLP, AttentionWeights, Norm, Stream, Vocabulary
 from vlm.parallel.loader import Loader
 from vlm.text.experts import MixtureOfExperts, Routing
 from vlm.text.rotary import Rotary
@@ -59,14 +59,15 @@ class DecoderLayer:
         self.mlp_norm = Norm(loader.at("post_attention_layernorm"), width, config.norm_eps)
         self.mlp = _feed_forward(loader, config)
 
-    def __call__(self, x: Tensor, rotation: Rotation, cache: KVCache, batch: PagedBatch) -> Tensor:
+    def __call__(self, stream: Stream, rotation: Rotation, cache: KVCache, batch: PagedBatch) -> Stream:
         heads, config = self.attention.heads, self._config
-        qkv = self._kernels.linear(self.attention_norm(x), self.attention.qkv)
+        x, normed = self.attention_norm.read(stream)
+        qkv = self._kernels.linear(normed, self.attention.qkv)
         if self.head_scales:
             self._kernels.norm_heads(qkv, heads, self.head_scales[0], self.head_scales[1], config.norm_eps)
         attended = self._kernels.paged_attention(qkv, heads, rotation, cache, batch, config.window)
-        x = self.attention.output(attended, residual=x)
-        return self.mlp(self.mlp_norm(x), residual=x)
+        x, normed = self.mlp_norm.read(self.attention.output.add_to(x, attended))
+        return self.mlp.add_to(x, normed)
 
 
 def _feed_forward(loader: Loader, config: DecoderConfig) -> MLP | MixtureOfExperts:
@@ -111,8 +112,10 @@ class Decoder:
         features: LayerFeatures | None = None,
     ) -> Tensor:
         """`features` start at this stage's first layer."""
+        stream = Stream(x)
         for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            x = layer(x, rotation, cache, batch)
+            stream = layer(stream, rotation, cache, batch)
             if features and index < features.rows.shape[1]:
-                x[features.token_indices] += features.rows[:, index]
-        return self.norm(x) if self.norm else x
+                stream = Stream(stream.total())
+                stream.base[features.token_indices] += features.rows[:, index]
+        return self.norm.read(stream)[1] if self.norm else stream.total()

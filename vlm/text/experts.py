@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from vlm.kernels import Activation, Experts
-from vlm.parallel.layers import own_range, stack_rows, summed
+from vlm.parallel.layers import Stream, own_range, stack_rows, summed
 from vlm.parallel.loader import Loader
 
 
@@ -30,7 +30,7 @@ class MixtureOfExperts:
             downs.append(down.pack(down.matrix((width, inner), columns=mine), summed=True))
         self._experts = Experts(ups, downs)
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+    def add_to(self, residual: Tensor, x: Tensor) -> Stream:
         scores, added = self._kernels.linear(x, self._router), residual if self._group.leads else None
         y = self._kernels.experts(x, scores, self._experts, self._chosen, self._activation, added)
-        return summed(y, self._kernels, self._group)
+        return Stream(summed(y, self._kernels, self._group))

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlm.kernels import Rotation
-from vlm.parallel.layers import MLP, AttentionWeights, Norm
+from vlm.parallel.layers import MLP, AttentionWeights, Norm, Stream
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 from vlm.vision.vit import Block, PatchEmbedding, TowerConfig
@@ -26,17 +26,20 @@ class Qwen3Tower:
         self.positions = loader.keep(loader.read("pos_embed.weight", (side * side, config.width))).view(side, side, -1)
         self.blocks = [_block(loader.at(f"blocks.{index}"), config) for index in range(config.layers)]
 
-    def __call__(self, tiles: Sequence[Tile]) -> Iterator[Tensor]:
-        """The output of each block in turn."""
+    def __call__(self, tiles: Sequence[Tile], taps: Sequence[int]) -> Iterator[Tensor]:
+        """The outputs of the blocks in `taps`, then that of the last."""
         grids = [self._config.grid(tile) for tile in tiles]
         lengths = [rows * columns for rows, columns in grids]
         x = self.patches(tiles, residual=torch.cat([self._learned(*grid) for grid in grids]))
         x = torch.cat([self._in_squares(part, *grid) for part, grid in zip(x.split(lengths), grids, strict=True)])
         angles = torch.cat([self._in_squares(self._angles(*grid), *grid) for grid in grids])
         rotation = Rotation(angles.cos(), angles.sin())
-        for block in self.blocks:
-            x = block(x, lengths, rotation)
-            yield x
+        stream = Stream(x)
+        for index, block in enumerate(self.blocks):
+            stream = block(stream, lengths, rotation)
+            if index in taps:
+                yield stream.total()
+        yield stream.total()
 
     def _learned(self, rows: int, columns: int) -> Tensor:
         table = self.positions.float().permute(2, 0, 1)[None]

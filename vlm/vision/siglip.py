@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vlm.parallel.layers import MLP, AttentionWeights, Norm
+from vlm.parallel.layers import MLP, AttentionWeights, Norm, Stream
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 from vlm.vision.vit import Block, PatchEmbedding, TowerConfig
@@ -21,10 +21,10 @@ class SiglipTower:
         self.norm = _norm(loader.at("post_layernorm"), config)
 
     def __call__(self, tiles: Sequence[Tile]) -> Tensor:
-        x = self.patches(tiles, residual=self.positions.repeat(len(tiles), 1))
+        stream = Stream(self.patches(tiles, residual=self.positions.repeat(len(tiles), 1)))
         for block in self.blocks:
-            x = block(x, [len(self.positions)] * len(tiles))
-        return self.norm(x)
+            stream = block(stream, [len(self.positions)] * len(tiles))
+        return self.norm.read(stream)[1]
 
 
 def _position_ids(side: int) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vlm.kernels import Activation, Heads, Rotation
 from vlm.kernels.staging import to_device
-from vlm.parallel.layers import MLP, AttentionWeights, Norm
+from vlm.parallel.layers import MLP, AttentionWeights, Norm, Stream
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 
@@ -81,8 +81,9 @@ class Block:
         self.attention = attention
         self.mlp = mlp
 
-    def __call__(self, x: Tensor, lengths: Sequence[int], rotation: Rotation | None = None) -> Tensor:
-        qkv = self._kernels.linear(self.attention_norm(x), self.attention.qkv)
+    def __call__(self, stream: Stream, lengths: Sequence[int], rotation: Rotation | None = None) -> Stream:
+        x, normed = self.attention_norm.read(stream)
+        qkv = self._kernels.linear(normed, self.attention.qkv)
         attended = self._kernels.packed_attention(qkv, self.attention.heads, lengths, rotation)
-        x = self.attention.output(attended, residual=x)
-        return self.mlp(self.mlp_norm(x), residual=x)
+        x, normed = self.mlp_norm.read(self.attention.output.add_to(x, attended))
+        return self.mlp.add_to(x, normed)

@@ -18,14 +18,15 @@ from vlm.kernels.triton.target import Target
 
 
 class TritonKernels(Kernels):
+    adds_in_norm = True  # cuBLAS would first copy a residual to its output
+
     def __init__(self, device: torch.device, dtype: torch.dtype, target: Target | None = None) -> None:
         if device.type == "cpu" and dtype == torch.bfloat16:
             raise ConfigError("Triton's interpreter computes bfloat16 wrongly; use dtype float32 or float16")
         self.device = device
         self.dtype = self.activation_dtype = dtype
         self.target = target or Target.of(device)
-        # Whether the inputs of FP8 matrices are rounded to FP8 too. It holds for a batch of any size, so that
-        # batch-mates change only a reply's last bits. A rank takes a token's scale from its own columns alone.
+        # Whether the inputs of FP8 matrices are rounded to FP8 too. A batch's size does not change that.
         self.fp8_activations = self.target.has_fp8 and _allows_fp8_activations()
         if device.type == "cuda" and dtype == torch.float32:
             torch.set_float32_matmul_precision("highest")  # the host program may have allowed TF32
@@ -50,7 +51,12 @@ class TritonKernels(Kernels):
         return linear(self.target, x, weight, self.fp8_activations, activation, residual)
 
     def norm(self, x: Tensor, scale: Tensor, shift: Tensor | None, eps: float) -> Tensor:
-        return norm(self.target, x, scale, shift, eps)
+        return norm(self.target, x, None, scale, shift, eps)[1]
+
+    def add_norm(
+        self, x: Tensor, update: Tensor, scale: Tensor, shift: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        return norm(self.target, x, update, scale, shift, eps)
 
     def norm_heads(self, qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float) -> None:
         attention.norm_heads(self.target, qkv, heads, query_scale, key_scale, eps)

@@ -27,8 +27,6 @@ def linear(
         y = x.new_zeros(len(x), len(weight.data))
         y = y if weight.bias is None else y.add_(weight.bias)
     elif weight.scales is None:
-        if residual is not None and weight.bias is None and not activated:
-            return torch.addmm(residual, x, weight.data.T)
         y = functional.linear(x, weight.data, weight.bias)
     elif fp8_activations and _suits_scaled_mm(x, weight):
         values, scales = round_rows(target, x)

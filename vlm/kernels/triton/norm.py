@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""RMSNorm and LayerNorm. A program holds whole rows, so it reads them once."""
+"""RMSNorm and LayerNorm, with the residual addition before them. A program holds whole rows, so it reads them once."""
 
 import torch
 import triton
@@ -10,24 +10,31 @@ from vlm.kernels.triton.target import Target
 from vlm.kernels.triton.tiles import row_tile
 
 
-def norm(target: Target, x: Tensor, scale: Tensor, shift: Tensor | None, eps: float) -> Tensor:
-    x = x.contiguous()
+def norm(
+    target: Target, x: Tensor, update: Tensor | None, scale: Tensor, shift: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    """`x` plus any `update`, which the sum overwrites, and its norm."""
+    x, update = x.contiguous(), None if update is None else update.contiguous()
     out = torch.empty_like(x)
     if x.numel():
         rows, width = x.shape
         height, block, warps = row_tile(target, width)
         _norm[(triton.cdiv(rows, height),)](
-            x, scale, shift, out, rows, width, eps, ROWS=height, BLOCK=block, num_warps=warps
+            x, update, scale, shift, out, rows, width, eps, ROWS=height, BLOCK=block, num_warps=warps
         )
-    return out
+    return x if update is None else update, out
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _norm(x, scale, shift, out, rows, width, eps, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def _norm(x, update, scale, shift, out, rows, width, eps, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (columns < width)
     y = tl.load(x + row * width + columns, inside, 0.0).to(tl.float32)
+    if update is not None:
+        y += tl.load(update + row * width + columns, inside, 0.0).to(tl.float32)
+        y = y.to(out.dtype.element_ty).to(tl.float32)  # as it is when it passes between pipeline stages
+        tl.store(update + row * width + columns, y, inside)
     gain = tl.load(scale + columns, columns < width).to(tl.float32)
     if shift is not None:
         y = tl.where(inside, y - tl.sum(y, 1, keep_dims=True) / width, 0.0)
