@@ -116,9 +116,6 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     mm_encoder_cache_gb: Annotated[
         Gibibytes | None, _help("GiB of encoded images to keep on each rank; 0.03 on a CPU, 1 on a GPU")
     ] = None
-    mm_encoder_budget: Annotated[
-        Positive | None, _help("image patches to encode per step, at least a tile; 1024 on a CPU, 16384 on a GPU")
-    ] = None
 
     chat_template: Annotated[str | None, _help("a Jinja file or text, in place of the model's template")] = None
     tool_call_parser: Annotated[str | None, _help("the dialect of tool calls; inferred from the model by default")] = (

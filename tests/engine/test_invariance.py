@@ -42,12 +42,15 @@ def alone(tiny_vision_model):
         {},
         {"max_num_batched_tokens": 1},
         {"max_num_batched_tokens": 7, "block_size": 3},
-        {"mm_encoder_budget": 1},
+        {"step_pixels": 1},
         {"mm_encoder_cache_gb": 0, "max_num_batched_tokens": 11},
     ],
     ids=str,
 )
-def test_batches_chunks_and_cache_hits(tiny_vision_model, alone, options):
+def test_batches_chunks_and_cache_hits(tiny_vision_model, alone, monkeypatch, options):
+    options = dict(options)
+    if pixels := options.pop("step_pixels", None):  # a tiny model's tiles never fill the real budget
+        monkeypatch.setattr("vlm.engine.sizing.step_budgets", lambda *_, on_cpu: (512, pixels))
     with LLM(tiny_vision_model, **options) as llm:
         cold, warm = llm.chat(CONVERSATIONS, SETTINGS), llm.chat(CONVERSATIONS, SETTINGS)
     assert_all_same(cold, alone)

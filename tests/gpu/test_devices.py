@@ -20,7 +20,7 @@ from vlm.text.decoder import DecoderLayer
 
 GPU = torch.device("meta")
 GIB = 2**30
-OPTIONS = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": 256, "mm_encoder_budget": 64}
+OPTIONS = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": 256}
 SETTINGS = [
     traced(3, prompt_logprobs=1),
     traced(3, temperature=1, top_p=0.9, repetition_penalty=1.2, logit_bias={40: 1}, min_tokens=2),
@@ -163,7 +163,7 @@ def test_the_pool_takes_what_the_largest_step_leaves(gpu, tiny_pixtral, monkeypa
     gpu.others, gpu.total = others * GIB, 25 * GIB
     allocations, allocate = [], LocalExecutor.allocate
     monkeypatch.setattr(LocalExecutor, "allocate", lambda self, it: allocations.append(it) or allocate(self, it))
-    options = OPTIONS | {"mm_encoder_cache_gb": 0.25, "mm_encoder_budget": 128, "max_num_batched_tokens": 64}
+    options = OPTIONS | {"mm_encoder_cache_gb": 0.25, "max_num_batched_tokens": 64}
     LLM(tiny_pixtral, gpu_memory_utilization=share, **options).close()
     assert gpu.tokens_when_measured[0] == (64, 4, [128, 128])
     block_bytes = 3 * 2 * 8 * 16 * 16 * 4  # layers, keys and values, heads, head size, tokens, float32

@@ -65,7 +65,7 @@ def step_budgets(config: EngineConfig, family: Family, *, on_cpu: bool) -> tuple
     if on_cpu and config.pipeline_parallel_size > 1:
         tokens = 96  # still near peak on a CPU, and short enough that stages overlap in prefill
     patch_pixels = family.tower.patch_edge**2 if isinstance(family, VisionFamily) else 0
-    return config.max_num_batched_tokens or tokens, (config.mm_encoder_budget or patches) * patch_pixels
+    return config.max_num_batched_tokens or tokens, patches * patch_pixels
 
 
 def step_scores(config: EngineConfig, family: Family) -> int:
