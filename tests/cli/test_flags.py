@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from vlm.cli import serve
+from vlm.cli import run_batch, serve
 from vlm.cli.engine_flags import engine_options
 from vlm.cli.parser import FlagParser
 from vlm.config import EngineConfig
@@ -129,6 +129,26 @@ def test_command_line_wins_over_config_file(tmp_path):
     merged = options("--max-num-seqs", 2, "--config", path, "mine", "--enable-prefix-caching")
     assert (merged["model"], merged["max_num_seqs"], merged["enable_prefix_caching"]) == ("mine", 2, True)
     assert merged["max_model_len"] == 4096
+
+
+def test_keys_of_a_json_flag_keep_their_yaml_types(tmp_path):
+    (path := tmp_path / "c.yaml").write_text("hf-overrides: {a: [X], b: {c: [16, 24]}, d: False, e: 1e6, f: text}")
+    expected = {"a": ["X"], "b": {"c": [16, 24]}, "d": False, "e": 1e6, "f": "text"}
+    assert options("m", "--config", path)["hf_overrides"] == expected
+
+
+def test_switches_and_repeatable_flags_in_a_config_file(tmp_path):
+    def parsed(text, *argv):
+        (path := tmp_path / "c.yaml").write_text(text)
+        run_batch.add_flags(parser := FlagParser())
+        return parser.parse(["--config", str(path), *argv])
+
+    assert parsed("no-images: true").no_images and not parsed("no-images: false").no_images
+    assert parsed("overwrite: true").overwrite and not parsed("overwrite: true", "--no-overwrite").overwrite
+    assert parsed("image-column: [a, b]").image_columns == ["a", "b"]
+    assert parsed("image-column: [a, b]", "--image-column", "c").image_columns == ["c"]
+    with pytest.raises(ConfigError, match="line 1: 'maybe' is not true or false"):
+        parsed("no-images: maybe")
 
 
 @pytest.mark.parametrize(

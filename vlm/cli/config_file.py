@@ -1,11 +1,13 @@
 """The YAML file of `--config`: a mapping from the names of flags to their values."""
 
+import json
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
 
 from vlm.batch.files import user_path
+from vlm.cli import values
 from vlm.errors import ConfigError
 
 
@@ -56,7 +58,16 @@ def _settings(path: str, mapping: yaml.MappingNode, prefix: str) -> Iterator[Set
             items = node.value if isinstance(node, yaml.SequenceNode) else [node]
             if not all(isinstance(item, yaml.ScalarNode) for item in items):
                 raise ConfigError(f"{path}, line {line}: the list under {name} must hold plain values")
-            yield Setting(line, name, [item.value for item in items])
+            yield Setting(line, name, [json.dumps(_json(node))] if "." in name else [item.value for item in items])
+
+
+def _json(node: yaml.Node) -> Any:
+    """A key of a JSON flag has no type to go by, so its lists and booleans are YAML's."""
+    if isinstance(node, yaml.SequenceNode):
+        return list(map(_json, node.value))
+    if node.tag == "tag:yaml.org,2002:bool":
+        return node.value.lower() in ("true", "yes", "on")
+    return values.json_or_text(node.value)
 
 
 def _is_null(node: yaml.Node) -> bool:

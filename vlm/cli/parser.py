@@ -34,7 +34,10 @@ class FlagParser(argparse.ArgumentParser):
         argv = list(self._normalised(argv))
         args = self._parse(argv, argparse.Namespace())
         if path := getattr(args, "config", None):
+            # A flag that may be repeated would otherwise add to the file's list.
+            lists = {k: v for k, v in vars(args).items() if isinstance(v, list) and v != self.get_default(k)}
             args = self._parse(argv, self._parse_config_file(path))
+            vars(args).update(lists)
         return args
 
     def error(self, message: str) -> NoReturn:
@@ -48,17 +51,24 @@ class FlagParser(argparse.ArgumentParser):
         args = argparse.Namespace()
         for line, name, texts in read_settings(path):
             try:
-                if name == "config":
-                    raise ConfigError("one config file cannot name another")
-                if not _FLAG.fullmatch(f"--{name}"):
-                    raise ConfigError(f"{name!r} is not the name of a flag")
-                words = [f"--{name}={texts[0]}"] if len(texts) == 1 else [f"--{name}", *texts]
-                self.parse_args(list(self._normalised(words)), args)
-                if len(texts) != 1 and self._action(f"--{name}".replace("_", "-")).nargs != "+":
-                    raise ConfigError(f"{name} takes one value, not a list")
-            except ConfigError as error:
+                self.parse_args(list(self._normalised(self._as_flags(name, texts))), args)
+            except (ConfigError, argparse.ArgumentTypeError) as error:
                 raise ConfigError(f"{path}, line {line}: {error}") from None
         return args
+
+    def _as_flags(self, name: str, texts: list[str]) -> list[str]:
+        if name == "config":
+            raise ConfigError("one config file cannot name another")
+        if not (flag := _FLAG.fullmatch(f"--{name}")):
+            raise ConfigError(f"{name!r} is not the name of a flag")
+        action = self._action(flag["name"].replace("_", "-"))
+        if len(texts) != 1 and action.nargs == "+":
+            return [f"--{name}", *texts]
+        if len(texts) != 1 and not isinstance(action, argparse._AppendAction):
+            raise ConfigError(f"{name} takes one value, not a list")
+        if action.const is True:  # a switch with no negative
+            return [f"--{name}"] if values.boolean(texts[0]) else []
+        return [f"--{name}={text}" for text in texts]
 
     def _normalised(self, argv: Sequence[str]) -> Iterator[str]:
         """Respell each flag in the one way that argparse knows."""
