@@ -97,6 +97,8 @@ class Frontend:
             room = Room(self.max_model_len, params.min_tokens, "min_tokens")
         if cache_salt is not None and not as_text(cache_salt, "cache_salt"):
             raise RequestError("cache_salt must not be empty", "cache_salt")
+        if draft.calls and params.ignore_eos:  # their grammar has nothing to allow after the end token
+            raise RequestError("ignore_eos cannot be used with tools, unless tool_choice is 'none'", "ignore_eos")
         constraint = params.structured_outputs
         rule = text_rule(constraint) if constraint else None
         grammar = draft.calls.grammar(rule) if draft.calls else rule and f"start: {rule}"
