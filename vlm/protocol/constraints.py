@@ -9,12 +9,11 @@ from vlm.errors import RequestError
 from vlm.protocol.fields import convert
 from vlm.sampling_params import StructuredOutputsParams
 
-_KINDS = ("json", "regex", "choice", "grammar", "json_object")
 _ALIASES = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 
 
 class JsonSchemaFormat(msgspec.Struct, frozen=True):
-    schema: dict[str, Any] | bool
+    schema: dict[str, Any]
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # a schema is always enforced
@@ -23,6 +22,11 @@ class JsonSchemaFormat(msgspec.Struct, frozen=True):
 class ResponseFormat(msgspec.Struct, frozen=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
+    schema: Any = None  # where other servers take it
+
+    def __post_init__(self) -> None:
+        if self.type != "json_schema" and (self.json_schema or self.schema is not None):
+            raise ValueError(f"the type {self.type} takes no schema; use the type json_schema, with json_schema.schema")
 
 
 def constraint_field(fields: Mapping[str, Any]) -> str | None:
@@ -39,13 +43,12 @@ def parse_constraint(name: str, value: Any) -> StructuredOutputsParams:
     if name == "response_format":
         return _from_response_format(convert(value, ResponseFormat, name))
     options = {_ALIASES[name]: value} if name in _ALIASES else convert(value, dict[str, Any], name)
-    # vLLM's clients send its other options too, switched off.
-    options = {key: item for key, item in options.items() if item is not None and (item is not False or key == "json")}
-    for key in options.keys() - StructuredOutputsParams.__struct_fields__:
-        raise RequestError(f"{name}.{key} is not supported; give one of {', '.join(_KINDS)}", name)
-    if len(options.keys() & _KINDS) != 1:
-        raise RequestError(f"{name} needs exactly one of {', '.join(_KINDS)}", name)
-    return StructuredOutputsParams(**options)
+    known = StructuredOutputsParams.__struct_fields__
+    for key, item in options.items():
+        # vLLM's clients send its other options too, switched off.
+        if key not in known and item is not None and item is not False:
+            raise RequestError(f"{name}.{key} is not supported", name)
+    return StructuredOutputsParams(**{key: options[key] for key in known if options.get(key) is not None})
 
 
 def _from_response_format(given: ResponseFormat) -> StructuredOutputsParams:

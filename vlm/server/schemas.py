@@ -131,7 +131,7 @@ _REQUESTS = {
     "NamedTool": _taken({"type": _word("function"), "function": _taken({"name": _TEXT})}),
     "ResponseFormat": _taken(
         {"type": _word("text", "json_object", "json_schema")},
-        json_schema=_taken({"schema": _either(_OBJECT, _FLAG)}, name=_TEXT, description=_TEXT, strict=_FLAG),
+        json_schema=_taken({"schema": _OBJECT}, name=_TEXT, description=_TEXT, strict=_FLAG),
     ),
     "StructuredOutputs": _taken(
         {}, json=_either(_OBJECT, _TEXT), regex=_TEXT, choice=_list(_TEXT), grammar=_TEXT, json_object=_FLAG
