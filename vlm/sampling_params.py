@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from vlm.errors import RequestError
 MAX_CHOICES = 128
 
 if TYPE_CHECKING:
-    _Stops = str | Iterable[str] | None
+    _Stops = str | Sequence[str] | None
     _TokenIds = Iterable[int] | None
 else:
     # What the fields hold after normalising, which is what msgspec must decode.
@@ -113,7 +113,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     def __post_init__(self) -> None:
         normalised: dict[str, Any] = {name: _number(name, getattr(self, name), *rule) for name, rule in _RULES.items()}
         normalised["stop"] = _stop_strings(self.stop)
-        normalised["stop_token_ids"] = _token_ids("stop_token_ids", self.stop_token_ids or ())
+        normalised["stop_token_ids"] = _token_ids("stop_token_ids", self.stop_token_ids)
         normalised["logit_bias"] = _logit_bias(self.logit_bias)
         for name, value in normalised.items():
             msgspec.structs.force_setattr(self, name, value)
@@ -164,9 +164,9 @@ def _stop_strings(stop: Any) -> tuple[str, ...]:
     return stops
 
 
-def _token_ids(name: str, ids: Iterable[int]) -> tuple[int, ...]:
+def _token_ids(name: str, ids: Iterable[int] | None) -> tuple[int, ...]:
     try:
-        return tuple(map(operator.index, ids))
+        return () if ids is None else tuple(map(operator.index, ids))
     except TypeError:
         raise RequestError(f"{name} must hold integer token ids", name) from None
 

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import jsonschema
+import numpy as np
 import pytest
 
 from tests.support.checkpoints import SMOLVLM
@@ -103,6 +104,19 @@ def test_what_the_engine_cannot_take_is_refused(llm, prompt, params, param):
     with pytest.raises(RequestError) as caught:
         llm.generate(prompt, SamplingParams(**params))
     assert caught.value.param == param
+
+
+def test_ignore_eos_is_refused_where_tools_would_end_the_reply(llm):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    with pytest.raises(RequestError, match="ignore_eos cannot be used with tools"):
+        llm.chat([user("a")], GREEDY, tools=tools)
+    assert llm.chat([user("a")], GREEDY, tools=tools, tool_choice="none")[0].outputs[0].finish_reason == "length"
+
+
+def test_stop_token_ids_may_be_an_array(llm):
+    for ids in ([0], [0, 7]):
+        params = SamplingParams(stop_token_ids=np.array(ids), logit_bias={0: 100}, max_tokens=2)
+        assert llm.generate("a", params)[0].outputs[0].stop_reason == 0
 
 
 def test_a_text_model_refuses_images_and_a_closed_one_everything(tiny_llama):
