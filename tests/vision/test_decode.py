@@ -111,6 +111,13 @@ def test_a_bad_image_is_refused_with_its_cause(source, cause):
     assert caught.value.param == "image"
 
 
+def test_an_image_whose_file_was_closed_says_so():
+    with Image.open(io.BytesIO(saved(noise(4, 4)))) as image:
+        pass
+    with pytest.raises(RequestError, match="file was closed"):
+        decoded(image)
+
+
 def test_a_string_never_names_a_file(tmp_path):
     noise(4, 4).save(path := tmp_path / "image.png")
     for source in (str(path), path.as_uri()):

@@ -60,6 +60,7 @@ class Picture:
 
     def __init__(self, source: object, param: str) -> None:
         self._param = param
+        self._is_pil = isinstance(source, Image.Image)
         with self._refusing():
             self._source = _checked(source)
 
@@ -89,7 +90,7 @@ class Picture:
     def decode(self) -> Image.Image:
         with self._refusing():
             image, orientation = self._open()
-            if image is self._source:
+            if self._is_pil:
                 with _lazy_load:
                     image.load()
             image.load()
@@ -119,7 +120,8 @@ class Picture:
         except Image.DecompressionBombError:
             raise RequestError(f"{self._param}: the image has more than {MAX_PIXELS} pixels", self._param) from None
         except Exception:  # Pillow's decoders raise many types on damaged files
-            raise RequestError(f"{self._param}: the image is corrupt or truncated", self._param) from None
+            closed = ", or its file was closed before it was loaded" * self._is_pil
+            raise RequestError(f"{self._param}: the image is corrupt or truncated{closed}", self._param) from None
 
 
 def _checked(source: object) -> str | bytes | Image.Image:
