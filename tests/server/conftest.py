@@ -7,7 +7,7 @@ from tests.support.server import running_server
 def server(tiny_pixtral):
     """One sequence at a time, and no image URL that a test can generate is ever looked up."""
     flags = (
-        "--served-model-name tiny alias --limit-mm-per-prompt image=2 --max-model-len 2K --max-image-edge 128 "
+        "--served-model-name tiny org/alias --limit-mm-per-prompt image=2 --max-model-len 2K --max-image-edge 128 "
         "--max-num-seqs 1 --max-queued-requests 3 --allowed-media-domains never-generated-5f3a9c.invalid"
     )
     with running_server(tiny_pixtral, *flags.split()) as server:

@@ -43,6 +43,12 @@ def test_routes_without_input(api, path):
     api[path]["GET"].Case().call_and_validate(checks=CHECKS)
 
 
+@pytest.mark.parametrize(("name", "status"), [("tiny", 200), ("other", 404)])
+def test_one_model(api, name, status):
+    case = api["/v1/models/{model}"]["GET"].Case(path_parameters={"model": name})
+    assert case.call_and_validate(checks=CHECKS).status_code == status
+
+
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode), ids=lambda mode: mode.value)
 @pytest.mark.parametrize("path", WORK)
 def test_schemathesis(api, path, mode):

@@ -28,8 +28,11 @@ def test_the_default_address_is_loopback(server):
 
 def test_model_names(client, tiny_pixtral):
     cards = [(card.id, card.root, card.max_model_len) for card in client.models.list()]
-    assert cards == [("tiny", str(tiny_pixtral), 2048), ("alias", str(tiny_pixtral), 2048)]
-    assert ask(client, model="alias").model == "tiny"
+    assert cards == [("tiny", str(tiny_pixtral), 2048), ("org/alias", str(tiny_pixtral), 2048)]
+    assert [client.models.retrieve(card.id) for card in client.models.list()] == client.models.list().data
+    assert ask(client, model="org/alias").model == "tiny"
+    with pytest.raises(openai.NotFoundError, match="`org/other` does not exist"):
+        client.models.retrieve("org/other")
     with pytest.raises(openai.NotFoundError, match="`other` does not exist"):
         ask(client, model="other")
 

@@ -65,11 +65,11 @@ def _add_descriptions(app: FastAPI, needs_key: bool) -> None:
     async def get_version() -> Response:
         return json_response({"version": document["info"]["version"]})
 
-    @app.get("/openapi.json", include_in_schema=False)
+    @app.get("/openapi.json")
     async def get_document() -> Response:
         return json_response(document)
 
-    @app.get("/docs", include_in_schema=False)
+    @app.get("/docs")
     async def get_page() -> Response:
         return HTMLResponse(page, headers={"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"})
 

@@ -19,7 +19,7 @@ def add_metrics(app: FastAPI, llm: "AsyncLLM", model_name: str) -> None:
     registry = CollectorRegistry()
     llm._dispatcher.watch(_Recorder(registry, model_name))
 
-    @app.get("/metrics", response_class=Response, summary="Prometheus metrics")
+    @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 

@@ -16,6 +16,9 @@ _ERRORS = {
 def openapi_document(version: str, needs_key: bool) -> dict[str, Any]:
     stopping = {"503": _json("The server is stopping", "Error")}
     models = _operation("listModels", "The served names", {"200": _json("One entry for each", "Models"), **stopping})
+    found = {"200": _json("Its entry", "Model"), "404": _json(_ERRORS[404], "Error"), **stopping}
+    name = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
+    model = _operation("retrieveModel", "One served name, which may hold slashes", found) | {"parameters": [name]}
     work = {
         "/v1/chat/completions": _post(
             "chat", "Answer a conversation", ref("ChatRequest"), "ChatCompletion", "ChatChunk"
@@ -29,13 +32,14 @@ def openapi_document(version: str, needs_key: bool) -> dict[str, Any]:
     components: dict[str, Any] = {"schemas": SCHEMAS}
     if needs_key:
         components["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
-        for operation in (*work.values(), models):
+        for operation in (*work.values(), models, model):
             operation["security"] = [{"apiKey": []}]
             operation["responses"]["401"] = _json("The API key is missing or wrong", "Error")
     health = {"200": {"description": "Ready; the body is empty"}, "503": {"description": _ERRORS[503]}}
     metrics = {"description": "Prometheus text", "content": {"text/plain": {"schema": {"type": "string"}}}}
     reads = {
         "/v1/models": models,
+        "/v1/models/{model}": model,
         "/health": _operation("health", "Whether the engine runs", health),
         "/version": _operation("version", "The version of vlm", {"200": _json("The version", "Version"), **stopping}),
         "/metrics": _operation("metrics", "Metrics under vLLM's names", {"200": metrics, **stopping}),

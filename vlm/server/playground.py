@@ -41,4 +41,4 @@ def _add_file(app: FastAPI, path: str, content: bytes, media_type: str) -> None:
     async def serve(request: Request) -> Response:
         return Response(content, media_type=media_type, headers=_HEADERS)
 
-    app.add_route(path, serve, methods=["GET"], include_in_schema=False)
+    app.add_route(path, serve, methods=["GET"])

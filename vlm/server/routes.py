@@ -11,6 +11,8 @@ from vlm.protocol.chat_reply import chat_chunks, chat_completion
 from vlm.protocol.chat_request import ChatRequest
 from vlm.protocol.completion_reply import Completion
 from vlm.protocol.completion_request import CompletionRequest
+from vlm.protocol.fields import check_model
+from vlm.protocol.replies import Json
 from vlm.server.body import read_json
 from vlm.server.responses import AbortOnDisconnect, EventStream, json_response
 
@@ -19,7 +21,11 @@ if TYPE_CHECKING:
 
 
 def add_model_routes(app: FastAPI, llm: "ServingLLM", model_names: Sequence[str], model_root: str) -> None:
-    card = {"object": "model", "created": int(time.time()), "owned_by": "vlm", "root": model_root}
+    created = int(time.time())
+
+    def card(name: str) -> Json:
+        fields = {"id": name, "object": "model", "created": created, "owned_by": "vlm", "root": model_root}
+        return fields | {"max_model_len": llm.max_model_len}
 
     @app.post("/v1/chat/completions")
     async def chat_completions(http_request: Request) -> Response:
@@ -60,8 +66,12 @@ def add_model_routes(app: FastAPI, llm: "ServingLLM", model_names: Sequence[str]
 
     @app.get("/v1/models")
     async def models() -> Response:
-        cards = [{"id": name, **card, "max_model_len": llm.max_model_len} for name in model_names]
-        return json_response({"object": "list", "data": cards})
+        return json_response({"object": "list", "data": list(map(card, model_names))})
+
+    @app.get("/v1/models/{model:path}")  # names hold slashes
+    async def model(model: str) -> Response:
+        check_model(model, model_names)
+        return json_response(card(model)) if model else await models()
 
     @app.get("/health")
     async def health() -> Response:
