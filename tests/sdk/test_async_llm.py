@@ -1,10 +1,13 @@
 import asyncio
 import threading
 
+import httpx
 import pytest
 
+from tests.server.asking import png, question
 from tests.support.photos import noise, user
 from vlm import AsyncLLM, EngineError, RequestError, SamplingParams
+from vlm.server.app import create_app
 from vlm.vision.decode import Picture
 
 pytestmark = pytest.mark.slow
@@ -76,6 +79,25 @@ def test_text_does_not_wait_for_images_and_a_bad_one_fails_at_start(llm, monkeyp
         assert all(output.finished for output in await images)
         with pytest.raises(RequestError, match="not an image"):
             await llm.chat([user(b"junk")]).start()
+
+    run(main())
+
+
+def test_health_answers_while_images_are_being_decoded(llm, monkeypatch):
+    entered, release, decode = threading.Event(), threading.Event(), Picture.decode
+    monkeypatch.setattr(Picture, "decode", lambda picture: entered.set() or (release.wait(10) and decode(picture)))
+    body = {"messages": question("What is this?", png("coins")), "max_tokens": 1}
+
+    async def main():
+        transport = httpx.ASGITransport(create_app(llm, ["tiny"], "tiny"))
+        async with httpx.AsyncClient(transport=transport, base_url="http://test") as http:
+            burst = asyncio.gather(*(http.post("/v1/chat/completions", json=body) for _ in range(10)))
+            try:
+                assert await asyncio.to_thread(entered.wait, 10)
+                assert (await http.get("/health")).status_code == 200 and not burst.done()
+            finally:
+                release.set()
+            assert {response.status_code for response in await burst} == {200}
 
     run(main())
 
