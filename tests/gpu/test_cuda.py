@@ -37,12 +37,12 @@ def test_graphs_equal_eager_steps_as_a_batch_shrinks(tiny_pixtral):
     assert_all_same(graphs, eager)
 
 
-@pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 1), (1, 2)])
-def test_a_seed_gives_the_cpus_reply(tiny_vision_model, tp, pp):
-    if tp * pp > 1 and torch.cuda.device_count() < 2:
+@pytest.mark.parametrize(("tp", "pp", "dp"), [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2)])
+def test_a_seed_gives_the_cpus_reply(tiny_vision_model, tp, pp, dp):
+    if tp * pp * dp > 1 and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     params = traced(temperature=0.9, top_p=0.9, seed=3, n=2, repetition_penalty=1.2, logit_bias={40: 1}, min_tokens=3)
-    layout = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp}
+    layout = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp, "data_parallel_size": dp}
     assert_all_same(
         answers(tiny_vision_model, CONVERSATIONS, params, device="cuda", **layout),
         answers(tiny_vision_model, CONVERSATIONS, params, device="cpu", kernels="reference"),

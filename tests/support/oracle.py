@@ -15,6 +15,8 @@ class Oracle:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         if self.kind == "idefics3":
             self.processor = transformers.Idefics3Processor.from_pretrained(model)
+            # Where torchvision is installed it would resize, to other pixels.
+            self.processor.image_processor = transformers.Idefics3ImageProcessorPil.from_pretrained(model)
         elif self.kind == "llava":
             self.processor = transformers.PixtralImageProcessorPil.from_pretrained(model)
 
@@ -35,7 +37,8 @@ class Oracle:
         logits = [first.logits[0]]
         if reply:
             embedded = self.model.get_input_embeddings()(torch.tensor([reply]))
-            logits.append(self.model(inputs_embeds=embedded, cache=first.cache).logits[0])
+            name = "cache" if "cache" in first else "past_key_values"  # a GPU machine's transformers may be older
+            logits.append(self.model(inputs_embeds=embedded, **{name: first[name]}).logits[0])
         return torch.cat(logits).log_softmax(1)
 
     def inputs(self, messages, max_edge=None):
