@@ -31,11 +31,11 @@ def _norm(x, update, scale, shift, out, rows, width, eps, ROWS: tl.constexpr, BL
     columns = tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (columns < width)
     y = tl.load(x + row * width + columns, inside, 0.0).to(tl.float32)
+    gain = tl.load(scale + columns, columns < width).to(tl.float32)
     if update is not None:
         y += tl.load(update + row * width + columns, inside, 0.0).to(tl.float32)
         y = y.to(out.dtype.element_ty).to(tl.float32)  # as it is when it passes between pipeline stages
         tl.store(update + row * width + columns, y, inside)
-    gain = tl.load(scale + columns, columns < width).to(tl.float32)
     if shift is not None:
         y = tl.where(inside, y - tl.sum(y, 1, keep_dims=True) / width, 0.0)
     y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / width + eps)
