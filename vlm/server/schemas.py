@@ -125,7 +125,9 @@ _REQUESTS = {
     ),
     "TextPart": _taken({"type": _word("text"), "text": _TEXT}),
     "ImagePart": _taken({"type": _word("image_url"), "image_url": ref("ImageUrl")}),
-    "ImageUrl": _taken({"url": _of("string", "A data:, http(s): or file: URL.")}, detail=_word("auto", "low", "high")),
+    "ImageUrl": _taken(
+        {"url": _of("string", "A data:, http(s): or file: URL.")}, detail=_word("auto", "low", "high", "original")
+    ),
     "Tool": _taken({"type": _word("function"), "function": ref("Function")}),
     "Function": _taken({"name": _TEXT}, description=_TEXT, parameters=_of("object", "A JSON schema."), strict=_FLAG),
     "NamedTool": _taken({"type": _word("function"), "function": _taken({"name": _TEXT})}),
