@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from vlm.batch.api import run_batch
     from vlm.batch.summary import BatchSummary
     from vlm.errors import ConfigError, EngineError, RequestError, VLMError
-    from vlm.outputs import CompletionOutput, Delta, Logprob, RequestOutput, ToolCall, ToolCallDelta
+    from vlm.outputs import CompletionOutput, Delta, Logprob, RequestMetrics, RequestOutput, ToolCall, ToolCallDelta
     from vlm.sampling_params import SamplingParams, StructuredOutputsParams
     from vlm.sdk import LLM, AsyncLLM, Reply
 
@@ -24,6 +24,7 @@ __all__ = [
     "Logprob",
     "Reply",
     "RequestError",
+    "RequestMetrics",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",

@@ -6,7 +6,7 @@ import pytest
 
 from tests.server.asking import png, question
 from tests.support.photos import noise, user
-from vlm import AsyncLLM, EngineError, RequestError, SamplingParams
+from vlm import AsyncLLM, EngineError, RequestError, SamplingParams, VLMError
 from vlm.server.app import create_app
 from vlm.vision.decode import Picture
 
@@ -49,6 +49,8 @@ def test_leaving_cancelling_and_aborting_all_end_a_request(llm):
         left, cancelled, aborted, unstarted = replies = [llm.generate("a", ENDLESS) for _ in range(4)]
         async for _ in left:
             break
+        with pytest.raises(VLMError, match="has not started"):
+            _ = unstarted.output
         await cancelled.start()
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(cancelled, 0.01)

@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 class AsyncLLM:
-    """The constructor blocks until the model has loaded. Options are the fields of `EngineConfig`."""
+    """The constructor blocks until the model has loaded. Options are those of `LLM`."""
 
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
         self._frontend = Frontend(EngineConfig.from_options(model=model, **options), inline=False)

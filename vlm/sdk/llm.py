@@ -29,7 +29,7 @@ RawPrompt = str | Mapping[str, Any]
 
 
 class LLM:
-    """A model in this process. Options are the fields of `EngineConfig`."""
+    """A model in this process. Options are the engine flags of `vlm serve`, in snake case."""
 
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
         self._frontend = Frontend(EngineConfig.from_options(model=model, **options), inline=True)

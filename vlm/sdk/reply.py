@@ -95,7 +95,7 @@ class Reply:
     def output(self) -> RequestOutput:
         """The answer so far, which may be ahead of the deltas that have been read."""
         if self._generation is None:
-            raise RuntimeError("the request has not started; await reply.start() first")
+            raise VLMError("the request has not started; await reply.start() first")
         return self._generation.snapshot()
 
     def abort(self) -> None:

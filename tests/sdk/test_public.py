@@ -1,0 +1,102 @@
+"""What releases have promised. Add to these lists, and never take from them."""
+
+import inspect
+from operator import attrgetter
+from types import SimpleNamespace
+
+import pytest
+
+import vlm
+from vlm.config import EngineConfig
+from vlm.server.app import create_app
+
+CHAT = (
+    "tools tool_choice parallel_tool_calls chat_template chat_template_kwargs add_generation_prompt "
+    "continue_final_message mm_processor_kwargs"
+)
+# Those before the * may be given by position, so their order counts.
+ARGUMENTS = {
+    "LLM": "model *",
+    "LLM.chat": f"messages sampling_params use_tqdm * {CHAT}",
+    "LLM.chat_iter": f"conversations sampling_params * {CHAT}",
+    "LLM.generate": "prompts sampling_params use_tqdm *",
+    "AsyncLLM": "model *",
+    "AsyncLLM.chat": f"messages sampling_params * {CHAT} priority cache_salt request_id",
+    "AsyncLLM.generate": "prompt sampling_params request_id * priority cache_salt",
+    "SamplingParams": (
+        "* n temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty logit_bias seed "
+        "max_tokens min_tokens stop stop_token_ids ignore_eos include_stop_str_in_output skip_special_tokens logprobs "
+        "prompt_logprobs structured_outputs guided_decoding"
+    ),
+    "StructuredOutputsParams": (
+        "* json regex choice grammar json_object disable_any_whitespace disable_additional_properties "
+        "disable_fallback backend whitespace_pattern structural_tag"
+    ),
+    "run_batch": (
+        "input output model * prompt system_prompt schema sampling_params image_columns id_column delimiter encoding "
+        "url api_key concurrency served_model_name seed retry_failed overwrite progress"
+    ),
+}
+MEMBERS = {
+    "LLM": "chat chat_iter generate get_tokenizer close",
+    "AsyncLLM": "chat generate get_tokenizer close max_model_len sampling_defaults error",
+    "Reply": "start deltas output abort",
+    "RequestOutput": (
+        "request_id prompt prompt_token_ids prompt_logprobs outputs finished num_cached_tokens image_tokens metrics"
+    ),
+    "CompletionOutput": (
+        "index text token_ids logprobs cumulative_logprob finish_reason stop_reason tool_calls parsed finished"
+    ),
+    "Delta": "index text token_ids logprobs finish_reason stop_reason tool_calls",
+    "ToolCall": "id name arguments",
+    "ToolCallDelta": "index id name arguments",
+    "Logprob": "logprob rank decoded_token token_bytes",
+    "RequestMetrics": "arrival_time first_token_time finished_time",
+    "BatchSummary": "output total failed cut_off answered prompt_tokens completion_tokens seconds removed",
+}
+ERRORS = "VLMError ConfigError RequestError EngineError"
+OPTIONS = """
+    model revision tokenizer hf_overrides download_dir dtype quantization kv_cache_dtype load_format config_format
+    tokenizer_mode device kernels enforce_eager tensor_parallel_size pipeline_parallel_size data_parallel_size
+    mm_encoder_tp_mode distributed_executor_backend rank_timeout max_model_len max_num_seqs max_num_batched_tokens
+    block_size num_gpu_blocks_override kv_cache_memory_bytes gpu_memory_utilization enable_prefix_caching
+    limit_mm_per_prompt max_image_edge keep_newest_images mm_processor_kwargs allowed_media_domains
+    allowed_local_media_path mm_processor_cache_gb mm_encoder_cache_gb chat_template tool_call_parser
+    override_generation_config generation_config seed max_logprobs
+"""
+ROUTES = {
+    "POST": "/v1/chat/completions /v1/completions /tokenize /detokenize",
+    "GET": (
+        "/v1/models /v1/models/{model} /health /version /metrics /openapi.json /docs / /playground.css /playground.js"
+    ),
+}
+
+
+def test_names():
+    assert set(vlm.__all__) == {name.partition(".")[0] for name in (*ARGUMENTS, *MEMBERS, *ERRORS.split())}
+    assert all(issubclass(getattr(vlm, name), vlm.VLMError) for name in ERRORS.split())
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_arguments(name):
+    given = [each for each in inspect.signature(attrgetter(name)(vlm)).parameters.values() if each.name != "self"]
+    positional, keywords = map(str.split, ARGUMENTS[name].split("*"))
+    assert [each.name for each in given if each.kind == each.POSITIONAL_OR_KEYWORD] == positional
+    assert {each.name for each in given if each.kind == each.KEYWORD_ONLY} == set(keywords)
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_members(name):
+    kind = getattr(vlm, name)
+    members = {*dir(kind), *inspect.get_annotations(kind)}
+    assert {member for member in members if not member.startswith("_")} == set(MEMBERS[name].split())
+
+
+def test_engine_options():
+    assert set(EngineConfig.__struct_fields__) == set(OPTIONS.split())
+
+
+def test_routes():
+    app = create_app(SimpleNamespace(_dispatcher=SimpleNamespace(watch=lambda observer: None)), ["m"], "m")
+    for method, paths in ROUTES.items():
+        assert {route.path_format for route in app.routes if method in route.methods} == set(paths.split())
