@@ -1,13 +1,18 @@
+import importlib
 import logging
 import re
+from pathlib import Path
 
 import pytest
+import yaml
 
 from vlm.cli import run_batch, serve
 from vlm.cli.engine_flags import engine_options
 from vlm.cli.parser import FlagParser
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
+
+RELEASED = yaml.safe_load(Path(__file__).with_name("released_flags.yaml").read_text())
 
 
 def serve_parser():
@@ -18,6 +23,12 @@ def serve_parser():
 
 def options(*argv):
     return engine_options(serve_parser().parse([str(word) for word in argv]))
+
+
+@pytest.mark.parametrize("command", RELEASED["commands"])
+def test_no_released_flag_is_gone(command):
+    importlib.import_module(f"vlm.cli.{command.replace('-', '_')}").add_flags(parser := FlagParser())
+    assert set(" ".join(RELEASED["commands"][command]).split()) - parser._option_string_actions.keys() == set()
 
 
 def test_every_engine_option_is_a_documented_flag():
@@ -132,8 +143,8 @@ def test_command_line_wins_over_config_file(tmp_path):
 
 
 def test_keys_of_a_json_flag_keep_their_yaml_types(tmp_path):
-    (path := tmp_path / "c.yaml").write_text("hf-overrides: {a: [X], b: {c: [16, 24]}, d: False, e: 1e6, f: text}")
-    expected = {"a": ["X"], "b": {"c": [16, 24]}, "d": False, "e": 1e6, "f": "text"}
+    (path := tmp_path / "c.yaml").write_text("hf-overrides: {a: [X], b: {c: [16, 24]}, d: False, e: 1e6, f: null, g: }")
+    expected = {"a": ["X"], "b": {"c": [16, 24]}, "d": False, "e": 1e6, "f": None}
     assert options("m", "--config", path)["hf_overrides"] == expected
 
 

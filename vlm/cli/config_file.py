@@ -54,7 +54,7 @@ def _settings(path: str, mapping: yaml.MappingNode, prefix: str) -> Iterator[Set
         lines[spelling] = line
         if isinstance(node, yaml.MappingNode):
             yield from _settings(path, node, prefix=f"{name}.")
-        elif not _is_null(node):
+        elif not _is_null(node) or ("." in name and node.value):  # in JSON, a null that is spelled out is a value
             items = node.value if isinstance(node, yaml.SequenceNode) else [node]
             if not all(isinstance(item, yaml.ScalarNode) for item in items):
                 raise ConfigError(f"{path}, line {line}: the list under {name} must hold plain values")
@@ -67,7 +67,7 @@ def _json(node: yaml.Node) -> Any:
         return list(map(_json, node.value))
     if node.tag == "tag:yaml.org,2002:bool":
         return node.value.lower() in ("true", "yes", "on")
-    return values.json_or_text(node.value)
+    return None if _is_null(node) else values.json_or_text(node.value)
 
 
 def _is_null(node: yaml.Node) -> bool:
