@@ -50,8 +50,10 @@ def run_batch(
         raise ConfigError(f"seed must be an integer, not {seed!r}")
     if os.fspath(output) == "-" or is_url(os.fspath(output)):
         raise ConfigError("the output must be a local file, because the job keeps its journal beside it")
-    table = {"prompt": prompt, "system_prompt": system_prompt, "schema": schema, "sampling_params": sampling_params}
-    table |= {"image_columns": image_columns, "id_column": id_column, "delimiter": delimiter, "encoding": encoding}
+    table: dict[str, Any] = {
+        **{"prompt": prompt, "system_prompt": system_prompt, "schema": schema, "sampling_params": sampling_params},
+        **{"image_columns": image_columns, "id_column": id_column, "delimiter": delimiter, "encoding": encoding},
+    }
     if served_model_name:
         options["served_model_name"] = served_model_name
     backend = _remote(url, model, api_key, concurrency, options) if url else _local(model, seed, options)
