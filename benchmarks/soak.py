@@ -195,7 +195,8 @@ class Soak:
         body |= {"stream": stream, "cache_salt": rng.choice([None, None, "tenant"])}
         if fate < 0.2:
             self.sent["disconnecting"] += 1
-            await self._leave(http, path, body | {"max_tokens": 300, "ignore_eos": "response_format" not in body}, rng)
+            endless = not body.keys() & {"response_format", "tools"}
+            await self._leave(http, path, body | {"max_tokens": 300, "ignore_eos": endless}, rng)
             return
         self.sent.update(["good", *(key for key in ("stream", "n", "tools", "response_format") if body.get(key)), path])
         self.images.update(map(hash, images))
