@@ -15,7 +15,7 @@ from vlm.config import EngineConfig
 from vlm.engine.capacity_planner import forecast
 from vlm.engine.client import InlineEngine
 from vlm.kernels.cpu import choose_isa
-from vlm.models import describe, files
+from vlm.models import describe
 
 GIB = 2**30
 PIXTRAL_12B = {
@@ -251,7 +251,7 @@ def test_no_weight_is_downloaded(plan, tiny_llama, tmp_path, monkeypatch):
     def unreachable(*arguments, **options):
         raise OSError("no route")
 
-    monkeypatch.setattr(files, "snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     expected = plan(tiny_llama, "--device-memory 8GiB")["capacity"]
     for hub in (metadata, unreachable):
         monkeypatch.setattr(HfApi, "parse_safetensors_file_metadata", hub)

@@ -139,8 +139,8 @@ def test_one_copy_is_downloaded(both, tmp_path, monkeypatch, layout):
                 shutil.copy(path, cache)
         return str(cache)
 
-    monkeypatch.setattr(files, "snapshot_download", download)
-    monkeypatch.setattr(files, "file_exists", lambda _, name, **__: (both / name).exists())
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.file_exists", lambda _, name, **__: (both / name).exists())
     spec, config = spec_of("some/model"), EngineConfig(model="some/model")
     assert (spec.layout, spec.dtype) == (layout, "float32")
     shutil.rmtree(cache)  # as on another node

@@ -84,7 +84,7 @@ def test_a_node_fetches_the_drivers_commit(monkeypatch, tmp_path):
             (tmp_path / revision / "model.safetensors").touch()
         return str(tmp_path / revision)
 
-    monkeypatch.setattr(files, "snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     assert files.local_folder(CONFIG, str(tmp_path / "elsewhere/snapshots" / commit)) == tmp_path / commit
     assert (tmp_path / commit / "model.safetensors").exists()
 

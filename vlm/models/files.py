@@ -6,8 +6,7 @@ import socket
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from huggingface_hub import file_exists, snapshot_download
-from huggingface_hub.utils.tqdm import tqdm
+import huggingface_hub  # its names load at first use, which spares a rank a tenth of its start
 
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
@@ -15,13 +14,6 @@ from vlm.models.spec import Layout
 
 _WEIGHTS = {"hf": "model.safetensors", "mistral": "consolidated.safetensors"}
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "tokenizer.model.v*"]
-
-
-class _Unseen(tqdm):
-    """The small files are checked at every start, and a bar for that is noise."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -60,7 +52,7 @@ def on_the_hub(config: EngineConfig, folder: Path, name: str) -> bool:
     if Path(config.model).expanduser().is_dir():
         return False
     try:
-        return file_exists(config.model, name, revision=folder.name)
+        return huggingface_hub.file_exists(config.model, name, revision=folder.name)
     except Exception:  # a download will name the cause
         return False
 
@@ -73,9 +65,17 @@ def mistral_tokenizer_file(folder: Path) -> str | None:
     return max(((int(match[1]), match[0]) for match in matches if match), default=(0, None))[1]
 
 
-def fetch_settings(config: EngineConfig) -> Path:
+def fetch_settings(config: EngineConfig, commit: str | None = None) -> Path:
     """The model's folder, with at least its configs and tokenizer in it."""
-    return _fetch(config, _SMALL_FILES, tqdm_class=_Unseen)
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Unseen(tqdm):
+        """The small files are checked at every start, and a bar for that is noise."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    return _fetch(config, _SMALL_FILES, commit, tqdm_class=Unseen)
 
 
 def fetch_weights(config: EngineConfig, folder: Path, layout: Layout = "hf") -> None:
@@ -95,7 +95,7 @@ def local_folder(config: EngineConfig, folder: str, layout: Layout = "hf") -> Pa
     # The hub's cache names a model's folder after its commit.
     if path.parent.name == "snapshots" and re.fullmatch(r"[0-9a-f]{40}", path.name) and _names_hub_model(config):
         try:
-            path = _fetch(config, _SMALL_FILES, commit=path.name, tqdm_class=_Unseen)
+            path = fetch_settings(config, path.name)
             fetch_weights(config, path, layout)
         except ConfigError as error:
             raise ConfigError(f"the node {socket.gethostname()} lacks {folder}: {error}") from None
@@ -118,7 +118,7 @@ def _fetch(config: EngineConfig, patterns: list[str], commit: str | None = None,
         raise ConfigError(f"the model {config.model!r} is not a folder")
 
     try:
-        folder = snapshot_download(
+        folder = huggingface_hub.snapshot_download(
             config.model,
             revision=commit or config.revision,
             cache_dir=config.download_dir,
