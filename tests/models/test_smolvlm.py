@@ -1,5 +1,7 @@
 """Real weights against transformers."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from tests.support.checkpoints import SMOLLM, SMOLVLM
@@ -35,10 +37,16 @@ def oracle():
     return Oracle(SMOLVLM)
 
 
+@pytest.fixture(scope="module")
+def at_512():
+    with LLM(SMOLVLM, dtype="float32", max_image_edge=512) as llm:
+        yield llm
+
+
 @pytest.mark.parametrize("name", CONVERSATIONS)
-def test_float32_gives_transformers_ids_and_tokens(oracle, name):
+def test_float32_gives_transformers_ids_and_tokens(oracle, at_512, name):
     max_edge, conversation = CONVERSATIONS[name]
-    with LLM(SMOLVLM, dtype="float32", max_image_edge=max_edge) as llm:
+    with nullcontext(at_512) if max_edge == 512 else LLM(SMOLVLM, dtype="float32", max_image_edge=max_edge) as llm:
         [output] = llm.chat(conversation(), traced(32))
     oracle.check(output, conversation(), max_edge=max_edge)
 
@@ -51,14 +59,13 @@ def test_the_default_dtype_stays_close(oracle):
 
 
 @pytest.fixture(scope="module")
-def one_rank():
-    with LLM(SMOLVLM, dtype="float32", max_image_edge=512) as llm:
-        return llm.chat([user(photo("rocket"), "Describe this photo.")], traced(16))[0]
+def one_rank(at_512):
+    return at_512.chat([user(photo("rocket"), "Describe this photo.")], traced(16))[0]
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
-def test_any_number_of_ranks_gives_the_same_tokens(one_rank, ranks):
-    with LLM(SMOLVLM, dtype="float32", max_image_edge=512, tensor_parallel_size=ranks) as llm:
+@pytest.mark.parametrize(("tp", "pp"), [(2, 2), (3, 1), (4, 1)])
+def test_any_number_of_ranks_gives_the_same_tokens(one_rank, tp, pp):
+    with LLM(SMOLVLM, dtype="float32", max_image_edge=512, tensor_parallel_size=tp, pipeline_parallel_size=pp) as llm:
         [output] = llm.chat([user(photo("rocket"), "Describe this photo.")], traced(16))
     assert_same(output, one_rank)
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import checkpoints
 from tests.support.oracle import Oracle
-from tests.support.photos import noise, photo, user
+from tests.support.photos import noise, user
 from tests.support.same import TOLERANCE, assert_all_same, traced
 from vlm import LLM, SamplingParams
 from vlm.engine.channel import Channel
@@ -150,14 +150,6 @@ def test_a_step_that_never_ends_is_noticed_though_every_rank_is_alive(tiny_llama
     monkeypatch.setattr(ProcessExecutor, "execute", lambda self, plan: self._ranks[1].send(plan))
     with LLM(tiny_llama, **layout(1, 2), rank_timeout=4) as llm, pytest.raises(EngineError, match="a step stalled"):
         llm.generate("Hi")
-
-
-def test_smolvlm_on_two_stages_of_two_ranks():
-    conversation, options = [user(photo("rocket"), "Describe this photo.")], {"dtype": "float32", "max_image_edge": 512}
-    with LLM(checkpoints.SMOLVLM, **layout(2, 2), **options) as llm:
-        outputs = llm.chat(conversation, traced(16))
-    with LLM(checkpoints.SMOLVLM, **options) as llm:
-        assert_all_same(outputs, llm.chat(conversation, traced(16)))
 
 
 WEATHER = {
