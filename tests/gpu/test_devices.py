@@ -184,3 +184,12 @@ def test_a_gpu_with_no_room_is_refused(gpu, tiny_llama):
     gpu.ours = 9 * GIB
     with pytest.raises(ConfigError, match="no memory for a KV cache"):
         LLM(tiny_llama, **OPTIONS | {"max_num_batched_tokens": 1})
+
+
+def test_weights_too_large_for_the_gpu_are_refused_with_remedies(gpu, tiny_llama, monkeypatch):
+    def pack(*arguments, **options):
+        raise torch.OutOfMemoryError("Tried to allocate 280.00 MiB")
+
+    monkeypatch.setattr(TritonKernels, "pack", pack)
+    with pytest.raises(ConfigError, match=r"too little free memory.*tensor_parallel_size.*280\.00 MiB"):
+        LLM(tiny_llama, **OPTIONS)

@@ -4,6 +4,8 @@ import ctypes
 import gc
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -34,6 +36,19 @@ def claim_device(config: EngineConfig, place: Place) -> torch.device:
         raise ConfigError(f"device cuda needs a GPU for each of {place.neighbours} ranks, and PyTorch sees {gpus}")
     torch.cuda.set_device(place.device_index)
     return torch.device("cuda", place.device_index)
+
+
+@contextmanager
+def naming_remedies() -> Iterator[None]:
+    """For a start, where running out of a GPU's memory is a matter of settings."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(
+            "the GPU has too little free memory for the weights, the KV cache and the largest step. `vlm plan` shows "
+            "what fits; try a larger tensor_parallel_size, quantization fp8, or a smaller max_num_batched_tokens, "
+            f"max_num_seqs or KV cache. PyTorch says: {error}"
+        ) from None
 
 
 def release_loading_scratch() -> None:

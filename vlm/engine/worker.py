@@ -31,9 +31,11 @@ class Worker:
     def obey(self, command: Command) -> Answer | PendingResult | None:
         match command:
             case Load():
-                return self._load(command)
+                with hardware.naming_remedies():
+                    return self._load(command)
             case Allocate():
-                return self._allocate(command)
+                with hardware.naming_remedies():
+                    return self._allocate(command)
             case StepPlan():
                 self._execute(command)
                 return EncodeTimes(seconds) if command.timed and (seconds := self._stopwatch.take()) else None
