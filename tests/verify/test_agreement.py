@@ -1,5 +1,7 @@
 """`vlm verify` passes where nothing is wrong."""
 
+import os
+
 import pytest
 import torch
 
@@ -75,3 +77,11 @@ def test_mistrals_layout_and_tokenizer(verify, tiny_pixtral, tmp_path):
     report = verify(model, "--reference", copy, "--max-image-edge", 128)
     assert results(report) == ALL
     assert "mistral-common" in " ".join(report["notes"])
+
+
+def test_fp8_on_the_gpus_kernels_is_checked_with_unrounded_inputs(verify, tmp_path):
+    pytest.importorskip("triton")
+    model = checkpoints.save_text_model(tmp_path, query_heads=2, kv_heads=1, num_hidden_layers=1)
+    flags = "--kernels", "triton", "--quantization", "fp8", "--max-model-len", "256", "--max-num-seqs", "1"
+    assert verify(model, *flags)["first_difference"] is None
+    assert "VLM_FP8_ACTIVATIONS" not in os.environ

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,7 +38,8 @@ def verify(config: EngineConfig, picture: Image.Image | None = None, reference: 
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     verification = _Verification(config, reference)
-    verification.run(picture)
+    with _unrounded_inputs():
+        verification.run(picture)
     return verification.report
 
 
@@ -150,6 +152,19 @@ def _free_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
     release_loading_scratch()
+
+
+@contextmanager
+def _unrounded_inputs() -> Iterator[None]:
+    """A GPU that rounded FP8 products' inputs would differ from the reference by as much as a fault does."""
+    if "VLM_FP8_ACTIVATIONS" in os.environ:
+        yield
+        return
+    os.environ["VLM_FP8_ACTIVATIONS"] = "0"
+    try:
+        yield
+    finally:
+        del os.environ["VLM_FP8_ACTIVATIONS"]
 
 
 @contextmanager

@@ -18,7 +18,7 @@ class Tolerance(NamedTuple):
 
 _BY_FORMAT = {
     "float32": Tolerance(1e-4, 5e-4, excused_share=0),
-    # The reference has the same rounded weights. What is left is the rounding of the products' inputs.
+    # The reference has the same rounded weights. Neither side rounds the products' inputs.
     "fp8 weights": Tolerance(1e-4, 5e-4, excused_share=0),
     "int8 weights": Tolerance(3e-3, 0.015),
     "float16": Tolerance(0.01, 0.03),
