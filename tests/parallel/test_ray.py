@@ -109,6 +109,12 @@ class TestTwoNodes:
             assert_all_same(llm.chat(CONVERSATIONS, SETTINGS), one_rank)
             assert list(map(len, cluster.ranks())) == [1, 1]
 
+    def test_ranks_take_the_fp8_setting_from_where_the_engine_starts(self, tiny_llama, monkeypatch):
+        pytest.importorskip("triton")
+        monkeypatch.setenv("VLM_FP8_ACTIVATIONS", "neither")
+        with pytest.raises(ConfigError, match="VLM_FP8_ACTIVATIONS must be 0 or 1"):
+            LLM(tiny_llama, kernels="triton", **ON_RAY).close()
+
     def test_too_large_a_layout_is_refused(self, tiny_pixtral):
         with pytest.raises(ConfigError, match=r"needs 6 CPUs.* has 4$"):
             LLM(tiny_pixtral, tensor_parallel_size=3, pipeline_parallel_size=2, **ON_RAY)

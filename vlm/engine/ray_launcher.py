@@ -27,6 +27,7 @@ from vlm.errors import ConfigError
 _RELEASE_SECONDS = 10  # for a job that has just ended to give its share back
 _RESERVE_SECONDS = 30
 _RETURN_SECONDS = 5
+_PASSED_ON = ("OMP_", "VLM_FP8_ACTIVATIONS")  # an actor has its node's environment, not ours
 
 
 class _Launcher:
@@ -58,7 +59,7 @@ class _Launcher:
         hosts = [nodes[name]["NodeManagerAddress"] for name in homes]
         per_host, per_node = Counter(hosts), Counter(homes)
         store_hosts = {index * config.ranks for index, replica in enumerate(layout) if len(set(replica)) > 1}
-        environment = {name: value for name, value in os.environ.items() if name.startswith("OMP_")}
+        environment = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
         posts = ray.get([
             actor.open.remote(host, per_host[host], index in store_hosts, environment)
             for index, (actor, host) in enumerate(zip(self._actors, hosts, strict=True))
