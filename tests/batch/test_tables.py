@@ -115,6 +115,14 @@ def test_files_as_people_save_them(content):
     ]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("word", ["一级", "分类"])  # one byte of 一 is zero, as of a Latin letter
+def test_unmarked_utf_16_may_begin_with_any_letter(word, encoding):
+    table = save(f"{word},image\ncat,a.png\n".encode(encoding))
+    prompt = save(f"{word}: is it a {{{word}}}?".encode(encoding), "prompt.txt")
+    assert column(run(table, Path(prompt))[0], "reply") == [f"a {word}: is it a cat?"]
+
+
 def test_another_encoding_and_delimiter_must_be_named():
     save("q!n\nПривет мир!1\n".encode("cp1251"))
     with pytest.raises(ConfigError, match="--encoding"):

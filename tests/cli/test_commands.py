@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.support.server import VLM
+from vlm.cli import main
 
 pytestmark = pytest.mark.slow
 
@@ -37,6 +38,12 @@ def test_bad_image_files(tmp_path):
     (text := tmp_path / "notes.jpg").write_text("not a picture")
     assert "gone.jpg: No such file" in fails_before_loading("chat", tmp_path, "--image", tmp_path / "gone.jpg", "Hi")
     assert "notes.jpg: the data is not an image" in fails_before_loading("chat", tmp_path, "--image", text, "Hi")
+
+
+@pytest.mark.parametrize("flag", ["--model", "--chat-template", "--allowed-local-media-path", "--ssl-certfile"])
+def test_a_tilde_that_names_no_user(flag, tiny_pixtral, capsys):
+    assert main(["serve", "--model", str(tiny_pixtral), "--port", "0", flag, "~no-such-user/x"]) == 2
+    assert "~no-such-user/x" in capsys.readouterr().err
 
 
 def test_bad_sampling_flag(tmp_path):

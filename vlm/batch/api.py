@@ -6,7 +6,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from vlm.batch.files import user_path
 from vlm.batch.job import run_job
 from vlm.batch.jsonl import TABLE_SUFFIXES, JsonlSource
 from vlm.batch.local import LocalBackend
@@ -17,6 +16,7 @@ from vlm.batch.tables import table_source
 from vlm.batch.tables.schema import Schema
 from vlm.errors import ConfigError
 from vlm.sampling_params import SamplingParams
+from vlm.user_files import user_path
 
 
 def run_batch(

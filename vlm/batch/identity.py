@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from vlm.batch.files import user_path
 from vlm.config import EngineConfig
+from vlm.user_files import user_path
 
 # These decide where and how fast a row runs, or whether it is let in. Any other option is taken to change answers.
 _FREE_TO_CHANGE = {

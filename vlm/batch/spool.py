@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import urlsplit
 
-from vlm.batch.files import user_path
 from vlm.errors import ConfigError, VLMError
+from vlm.user_files import user_path
 
 
 def is_url(name: str) -> bool:

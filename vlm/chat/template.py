@@ -23,6 +23,7 @@ from vlm.chat.renderer import Chat, Rendered
 from vlm.chat.tools import Tool
 from vlm.chat.vocabulary import Vocabulary, secret_number
 from vlm.errors import ConfigError, RequestError
+from vlm.user_files import user_path
 
 # Keywords of transformers' renderer, which a request's own variables must not replace.
 RESERVED_VARIABLES = frozenset(
@@ -53,7 +54,7 @@ _FORMS: tuple[_Form, ...] = (
 
 def given_template(option: str) -> str:
     """The option holds Jinja text, or a file's name."""
-    return _checked(option if re.search(r"{[{%]", option) else _read(Path(option).expanduser()))
+    return _checked(option if re.search(r"{[{%]", option) else _read(user_path(option)))
 
 
 def find_template(folder: str, tokenizers_own: str | dict[str, str] | None) -> str | None:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from vlm.batch.files import user_path
 from vlm.cli import values
 from vlm.errors import ConfigError
+from vlm.user_files import user_path
 
 
 class Setting(NamedTuple):

@@ -8,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vlm.batch.files import user_path
 from vlm.cli.engine_flags import add_engine_flags, engine_options
 from vlm.cli.parser import FlagParser
 from vlm.cli.terminal import printable
@@ -26,6 +25,7 @@ from vlm.evals.saved import load_run
 from vlm.evals.stored import RESULTS
 from vlm.evals.subjects import named_subjects
 from vlm.evals.tables import comparison_text, report_text
+from vlm.user_files import user_path
 
 if TYPE_CHECKING:
     from vlm.evals.stamped import StampedBackend

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from vlm.batch.files import user_path
 from vlm.errors import ConfigError
+from vlm.user_files import user_path
 
 if TYPE_CHECKING:
     from PIL import Image

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vlm.batch.files import read_text
 from vlm.errors import ConfigError, VLMError
+from vlm.user_files import read_text
 
 
 def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from vlm.batch.files import user_path
 from vlm.errors import ConfigError
 from vlm.evals.subjects import SUBJECTS
+from vlm.user_files import user_path
 
 VARIANTS = {"standard-10": "standard (10 options)", "standard-4": "standard (4 options)", "vision": "vision"}
 SPLIT_SIZES = {"mmmu": {"validation": 900, "dev": 150, "test": 10500}, "mmmu-pro": {"test": 1730}}

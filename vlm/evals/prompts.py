@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vlm.batch.files import read_text
 from vlm.errors import ConfigError, RequestError
 from vlm.evals.records import Question
+from vlm.user_files import read_text
 
 MARKER = re.compile(r"<image (\d{1,4})>")
 _PLACEHOLDER = re.compile(r"\{(question|options)\}")

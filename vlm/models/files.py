@@ -11,6 +11,7 @@ import huggingface_hub  # its names load at first use, which spares a rank a ten
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
 from vlm.models.spec import Layout
+from vlm.user_files import user_path
 
 _WEIGHTS = {"hf": "model.safetensors", "mistral": "consolidated.safetensors"}
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "tokenizer.model.v*"]
@@ -49,7 +50,7 @@ def has_weights(folder: Path, layout: Layout) -> bool:
 
 def on_the_hub(config: EngineConfig, folder: Path, name: str) -> bool:
     """False also for a model on disk, and where the hub is out of reach."""
-    if Path(config.model).expanduser().is_dir():
+    if user_path(config.model).is_dir():
         return False
     try:
         return huggingface_hub.file_exists(config.model, name, revision=folder.name)
@@ -111,7 +112,7 @@ def _names_hub_model(config: EngineConfig) -> bool:
 
 
 def _fetch(config: EngineConfig, patterns: list[str], commit: str | None = None, **options: Any) -> Path:
-    path = Path(config.model).expanduser()
+    path = user_path(config.model)
     if path.is_dir():
         return path.resolve()
     if path.exists() or not _names_hub_model(config):

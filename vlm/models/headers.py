@@ -10,6 +10,7 @@ from vlm.errors import ConfigError
 from vlm.models.files import weight_files
 from vlm.models.layouts import weight_layout
 from vlm.models.stored import Entry, StoredTensors, file_entries
+from vlm.user_files import user_path
 
 _HUB_TIMEOUT = 10
 
@@ -28,7 +29,7 @@ def stored_shapes(config: EngineConfig, folder: Path) -> StoredTensors:
 def _entries(config: EngineConfig, folder: Path, name: str) -> list[Entry]:
     if (folder / name).is_file():
         return file_entries(folder, name)
-    if Path(config.model).expanduser().is_dir():
+    if user_path(config.model).is_dir():
         raise NoHeadersError(f"there is no {name}")
     try:
         # A snapshot's folder is named after its commit.

@@ -4,6 +4,7 @@ import ssl
 from pathlib import Path
 
 from vlm.errors import ConfigError
+from vlm.user_files import user_path
 
 
 def tls_context(
@@ -51,7 +52,7 @@ def _load_identity(context: ssl.SSLContext, certfile: str, keyfile: str | None) 
 
 
 def _readable(name: str, flag: str) -> Path:
-    path = Path(name).expanduser()
+    path = user_path(name)
     try:
         path.open("rb").close()
     except OSError as error:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from vlm.errors import ConfigError, RequestError
+from vlm.user_files import user_path
 
 MAX_FILE_BYTES = 256 * 2**20
 
@@ -22,7 +23,7 @@ class MediaFolder:
     """The one folder that `file:` URLs may name images in."""
 
     def __init__(self, folder: str) -> None:
-        self._root = Path(os.path.realpath(Path(folder).expanduser()))
+        self._root = Path(os.path.realpath(user_path(folder)))
         if not folder or not self._root.is_dir():
             raise ConfigError(f"allowed_local_media_path must be a folder, and {folder!r} is not")
 

@@ -1,12 +1,12 @@
 """Which encoding a table was saved in."""
 
 import io
-import json
 import logging
 import re
 from pathlib import Path
 
 from vlm.errors import ConfigError
+from vlm.user_files import evident_encoding
 
 logger = logging.getLogger(__name__)
 
@@ -20,14 +20,11 @@ _NOT_WESTERN = re.compile("[\udc80-\udcff]{5}|[\udc81\udc8d\udc8f\udc90\udc9d]")
 def detect_encoding(path: Path) -> str:
     with path.open("rb") as file:
         start = file.read(4096)
-    if (encoding := json.detect_encoding(start)) != "utf-8":
-        return encoding.removesuffix("-sig")  # the reader drops the marks
     for mark, kind in _BINARY.items():
         if start.startswith(mark):
             raise ConfigError(f"{path} is {kind}, not text; save it as UTF-8 text")
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) // 8:
-        return "utf-16-le" if odd > even else "utf-16-be"
+    if encoding := evident_encoding(start):
+        return encoding
     good = bad = 0
     western = True
     with path.open(encoding="utf-8", errors="surrogateescape") as text:

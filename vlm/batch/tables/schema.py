@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vlm.batch.files import read_text
 from vlm.errors import ConfigError
+from vlm.user_files import read_text
 
 Schema = Mapping[str, Any] | str | Path | type
 

@@ -8,7 +8,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from vlm.batch.files import user_path
 from vlm.batch.rows import Body, Outcome, Row, Source, digest_of
 from vlm.batch.tables.cells import as_text, size_of, valid_unicode
 from vlm.batch.tables.delimited import open_delimited
@@ -22,6 +21,7 @@ from vlm.batch.tables.table import Record, Table, find_column, folded, listed
 from vlm.batch.tables.template import Template
 from vlm.batch.tables.writers import write_csv, write_jsonl
 from vlm.errors import ConfigError, RequestError
+from vlm.user_files import user_path
 
 logger = logging.getLogger(__name__)
 

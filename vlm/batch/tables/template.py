@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from vlm.batch.files import read_text
 from vlm.batch.tables.table import find_column
 from vlm.errors import ConfigError
+from vlm.user_files import read_text
 
 _TOKEN = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _HINT = "; write {{ and }} for literal braces"
