@@ -49,6 +49,7 @@ def test_leaving_cancelling_and_aborting_all_end_a_request(llm):
         left, cancelled, aborted, unstarted = replies = [llm.generate("a", ENDLESS) for _ in range(4)]
         async for _ in left:
             break
+        assert len({reply.request_id for reply in replies}) == 4
         with pytest.raises(VLMError, match="has not started"):
             _ = unstarted.output
         await cancelled.start()
