@@ -148,6 +148,11 @@ def test_keys_of_a_json_flag_keep_their_yaml_types(tmp_path):
     assert options("m", "--config", path)["hf_overrides"] == expected
 
 
+def test_quotes_under_a_json_flag_make_text(tmp_path):
+    (path := tmp_path / "c.yaml").write_text(text := """hf-overrides: {a: "123", b: 'true', c: ["null", 1], d: .5}""")
+    assert options("m", "--config", path)["hf_overrides"] == yaml.safe_load(text)["hf-overrides"]
+
+
 def test_switches_and_repeatable_flags_in_a_config_file(tmp_path):
     def parsed(text, *argv):
         (path := tmp_path / "c.yaml").write_text(text)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import yaml
@@ -62,9 +63,14 @@ def _settings(path: str, mapping: yaml.MappingNode, prefix: str) -> Iterator[Set
 
 
 def _json(node: yaml.Node) -> Any:
-    """A key of a JSON flag has no type to go by, so its lists and booleans are YAML's."""
+    """A key of a JSON flag has no type to go by, so its lists, booleans, fractions and quotes are YAML's."""
     if isinstance(node, yaml.SequenceNode):
         return list(map(_json, node.value))
+    if isinstance(node, yaml.ScalarNode) and node.style:
+        return node.value
+    if node.tag == "tag:yaml.org,2002:float":
+        with suppress(ValueError):
+            return float(node.value)
     if node.tag == "tag:yaml.org,2002:bool":
         return node.value.lower() in ("true", "yes", "on")
     return None if _is_null(node) else values.json_or_text(node.value)
