@@ -87,13 +87,19 @@ def test_a_stopped_run_resumes_and_counts_all_its_time(tmp_path, model, command,
     assert "max_tokens was 128" in refusal(*command, "--max-tokens", 5)
 
 
-def test_an_overwrite_that_stops_before_its_first_reply_leaves_no_old_score(tmp_path, model, command, report, refusal):
-    old = report(*command)
+def test_an_overwrite_discards_the_old_run_at_its_first_reply(tmp_path, model, command, report, refusal):
+    def files():
+        return {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+
+    report(*command)
+    old, again = files(), ["eval", *command, "--max-tokens", "5", "--overwrite"]
     model.replies = [EngineError("gone")]
-    assert main(["eval", *command, "--max-tokens", "5", "--overwrite"]) == 1
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["results.jsonl.journal"]
+    assert main(again) == 1
+    assert files() == old
+    model.replies = ["A", EngineError("gone")]
+    assert main(again) == 1
+    assert list(files()) == ["results.jsonl.journal"]
     assert "unfinished" in refusal("mmmu", "--rescore", tmp_path / "out")
-    assert report(*command) == old
 
 
 def test_failures_score_wrong_until_retried(model, command, report):

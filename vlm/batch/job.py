@@ -5,8 +5,9 @@ import logging
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from pathlib import Path
 from typing import NamedTuple
 
 from vlm.batch.index import Index
@@ -34,16 +35,18 @@ def run_job(
     retry_failed: bool = False,
     overwrite: bool = False,
     progress: bool = True,
+    derived: Sequence[Path] = (),
 ) -> BatchSummary:
     """Answer the rows that have no result yet, then have the source write its output. Blocks, in any thread.
 
-    The in-process backend is `vlm.batch.local.LocalBackend(model, **engine_options)`.
+    The in-process backend is `vlm.batch.local.LocalBackend(model, **engine_options)`. `derived` are files
+    that the caller makes from the output, and are discarded with it.
     """
     with _naming_disk_faults():
         output = checked_output(source)
         with Journal(journal_path(output)) as journal, closing(Index(journal)) as index:
             settings = {"backend": dict(backend.identity()), "source": dict(source.settings), "seed": seed}
-            state = JobState(source, output, journal, index)
+            state = JobState(source, output, journal, index, derived)
             # As they will read back, with lists for tuples.
             (state.start_again if overwrite else state.resume)(json.loads(json.dumps(settings, default=str)))
             plan = _plan(state, source.count(), retry_failed, progress)

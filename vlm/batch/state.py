@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,9 @@ _WAYS_OUT = "name another output, or pass --overwrite (overwrite=True) to discar
 
 
 class JobState:
-    def __init__(self, source: Source, output: Path, journal: Journal, index: Index) -> None:
+    def __init__(self, source: Source, output: Path, journal: Journal, index: Index, derived: Sequence[Path]) -> None:
         self._source, self._output, self._journal, self._index = source, output, journal, index
+        self._derived = derived
         self._new_settings: Mapping[str, Any] | None = None
         self._replaceable = sha256_of(output)
 
@@ -89,7 +90,8 @@ class JobState:
     def _begin(self) -> None:
         if self._new_settings is not None:
             if self._replaceable and sha256_of(self._output) == self._replaceable:
-                self._output.unlink()  # it would pass for the result of the new job
+                for path in (*self._derived, self._output):  # they would pass for the results of the new job
+                    path.unlink(missing_ok=True)
             self._journal.restart(self._new_settings)
             self._index.outputs.clear()
             self._new_settings = None

@@ -22,7 +22,6 @@ from vlm.evals.prompts import read_template
 from vlm.evals.protocols import BENCHMARKS, PROTOCOLS, find_protocol
 from vlm.evals.report import make_report, predictions
 from vlm.evals.saved import load_run
-from vlm.evals.stored import RESULTS
 from vlm.evals.subjects import named_subjects
 from vlm.evals.tables import comparison_text, report_text
 from vlm.user_files import user_path
@@ -122,15 +121,18 @@ def _evaluate(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     folder = args.output or _default_folder(about["model"], selection, asking.protocol)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        # If the new run stopped early, these would pass for its results. The journal stays until it has a reply.
-        if args.overwrite:
-            for name in (RESULTS, _REPORT, _PREDICTIONS):
-                (folder / name).unlink(missing_ok=True)
     except OSError as error:
         raise ConfigError(f"cannot use the output folder {folder}: {error.strerror}") from None
     logger.info("%d questions; the replies go to %s", len(dataset.questions), folder)
     source = EvalSource(dataset, asking, folder, backend, about | {"seed": seed})
-    summary = run_job(source, backend, seed=seed, retry_failed=bool(args.retry_failed), overwrite=bool(args.overwrite))
+    summary = run_job(
+        source,
+        backend,
+        seed=seed,
+        retry_failed=bool(args.retry_failed),
+        overwrite=bool(args.overwrite),
+        derived=(folder / _REPORT, folder / _PREDICTIONS),
+    )
     if reused := summary.total - summary.answered:
         logger.warning(
             "%d of %d replies are from an earlier run in %s. To measure another layout or server, name a new --output",
