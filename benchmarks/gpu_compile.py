@@ -101,6 +101,8 @@ def compile_all(jobs: int) -> list[str]:
                 problems.append(f"{where} needs {usage.shared_bytes} shared bytes of {variant.target.shared_bytes}")
             if usage.spilled_bytes:
                 problems.append(f"{where} spills {usage.spilled_bytes} bytes")
+            if usage.fault:
+                problems.append(f"{where} {usage.fault}")
     for label, used in usages.items():
         print(
             f"{label}: {len(used)} variants, {sum(usage.spilled_bytes > 0 for usage in used)} with spills, "

@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
@@ -23,6 +24,7 @@ class Usage:
     registers: int
     spilled_bytes: int  # for each thread
     shared_bytes: int
+    fault: str | None  # a known way in which the assembler goes wrong
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Variant:
     def compile(self) -> Usage:
         kernel = triton.compile(self.source, target=_gpu(self.target), options=self.options)
         read = _nvidia_usage if self.target.backend == "cuda" else _amd_usage
-        return Usage(*read(kernel.asm), kernel.metadata.shared)
+        return Usage(*read(kernel.asm), kernel.metadata.shared, _hopper_fault(kernel.asm))
 
 
 @contextmanager
@@ -86,22 +88,40 @@ def _number(pattern: str, text: str) -> int:
     return int(re.findall(pattern, text)[0])
 
 
-def _nvidia_usage(asm: dict) -> tuple[int, int]:
-    def tool(*command: object) -> str:
-        done = subprocess.run([str(part) for part in command], check=True, capture_output=True, text=True)
-        return done.stdout + done.stderr
+def _hopper_fault(asm: dict) -> str | None:
+    if "wgmma" not in (ptx := asm.get("ptx", "")):
+        return None
+    # ptxas before 13.3 reuses a product's input registers after any wait, even one that leaves it in flight.
+    if re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", ptx) and re.search(r"wgmma\.wait_group\S* [1-9]", ptx):
+        return "may overwrite registers that a product is still reading"
+    with tempfile.NamedTemporaryFile() as cubin:
+        Path(cubin.name).write_bytes(asm["cubin"])
+        code = _tool(triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name)
+    # The upper word of a narrow tile's descriptor is one of these plus zero. ptxas 12.8 can add a stray register.
+    for addition in re.finditer(r"UIADD3\.X UR\d+, (UR\d+), -0x(?:3ffffff0|7fffffe0),", code):
+        writes = re.findall(rf"(\S+) {addition[1]}, (\w+)", code[: addition.start()])
+        if writes[-1:] != [("UMOV", "URZ")]:
+            return "gives a product a wrong address in shared memory"
+    return None
 
+
+def _tool(*command: object) -> str:
+    done = subprocess.run([str(part) for part in command], check=True, capture_output=True, text=True)
+    return done.stdout + done.stderr
+
+
+def _nvidia_usage(asm: dict) -> tuple[int, int]:
     with tempfile.TemporaryDirectory() as folder:
         cubin, ptx = Path(folder, "kernel.cubin"), Path(folder, "kernel.ptx")
         cubin.write_bytes(asm["cubin"])
-        report = tool(triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin)
+        report = _tool(triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin)
         registers = _number(r"REG:(\d+)", report)
         # Spills live on the stack, so most kernels need no second run of ptxas.
         if not _number(r"STACK:(\d+)", report):
             return registers, 0
         ptx.write_text(asm["ptx"])
         arch = re.findall(r"\.target (\w+)", asm["ptx"])[0]
-        log = tool(triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={arch}", ptx, "-o", cubin)
+        log = _tool(get_ptxas(_number(r"\d+", arch)).path, "-v", f"--gpu-name={arch}", ptx, "-o", cubin)
         return registers, _number(r"(\d+) bytes spill stores", log)
 
 

@@ -118,6 +118,8 @@ def attend(
     scores = tl.dot(query, _load(dtype, keys, present, 0, MAIN, SIZE, NATIVE).T, input_precision="ieee")
     if REST:
         key_rest = _load(dtype, keys, present, MAIN, REST, SIZE, NATIVE)
+        # Loaded later, these would reuse the keys' buffer, and ptxas 12.8 then gives Hopper a wrong address for them.
+        value_rest = _load(dtype, values, present, MAIN, REST, SIZE, NATIVE)
         scores = tl.dot(query_rest, key_rest.T, scores, input_precision="ieee")
     if visible is not None:
         scores = tl.where(visible, scores, -float("inf"))
@@ -128,7 +130,6 @@ def attend(
     value = _load(dtype, values, present, 0, MAIN, SIZE, NATIVE)
     mixed = tl.dot(weights, value, mixed * decay[:, None], input_precision="ieee")
     if REST:
-        value_rest = _load(dtype, values, present, MAIN, REST, SIZE, NATIVE)
         mixed_rest = tl.dot(weights, value_rest, mixed_rest * decay[:, None], input_precision="ieee")
     return new_peak, mass, mixed, mixed_rest
 

@@ -219,6 +219,10 @@ def _accumulate(
             y = tl.dot(left, right, y, max_num_imprecise_acc=DEPTH)  # Hopper's own FP8 sums drop low bits
         else:
             y = tl.dot(left, right, y, input_precision="ieee")
+            if matrix.dtype != x.dtype:
+                # Reading the sum makes the step wait for it. Left in flight on Hopper, the product would read
+                # its widened weights from registers that ptxas before 13.3 has already given to the next step.
+                y += 0.0
     if scales is not None and not GROUP:
         y *= tl.load(scales + line)[:, None]
     return y
