@@ -5,6 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from vlm.engine.hardware import release_loading_scratch
 from vlm.models.spec import ModelSpec
 from vlm.models.tekken import MistralTokenizer, read_tokenizer
 
@@ -24,6 +25,7 @@ class GrammarCompiler:
         # Now, because indexing the vocabulary holds the GIL, and would later pause every running stream.
         # Without llguidance this fails, and only a request with a grammar hears of it.
         self._tokenizer = self._threads.submit(_index_vocabulary, spec)
+        self._tokenizer.add_done_callback(lambda _: release_loading_scratch())
         self._submit_once = lru_cache(_CACHED)(lambda grammar: self._threads.submit(self._compile, grammar))
 
     def compile(self, grammar: str) -> "Future[LLMatcher]":
