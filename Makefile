@@ -9,7 +9,7 @@ GPU_PYTHON := PYTHONPATH="$(CURDIR):$$PYTHONPATH" HF_HUB_OFFLINE=1 \
 # These pretend to have a GPU, and learn nothing from a real one.
 GPU_STAND_INS := $(foreach name,compile devices static_decode,--ignore tests/gpu/test_$(name).py)
 
-.PHONY: install demo test test-fast test-gpu bench-gpu test-asan full-size soak fuzz lint format
+.PHONY: install demo test test-fast test-gpu bench-gpu asan-library test-asan full-size soak fuzz lint format
 
 install: .venv/installed
 
@@ -43,10 +43,14 @@ test-gpu:
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu_bench
 
-# Also the only run of AVX-512's vector width on a CPU without it.
-test-asan: install
+# Only the instruction sets that this CPU runs.
+asan-library: install
 	cmake -S . -B build/asan -DVLM_SANITIZE=ON -DVLM_EMULATE_AVX512=ON
-	cmake --build build/asan --parallel 2
+	cmake --build build/asan --parallel 2 --target vlm_avx512_emulated vlm_bf16_emulated \
+		$$($(BIN)/python -c 'from vlm.kernels.cpu import available_isas as a; print(*("vlm_" + isa for isa in a()))')
+
+# Also the only run of AVX-512's vector width on a CPU without it.
+test-asan: asan-library
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 VLM_CPU_LIBRARY_DIR=build/asan $(BIN)/pytest -q -s tests/kernels
 
