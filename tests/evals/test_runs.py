@@ -102,6 +102,14 @@ def test_an_overwrite_discards_the_old_run_at_its_first_reply(tmp_path, model, c
     assert "unfinished" in refusal("mmmu", "--rescore", tmp_path / "out")
 
 
+def test_an_overwrite_discards_a_report_whose_results_were_moved(tmp_path, model, command, report):
+    report(*command)
+    (tmp_path / "out/results.jsonl").unlink()
+    model.replies = ["A", EngineError("gone")]
+    assert main(["eval", *command, "--overwrite"]) == 1
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["results.jsonl.journal"]
+
+
 def test_failures_score_wrong_until_retried(model, command, report):
     model.replies = [None, "B"]
     result = report(*command, status=1)

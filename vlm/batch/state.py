@@ -89,9 +89,11 @@ class JobState:
 
     def _begin(self) -> None:
         if self._new_settings is not None:
+            # These would pass for the results of the new job.
+            for path in self._derived:
+                path.unlink(missing_ok=True)
             if self._replaceable and sha256_of(self._output) == self._replaceable:
-                for path in (*self._derived, self._output):  # they would pass for the results of the new job
-                    path.unlink(missing_ok=True)
+                self._output.unlink()
             self._journal.restart(self._new_settings)
             self._index.outputs.clear()
             self._new_settings = None

@@ -131,7 +131,7 @@ def _evaluate(args: argparse.Namespace, seed: int) -> dict[str, Any]:
         seed=seed,
         retry_failed=bool(args.retry_failed),
         overwrite=bool(args.overwrite),
-        derived=(folder / _REPORT, folder / _PREDICTIONS),
+        derived=(folder / _REPORT, folder / _PREDICTIONS) if args.overwrite else (),
     )
     if reused := summary.total - summary.answered:
         logger.warning(
