@@ -30,7 +30,7 @@ TIMED = ("concurrent-images", "concurrent-text")
 
 def rank_peaks(server: int) -> str:
     """A rank is a process of the engine's that has no children."""
-    ours = [pid for pid in family(server) if b"vlm.engine.child" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    ours = [pid for pid in family(server) if b"vlm.engine.executor.child" in Path(f"/proc/{pid}/cmdline").read_bytes()]
     return ", ".join(f"{peak_megabytes(pid):.0f}" for pid in ours if family(pid) == [pid])
 
 

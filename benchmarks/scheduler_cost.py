@@ -10,8 +10,8 @@ from statistics import mean, median, quantiles
 
 from vlm import SamplingParams
 from vlm.engine.messages import Request
-from vlm.engine.scheduler import Budgets, Scheduler
-from vlm.engine.sequence import Sequence
+from vlm.engine.scheduler.scheduler import Budgets, Scheduler
+from vlm.engine.scheduler.sequence import Sequence
 from vlm.prompt import Prompt
 
 RUNNING, WAITING, STEPS = 256, 10_000, 2000

@@ -9,12 +9,12 @@ import sys
 import atheris
 
 from tests.chat.speakers import NAMES, SPEAKERS, collect, new_tokenizer
-from vlm.chat.calls import DialectParser, NamedCallParser, ObjectScanner
 from vlm.chat.dialects import tagged
 from vlm.chat.dialects.llama import Llama
-from vlm.chat.dialects.mistral_calls import mistral
-from vlm.chat.hf_vocabulary import HFVocabulary
+from vlm.chat.tools.dialects import mistral
+from vlm.chat.tools.parser import DialectParser, NamedCallParser, ObjectScanner
 from vlm.outputs import Delta
+from vlm.tokenizer.hf import HFVocabulary
 
 VOCABULARY = HFVocabulary(new_tokenizer(SPEAKERS["mistral-v11"])[0])
 DIALECTS = [

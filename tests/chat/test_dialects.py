@@ -12,19 +12,19 @@ from llguidance import LLMatcher, LLTokenizer
 from tests.chat.speakers import HERMES, NO_TOOLS, SPEAKERS, TOOLS, TRICKY, collect, new_tokenizer
 from tests.support.photos import noise, user
 from vlm import LLM, ConfigError, RequestError, SamplingParams
-from vlm.chat.enforcement import enforcement
-from vlm.chat.hf_vocabulary import HFVocabulary
+from vlm.chat.detokenizer import ChoiceReader
+from vlm.chat.grammar.structured import text_rule
 from vlm.chat.messages import parse_messages
 from vlm.chat.prompts import PromptBuilder
-from vlm.chat.reader import ChoiceReader
-from vlm.chat.renderer import Chat
-from vlm.chat.structured import text_rule
-from vlm.chat.template import TemplateRenderer
-from vlm.chat.tools import parse_offer
+from vlm.chat.templates.jinja import TemplateRenderer
+from vlm.chat.templates.renderer import Chat
+from vlm.chat.tools.definitions import parse_offer
+from vlm.chat.tools.grammar import enforcement
+from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
-from vlm.engine.sampler import Sampler
-from vlm.models.spec import ModelSpec
+from vlm.engine.worker.sampler import Sampler
 from vlm.sampling_params import StructuredOutputsParams
+from vlm.tokenizer.hf import HFVocabulary
 
 HI = {"role": "user", "content": "hi"}
 CALLS = [("get", TRICKY), ("get_it", '{"n": 12}'), ("get", "{}")]

@@ -13,14 +13,14 @@ from tests.chat.speakers import collect
 from tests.support.photos import noise, user
 from tests.support.tekken import reference_ids, save_tokenizer
 from vlm import ConfigError, RequestError, SamplingParams
+from vlm.chat.detokenizer import ChoiceReader
 from vlm.chat.draft import Room
 from vlm.chat.prompts import PromptBuilder
-from vlm.chat.reader import ChoiceReader
+from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.engine.grammars import GrammarCompiler
-from vlm.models.spec import ModelSpec
-from vlm.models.tekken import read_tokenizer
-from vlm.vision.geometry import PatchRows
+from vlm.media.geometry import PatchRows
+from vlm.tokenizer.mistral import read_tokenizer
 
 TEXT_ONLY = [f"sentencepiece-v{version}" for version in (1, 2, 3)]
 WITH_IMAGES = ["sentencepiece-v7m1", *(f"tekken-v{version}" for version in (3, 7, 11, 13, 15))]

@@ -5,8 +5,8 @@ import random
 from transformers import AutoTokenizer
 
 from vlm import SamplingParams
-from vlm.chat.calls import NamedCallParser
-from vlm.chat.reader import ChoiceReader
+from vlm.chat.detokenizer import ChoiceReader
+from vlm.chat.tools.parser import NamedCallParser
 
 ARGUMENTS = json.dumps({"n": 12, "s": 'a "}" \\ </tool_use><tool_use> 猫🙂', "o": {"p": [{}]}}, ensure_ascii=False)
 

@@ -4,8 +4,8 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from vlm import RequestError, StructuredOutputsParams
-from vlm.chat import grammar_check
-from vlm.chat.structured import text_rule
+from vlm.chat.grammar import check as grammar_check
+from vlm.chat.grammar.structured import text_rule
 
 
 def chain(links, nesting):

@@ -4,7 +4,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from vlm.chat.hf_vocabulary import HFVocabulary
+from vlm.tokenizer.hf import HFVocabulary
 
 
 def sentencepiece(prepend_scheme):

@@ -12,7 +12,7 @@ from huggingface_hub.utils import SafetensorsFileMetadata, TensorInfo
 from tests.support import checkpoints
 from vlm import cli
 from vlm.config import EngineConfig
-from vlm.engine.capacity_planner import forecast
+from vlm.engine.capacity.planner import forecast
 from vlm.engine.client import InlineEngine
 from vlm.kernels.cpu import choose_isa
 from vlm.models import describe

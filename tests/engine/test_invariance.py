@@ -7,9 +7,9 @@ from PIL import Image
 from tests.support.photos import noise, user
 from tests.support.same import assert_all_same, assert_same, traced
 from vlm import LLM
-from vlm.engine.executor import LocalExecutor
-from vlm.engine.runner import Runner
-from vlm.engine.scheduler import Scheduler
+from vlm.engine.executor.executor import LocalExecutor
+from vlm.engine.scheduler.scheduler import Scheduler
+from vlm.engine.worker.runner import Runner
 
 SHARED = noise(100, 70)
 CONVERSATIONS = [
@@ -50,7 +50,7 @@ def alone(tiny_vision_model):
 def test_batches_chunks_and_cache_hits(tiny_vision_model, alone, monkeypatch, options):
     options = dict(options)
     if pixels := options.pop("step_pixels", None):  # a tiny model's tiles never fill the real budget
-        monkeypatch.setattr("vlm.engine.sizing.step_budgets", lambda *_, on_cpu: (512, pixels))
+        monkeypatch.setattr("vlm.engine.scheduler.budgets.step_budgets", lambda *_, on_cpu: (512, pixels))
     with LLM(tiny_vision_model, **options) as llm:
         cold, warm = llm.chat(CONVERSATIONS, SETTINGS), llm.chat(CONVERSATIONS, SETTINGS)
     assert_all_same(cold, alone)

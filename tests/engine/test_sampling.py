@@ -113,7 +113,7 @@ def test_logprobs_are_the_models_own_whatever_the_settings(llm, oracle):
 def test_prompt_logprobs_cover_every_token_through_chunks_and_a_warm_cache(
     tiny_llama, oracle, monkeypatch, step_logprobs
 ):
-    monkeypatch.setattr("vlm.engine.sizing._STEP_LOGPROBS", step_logprobs)
+    monkeypatch.setattr("vlm.engine.scheduler.budgets._STEP_LOGPROBS", step_logprobs)
     ids = [1, *range(20, 200)]
     expected = oracle.logprobs(ids, [], {})[range(len(ids) - 1), ids[1:]].tolist()
     with LLM(tiny_llama, max_num_batched_tokens=90) as llm:

@@ -6,10 +6,10 @@ from collections import deque
 import pytest
 
 from vlm import SamplingParams
+from vlm.engine.commands import LAST_SAMPLED
 from vlm.engine.messages import Request
-from vlm.engine.plan import LAST_SAMPLED
-from vlm.engine.scheduler import Budgets, Scheduler
-from vlm.engine.sequence import Sequence
+from vlm.engine.scheduler.scheduler import Budgets, Scheduler
+from vlm.engine.scheduler.sequence import Sequence
 from vlm.prompt import ImageSpan, Prompt, Tile
 
 SLOT = 99

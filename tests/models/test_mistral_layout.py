@@ -14,10 +14,10 @@ from tests.support.oracle import Oracle
 from tests.support.photos import noise, user
 from tests.support.same import assert_same, traced
 from vlm import LLM
+from vlm.checkpoint import files
 from vlm.config import EngineConfig
-from vlm.engine.capacity_planner import forecast
+from vlm.engine.capacity.planner import forecast
 from vlm.errors import ConfigError
-from vlm.models import files
 from vlm.models.discovery import describe, describe_settings
 from vlm.models.registry import family_of, image_geometry
 from vlm.vision.mistral_geometry import MistralPatchRows

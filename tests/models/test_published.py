@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from vlm.checkpoint.tensors import Entry, StoredTensors
 from vlm.config import EngineConfig
 from vlm.models.discovery import describe_settings
 from vlm.models.dummy import DummyTensors
-from vlm.models.stored import Entry, StoredTensors
 
 
 def test_only_the_zero_points_of_activations_may_go_unread():

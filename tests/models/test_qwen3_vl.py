@@ -17,10 +17,10 @@ from tests.support.same import Trace, assert_same, traced
 from vlm import LLM
 from vlm.config import EngineConfig
 from vlm.engine.capacity_meter import measure_rank
-from vlm.engine.channel import Channel
-from vlm.engine.plan import Loaded, StepPlan
-from vlm.engine.scheduler import Scheduler
-from vlm.engine.sizing import choose_budgets
+from vlm.engine.commands import Loaded, StepPlan
+from vlm.engine.executor.ipc import Channel
+from vlm.engine.scheduler.budgets import choose_budgets
+from vlm.engine.scheduler.scheduler import Scheduler
 from vlm.errors import ConfigError
 from vlm.kernels import select_kernels
 from vlm.models import describe, family_of, image_geometry, qwen3_vl

@@ -13,10 +13,10 @@ from tests.support.oracle import Oracle
 from tests.support.photos import noise, user
 from tests.support.same import TOLERANCE, assert_all_same, traced
 from vlm import LLM, SamplingParams
-from vlm.engine.channel import Channel
-from vlm.engine.executor import ProcessExecutor
-from vlm.engine.plan import StepPlan
-from vlm.engine.scheduler import Scheduler
+from vlm.engine.commands import StepPlan
+from vlm.engine.executor.executor import ProcessExecutor
+from vlm.engine.executor.ipc import Channel
+from vlm.engine.scheduler.scheduler import Scheduler
 from vlm.errors import ConfigError, EngineError
 
 pytestmark = pytest.mark.slow

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
+from vlm.checkpoint import files
 from vlm.config import EngineConfig
-from vlm.engine import ray_cluster
+from vlm.engine.executor.ray import cluster as ray_cluster
+from vlm.engine.executor.ray.handshake import Post, admit, call, listen
 from vlm.engine.ray_placement import place
-from vlm.engine.ray_posts import Post, admit, call, listen
 from vlm.errors import ConfigError, EngineError
-from vlm.models import files
 
 CONFIG = EngineConfig(model="maker/model", distributed_executor_backend="ray")
 

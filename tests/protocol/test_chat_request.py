@@ -1,7 +1,7 @@
 import pytest
 
 from vlm.errors import RequestError
-from vlm.protocol.chat_request import ChatRequest
+from vlm.protocol.chat import ChatRequest
 from vlm.protocol.errors import describe_error
 from vlm.sampling_params import SamplingParams, StructuredOutputsParams
 

@@ -7,8 +7,8 @@ import pytest
 from tests.server.asking import png, question
 from tests.support.photos import noise, user
 from vlm import AsyncLLM, EngineError, RequestError, SamplingParams, VLMError
+from vlm.media.images import Picture
 from vlm.server.app import create_app
-from vlm.vision.decode import Picture
 
 pytestmark = pytest.mark.slow
 

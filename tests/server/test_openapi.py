@@ -13,9 +13,9 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
 from tests.server.asking import WEATHER_CALL, png, question
-from vlm.protocol.chat_request import ChatRequest
+from vlm.protocol.chat import ChatRequest
 from vlm.protocol.completion_request import CompletionRequest
-from vlm.protocol.sampling_request import SAMPLING_FIELDS
+from vlm.protocol.sampling import SAMPLING_FIELDS
 from vlm.server.schemas import SCHEMAS, ref
 
 pytestmark = pytest.mark.slow

@@ -11,7 +11,7 @@ from unittest import mock
 
 import psutil
 
-from vlm.engine.ray_cluster import own_ray_environment
+from vlm.engine.executor.ray.cluster import own_ray_environment
 
 _CLONE_NEWNET = 0x40000000
 
@@ -100,7 +100,7 @@ def _move_thread(namespace):
 
 
 def _run_node(host, cpus, head):
-    from vlm.engine.ray_node import OwnNode
+    from vlm.engine.executor.ray.node import OwnNode
 
     node = OwnNode()
     try:

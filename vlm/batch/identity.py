@@ -42,7 +42,7 @@ def engine_identity(config: EngineConfig) -> dict[str, Any]:
 
 
 def _hub_commit(config: EngineConfig) -> str:
-    from vlm.models.files import fetch_settings  # imports torch
+    from vlm.checkpoint.files import fetch_settings  # imports torch
 
     return f"{config.model}@{fetch_settings(config).name}"
 

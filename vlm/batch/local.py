@@ -13,10 +13,10 @@ from vlm.batch.identity import engine_identity
 from vlm.batch.rows import CHAT, Body, Outcome
 from vlm.config import EngineConfig
 from vlm.errors import EngineError, RequestError
+from vlm.protocol.chat import ChatRequest
 from vlm.protocol.chat_reply import chat_completion
-from vlm.protocol.chat_request import ChatRequest
-from vlm.protocol.completion_reply import Completion
 from vlm.protocol.completion_request import CompletionRequest
+from vlm.protocol.completions import Completion
 from vlm.protocol.errors import ModelNotFoundError, describe_error
 
 if TYPE_CHECKING:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from vlm.chat.enforcement import Enforcement
 from vlm.chat.messages import ImagePart
+from vlm.chat.tools.grammar import Enforcement
 from vlm.errors import RequestError
 
 

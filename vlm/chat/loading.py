@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vlm.chat.dialects.choice import check_parser_name
-from vlm.chat.dialects.mistral import MistralRenderer
-from vlm.chat.hf_vocabulary import HFVocabulary
 from vlm.chat.mistral_vocabulary import MistralVocabulary
-from vlm.chat.renderer import Renderer
-from vlm.chat.template import TemplateRenderer, find_template, given_template
-from vlm.chat.vocabulary import Vocabulary
+from vlm.chat.templates.jinja import TemplateRenderer, find_template, given_template
+from vlm.chat.templates.mistral import MistralRenderer
+from vlm.chat.templates.renderer import Renderer
+from vlm.checkpoint.spec import ModelSpec
 from vlm.errors import ConfigError
-from vlm.models.spec import ModelSpec
-from vlm.models.tekken import read_tokenizer
+from vlm.tokenizer.base import Vocabulary
+from vlm.tokenizer.hf import HFVocabulary
+from vlm.tokenizer.mistral import read_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

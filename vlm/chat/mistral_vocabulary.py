@@ -1,8 +1,8 @@
 """Mistral's own tokenizer, which encodes each stretch of text between control tokens by itself."""
 
-from vlm.chat.vocabulary import Vocabulary, secret_number
 from vlm.errors import RequestError
-from vlm.models.tekken import MistralTokenizer
+from vlm.tokenizer.base import Vocabulary, secret_number
+from vlm.tokenizer.mistral import MistralTokenizer
 
 _NAMED_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 

@@ -4,20 +4,20 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from vlm.chat.assembly import Assembler
+from vlm.chat.builder import Assembler
 from vlm.chat.checks import as_flag, as_json, as_object, as_text
 from vlm.chat.draft import Draft, Room
-from vlm.chat.enforcement import enforcement
 from vlm.chat.loading import load_chat
 from vlm.chat.messages import ImagePart, parse_messages
-from vlm.chat.renderer import Chat
-from vlm.chat.template import RESERVED_VARIABLES, TemplateRenderer
-from vlm.chat.tools import parse_offer
+from vlm.chat.templates.jinja import RESERVED_VARIABLES, TemplateRenderer
+from vlm.chat.templates.renderer import Chat
+from vlm.chat.tools.definitions import parse_offer
+from vlm.chat.tools.grammar import enforcement
+from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.errors import RequestError
-from vlm.models.spec import ModelSpec
+from vlm.media.geometry import ImageGeometry
 from vlm.prompt import Prompt
-from vlm.vision.geometry import ImageGeometry
 
 
 class PromptBuilder:

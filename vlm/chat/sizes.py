@@ -2,7 +2,7 @@
 
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
-from vlm.vision.geometry import ImageGeometry
+from vlm.media.geometry import ImageGeometry
 from vlm.vision.settings import PARAM
 
 

@@ -16,7 +16,7 @@ class ImageFile(NamedTuple):
 
 def read_image(path: str) -> ImageFile:
     """Decoded here so that a bad file is reported by name, and before any waiting."""
-    from vlm.vision.decode import Picture
+    from vlm.media.images import Picture
 
     try:
         data = user_path(path).read_bytes()

@@ -31,7 +31,7 @@ def add_flags(parser: FlagParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = EngineConfig.from_options(**engine_options(args))
 
-    from vlm.engine.capacity_planner import forecast  # torch takes seconds, so the flags are checked first
+    from vlm.engine.capacity.planner import forecast  # torch takes seconds, so the flags are checked first
 
     result = forecast(config, args.device_memory)
     if args.json:

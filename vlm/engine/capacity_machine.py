@@ -4,8 +4,8 @@ import msgspec
 import torch
 
 from vlm.config import EngineConfig
-from vlm.engine import hardware
-from vlm.engine.capacity import size_text
+from vlm.engine.capacity.report import size_text
+from vlm.engine.worker import device as hardware
 from vlm.errors import ConfigError
 
 

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
+from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
-from vlm.engine.plan import RankReport
-from vlm.engine.shard import load_shard
+from vlm.engine.commands import RankReport
+from vlm.engine.worker.load import load_shard
 from vlm.kernels import Fp8Matrix, Kernels, Matrix, Weight, select_kernels
 from vlm.kernels.cpu import CpuKernels
 from vlm.kernels.reference import ReferenceKernels
 from vlm.kernels.triton import weights
-from vlm.models.spec import ModelSpec
 from vlm.parallel.group import Group
 from vlm.parallel.loader import TensorSource
 

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
-from vlm.engine.channel import Child
+from vlm.engine.commands import Start
 from vlm.engine.core import Engine
+from vlm.engine.executor.ipc import Child
 from vlm.engine.messages import Limits, Message, Updates
-from vlm.engine.plan import Start
 from vlm.errors import EngineError, VLMError
-from vlm.models.spec import ModelSpec
 
 _log = logging.getLogger("vlm")
 

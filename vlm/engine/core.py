@@ -10,22 +10,22 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING
 
+from vlm.checkpoint.spec import ModelSpec
+from vlm.checkpoint.tensors import refuse_unread
 from vlm.config import EngineConfig
-from vlm.engine.capacity import summary
-from vlm.engine.executor import Awaited, start_executor
+from vlm.engine.capacity.report import summary
+from vlm.engine.commands import Allocate, Sample
+from vlm.engine.executor.executor import Awaited, start_executor
 from vlm.engine.grammars import GrammarCompiler
 from vlm.engine.messages import Abort, Failure, Limits, Message, Request, Update, Updates, Watch
-from vlm.engine.plan import Allocate, Sample
 from vlm.engine.reporter import Reporter
 from vlm.engine.salt import salted
-from vlm.engine.scheduler import Scheduler, Step
-from vlm.engine.sequence import Sequence
-from vlm.engine.sizing import choose_budgets
+from vlm.engine.scheduler.budgets import choose_budgets
+from vlm.engine.scheduler.scheduler import Scheduler, Step
+from vlm.engine.scheduler.sequence import Sequence
 from vlm.engine.watchdog import Watchdog
 from vlm.errors import EngineError, VLMError
 from vlm.models import family_of
-from vlm.models.spec import ModelSpec
-from vlm.models.stored import refuse_unread
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

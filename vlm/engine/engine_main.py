@@ -5,11 +5,11 @@ import queue
 from functools import partial
 from typing import Any
 
-from vlm.engine.channel import Channel
-from vlm.engine.child import crash
+from vlm.engine.commands import Start
 from vlm.engine.core import Engine
+from vlm.engine.executor.child import crash
+from vlm.engine.executor.ipc import Channel
 from vlm.engine.messages import Message
-from vlm.engine.plan import Start
 
 Incoming = Start | Message
 

@@ -5,9 +5,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vlm.engine.hardware import release_loading_scratch
-from vlm.models.spec import ModelSpec
-from vlm.models.tekken import MistralTokenizer, read_tokenizer
+from vlm.checkpoint.spec import ModelSpec
+from vlm.engine.worker.device import release_loading_scratch
+from vlm.tokenizer.mistral import MistralTokenizer, read_tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

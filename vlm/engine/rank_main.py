@@ -4,11 +4,11 @@ import gc
 import queue
 from concurrent.futures import ThreadPoolExecutor
 
-from vlm.engine.channel import Channel
-from vlm.engine.child import crash
-from vlm.engine.plan import Command
+from vlm.engine.commands import Command
+from vlm.engine.executor.child import crash
+from vlm.engine.executor.ipc import Channel
 from vlm.engine.results import PendingResult
-from vlm.engine.worker import Worker
+from vlm.engine.worker.worker import Worker
 
 Incoming = Command
 

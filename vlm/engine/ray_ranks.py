@@ -6,11 +6,11 @@ from contextlib import ExitStack
 import msgspec
 
 from vlm.config import EngineConfig
-from vlm.engine.channel import Peer
-from vlm.engine.launch import Launch
-from vlm.engine.plan import Answer, Place
-from vlm.engine.ray_cluster import POSTS_VARIABLE, joined
-from vlm.engine.ray_posts import Posts, call
+from vlm.engine.commands import Answer, Place
+from vlm.engine.executor.ipc import Peer
+from vlm.engine.executor.launch import Launch
+from vlm.engine.executor.ray.cluster import POSTS_VARIABLE, joined
+from vlm.engine.executor.ray.handshake import Posts, call
 
 
 def launch(config: EngineConfig, replica: int) -> Launch:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from msgspec.structs import replace
 
+from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.engine.client import EngineProcess
 from vlm.engine.messages import Abort, Failure, Limits, Message, Updates, Watch
@@ -15,7 +16,6 @@ from vlm.engine.routing import Router
 from vlm.errors import EngineError
 from vlm.models import family_of
 from vlm.models.family import VisionFamily
-from vlm.models.spec import ModelSpec
 
 _log = logging.getLogger("vlm")
 

@@ -4,7 +4,7 @@ from collections import deque
 
 from vlm.config import EngineConfig
 from vlm.engine.messages import Stats
-from vlm.engine.scheduler import Scheduler
+from vlm.engine.scheduler.scheduler import Scheduler
 
 
 class Reporter:

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlm.engine.commands import StepResult
 from vlm.engine.messages import TokenLogprobs
-from vlm.engine.plan import StepResult
 from vlm.kernels.staging import Readback
 
 Scored = tuple[list[int], Tensor]  # indices in `sampling_rows`, and their rows from `score`

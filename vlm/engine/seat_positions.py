@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from vlm.engine.plan import StepPlan
+from vlm.engine.commands import StepPlan
 from vlm.models.family import Family
 from vlm.text.positions import Positions
 

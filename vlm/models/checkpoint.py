@@ -8,12 +8,12 @@ from rich.progress import Progress
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from vlm.checkpoint.files import local_folder, weight_files
+from vlm.checkpoint.spec import Layout, ModelSpec
+from vlm.checkpoint.tensors import StoredTensors, file_entries
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
 from vlm.models.dummy import DummyTensors
-from vlm.models.files import local_folder, weight_files
-from vlm.models.spec import Layout, ModelSpec
-from vlm.models.stored import StoredTensors, file_entries
 
 
 def open_weights(

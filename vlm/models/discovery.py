@@ -6,17 +6,24 @@ from typing import Any
 
 import msgspec
 
+from vlm.checkpoint.files import (
+    fetch_settings,
+    fetch_weights,
+    has_weights,
+    mistral_tokenizer_file,
+    read_json,
+    weight_files,
+)
+from vlm.checkpoint.mistral import translate
+from vlm.checkpoint.quantization import rounding, scale_blocks
+from vlm.checkpoint.spec import Layout, ModelSpec
+from vlm.checkpoint.tensors import file_entries
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
-from vlm.models.files import fetch_settings, fetch_weights, has_weights, mistral_tokenizer_file, read_json, weight_files
 from vlm.models.layouts import CONFIG_FILES, config_layout, weight_layout
 from vlm.models.mistral_facts import ImageSizes, tokenizer_facts
-from vlm.models.mistral_params import translate
 from vlm.models.overrides import generation_fields, overridden
-from vlm.models.quantization import rounding, scale_blocks
 from vlm.models.registry import FAMILIES, family_of
-from vlm.models.spec import Layout, ModelSpec
-from vlm.models.stored import file_entries
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _WIDE_DTYPES = {"F32": "float32", "F16": "float16"}

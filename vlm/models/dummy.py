@@ -6,9 +6,9 @@ import zlib
 import torch
 from torch import Tensor
 
+from vlm.checkpoint.spec import ModelSpec
 from vlm.models.discovery import stored_dtype
 from vlm.models.registry import family_of
-from vlm.models.spec import ModelSpec
 from vlm.parallel.scales import OPTIONAL_SCALES
 
 _ROW_STEP = 17

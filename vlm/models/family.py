@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from vlm.checkpoint.spec import ModelSpec
 from vlm.errors import ConfigError
 from vlm.kernels import Heads
-from vlm.models.spec import ModelSpec
+from vlm.media.geometry import ImageGeometry
 from vlm.parallel.layers import activation_named
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
@@ -16,7 +17,6 @@ from vlm.text.decoder import DecoderConfig
 from vlm.text.experts import Routing
 from vlm.text.positions import Positions
 from vlm.text.rotary import Rotary
-from vlm.vision.geometry import ImageGeometry
 from vlm.vision.vit import TowerConfig
 
 _DECODERS = ("llama", "mistral", "ministral3", "mixtral", "phi3", "qwen3_vl_text")

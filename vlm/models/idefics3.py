@@ -6,12 +6,12 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
+from vlm.checkpoint.spec import ModelSpec
+from vlm.media.geometry import ImageGeometry, SquareTiles
 from vlm.models.family import Encoder, VisionFamily, decoder_config, require, tower_config
-from vlm.models.spec import ModelSpec
 from vlm.parallel.layers import SummedLinear, own_range
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
-from vlm.vision.geometry import ImageGeometry, SquareTiles
 from vlm.vision.siglip import SiglipTower
 
 _IMAGE_DEFAULTS: dict[str, Any] = {

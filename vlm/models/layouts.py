@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from vlm.checkpoint.files import has_weights, on_the_hub, weight_files
+from vlm.checkpoint.spec import Layout
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
-from vlm.models.files import has_weights, on_the_hub, weight_files
-from vlm.models.spec import Layout
 
 CONFIG_FILES: dict[Layout, str] = {"hf": "config.json", "mistral": "params.json"}
 

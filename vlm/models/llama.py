@@ -1,7 +1,7 @@
 """The text-only models: Llama and its relatives, which differ only in what `decoder_config` reads."""
 
+from vlm.checkpoint.spec import ModelSpec
 from vlm.models.family import Family, decoder_config
-from vlm.models.spec import ModelSpec
 
 
 class Llama(Family):

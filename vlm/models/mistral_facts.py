@@ -7,7 +7,7 @@ import msgspec
 
 from vlm.config import Positive
 from vlm.errors import ConfigError
-from vlm.models.tekken import Control, decode_tekken
+from vlm.tokenizer.mistral import Control, decode_tekken
 
 _FIRST_TEKKENS_END = 2  # they list no special tokens
 

@@ -9,14 +9,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from vlm.checkpoint.spec import ModelSpec
 from vlm.errors import ConfigError
+from vlm.media.geometry import BoundedArea, ImageGeometry
 from vlm.models.family import Encoder, PlacedTile, VisionFamily, decoder_config, require, tower_config
-from vlm.models.spec import ModelSpec
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 from vlm.text.positions import Positions
 from vlm.text.rotary import frequencies
-from vlm.vision.geometry import BoundedArea, ImageGeometry
 from vlm.vision.qwen3 import Merger, Qwen3Tower
 
 _IMAGE_DEFAULTS: dict[str, Any] = {

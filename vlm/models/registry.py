@@ -1,13 +1,13 @@
 """The supported families, by the `model_type` of their config."""
 
+from vlm.checkpoint.spec import ModelSpec
+from vlm.media.geometry import ImageGeometry
 from vlm.models.family import Family, VisionFamily
 from vlm.models.idefics3 import Idefics3
 from vlm.models.llama import Llama
 from vlm.models.mistral3 import Mistral3
 from vlm.models.pixtral import Pixtral
 from vlm.models.qwen3_vl import Qwen3VL
-from vlm.models.spec import ModelSpec
-from vlm.vision.geometry import ImageGeometry
 
 FAMILIES: dict[str, type[Family]] = {
     "idefics3": Idefics3,

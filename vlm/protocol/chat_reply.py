@@ -4,10 +4,10 @@ from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING
 
 from vlm.outputs import CompletionOutput, Delta, RequestOutput, ToolCall, ToolCallDelta
-from vlm.protocol.chat_request import ChatRequest
+from vlm.protocol.chat import ChatRequest
 from vlm.protocol.logprobs import chat_logprobs, prompt_logprobs
 from vlm.protocol.replies import Json, counts, header, usage
-from vlm.protocol.sampling_request import StreamOptions
+from vlm.protocol.sampling import StreamOptions
 
 if TYPE_CHECKING:
     from vlm.sdk import Reply

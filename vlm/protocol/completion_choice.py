@@ -9,7 +9,7 @@ from vlm.protocol.logprobs import completion_logprobs
 from vlm.protocol.replies import Json
 
 if TYPE_CHECKING:
-    from vlm.chat.vocabulary import Vocabulary
+    from vlm.tokenizer.base import Vocabulary
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 import msgspec
 
 from vlm.errors import RequestError
-from vlm.protocol.fields import Unsupported
-from vlm.protocol.sampling_request import SamplingRequest
+from vlm.protocol.common import Unsupported
+from vlm.protocol.sampling import SamplingRequest
 from vlm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from vlm.errors import RequestError
-from vlm.protocol.fields import convert
+from vlm.protocol.common import convert
 from vlm.sampling_params import StructuredOutputsParams
 
 _ALIASES = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from vlm.errors import RequestError
-from vlm.protocol.chat_request import PROMPT_OPTIONS, UNSUPPORTED_IN_PROMPTS, ChatRequest
-from vlm.protocol.fields import check_model, convert, given_fields
+from vlm.protocol.chat import PROMPT_OPTIONS, UNSUPPORTED_IN_PROMPTS, ChatRequest
+from vlm.protocol.common import check_model, convert, given_fields
 from vlm.protocol.replies import Json
 
 if TYPE_CHECKING:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from vlm.chat.checks import as_text
+from vlm.chat.detokenizer import ChoiceReader
 from vlm.chat.draft import Draft, Room
+from vlm.chat.grammar.structured import text_rule
 from vlm.chat.loading import load_tokenizer
 from vlm.chat.prompts import PromptBuilder
-from vlm.chat.reader import ChoiceReader
-from vlm.chat.structured import text_rule
 from vlm.config import EngineConfig
 from vlm.engine.client import EngineClient, EngineProcess, InlineEngine
 from vlm.engine.messages import Request
@@ -38,7 +38,7 @@ class Frontend:
         self.config = config
         with ExitStack() as resources:
             if config.distributed_executor_backend == "ray":
-                from vlm.engine.ray_cluster import joined
+                from vlm.engine.executor.ray.cluster import joined
 
                 # First, because engine processes find the cluster through the environment that they inherit.
                 resources.enter_context(joined(config))

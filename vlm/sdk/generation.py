@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from vlm.chat.assembly import Assembled
-from vlm.chat.reader import ChoiceReader
-from vlm.chat.structured import parsed
-from vlm.chat.vocabulary import Vocabulary
+from vlm.chat.builder import Assembled
+from vlm.chat.detokenizer import ChoiceReader
+from vlm.chat.grammar.structured import parsed
 from vlm.engine.messages import Abort, Failure, Request, TokenLogprobs, Update
 from vlm.errors import EngineError, RequestError, VLMError
 from vlm.outputs import CompletionOutput, Delta, Logprob, PositionLogprobs, RequestMetrics, RequestOutput, ToolCall
 from vlm.sampling_params import StructuredOutputsParams
+from vlm.tokenizer.base import Vocabulary
 
 
 class Generation:

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from vlm.chat.draft import Draft, Room
-from vlm.chat.vocabulary import Vocabulary
 from vlm.errors import RequestError
 from vlm.sampling_params import SamplingParams
 from vlm.sdk.async_llm import AsyncLLM
 from vlm.sdk.reply import Reply
+from vlm.tokenizer.base import Vocabulary
 
 MAX_COUNTED_TOKENS = 2**20
 

@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from torch import Tensor
 
-from vlm.chat.template import given_template
+from vlm.chat.templates.jinja import given_template
 from vlm.config import EngineConfig
 from vlm.verify.cases import Case
 from vlm.verify.reference_images import PREPARERS, Prepared

@@ -6,9 +6,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from vlm.engine.hardware import available_memory
+from vlm.checkpoint.spec import ModelSpec
+from vlm.engine.worker.device import available_memory
 from vlm.errors import ConfigError
-from vlm.models.spec import ModelSpec
 from vlm.verify.answers import Answer
 from vlm.verify.reference_images import PREPARERS
 from vlm.verify.reference_weights import dequantized, parameter_count, round_weights

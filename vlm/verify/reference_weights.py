@@ -13,10 +13,10 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from vlm.checkpoint.files import weight_files
+from vlm.checkpoint.spec import ModelSpec
 from vlm.errors import ConfigError
 from vlm.kernels import FP8, FP8_LARGEST
-from vlm.models.files import weight_files
-from vlm.models.spec import ModelSpec
 from vlm.parallel.scales import OPTIONAL_SCALES, WEIGHT_SCALES
 
 _NEVER_ROUNDED = re.compile(r"position_embedding|pos_embed|\.gate\.weight")

@@ -16,7 +16,7 @@ from PIL import Image
 from vlm.chat.draft import Room
 from vlm.chat.prompts import PromptBuilder
 from vlm.config import EngineConfig
-from vlm.engine.hardware import release_loading_scratch
+from vlm.engine.worker.device import release_loading_scratch
 from vlm.errors import ConfigError, VLMError
 from vlm.models import describe, family_of, image_geometry
 from vlm.models.discovery import describe_settings

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
-from vlm.models.spec import ModelSpec
 
 PIXELS = 1e-4  # one level of 255 is at least 0.004
 MISTRAL_PIXELS = 0.008  # half a level, since mistral-common resizes floats and the engine keeps bytes

@@ -9,11 +9,11 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
-from vlm.engine.channel import Child
-from vlm.engine.launch import LOOPBACK
-from vlm.engine.plan import Load, Place
-from vlm.models.spec import ModelSpec
+from vlm.engine.commands import Load, Place
+from vlm.engine.executor.ipc import Child
+from vlm.engine.executor.launch import LOOPBACK
 from vlm.prompt import Prompt, Tile
 from vlm.verify.tower_rank import Encode, Encoded, encode
 

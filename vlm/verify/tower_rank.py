@@ -6,10 +6,10 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
-from vlm.engine import hardware
-from vlm.engine.channel import Channel
-from vlm.engine.plan import Load
-from vlm.engine.shard import load_shard
+from vlm.engine.commands import Load
+from vlm.engine.executor.ipc import Channel
+from vlm.engine.worker import device as hardware
+from vlm.engine.worker.load import load_shard
 from vlm.kernels import select_kernels
 from vlm.models import family_of
 from vlm.models.checkpoint import open_weights

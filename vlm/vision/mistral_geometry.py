@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from vlm.media.geometry import PatchRows
 from vlm.prompt import Tile
-from vlm.vision.geometry import PatchRows
 
 _SHARPNESS = -0.75  # OpenCV's cubic; Pillow's has -0.5, and widens as it shrinks
 _BAND = 32  # rows resized at a time, so that the floats stay in the cache

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from vlm.batch.tables.schema import Schema, load_schema
-from vlm.chat.structured import text_rule
+from vlm.chat.grammar.structured import text_rule
 from vlm.errors import ConfigError, RequestError
 from vlm.sampling_params import SamplingParams, StructuredOutputsParams
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from vlm.chat.dialects.base import quoted
 from vlm.chat.messages import Call, Message
-from vlm.chat.tools import ToolOffer
+from vlm.chat.tools.definitions import ToolOffer
+from vlm.chat.tools.dialect import quoted
 
 Write = Callable[[Sequence[Call]], str]
 

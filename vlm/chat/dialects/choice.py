@@ -3,13 +3,13 @@
 import re
 
 from vlm.chat.dialects import tagged
-from vlm.chat.dialects.base import Dialect
 from vlm.chat.dialects.llama import Llama
-from vlm.chat.dialects.mistral_calls import mistral
 from vlm.chat.messages import Call, Message
-from vlm.chat.tools import Tool
-from vlm.chat.vocabulary import Vocabulary
+from vlm.chat.tools.definitions import Tool
+from vlm.chat.tools.dialect import Dialect
+from vlm.chat.tools.dialects import mistral
 from vlm.errors import ConfigError
+from vlm.tokenizer.base import Vocabulary
 
 _BY_NAME = {"generic": tagged.generic, "hermes": tagged.hermes, "llama3_json": Llama, "llama4_json": Llama}
 _NAMES = sorted([*_BY_NAME, "mistral"])

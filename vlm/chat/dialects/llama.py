@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from vlm.chat.dialects.base import PADDINGS, Dialect, Marker, any_of, named_call_rule, quoted
 from vlm.chat.messages import Call
-from vlm.chat.vocabulary import Vocabulary
+from vlm.chat.tools.dialect import PADDINGS, Dialect, Marker, any_of, named_call_rule, quoted
+from vlm.tokenizer.base import Vocabulary
 
 _NAME_KEYS = ('{"name":', '{"type": "function", "name":')
 _BARE_STARTS = [padding + key for padding in PADDINGS for key in _NAME_KEYS]

@@ -9,7 +9,7 @@ from typing import Any
 
 from vlm.chat.checks import as_json
 from vlm.chat.messages import Call, Message
-from vlm.chat.tools import Tool, accepted_id
+from vlm.chat.tools.definitions import Tool, accepted_id
 
 Show = Callable[[str], str]
 Escape = Callable[[Any], Any]

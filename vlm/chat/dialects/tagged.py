@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from vlm.chat.dialects.base import NAME_KEY, Dialect, Marker, named_call_rule, quoted
 from vlm.chat.messages import Call
-from vlm.chat.vocabulary import Vocabulary
+from vlm.chat.tools.dialect import NAME_KEY, Dialect, Marker, named_call_rule, quoted
+from vlm.tokenizer.base import Vocabulary
 
 
 class Tagged(Dialect):

@@ -1,0 +1,51 @@
+"""One choice's tokens, turned into text and tool calls as they arrive."""
+
+import codecs
+
+from vlm.chat.stops import StopFilter
+from vlm.chat.tools.parser import CallParser
+from vlm.outputs import Delta, FinishReason
+from vlm.sampling_params import SamplingParams
+from vlm.tokenizer.base import Vocabulary
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class ChoiceReader:
+    def __init__(
+        self, index: int, vocabulary: Vocabulary, params: SamplingParams, calls: CallParser | None = None
+    ) -> None:
+        self._index = index
+        self._vocabulary = vocabulary
+        self._params = params
+        self._calls = calls
+        if calls and params.structured_outputs:
+            calls.expect_ruled_text()
+        self._utf8 = _Utf8Decoder(errors="replace")  # holds the first bytes of a character until the rest come
+        self._stops = StopFilter(tuple(params.stop), params.include_stop_str_in_output) if params.stop else None
+        self._count = 0
+
+    def read(self, token_id: int, finish_reason: FinishReason | None = None, stop_token_id: int | None = None) -> Delta:
+        """The delta has a finish reason if the engine gave one, or if the token completes a stop string."""
+        params, last = self._params, finish_reason is not None
+        self._count += 1
+        unwanted_stop = finish_reason == "stop" and not params.include_stop_str_in_output
+        if self._calls and not unwanted_stop and token_id in self._calls.marks:
+            text = self._utf8.decode(b"", True) + self._calls.marks[token_id]
+        else:
+            hidden = unwanted_stop or (params.skip_special_tokens and token_id in self._vocabulary.control_ids)
+            text = self._utf8.decode(b"" if hidden else self._vocabulary.token_bytes(token_id), last)
+        delta = Delta(self._index, text, [], [token_id], None, finish_reason, stop_token_id)
+
+        if self._calls:
+            delta.text, delta.tool_calls = self._calls.feed(text)
+            if last:
+                delta.text += self._calls.flush()
+            if finish_reason == "stop":
+                delta.finish_reason = self._calls.reason_at_stop
+        # Only the text is searched: a stop string inside a call would leave arguments that do not parse.
+        if self._stops:
+            delta.text = self._stops.feed(delta.text, may_stop=self._count > params.min_tokens, last=last)
+            if self._stops.matched:
+                delta.tool_calls, delta.finish_reason, delta.stop_reason = [], "stop", self._stops.matched
+        return delta

@@ -1,0 +1,85 @@
+"""`structured_outputs` as a grammar rule, and a finished reply as an object."""
+
+import json
+import logging
+from functools import lru_cache
+from typing import Any
+
+from vlm.chat.checks import as_json, as_text
+from vlm.chat.grammar.check import grammar_error
+from vlm.chat.grammar.schema import check_size, schema_rule
+from vlm.chat.user_grammar import grammar_rule
+from vlm.errors import RequestError
+from vlm.sampling_params import StructuredOutputsParams
+
+_log = logging.getLogger(__name__)
+_ESCAPED_DELETE = r"\u007f"  # JSON leaves this one control character bare, and Lark refuses it so
+
+
+def text_rule(constraint: StructuredOutputsParams) -> str:
+    """The right side of a Lark rule."""
+    field = next((name for name in ("regex", "choice", "grammar") if getattr(constraint, name) is not None), "schema")
+    try:
+        rule = _rule(constraint)
+        if error := grammar_error(f"start: {rule}", text_only=True):
+            raise ValueError(error)
+    except ValueError as error:
+        raise RequestError(f"the {field} cannot be used: {error}", "structured_outputs") from None
+    return rule
+
+
+def parsed(constraint: StructuredOutputsParams, text: str) -> object:
+    """A whole reply as an instance of the Pydantic class that was its schema. None if the class rejects it."""
+    model: Any = constraint.json
+    if not isinstance(constraint.json, type):
+        return None
+    try:
+        return model.model_validate_json(text)
+    except Exception as error:  # a validator may raise anything, and other replies share this loop
+        _log.warning("a reply fits the schema of %s, but the class raised %s", model.__name__, type(error).__name__)
+        return None
+
+
+def _rule(constraint: StructuredOutputsParams) -> str:
+    if constraint.regex is not None:
+        check_size(as_text(constraint.regex, "it"))
+        if (len(constraint.regex) - len(constraint.regex.rstrip("\\"))) % 2:
+            raise ValueError("it ends with a lone backslash")
+        from llguidance import regex_to_lark
+
+        return f"/{regex_to_lark(constraint.regex, 'dw')}/" if constraint.regex else '""'
+    if constraint.choice is not None:
+        choices = " | ".join(json.dumps(text, ensure_ascii=False) for text in constraint.choice)
+        check_size(as_text(choices, "it"))
+        # As one terminal, thousands of choices cost the parser no more than one.
+        return f"%lark {{ start: CHOICE\nCHOICE: {choices.replace(chr(127), _ESCAPED_DELETE)}\n}}"
+    if constraint.grammar is not None:
+        check_size(as_text(constraint.grammar, "it"))
+        return grammar_rule(constraint.grammar)
+    return schema_rule(
+        {"type": "object"} if constraint.json_object else _schema(constraint.json),
+        spaces=not constraint.disable_any_whitespace,
+        always_close=bool(constraint.disable_additional_properties),
+    )
+
+
+def _schema(given: Any) -> dict[str, Any]:
+    if isinstance(given, type):
+        given = _schema_of_class(given)
+    elif isinstance(given, str):
+        check_size(given)
+        try:
+            given = json.loads(given)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"it is not JSON: {error}") from None
+    if not isinstance(given, dict):
+        raise ValueError("it must be a JSON object")
+    return as_json(given, "it")
+
+
+@lru_cache(maxsize=64)
+def _schema_of_class(model: Any) -> dict[str, Any]:
+    try:
+        return model.model_json_schema()
+    except Exception as error:  # Pydantic's own, or those of the class's hooks
+        raise ValueError(f"{model.__name__} has no JSON schema: {error}") from error

@@ -1,0 +1,153 @@
+"""Mistral's prompt format, v1 to v15, giving the ids that mistral-common gives.
+
+It also shows what that library refuses: any order of roles, any call id, empty content, and images anywhere.
+"""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+
+from vlm.chat.dialects import as_text
+from vlm.chat.dialects.choice import named_dialect
+from vlm.chat.dialects.mistral_turns import arrange
+from vlm.chat.messages import Call, Message, Part
+from vlm.chat.mistral_vocabulary import MistralVocabulary
+from vlm.chat.templates.renderer import Chat, Rendered
+from vlm.chat.tools.definitions import Tool, accepted_id
+from vlm.chat.tools.dialects import mistral
+from vlm.errors import ConfigError, RequestError
+from vlm.tokenizer.mistral import MistralTokenizer
+
+_FIRST_USED_IN = {
+    2: "[INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_CALLS] [TOOL_RESULTS] [/TOOL_RESULTS]",
+    7: "[SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]",
+    11: "[ARGS] [CALL_ID]",
+    15: "[MODEL_SETTINGS] [/MODEL_SETTINGS]",
+}
+
+_json = partial(json.dumps, ensure_ascii=False)
+
+
+class MistralRenderer:
+    def __init__(self, tokenizer: MistralTokenizer, vocabulary: MistralVocabulary, parser_name: str | None) -> None:
+        self._version = version = tokenizer.version
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._native = version > 1 and parser_name in (None, "mistral")
+        self._dialect = (
+            mistral(vocabulary, listed=version < 11)
+            if self._native
+            else named_dialect(parser_name or "generic", vocabulary)
+        )
+        needed = {name for first, names in _FIRST_USED_IN.items() if first <= version for name in names.split()}
+        if missing := needed - tokenizer.controls.keys():
+            raise ConfigError(f"the tokenizer says that it is v{version}, but lacks {', '.join(sorted(missing))}")
+
+    def render(self, chat: Chat) -> Rendered:
+        if chat.continue_final_message and chat.messages[-1].role != "assistant":
+            raise RequestError("this model can continue only an assistant message", "continue_final_message")
+        native, dialect = self._native, self._dialect
+        turns = arrange(
+            chat.messages if native else as_text.rewrite(chat.messages, chat.offer, dialect.written), self._version
+        )
+        users = [index for index, turn in enumerate(turns) if turn.role == "user"] or [-1]
+        preamble = self._tools(chat.offer.tools if native else ()) + self._settings(chat)
+
+        text = "<s>"
+        for index, turn in enumerate(turns):
+            if index == users[0 if self._version >= 13 else -1]:
+                text += preamble
+            if self._version == 2 and index < users[-1] and (turn.calls or turn.answers):
+                # v2 forgets calls and results once the user has spoken again.
+                turn = Message(turn.role, turn.parts)
+                if turn.role == "tool" or not turn.parts:
+                    continue
+            text += self._turn(turn)
+        if chat.continue_final_message:
+            text = text.removesuffix("</s>")
+        if isinstance(forced := chat.offer.choice, Tool):  # the reply is the arguments alone
+            text += self._opening(forced.name) if native else self._text(dialect.opening(forced.name))
+        return Rendered(text, [image for turn in turns for image in turn.images], dialect)
+
+    def _text(self, text: str) -> str:
+        return text and self._vocabulary.escape(self._tokenizer.prefix + text) + self._vocabulary.seam
+
+    def _content(self, parts: Sequence[Part]) -> str:
+        placeholder = self._vocabulary.placeholder or ""
+        return "".join(self._text(part) if isinstance(part, str) else placeholder for part in parts)
+
+    def _tools(self, tools: Sequence[Tool]) -> str:
+        functions = [
+            {
+                "name": tool.name,
+                "description": tool.function.get("description", ""),
+                "parameters": tool.function.get("parameters", {}),
+            }
+            for tool in tools
+        ]
+        listed = _json([{"type": "function", "function": function} for function in functions])
+        return f"[AVAILABLE_TOOLS]{self._text(listed)}[/AVAILABLE_TOOLS]" if tools else ""
+
+    def _settings(self, chat: Chat) -> str:
+        setting = self._tokenizer.reasoning_effort
+        if setting is None or (effort := chat.variables.get("reasoning_effort") or setting.default) is None:
+            return ""
+        if effort not in setting.values:
+            raise RequestError(f"reasoning_effort must be one of {', '.join(setting.values)}", "chat_template_kwargs")
+        return f"[MODEL_SETTINGS]{self._text(_json({'reasoning_effort': effort}))}[/MODEL_SETTINGS]"
+
+    def _turn(self, turn: Message) -> str:
+        if turn.answers:
+            return f"[TOOL_RESULTS]{self._result(turn, accepted_id(turn.answers.id))}[/TOOL_RESULTS]"
+        if turn.role == "system":
+            return f"[SYSTEM_PROMPT]{self._content(turn.parts)}[/SYSTEM_PROMPT]"
+        if turn.role == "assistant":
+            trim = " " if self._version > 1 else ""
+            parts = [part.rstrip(trim) if isinstance(part, str) else part for part in turn.parts]
+            return f"{self._content(parts)}{self._calls(turn.calls)}</s>"
+        if self._version == 1:  # whose marks are plain text
+            return self._text(f"[INST] {_only_text(turn)} [/INST]")
+        return f"[INST]{self._content(turn.parts)}[/INST]"
+
+    def _calls(self, calls: Sequence[Call]) -> str:
+        if self._version >= 11:
+            return "".join(
+                f"[TOOL_CALLS]{self._text(call.name)}"
+                + (f"[CALL_ID]{self._text(accepted_id(call.id))}" if self._version == 11 else "")
+                + f"[ARGS]{self._text(_as_json(call.arguments))}"
+                for call in calls
+            )
+        objects = [
+            f'{{"name": {_json(call.name)}, "arguments": {_as_json(call.arguments)}'
+            + (f', "id": "{accepted_id(call.id)}"}}' if self._version > 2 else "}")
+            for call in calls
+        ]
+        return "[TOOL_CALLS]" + self._text(f"[{', '.join(objects)}]") if calls else ""
+
+    def _opening(self, name: str) -> str:
+        """A call, up to its arguments."""
+        if self._version >= 11:
+            return f"[TOOL_CALLS]{self._text(name)}[ARGS]"
+        return "[TOOL_CALLS]" + self._text(f'[{{"name": {_json(name)}, "arguments":')
+
+    def _result(self, turn: Message, call_id: str) -> str:
+        if self._version >= 13:
+            return self._content(turn.parts)
+        if self._version >= 7:
+            return f"{self._text(call_id)}[TOOL_CONTENT]{self._content(turn.parts)}"
+        content = _as_json(_only_text(turn))
+        if self._version == 3:
+            return self._text(f'{{"content": {content}, "call_id": "{call_id}"}}')
+        return self._text(f'[{{"name": {_json(turn.name)}, "content": {content}}}]')
+
+
+def _only_text(turn: Message) -> str:
+    return "".join(part for part in turn.parts if isinstance(part, str))
+
+
+def _as_json(text: str) -> str:
+    """JSON in Python's spacing. Any other text becomes a JSON string."""
+    try:
+        return _json(json.loads(text or "{}")).encode().decode()  # an escape may stand for a lone surrogate
+    except (ValueError, RecursionError):
+        return _json(text)

@@ -1,0 +1,53 @@
+"""What holds a reply to its tool choice, and reads its calls."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+from vlm.chat.grammar.schema import arguments_rule, grammar_error
+from vlm.chat.tools.definitions import Tool, ToolOffer
+from vlm.chat.tools.dialect import Dialect
+from vlm.chat.tools.parser import CallParser, DialectParser, NamedCallParser
+from vlm.errors import RequestError
+
+_TERMINALS = ("TEXT: /(?s:.*)/", r"PAD: /[ \n]{1,2}/")
+
+
+@dataclass(frozen=True)
+class Enforcement:
+    # Takes the right side of a Lark rule that a reply without calls must follow, if there is one.
+    grammar: Callable[[str | None], str]
+    new_parser: Callable[[], CallParser]
+
+
+def enforcement(offer: ToolOffer, dialect: Dialect) -> Enforcement | None:
+    if isinstance(offer.choice, Tool):
+        grammar = f'start: " "? arguments\narguments: {arguments_rule(offer.choice)}'
+        return Enforcement(lambda _: grammar, partial(NamedCallParser, offer.choice.name))
+    if offer.choice == "none":
+        return None
+    names = [tool.name for tool in offer.tools]
+    arguments = [f"arguments_{index}: {arguments_rule(tool)}" for index, tool in enumerate(offer.tools)]
+    return Enforcement(
+        partial(_grammar, offer, dialect, arguments), partial(DialectParser, dialect, names, offer.choice == "required")
+    )
+
+
+def _grammar(offer: ToolOffer, dialect: Dialect, arguments: Sequence[str], text_rule: str | None) -> str:
+    names = [tool.name for tool in offer.tools]
+    if offer.choice == "required":
+        start = dialect.required_rules()
+    elif text_rule is None:
+        start = dialect.free_rules(names)
+    else:
+        start = [*dialect.ruled_rules(names, text_rule), f"text: {text_rule}"]
+    grammar = "\n".join([*start, *dialect.call_rules(names, offer.parallel), *arguments, *_TERMINALS])
+    if error := _remembered_error(grammar):
+        raise RequestError(f"the tools cannot be enforced together: {error}", "tools")
+    return grammar
+
+
+@lru_cache(maxsize=32)
+def _remembered_error(grammar: str) -> str:
+    """An agent sends the same tools with every turn."""
+    return grammar_error(grammar)

@@ -1,0 +1,133 @@
+"""Finds a checkpoint's files, on disk or on the hub."""
+
+import json
+import re
+import socket
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import huggingface_hub  # its names load at first use, which spares a rank a tenth of its start
+
+from vlm.checkpoint.spec import Layout
+from vlm.config import EngineConfig
+from vlm.errors import ConfigError
+from vlm.user_files import user_path
+
+_WEIGHTS = {"hf": "model.safetensors", "mistral": "consolidated.safetensors"}
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "tokenizer.model.v*"]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object in any Unicode encoding, or an empty one if there is no such file."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} must hold a JSON object")
+    return content
+
+
+def weight_files(folder: Path, layout: Layout = "hf") -> list[str]:
+    """Only what the index names: a repository may hold a second copy of the weights."""
+    index = folder / f"{_WEIGHTS[layout]}.index.json"
+    places = read_json(index).get("weight_map", {})
+    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+        raise ConfigError(f"the weight_map of {index} must give a file name for each tensor")
+    names = sorted(set(places.values()))
+    for name in names:
+        path = PureWindowsPath(name)  # which knows both kinds of slash, and drives
+        if path.anchor or ".." in path.parts:
+            raise ConfigError(f"{index} names {name!r}, which is outside the model's folder")
+    return names or [_WEIGHTS[layout]]
+
+
+def has_weights(folder: Path, layout: Layout) -> bool:
+    return all((folder / name).is_file() for name in weight_files(folder, layout))
+
+
+def on_the_hub(config: EngineConfig, folder: Path, name: str) -> bool:
+    """False also for a model on disk, and where the hub is out of reach."""
+    if user_path(config.model).is_dir():
+        return False
+    try:
+        return huggingface_hub.file_exists(config.model, name, revision=folder.name)
+    except Exception:  # a download will name the cause
+        return False
+
+
+def mistral_tokenizer_file(folder: Path) -> str | None:
+    """Tekken if it is there, else the latest version of the SentencePiece model."""
+    if (folder / "tekken.json").is_file():
+        return "tekken.json"
+    matches = [re.fullmatch(r"tokenizer\.model\.v(\d+)(m\d+)?", path.name) for path in folder.iterdir()]
+    return max(((int(match[1]), match[0]) for match in matches if match), default=(0, None))[1]
+
+
+def fetch_settings(config: EngineConfig, commit: str | None = None) -> Path:
+    """The model's folder, with at least its configs and tokenizer in it."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Unseen(tqdm):
+        """The small files are checked at every start, and a bar for that is noise."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    return _fetch(config, _SMALL_FILES, commit, tqdm_class=Unseen)
+
+
+def fetch_weights(config: EngineConfig, folder: Path, layout: Layout = "hf") -> None:
+    names = weight_files(folder, layout)
+    if not has_weights(folder, layout):
+        _fetch(config, names, commit=folder.name)
+    for name in names:
+        if not (folder / name).is_file():
+            raise ConfigError(f"{config.model} has no {name}; weights are read from safetensors files only")
+
+
+def local_folder(config: EngineConfig, folder: str, layout: Layout = "hf") -> Path:
+    """This machine's copy of the model that the driver, perhaps on another machine, has in `folder`."""
+    path = Path(folder)
+    if path.is_dir() and has_weights(path, layout):
+        return path
+    # The hub's cache names a model's folder after its commit.
+    if path.parent.name == "snapshots" and re.fullmatch(r"[0-9a-f]{40}", path.name) and _names_hub_model(config):
+        try:
+            path = fetch_settings(config, path.name)
+            fetch_weights(config, path, layout)
+        except ConfigError as error:
+            raise ConfigError(f"the node {socket.gethostname()} lacks {folder}: {error}") from None
+        return path
+    raise ConfigError(
+        f"the node {socket.gethostname()} lacks the folder {folder}, or the weights in it; "
+        "put the model at that path on every node, or name a model on the hub"
+    )
+
+
+def _names_hub_model(config: EngineConfig) -> bool:
+    return not config.model.startswith((".", "/", "~"))
+
+
+def _fetch(config: EngineConfig, patterns: list[str], commit: str | None = None, **options: Any) -> Path:
+    path = user_path(config.model)
+    if path.is_dir():
+        return path.resolve()
+    if path.exists() or not _names_hub_model(config):
+        raise ConfigError(f"the model {config.model!r} is not a folder")
+
+    try:
+        folder = huggingface_hub.snapshot_download(
+            config.model,
+            revision=commit or config.revision,
+            cache_dir=config.download_dir,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*"],
+            **options,
+        )
+    except Exception as error:  # the hub's, its HTTP client's and the disk's share no base class
+        cause = " ".join(str(error).split())
+        raise ConfigError(f"the model {config.model!r} is not a folder, and the hub did not give it: {cause}") from None
+    return Path(folder)

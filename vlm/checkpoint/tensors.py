@@ -1,0 +1,71 @@
+"""The tensors that a checkpoint's headers list, and the checks that every reader of them makes."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vlm.checkpoint.spec import Layout
+from vlm.errors import ConfigError
+from vlm.kernels import FP8
+from vlm.models.mistral_names import renamer
+from vlm.parallel.scales import OPTIONAL_SCALES
+
+_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": FP8}
+_LONGEST_HEADER = 100_000_000  # the format's own limit
+# Old checkpoints store rotary frequencies, which the config decides.
+_OPTIONAL = frozenset(["inv_freq", *OPTIONAL_SCALES])
+
+
+class Entry(NamedTuple):
+    file: str
+    name: str  # as it is stored
+    shape: tuple[int, ...]
+    kind: str  # as safetensors spells it
+
+
+class StoredTensors:
+    """A TensorSource of meta tensors. The model asks for them by transformers' names, whatever the layout."""
+
+    def __init__(self, entries: list[Entry], layout: Layout = "hf") -> None:
+        rename = renamer(entry.name for entry in entries) if layout == "mistral" else str
+        self.entries: Mapping[str, Entry] = {rename(entry.name): entry for entry in entries}
+        self._modules = {name[:end] for name in self.entries for end, letter in enumerate(name) if letter == "."}
+        self.unread = {entry.name for entry in entries if entry.name.rpartition(".")[2] not in _OPTIONAL}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.entries or name in self._modules
+
+    def read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
+        if (entry := self.entries.get(name)) is None:
+            raise ConfigError(f"the checkpoint has no tensor {name}")
+        if entry.kind not in _TYPES:
+            raise ConfigError(f"the tensor {entry.name} is stored as {entry.kind}; these are read: {', '.join(_TYPES)}")
+        if shape not in (None, entry.shape):
+            needed = list(shape or ())
+            raise ConfigError(f"the tensor {entry.name} has shape {list(entry.shape)}, but the config needs {needed}")
+        self.unread.discard(entry.name)
+        return torch.empty(entry.shape, dtype=_TYPES[entry.kind], device="meta")
+
+
+def refuse_unread(unread: set[str]) -> None:
+    if unread:
+        count, first = len(unread), min(unread)
+        raise ConfigError(f"the checkpoint has {count} tensors that its config does not call for, such as {first}")
+
+
+def file_entries(folder: Path, file: str) -> list[Entry]:
+    path = folder / file
+    try:
+        with path.open("rb") as stream:
+            length = int.from_bytes(stream.read(8), "little")
+            if length > _LONGEST_HEADER:
+                raise ValueError("it is not a safetensors file")
+            header = json.loads(stream.read(length))
+        header.pop("__metadata__", None)
+        return [Entry(file, name, tuple(entry["shape"]), entry["dtype"]) for name, entry in header.items()]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ConfigError(f"cannot read the header of {path}: {error}") from None

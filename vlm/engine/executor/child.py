@@ -1,0 +1,74 @@
+"""The main program of an engine's or a rank's process. It shows that it is alive, and never outlives its starter."""
+
+import importlib
+import os
+import queue
+import select
+import socket
+import sys
+import threading
+import time
+import traceback
+from typing import Any, NoReturn
+
+import msgspec
+
+from vlm.engine.executor.ipc import Channel, Crash, Heartbeat
+from vlm.errors import ConfigError, VLMError
+
+_HEARTBEAT_MS = 500
+_UNREACHABLE_MS = 8000
+
+
+def run(module: str, connection: socket.socket) -> NoReturn:
+    """`module` has the type `Incoming`, and `serve(inbox, channel)`."""
+    connection.settimeout(None)
+    if connection.family != socket.AF_UNIX:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # a machine that vanishes closes nothing
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREACHABLE_MS)
+    channel = Channel(connection)
+    # Before the import, which takes seconds.
+    threading.Thread(target=_beat, args=(connection, channel), daemon=True).start()
+    try:
+        program = importlib.import_module(module)
+        inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        threading.Thread(target=_listen, args=(channel, program.Incoming, inbox), daemon=True).start()
+        program.serve(inbox, channel)
+    except Exception as error:
+        crash(channel, error)
+    os._exit(0)
+
+
+def crash(channel: Channel, error: Exception) -> NoReturn:
+    """Report the error and exit, from any thread."""
+    if isinstance(error, VLMError):
+        channel.send(Crash(str(error), "config" if isinstance(error, ConfigError) else "engine"))
+    else:
+        time.sleep(0.3)  # if a lost rank broke a collective, its loss is the news and should arrive first
+        traceback.print_exception(error)
+        channel.send(Crash(f"{type(error).__name__}: {error}", "unexpected"))
+    os._exit(1)
+
+
+def _beat(connection: socket.socket, channel: Channel) -> None:
+    hang_up = select.poll()
+    hang_up.register(connection, getattr(select, "POLLRDHUP", select.POLLHUP))
+    while not hang_up.poll(_HEARTBEAT_MS):
+        channel.send(Heartbeat())
+    os._exit(0)  # at once, even if the main thread is stuck in a collective
+
+
+def _listen(channel: Channel, incoming: Any, inbox: queue.SimpleQueue[Any]) -> None:
+    try:
+        decoder = msgspec.msgpack.Decoder(incoming)
+        while True:
+            inbox.put(decoder.decode(channel.receive()))
+    except (EOFError, TimeoutError):
+        os._exit(0)
+    except Exception as error:
+        crash(channel, error)
+
+
+if __name__ == "__main__":
+    run(sys.argv[1], socket.socket(fileno=int(sys.argv[2])))

@@ -1,0 +1,171 @@
+"""Where the ranks run: one in the engine's own process, or any number in processes of their own."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+import torch
+from msgspec.structs import replace
+
+from vlm.checkpoint.spec import ModelSpec
+from vlm.config import EngineConfig
+from vlm.engine.commands import Allocate, EncodeTimes, Load, Loaded, Place, Sample, StepPlan, StepResult
+from vlm.engine.executor.launch import Launch, launch_locally, local_place
+from vlm.engine.worker.worker import Worker
+from vlm.errors import EngineError, VLMError
+
+OnFailure = Callable[[VLMError], None]
+
+
+class Awaited(Protocol):
+    def result(self) -> StepResult:
+        """Waits for the step. To be called once."""
+
+
+class Executor(Protocol):
+    depth: int  # how many plans are worth having in flight
+    encode_seconds: deque[float]  # of timed plans' encoder passes, for the driver to take
+
+    def load(self, config: EngineConfig, spec: ModelSpec) -> list[Loaded]: ...
+
+    def allocate(self, command: Allocate) -> None: ...
+
+    def execute(self, plan: StepPlan) -> None:
+        """Start the model on a plan. One call to `sample` must follow."""
+
+    def sample(self, command: Sample) -> Awaited: ...
+
+    def abandon(self, error: VLMError) -> None:
+        """From any thread: give the ranks up, and report why."""
+
+    def close(self) -> None: ...
+
+
+def start_executor(config: EngineConfig, replica: int, on_failure: OnFailure) -> Executor:
+    if config.distributed_executor_backend == "ray":
+        from vlm.engine.ray_ranks import launch
+
+        return ProcessExecutor(config, launch(config, replica), on_failure)
+    if config.ranks == 1:
+        return LocalExecutor(local_place(config, replica, 0), on_failure)
+    return ProcessExecutor(config, launch_locally(config, replica), on_failure)
+
+
+class LocalExecutor:
+    depth = 1
+
+    def __init__(self, place: Place, on_failure: OnFailure) -> None:
+        self.encode_seconds: deque[float] = deque()
+        self._place = place
+        self._on_failure = on_failure
+        self._obey: Callable[[Any], Any] = Worker().obey
+
+    def load(self, config: EngineConfig, spec: ModelSpec) -> list[Loaded]:
+        loaded = self._obey(Load(config, spec, 0, self._place))
+        if loaded.device_type != "cpu":
+            self.depth = 2  # the next step is queued while the GPU runs this one
+        return [loaded]
+
+    def allocate(self, command: Allocate) -> None:
+        self._obey(command)
+
+    def execute(self, plan: StepPlan) -> None:
+        if times := self._obey(plan):
+            self.encode_seconds += times.seconds
+
+    def sample(self, command: Sample) -> Awaited:
+        pending: Awaited = self._obey(command)
+        return pending
+
+    def abandon(self, error: VLMError) -> None:
+        self._on_failure(error)
+
+    def close(self) -> None:
+        self._obey = Worker().obey  # drops the weights
+        torch.cuda.empty_cache()
+
+
+class ProcessExecutor:
+    def __init__(self, config: EngineConfig, launch: Launch, on_failure: OnFailure) -> None:
+        # A plan for each stage. With one stage, a second is ready by the time the ranks finish the first.
+        self.depth = max(2, config.pipeline_parallel_size)
+        self.encode_seconds: deque[float] = deque()
+        self._launch, self._ranks = launch, launch.peers
+        self._group_size = config.tensor_parallel_size
+        self._on_failure = on_failure
+        self._error: VLMError | None = None
+        self._lock = threading.Lock()
+        self._expected: list[deque[Future[Any]]] = [deque() for _ in self._ranks]
+        for rank in range(len(self._ranks)):
+            threading.Thread(target=self._listen, args=(rank,), daemon=True).start()
+
+    def load(self, config: EngineConfig, spec: ModelSpec) -> list[Loaded]:
+        return self._ask_each([Load(config, spec, rank, place) for rank, place in enumerate(self._launch.places)])
+
+    def allocate(self, command: Allocate) -> None:
+        self._ask_each([command] * len(self._ranks))
+
+    def execute(self, plan: StepPlan) -> None:
+        without_pixels = replace(plan, evict=[], encode=[])
+        for rank, peer in enumerate(self._ranks):
+            peer.send(plan if rank < self._group_size else without_pixels)
+
+    def sample(self, command: Sample) -> Future[StepResult]:
+        leader = len(self._ranks) - self._group_size  # of the last stage
+        future = self._expect(leader)
+        for peer in self._ranks[leader:]:
+            peer.send(command)
+        return future
+
+    def abandon(self, error: VLMError) -> None:
+        with self._lock:
+            first = self._fail(error)
+        if first:
+            self._on_failure(error)
+
+    def close(self) -> None:
+        with self._lock:
+            self._fail(EngineError("the engine is closed"))
+        for peer in self._ranks:
+            peer.close()
+        self._launch.release()
+
+    def _ask_each(self, commands: list[Any]) -> list[Any]:
+        futures = [self._expect(rank) for rank in range(len(self._ranks))]
+        for peer, command in zip(self._ranks, commands, strict=True):
+            peer.send(command)
+        return [future.result() for future in futures]
+
+    def _expect(self, rank: int) -> Future[Any]:
+        with self._lock:
+            if self._error:
+                raise self._error
+            self._expected[rank].append(Future())
+            return self._expected[rank][-1]
+
+    def _listen(self, rank: int) -> None:
+        try:
+            while True:
+                answer = self._ranks[rank].receive()
+                if isinstance(answer, EncodeTimes):
+                    self.encode_seconds.extend(answer.seconds)
+                    continue
+                with self._lock:
+                    if not self._error:
+                        self._expected[rank].popleft().set_result(answer)
+        except VLMError as error:
+            self.abandon(error)
+
+    def _fail(self, error: VLMError) -> bool:
+        """Whether this is the first failure, which is the cause of the others."""
+        if self._error:
+            return False
+        self._error = error
+        for peer in self._ranks:
+            peer.kill()
+        for futures in self._expected:
+            while futures:
+                futures.popleft().set_exception(error)
+        return True

@@ -1,0 +1,152 @@
+"""Typed messages between a process and one that it starts, and the starter's view of that process."""
+
+import contextlib
+import os
+import socket
+import struct
+import subprocess
+import sys
+import threading
+from typing import Any, Literal
+
+import msgspec
+
+from vlm.errors import ConfigError, EngineError
+
+_LENGTH = struct.Struct("<Q")
+# Importing and loading can hold a child's interpreter, and so its heartbeat, for long.
+_STARTING_SECONDS = 300
+
+
+class Heartbeat(msgspec.Struct, tag=True):
+    pass
+
+
+class Crash(msgspec.Struct, tag=True):
+    """A child's last message."""
+
+    message: str
+    kind: Literal["config", "engine", "unexpected"]
+
+
+class Channel:
+    """Any threads may send while one receives."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._reader = connection.makefile("rb")
+        self._sending = threading.Lock()
+
+    def send(self, message: msgspec.Struct) -> None:
+        body = msgspec.msgpack.encode(message)
+        # A closed peer shows up in receive(), along with any last word that says why.
+        with self._sending, contextlib.suppress(OSError):
+            self._connection.sendall(_LENGTH.pack(len(body)) + body)
+
+    def receive(self) -> bytes:
+        """The next message, or EOFError, or the socket's TimeoutError."""
+        return self._read(*_LENGTH.unpack(self._read(_LENGTH.size)))
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+        self._reader.close()
+        self._connection.close()
+
+    def _read(self, size: int) -> bytes:
+        try:
+            data = self._reader.read(size)
+        except TimeoutError:
+            raise
+        except (OSError, ValueError):
+            raise EOFError from None
+        if len(data) < size:
+            raise EOFError
+        return data
+
+
+class Peer:
+    """A process that runs `vlm.engine.executor.child.run` at the other end of a socket."""
+
+    def __init__(self, name: str, connection: socket.socket, incoming: Any, timeout: float) -> None:
+        self.name = name
+        self._connection, self.timeout = connection, timeout
+        self._decoder = msgspec.msgpack.Decoder(incoming | Heartbeat | Crash)
+        self._channel = Channel(connection)
+        self.send = self._channel.send
+        connection.settimeout(max(timeout, _STARTING_SECONDS))
+
+    def receive(self) -> Any:
+        """The next message. If the process has ended or fallen silent, the error that says so."""
+        try:
+            while isinstance(message := self._decoder.decode(self._channel.receive()), Heartbeat):
+                pass
+        except EOFError:
+            raise EngineError(f"{self.name} {self._ending()}") from None
+        except TimeoutError:
+            silence = self._connection.gettimeout() or self.timeout
+            self.kill()
+            raise EngineError(f"{self.name} stalled: it was silent for {silence:g} s (rank_timeout)") from None
+        if isinstance(message, Crash):
+            if message.kind == "config":
+                raise ConfigError(message.message)
+            raise EngineError(message.message if message.kind == "engine" else f"{self.name} failed: {message.message}")
+        if self._connection.gettimeout() != self.timeout:
+            with contextlib.suppress(OSError):  # closed meanwhile
+                self._connection.settimeout(self.timeout)
+        return message
+
+    def kill(self) -> None:
+        """End it without waiting, and wake whoever is blocked on it."""
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _ending(self) -> str:
+        return "was lost"
+
+
+class Child(Peer):
+    """Started with `python -m`, so the parent may be a notebook or a script with no `__main__` guard."""
+
+    def __init__(
+        self,
+        name: str,
+        module: str,
+        incoming: Any,
+        timeout: float,
+        environment: dict[str, str] | None = None,
+        descriptors: tuple[int, ...] = (),
+    ) -> None:
+        ours, theirs = socket.socketpair()
+        imports = os.pathsep.join(entry for entry in sys.path if entry and isinstance(entry, str))
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "vlm.engine.executor.child", module, str(theirs.fileno())],
+                pass_fds=[theirs.fileno(), *descriptors],
+                stdin=subprocess.DEVNULL,
+                env={**(environment or {}), **os.environ, "PYTHONPATH": imports},
+                start_new_session=True,  # Ctrl-C is for the parent to handle
+            )
+        super().__init__(name, ours, incoming, timeout)
+
+    def kill(self) -> None:
+        self._process.kill()
+        super().kill()
+
+    def close(self) -> None:
+        super().close()
+        self._wait()
+
+    def _ending(self) -> str:
+        code = self._wait()
+        return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+
+    def _wait(self) -> int:
+        try:
+            return self._process.wait(timeout=5)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            return self._process.wait()

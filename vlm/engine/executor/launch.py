@@ -1,0 +1,45 @@
+"""Starts the processes of one replica's ranks on this machine."""
+
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from vlm.config import EngineConfig
+from vlm.engine.commands import Answer, Place
+from vlm.engine.executor.ipc import Child, Peer
+
+# Gloo would otherwise listen on the address that the host's name resolves to.
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+@dataclass(frozen=True)
+class Launch:
+    peers: list[Peer]
+    places: list[Place]
+    release: Callable[[], None]  # called once the peers are closed
+
+
+def local_place(config: EngineConfig, replica: int, rank: int, rendezvous: str = "") -> Place:
+    return Place(rendezvous, replica * config.ranks + rank, config.data_parallel_size * config.ranks)
+
+
+def launch_locally(config: EngineConfig, replica: int) -> Launch:
+    ranks = range(config.ranks)
+    rendezvous, descriptors, release = _meeting_file()
+    peers: list[Peer] = [
+        Child(f"rank {rank}", "vlm.engine.rank_main", Answer, config.rank_timeout, LOOPBACK, descriptors)
+        for rank in ranks
+    ]
+    return Launch(peers, [local_place(config, replica, rank, rendezvous) for rank in ranks], release)
+
+
+def _meeting_file() -> tuple[str, tuple[int, ...], Callable[[], None]]:
+    """Its path in a rank, the descriptors that a rank must inherit, and what releases it."""
+    if Path("/proc/self/fd").is_dir():
+        # An engine's process ends without unwinding, and would leave a file with a name behind.
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        return f"/proc/self/fd/{file.fileno()}", (file.fileno(),), file.close
+    folder = tempfile.TemporaryDirectory(prefix="vlm-")
+    return str(Path(folder.name, "rendezvous")), (), folder.cleanup

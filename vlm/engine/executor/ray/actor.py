@@ -1,0 +1,79 @@
+"""A rank's process on a Ray node."""
+
+import ipaddress
+import os
+import secrets
+import socket
+from pathlib import Path
+
+import psutil
+import ray
+
+from vlm.engine.executor import child
+from vlm.engine.executor.ray.handshake import Post, admit, listen
+from vlm.errors import ConfigError
+
+
+class Rank:
+    def open(self, host: str, neighbours: int, hosts_store: bool, environment: dict[str, str]) -> Post:
+        os.environ.pop("OMP_NUM_THREADS", None)  # Ray sets it to 1
+        os.environ.update(environment)
+        interface = _interface_of(host)
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # NCCL takes a bare name as a prefix
+        self._listener = listen(host)
+        self._store_listener = listen(host) if hosts_store else None
+        self._post = Post(
+            host=host,
+            port=self._listener.getsockname()[1],
+            driver_token=secrets.token_bytes(32),
+            rank_token=secrets.token_bytes(32),
+            rendezvous=self._rendezvous(host),
+            neighbours=neighbours,
+        )
+        return self._post
+
+    def serve(self, most_threads: int) -> None:
+        """Never returns."""
+        try:
+            connection = self._prepare(most_threads)
+        finally:
+            self._listener.close()  # also tells a waiting driver of a failure
+        child.run("vlm.engine.rank_main", connection)
+
+    def _rendezvous(self, host: str) -> str:
+        if self._store_listener:
+            return f"tcp://{f'[{host}]' if ':' in host else host}:{self._store_listener.getsockname()[1]}"
+        # Within a node a file will do, and spares the DNS queries that torch makes for a TCP store.
+        return str(Path(ray._private.worker.global_worker.node.get_session_dir_path(), f"vlm-{secrets.token_hex(8)}"))
+
+    def _prepare(self, most_threads: int) -> socket.socket:
+        # Not before now, as OpenMP reads the environment when torch is imported.
+        import torch
+
+        from vlm.engine.worker.device import usable_cores
+
+        post = self._post
+        if "OMP_NUM_THREADS" not in os.environ and not ray.get_gpu_ids():
+            threads = max(1, min(most_threads, min(torch.get_num_threads(), usable_cores()) // post.neighbours))
+            os.environ["OMP_NUM_THREADS"] = str(threads)
+            torch.set_num_threads(threads)
+        if self._store_listener:
+            # Left to make its own socket, the store would listen on every interface.
+            self._store = torch.distributed.TCPStore(
+                post.host,
+                self._store_listener.getsockname()[1],
+                is_master=True,
+                wait_for_workers=False,
+                master_listen_fd=self._store_listener.detach(),
+            )
+        return admit(self._listener, post)
+
+
+def _interface_of(host: str) -> str:
+    address = ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0])
+    wanted = "127.0.0.1" if address.is_loopback else str(address)
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == wanted for entry in entries):
+            return str(name)
+    raise ConfigError(f"no network interface of the Ray node {host} has that address")

@@ -1,0 +1,123 @@
+"""Fills in the options left to the engine, from the model and from what its ranks report."""
+
+from collections import Counter
+
+from vlm.config import EngineConfig
+from vlm.engine.commands import Loaded
+from vlm.engine.scheduler.scheduler import Budgets
+from vlm.errors import ConfigError
+from vlm.media.geometry import Slots
+from vlm.models.family import Family, VisionFamily
+
+_GIB = 2**30
+# A CPU's memory is shared with other programs. The pool has address space for busy moments, or for one full
+# context, and touches it only when used. New sequences take released blocks once more than a few are cached.
+_CPU_POOL_BYTES = 8 * _GIB
+_CPU_IDLE_TOKENS = 4096
+_STEP_LOGPROBS = 2**24  # of prompts; a device holds them all, in 16 bytes each, until the step ends
+HUGE_EDGE = 2**14  # in pixels; every family shrinks such an image
+
+
+def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) -> tuple[Budgets, int]:
+    """The scheduler's budgets, and the longest sequence."""
+    on_cpu = ranks[0].device_type == "cpu"
+    default_cache_gb = 0.03 if on_cpu else 1
+    encoder_bytes = int(_GIB * (default_cache_gb if config.mm_encoder_cache_gb is None else config.mm_encoder_cache_gb))
+    block_bytes = max(rank.report.block_bytes for rank in ranks)
+
+    chosen = config.num_gpu_blocks_override or config.kv_cache_memory_bytes
+    if chosen:
+        blocks = config.num_gpu_blocks_override or chosen // block_bytes
+    else:
+        # The encoder cache lets one tile in, however large.
+        rows = min(tile_rows(config, family, HUGE_EDGE), longest_length(config, family))
+        reserved = max(encoder_bytes, rows * ranks[0].report.feature_bytes)
+        blocks = max(0, min(_room_in_blocks(rank, reserved) for rank in ranks))
+    length = _max_model_len(config, family, blocks)
+    idle_blocks = blocks
+    if on_cpu and not chosen:
+        one_context = -(-length // config.block_size)
+        idle_blocks = _CPU_IDLE_TOKENS // config.block_size
+        all_seats_full = config.max_num_seqs * one_context + idle_blocks
+        blocks = min(blocks, all_seats_full, max(one_context, _CPU_POOL_BYTES // block_bytes))
+
+    step_tokens, step_pixels = step_budgets(config, family, on_cpu=on_cpu)
+    budgets = Budgets(
+        seats=config.max_num_seqs,
+        step_tokens=step_tokens,
+        step_pixels=step_pixels,
+        encoder_rows=encoder_bytes // max(1, ranks[0].report.feature_bytes),
+        blocks=blocks,
+        idle_blocks=idle_blocks,
+        block_size=config.block_size,
+        prefix_caching=config.enable_prefix_caching,
+        stages=config.pipeline_parallel_size,
+        step_scores=step_scores(config, family),
+    )
+    return budgets, length
+
+
+def step_budgets(config: EngineConfig, family: Family, *, on_cpu: bool) -> tuple[int, int]:
+    """The tokens and the pixels of one step."""
+    tokens, patches = (512, 1024) if on_cpu else (8192, 16384)
+    if config.mm_encoder_tp_mode == "data":
+        patches *= config.tensor_parallel_size  # a tile for each rank
+    if on_cpu and config.pipeline_parallel_size > 1:
+        tokens = 96  # still near peak on a CPU, and short enough that stages overlap in prefill
+    patch_pixels = family.tower.patch_edge**2 if isinstance(family, VisionFamily) else 0
+    return config.max_num_batched_tokens or tokens, patches * patch_pixels
+
+
+def step_scores(config: EngineConfig, family: Family) -> int:
+    """How many prompt tokens one step may score."""
+    return _STEP_LOGPROBS // (1 + most_logprobs(config, family))
+
+
+def most_logprobs(config: EngineConfig, family: Family) -> int:
+    vocab_size = family.decoder.vocab_size
+    return vocab_size if config.max_logprobs == -1 else min(config.max_logprobs, vocab_size)
+
+
+def wanted_length(config: EngineConfig, family: Family) -> int | None:
+    """The longest sequence that was asked for, or None for the longest that fits."""
+    if isinstance(config.max_model_len, str) or config.max_model_len == -1:
+        return None
+    positions = family.decoder.max_positions
+    length = config.max_model_len or positions
+    if length > positions:
+        raise ConfigError(f"max_model_len is {length}, but the model has only {positions} positions")
+    return length
+
+
+def longest_length(config: EngineConfig, family: Family) -> int:
+    """A bound on `max_model_len` that holds before the pool is sized."""
+    return wanted_length(config, family) or family.decoder.max_positions
+
+
+def tile_rows(config: EngineConfig, family: Family, edge: int) -> int:
+    """The encoder's rows for the largest tile of a square image."""
+    if not isinstance(family, VisionFamily) or config.max_images == 0:
+        return 0
+    rows: Counter[int] = Counter()
+    for piece in family.geometry(config.max_image_edge).layout(edge, edge):
+        if isinstance(piece, Slots):
+            rows[piece.tile] += piece.count
+    return max(rows.values())
+
+
+def _room_in_blocks(rank: Loaded, encoder_bytes: int) -> int:
+    """Only a rank that has a tower keeps encoded images."""
+    return (rank.free_bytes - (encoder_bytes if rank.report.feature_bytes else 0)) // rank.report.block_bytes
+
+
+def _max_model_len(config: EngineConfig, family: Family, blocks: int) -> int:
+    fits = blocks * config.block_size
+    if fits < 2:
+        raise ConfigError("there is no memory for a KV cache; free some, or raise kv_cache_memory_bytes")
+    length = wanted_length(config, family) or min(family.decoder.max_positions, fits)
+    if length > fits:
+        raise ConfigError(
+            f"a sequence of {length} tokens does not fit in the KV cache, which holds {fits}; "
+            f"set max_model_len to {fits} or less, or to auto. `vlm plan` finds a layout with more room"
+        )
+    return length

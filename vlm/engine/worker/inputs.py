@@ -1,0 +1,61 @@
+"""Turns a plan's lists into the tensors that a step reads, which cross to the device in one copy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlm.engine.commands import LAST_SAMPLED, StepPlan
+from vlm.engine.seat_positions import SeatPositions
+from vlm.kernels import PagedBatch
+from vlm.kernels.staging import stage_together
+from vlm.models.family import Family
+
+
+@dataclass(frozen=True)
+class StepInputs:
+    token_ids: Tensor
+    seats: Tensor  # of each token
+    positions: Tensor
+    image_tokens: Tensor  # those that take a row of a tile's encoding
+    sampling_tokens: Tensor  # those whose successors are sampled
+    sampling_seats: Tensor
+    batch: PagedBatch
+    awaits: bool  # whether any token is LAST_SAMPLED
+
+
+class Stager:
+    """Keeps each seat's block table and positions."""
+
+    def __init__(self, family: Family, device: torch.device, block_size: int, table_shape: tuple[int, int]) -> None:
+        self._positions = SeatPositions(family)
+        self._device = device
+        self._block_size = block_size
+        self._block_tables = np.zeros(table_shape, np.int32)
+
+    def __call__(self, plan: StepPlan) -> StepInputs:
+        for seat, first, blocks in plan.new_blocks:
+            self._block_tables[seat, first : first + len(blocks)] = blocks
+        size, seats, sampling = self._block_size, np.array(plan.seats, np.int64), np.array(plan.sampling_rows, np.int64)
+        starts, counts = np.array(plan.starts, np.int32), np.array(plan.counts, np.int32)
+        query_starts = np.cumsum([0, *plan.counts], dtype=np.int32)
+        lengths = starts + counts
+        tables = self._block_tables[seats, : -(-lengths.max() // size)]
+        row_of_token = np.arange(len(counts)).repeat(counts)
+        indices = np.arange(len(row_of_token)) + (starts - query_starts[:-1])[row_of_token]
+        arrays = (
+            np.array(plan.token_ids, np.int64),
+            seats[row_of_token],
+            self._positions(plan, indices),
+            np.array([index for part in plan.features for index in part.token_indices], np.int64),
+            query_starts[sampling + 1].astype(np.int64) - 1,
+            seats[sampling],
+            tables[row_of_token, indices // size].astype(np.int64) * size + indices % size,
+            query_starts,
+            lengths,
+            tables,
+        )
+        token_ids, token_seats, positions, images, ends, end_seats, *batch = stage_together(arrays, self._device)
+        awaits = LAST_SAMPLED in plan.token_ids
+        return StepInputs(token_ids, token_seats, positions, images, ends, end_seats, PagedBatch(*batch), awaits)

@@ -1,0 +1,100 @@
+"""Builds one rank's part of a model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from vlm.checkpoint.spec import ModelSpec
+from vlm.config import EngineConfig
+from vlm.engine.commands import RankReport
+from vlm.kernels import Kernels
+from vlm.media.geometry import Slots
+from vlm.models import family_of
+from vlm.models.family import Encoder, Family, VisionFamily
+from vlm.parallel.group import Group
+from vlm.parallel.loader import Loader, TensorSource
+from vlm.parallel.partition import HeadShard, deal, stage_layers
+from vlm.prompt import Tile
+from vlm.text.decoder import Decoder
+
+
+@dataclass(frozen=True)
+class Shard:
+    decoder: Decoder
+    encode: Encoder | None  # on the first stage of a vision model
+    report: RankReport
+
+
+def load_shard(
+    config: EngineConfig, spec: ModelSpec, source: TensorSource, kernels: Kernels, group: Group, stage: int
+) -> Shard:
+    family, fp8_cache = family_of(spec), config.kv_cache_dtype != "auto"
+    loader = Loader(
+        source,
+        kernels,
+        group,
+        rounding=spec.rounding,
+        scale_blocks=spec.scale_blocks,
+        adjacent_pairs=spec.layout == "mistral",
+    )
+    layers = _layers_by_stage(config, family)[stage]
+    decoder = Decoder(loader, family.decoder, family.body_names, family.head_names, layers, fp8_cache=fp8_cache)
+    encode, tower_heads = None, 0
+    if isinstance(family, VisionFamily) and stage == 0:
+        tower_group = Group() if config.mm_encoder_tp_mode == "data" else group
+        encode = family.load_encoder(replace(loader.sparing("fp8"), group=tower_group))
+        if tower_group.size < group.size:
+            encode = _sharing_out_tiles(encode, kernels, group, family)
+        count = family.tower.head_count
+        tower_heads = len(HeadShard.of(count, count, tower_group.size, tower_group.rank).query)
+    heads = decoder.layers[0].attention.heads
+    report = RankReport(
+        stage=stage,
+        layers=(layers.start, layers.stop),
+        query_heads=heads.query,
+        kv_heads=heads.kv,
+        tower_heads=tower_heads,
+        weight_bytes=loader.held_bytes,
+        block_bytes=len(layers)
+        * sum(heads.widths[1:])
+        * config.block_size
+        * (1 if fp8_cache else kernels.dtype.itemsize),
+        feature_bytes=family.decoder.feature_width * kernels.activation_dtype.itemsize if encode else 0,
+    )
+    return Shard(decoder, encode, report)
+
+
+def _layers_by_stage(config: EngineConfig, family: Family) -> list[range]:
+    """The tower and the head are weighed in decoder layers, by their multiply-adds for one token or patch."""
+    decoder, tower = family.decoder, 0
+    inner = decoder.mlp_width * (decoder.routing.chosen if decoder.routing else 1)
+    layer = decoder.width * (sum(decoder.heads.widths) + decoder.heads.widths[0] + 3 * inner)
+    if isinstance(family, VisionFamily):
+        tower = family.tower.layers * family.tower.width * (4 * family.tower.width + 2 * family.tower.mlp_width)
+    head = decoder.vocab_size * decoder.width
+    return stage_layers(decoder.layers, config.pipeline_parallel_size, tower / layer, head / layer)
+
+
+def _sharing_out_tiles(whole: Encoder, kernels: Kernels, group: Group, family: VisionFamily) -> Encoder:
+    """Each rank encodes some of the tiles with its own copy of the tower, and every rank gets all the rows."""
+    # Rows are in proportion to patches. Asking the other ranks for their counts would make a GPU's host wait.
+    geometry, width = family.geometry(None).low_detail(), family.decoder.feature_width
+    some_patches = math.prod(family.tower.grid(geometry.cut(Image.new("RGB", (64, 64)))[0]))
+    their_rows = sum(piece.count for piece in geometry.layout(64, 64) if isinstance(piece, Slots) and piece.tile == 0)
+
+    def encode(tiles: Sequence[Tile]) -> Sequence[Tensor]:
+        mine = deal([tile.width * tile.height for tile in tiles], group.size)[group.rank]
+        encodings = dict(zip(mine, whole([tiles[index] for index in mine]) if mine else (), strict=True))
+        counts = [math.prod(family.tower.grid(tile)) * their_rows // some_patches for tile in tiles]
+        rows = torch.zeros(sum(counts), width, dtype=kernels.activation_dtype, device=kernels.device)
+        parts = rows.split(counts)
+        for index, encoding in encodings.items():
+            parts[index].copy_(encoding)
+        group.sum(rows)
+        return parts
+
+    return encode

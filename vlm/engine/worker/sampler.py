@@ -1,0 +1,125 @@
+"""Turns logits into tokens: biases, penalties and masks, then a draw whose noise the seed and position decide."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlm.engine.commands import Seating, penalises
+from vlm.engine.results import Scored, score
+from vlm.kernels import Draw, Kernels
+from vlm.kernels.staging import stage, to_device
+
+# Finite, so that a grammar with nothing else left to say can still end.
+_BANNED = -1e30
+_SCORED_ON_CPU, _SCORED_ON_GPU = 8, 64  # rows at a time; a CPU keeps its few in cache
+_GREEDY = Draw(temperature=0, top_k=0, top_p=1, min_p=0, key=0)
+# For each byte of a mask, the ceilings of its eight tokens. `fmin` takes NaN as no ceiling.
+_CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.nan, -np.inf).astype(np.float32)
+
+
+class _Seat:
+    def __init__(self, seating: Seating, stop_token_ids: list[int], vocab_size: int, device: torch.device) -> None:
+        self.params = params = seating.params
+        self._identity = struct.pack("<QQ", seating.seed % 2**64, seating.choice)
+        self._first_stop_position = seating.prompt_length + params.min_tokens
+        if params.min_tokens:
+            self._stop_token_ids = stage([*(params.stop_token_ids or ()), *stop_token_ids], torch.int64, device)
+        self._bias = None
+        if params.logit_bias:
+            amounts = stage(list(params.logit_bias.values()), torch.float32, device)
+            self._bias = stage(list(params.logit_bias), torch.int64, device), amounts
+        self.counts = None  # of each token in the reply
+        if penalises(params):
+            history = stage(seating.history, torch.int64, device)
+            prompt, reply = history[: seating.prompt_length], history[seating.prompt_length :]
+            self._in_prompt = torch.zeros(vocab_size, dtype=torch.bool, device=device).index_fill_(0, prompt, True)
+            self.counts = torch.zeros(vocab_size, dtype=torch.float32, device=device)
+            self.count(reply)
+
+    def count(self, tokens: Tensor) -> None:
+        if self.counts is not None:
+            self.counts.index_add_(0, tokens, self.counts.new_ones(len(tokens)))
+
+    def is_plain(self, position: int) -> bool:
+        return self._bias is None and self.counts is None and position >= self._first_stop_position
+
+    def adjust(self, logits: Tensor, position: int) -> None:
+        params = self.params
+        if self._bias is not None:
+            logits.index_add_(0, *self._bias)
+        if self.counts is not None:
+            in_reply = self.counts > 0
+            if params.repetition_penalty != 1:
+                weakened = torch.where(
+                    logits > 0, logits / params.repetition_penalty, logits * params.repetition_penalty
+                )
+                logits.copy_(torch.where(self._in_prompt | in_reply, weakened, logits))
+            logits -= params.frequency_penalty * self.counts + params.presence_penalty * in_reply
+        if position < self._first_stop_position:
+            logits.index_fill_(0, self._stop_token_ids, _BANNED)
+
+    def draw(self, position: int) -> Draw:
+        params = self.params
+        if params.temperature < 1e-6:
+            return _GREEDY
+        key = hashlib.blake2b(self._identity + position.to_bytes(8), digest_size=8).digest()
+        return Draw(params.temperature, max(params.top_k, 0), params.top_p, params.min_p, int.from_bytes(key))
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels, stop_token_ids: list[int], vocab_size: int) -> None:
+        self._kernels = kernels
+        self._stop_token_ids = stop_token_ids
+        self._vocab_size = vocab_size
+        self._seats: dict[int, _Seat] = {}
+
+    def seat(self, seating: Seating) -> None:
+        self._seats[seating.seat] = _Seat(seating, self._stop_token_ids, self._vocab_size, self._kernels.device)
+
+    def sample(
+        self, logits: Tensor, seat_ids: Sequence[int], positions: Sequence[int], masks: dict[int, bytes]
+    ) -> tuple[Tensor, list[Scored]]:
+        """A token for each row, to stand at `positions`, and the logprobs of rows that want them. Changes `logits`."""
+        seats = [self._seats[seat] for seat in seat_ids]
+        groups = _scored_groups(seats, _SCORED_ON_CPU if logits.is_cpu else _SCORED_ON_GPU)
+        untouched = [torch.stack([logits[row] for row in rows]) for _, rows in groups]
+        for row, (seat, position) in enumerate(zip(seats, positions, strict=True)):
+            if not seat.is_plain(position):
+                seat.adjust(logits[row], position)
+        if masks:
+            _apply_masks(logits, masks)
+        tokens = self._kernels.sample(logits, [seat.draw(at) for seat, at in zip(seats, positions, strict=True)])
+        for row, seat in enumerate(seats):
+            if seat.counts is not None:
+                seat.count(tokens[row : row + 1])
+        return tokens, [
+            (rows, score(original, torch.stack([tokens[row] for row in rows]), top))
+            for (top, rows), original in zip(groups, untouched, strict=True)
+        ]
+
+
+def _scored_groups(seats: Sequence[_Seat], most: int) -> list[tuple[int, list[int]]]:
+    """The rows that want logprobs, grouped by how many."""
+    by_top: dict[int, list[int]] = {}
+    for row, seat in enumerate(seats):
+        if seat.params.logprobs is not None:
+            by_top.setdefault(seat.params.logprobs, []).append(row)
+    return [(top, rows[at : at + most]) for top, rows in by_top.items() for at in range(0, len(rows), most)]
+
+
+def _apply_masks(logits: Tensor, masks: dict[int, bytes]) -> None:
+    width = logits.shape[1]
+    if logits.is_cpu:  # four times as fast as masked_fill_
+        rows = logits.numpy()
+        for row, mask in masks.items():
+            ceilings = _CEILINGS.take(np.frombuffer(mask, np.uint8), axis=0).ravel()
+            np.fmin(rows[row], ceilings[:width], out=rows[row])
+    else:  # the bits of all rows cross to the device packed, in one copy
+        packed = to_device(torch.frombuffer(bytearray().join(masks.values()), dtype=torch.uint8), logits.device)
+        bits = packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
+        masked = stage(list(masks), torch.int64, logits.device)
+        logits[masked] = logits[masked].masked_fill_(bits.view(len(masks), -1)[:, :width] == 0, -torch.inf)

@@ -1,0 +1,65 @@
+"""Made-up plans that a GPU runs at start, to compile its kernels and to show how much memory a step can take."""
+
+from collections.abc import Iterator
+
+from PIL import Image
+
+from vlm.config import EngineConfig
+from vlm.engine.commands import Features, Sample, Scoring, Seating, StepPlan
+from vlm.engine.scheduler.budgets import HUGE_EDGE, most_logprobs, step_budgets, step_scores, tile_rows
+from vlm.models.family import Family, VisionFamily
+from vlm.sampling_params import SamplingParams
+
+_SMALL_EDGE = 64
+_GREEDY = SamplingParams(temperature=0)
+
+
+def rehearsal(config: EngineConfig, family: Family, length: int) -> Iterator[tuple[StepPlan, Sample]]:
+    """The largest step, then ever smaller ones, since kernels choose their tiles by size. They use only block 0."""
+    tokens, pixels = step_budgets(config, family, on_cpu=False)
+    tokens = min(tokens, config.max_num_seqs * length)
+    edge, top = _largest_edge(config, family, length), most_logprobs(config, family)
+    costly = SamplingParams(temperature=1, top_k=50, top_p=0.9, repetition_penalty=1.1, logprobs=top)
+    plan = _plan(config, tokens, min(tokens, config.max_num_seqs), length, costly)
+    plan.scorings = [Scoring(0, 0, [0] * min(tokens, step_scores(config, family)), top)]
+    _add_tiles(plan, config, family, edge, pixels)
+    yield plan, Sample(dict.fromkeys(plan.sampling_rows, b"\xff" * -(-family.decoder.vocab_size // 8)))
+    while tokens := tokens // 2:
+        previous, plan = plan, _plan(config, tokens, -(-tokens // length), length, _GREEDY)
+        plan.evict = list({tile.key for tile in previous.encode})
+        if (edge := edge // 2) >= _SMALL_EDGE:
+            _add_tiles(plan, config, family, edge, 1)
+        yield plan, Sample()
+
+
+def _plan(config: EngineConfig, tokens: int, rows: int, length: int, params: SamplingParams) -> StepPlan:
+    """Long prompts, then sequences of one token."""
+    plan = StepPlan(seats=list(range(rows)), starts=[0] * rows, token_ids=[0] * tokens, sampling_rows=list(range(rows)))
+    for seat in plan.seats:
+        count = min(length, tokens - (rows - seat - 1))
+        tokens -= count
+        plan.counts.append(count)
+        plan.seatings.append(Seating(seat, params, 0, 0, count, [0]))
+        plan.new_blocks.append((seat, 0, [0] * -(-count // config.block_size)))
+    return plan
+
+
+def _largest_edge(config: EngineConfig, family: Family, length: int) -> int:
+    """Of a square image whose tile is as large as any that a prompt can hold; 0 if there are no images."""
+    if not (rows := min(length, tile_rows(config, family, HUGE_EDGE))):
+        return 0
+    edge = HUGE_EDGE
+    while edge > _SMALL_EDGE and tile_rows(config, family, edge // 2) >= rows:
+        edge //= 2
+    return edge
+
+
+def _add_tiles(plan: StepPlan, config: EngineConfig, family: Family, edge: int, pixels: int) -> None:
+    if not (edge and isinstance(family, VisionFamily)):
+        return
+    tile = family.geometry(config.max_image_edge).cut(Image.new("RGB", (edge, edge)))[0]
+    rows, tokens = tile_rows(config, family, edge), len(plan.token_ids)
+    # A chunk may end just inside its last tile.
+    plan.encode = [tile] * min(-(-pixels // (tile.width * tile.height)), tokens // rows + 1)
+    for start in range(0, min(tokens, rows * len(plan.encode)), rows):
+        plan.features.append(Features(tile.key, 0, list(range(start, min(tokens, start + rows)))))
