@@ -13,8 +13,8 @@ import atheris
 import httpx
 
 from vlm.errors import RequestError
-from vlm.vision import data_url
-from vlm.vision.urls import file_url_path, host_of, is_public, redirected, web_url
+from vlm.media import images as data_url
+from vlm.media.fetch import file_url_path, host_of, is_public, redirected, web_url
 
 BASE = httpx.URL("https://images.test/a/b.png")
 WORDS = [

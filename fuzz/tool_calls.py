@@ -9,16 +9,14 @@ import sys
 import atheris
 
 from tests.chat.speakers import NAMES, SPEAKERS, collect, new_tokenizer
-from vlm.chat.dialects import tagged
-from vlm.chat.dialects.llama import Llama
-from vlm.chat.tools.dialects import mistral
+from vlm.chat.tools.dialects import Llama, generic, hermes, mistral
 from vlm.chat.tools.parser import DialectParser, NamedCallParser, ObjectScanner
 from vlm.outputs import Delta
 from vlm.tokenizer.hf import HFVocabulary
 
 VOCABULARY = HFVocabulary(new_tokenizer(SPEAKERS["mistral-v11"])[0])
 DIALECTS = [
-    *(make(VOCABULARY) for make in (tagged.generic, tagged.hermes, Llama)),
+    *(make(VOCABULARY) for make in (generic, hermes, Llama)),
     *(mistral(VOCABULARY, listed, spellable) for listed in (True, False) for spellable in (True, False)),
 ]
 WORDS = [

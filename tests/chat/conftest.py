@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from vlm.chat.prompts import PromptBuilder
+from vlm.chat.builder import PromptBuilder
 from vlm.config import EngineConfig
 from vlm.models import describe, image_geometry
 

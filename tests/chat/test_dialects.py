@@ -12,10 +12,10 @@ from llguidance import LLMatcher, LLTokenizer
 from tests.chat.speakers import HERMES, NO_TOOLS, SPEAKERS, TOOLS, TRICKY, collect, new_tokenizer
 from tests.support.photos import noise, user
 from vlm import LLM, ConfigError, RequestError, SamplingParams
+from vlm.chat.builder import PromptBuilder
 from vlm.chat.detokenizer import ChoiceReader
 from vlm.chat.grammar.structured import text_rule
 from vlm.chat.messages import parse_messages
-from vlm.chat.prompts import PromptBuilder
 from vlm.chat.templates.jinja import TemplateRenderer
 from vlm.chat.templates.renderer import Chat
 from vlm.chat.tools.definitions import parse_offer

@@ -13,9 +13,8 @@ from tests.chat.speakers import collect
 from tests.support.photos import noise, user
 from tests.support.tekken import reference_ids, save_tokenizer
 from vlm import ConfigError, RequestError, SamplingParams
+from vlm.chat.builder import PromptBuilder, Room
 from vlm.chat.detokenizer import ChoiceReader
-from vlm.chat.draft import Room
-from vlm.chat.prompts import PromptBuilder
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.engine.grammars import GrammarCompiler

@@ -8,7 +8,7 @@ from transformers import AutoProcessor, AutoTokenizer
 from tests.support.checkpoints import SMOLVLM
 from tests.support.photos import noise, photo, user
 from vlm import ConfigError, RequestError
-from vlm.chat.draft import Room
+from vlm.chat.builder import Room
 
 HI = {"role": "user", "content": "hi"}
 TOOL = {"type": "function", "function": {"name": "look", "description": "Looks around."}}

@@ -5,7 +5,7 @@ import pytest
 from vlm import SamplingParams
 from vlm.config import EngineConfig
 from vlm.engine.messages import Request
-from vlm.engine.routing import Router
+from vlm.engine.replicas import Router
 from vlm.prompt import ImageSpan, Prompt, Tile
 
 TEXT = Prompt([1] * 40)

@@ -12,10 +12,10 @@ from tests.support.photos import noise, user
 from tests.support.qwen import save_qwen3_vl
 from tests.support.same import traced
 from vlm import LLM, StructuredOutputsParams
-from vlm.engine import results
 from vlm.engine.executor.executor import LocalExecutor
 from vlm.engine.scheduler import budgets as sizing
 from vlm.engine.worker import device as hardware
+from vlm.engine.worker import sampler as results
 from vlm.engine.worker import worker
 from vlm.errors import ConfigError, EngineError
 from vlm.kernels.triton.kernels import TritonKernels

@@ -8,7 +8,7 @@ from tests.support.qwen import save_qwen3_vl
 from tests.support.same import assert_all_same, traced
 from vlm import LLM, StructuredOutputsParams
 from vlm.engine.executor.executor import LocalExecutor
-from vlm.engine.worker.fixed_step import PaddedStep
+from vlm.engine.worker.runner import PaddedStep
 from vlm.kernels import graphs
 from vlm.kernels.reference import ReferenceKernels
 

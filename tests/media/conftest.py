@@ -5,8 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from vlm.chat.draft import Room
-from vlm.chat.prompts import PromptBuilder
+from vlm.chat.builder import PromptBuilder, Room
 from vlm.config import EngineConfig
 from vlm.media import fetch
 from vlm.models import describe, image_geometry

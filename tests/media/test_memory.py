@@ -10,8 +10,7 @@ from vlm import RequestError
 from vlm.media import images as decode
 from vlm.media.cache import TileCache
 from vlm.media.geometry import PatchRows
-from vlm.media.images import Picture
-from vlm.vision.pixel_budget import PixelBudget
+from vlm.media.images import Picture, PixelBudget
 
 
 def test_a_burst_of_images_is_unpacked_a_few_at_a_time(monkeypatch):

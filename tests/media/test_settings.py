@@ -5,8 +5,7 @@ from transformers import AutoImageProcessor, Qwen2VLImageProcessorPil
 
 from tests.support.photos import noise
 from vlm import ConfigError, RequestError
-from vlm.media.geometry import BoundedArea, PatchRows, Slots, SquareTiles
-from vlm.vision.mistral_geometry import MistralPatchRows
+from vlm.media.geometry import BoundedArea, MistralPatchRows, PatchRows, Slots, SquareTiles
 
 FILTER = Image.Resampling.BICUBIC
 SQUARES, ROWS = SquareTiles(2048, 512, 64, True, FILTER), PatchRows(1024, 16, FILTER)

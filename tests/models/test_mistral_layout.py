@@ -18,9 +18,9 @@ from vlm.checkpoint import files
 from vlm.config import EngineConfig
 from vlm.engine.capacity.planner import forecast
 from vlm.errors import ConfigError
+from vlm.media.geometry import MistralPatchRows
 from vlm.models.discovery import describe, describe_settings
 from vlm.models.registry import family_of, image_geometry
-from vlm.vision.mistral_geometry import MistralPatchRows
 
 CHAT = [user("Compare ", noise(100, 70), noise(33, 200, seed=1), " the images.")]
 TEXT = [{"role": "user", "content": "Describe the weather in this picture, then compare the two images. " * 3}]

@@ -7,8 +7,7 @@ from mistral_common.tokens.tokenizers import image as reference
 from PIL import Image
 
 from tests.support.photos import noise, photo
-from vlm.media.geometry import Slots
-from vlm.vision.mistral_geometry import MistralPatchRows
+from vlm.media.geometry import MistralPatchRows, Slots
 
 MODELS = {"pixtral": (16, 1024, 1), "mistral3": (14, 1540, 2)}
 

@@ -16,7 +16,7 @@ from tests.support.qwen import IMAGE_SETTINGS, QwenOracle, save_qwen3_vl
 from tests.support.same import Trace, assert_same, traced
 from vlm import LLM
 from vlm.config import EngineConfig
-from vlm.engine.capacity_meter import measure_rank
+from vlm.engine.capacity.planner import measure_rank
 from vlm.engine.commands import Loaded, StepPlan
 from vlm.engine.executor.ipc import Channel
 from vlm.engine.scheduler.budgets import choose_budgets

@@ -16,7 +16,7 @@ from tests.support.server import running_server, starting_server
 
 pytestmark = pytest.mark.slow
 
-ENGINE, RANK = "vlm.engine.engine_main", "vlm.engine.rank_main"
+ENGINE, RANK = "vlm.engine.core", "vlm.engine.worker.worker"
 CHAT = "/v1/chat/completions"
 SHORT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20, "ignore_eos": True}
 ENDLESS = SHORT | {"n": 128, "max_tokens": None}

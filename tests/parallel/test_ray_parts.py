@@ -12,7 +12,7 @@ from vlm.checkpoint import files
 from vlm.config import EngineConfig
 from vlm.engine.executor.ray import cluster as ray_cluster
 from vlm.engine.executor.ray.handshake import Post, admit, call, listen
-from vlm.engine.ray_placement import place
+from vlm.engine.executor.ray.launcher import place
 from vlm.errors import ConfigError, EngineError
 
 CONFIG = EngineConfig(model="maker/model", distributed_executor_backend="ray")

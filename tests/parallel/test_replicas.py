@@ -16,7 +16,7 @@ from vlm.errors import ConfigError, EngineError
 
 pytestmark = pytest.mark.slow
 
-ENGINE = "vlm.engine.engine_main"
+ENGINE = "vlm.engine.core"
 CONVERSATIONS = [
     [user(noise(100, 70), "What is this?")],
     [user("Compare ", noise(33, 120, 1), noise(64, 64, 2))],

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from vlm.parallel.shared_memory import SharedMemory
+from vlm.parallel.group import SharedMemory
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 5])

@@ -2,7 +2,7 @@ import pytest
 
 from vlm.errors import RequestError
 from vlm.protocol.chat import ChatRequest
-from vlm.protocol.errors import describe_error
+from vlm.protocol.common import describe_error
 from vlm.sampling_params import SamplingParams, StructuredOutputsParams
 
 

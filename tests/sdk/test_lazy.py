@@ -138,7 +138,7 @@ def test_a_lost_replicas_rows_go_to_the_other(tiny_llama, monkeypatch):
     with LLM(tiny_llama, data_parallel_size=2, max_num_seqs=2) as llm:
         params = [greedy(1), *[greedy(12)] * 9]
         expected = tokens(llm.chat(list(questions(10)), params))
-        victim = next(pid for pid in running("vlm.engine.engine_main", os.getpid()) if pid not in before)
+        victim = next(pid for pid in running("vlm.engine.core", os.getpid()) if pid not in before)
         send, sent = llm._frontend.engine.send, []
 
         def send_and_kill(message):

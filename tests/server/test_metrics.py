@@ -188,7 +188,7 @@ def test_a_dead_replica_shows_as_down_and_empty(server, http):
         response = threads.submit(http.post, CHAT, json=body("Go on", **ENDLESS))
         busy = wait_until(lambda: [engine for engine in "01" if scrape(http)(GAUGES[0], engine=engine)])[0]
         queries = scrape(http)("prefix_cache_queries_total", engine=busy)
-        os.kill(running("vlm.engine.engine_main", server.process.pid)[int(busy)], signal.SIGKILL)
+        os.kill(running("vlm.engine.core", server.process.pid)[int(busy)], signal.SIGKILL)
         assert response.result().status_code == 503
     total = scrape(http)
     assert (total("engine_up", engine=busy), total("engine_up")) == (0, 1)

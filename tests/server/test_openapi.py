@@ -14,7 +14,7 @@ from schemathesis.specs.openapi import checks
 
 from tests.server.asking import WEATHER_CALL, png, question
 from vlm.protocol.chat import ChatRequest
-from vlm.protocol.completion_request import CompletionRequest
+from vlm.protocol.completions import CompletionRequest
 from vlm.protocol.sampling import SAMPLING_FIELDS
 from vlm.server.schemas import SCHEMAS, ref
 

@@ -13,11 +13,9 @@ from vlm.batch.identity import engine_identity
 from vlm.batch.rows import CHAT, Body, Outcome
 from vlm.config import EngineConfig
 from vlm.errors import EngineError, RequestError
-from vlm.protocol.chat import ChatRequest
-from vlm.protocol.chat_reply import chat_completion
-from vlm.protocol.completion_request import CompletionRequest
-from vlm.protocol.completions import Completion
-from vlm.protocol.errors import ModelNotFoundError, describe_error
+from vlm.protocol.chat import ChatRequest, chat_completion
+from vlm.protocol.common import ModelNotFoundError, describe_error
+from vlm.protocol.completions import Completion, CompletionRequest
 
 if TYPE_CHECKING:
     from vlm.batch.paced import PacedLLM

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from vlm.chat.draft import Draft
+from vlm.chat.builder import Draft
 from vlm.sdk.generation import Generation
 from vlm.sdk.serving import ServingLLM
 

@@ -5,16 +5,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vlm.chat.dialects.choice import check_parser_name
-from vlm.chat.mistral_vocabulary import MistralVocabulary
 from vlm.chat.templates.jinja import TemplateRenderer, find_template, given_template
 from vlm.chat.templates.mistral import MistralRenderer
 from vlm.chat.templates.renderer import Renderer
+from vlm.chat.tools.dialects import check_parser_name
 from vlm.checkpoint.spec import ModelSpec
 from vlm.errors import ConfigError
 from vlm.tokenizer.base import Vocabulary
 from vlm.tokenizer.hf import HFVocabulary
-from vlm.tokenizer.mistral import read_tokenizer
+from vlm.tokenizer.mistral import MistralVocabulary, read_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

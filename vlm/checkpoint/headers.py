@@ -5,11 +5,10 @@ from pathlib import Path
 
 from huggingface_hub import HfApi
 
-from vlm.checkpoint.files import weight_files
+from vlm.checkpoint.files import weight_files, weight_layout
 from vlm.checkpoint.tensors import Entry, StoredTensors, file_entries
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
-from vlm.models.layouts import weight_layout
 from vlm.user_files import user_path
 
 _HUB_TIMEOUT = 10

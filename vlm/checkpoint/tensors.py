@@ -6,12 +6,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from rich.console import Console
+from rich.progress import Progress
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from vlm.checkpoint.files import weight_files
+from vlm.checkpoint.mistral import renamer
 from vlm.checkpoint.spec import Layout
 from vlm.errors import ConfigError
 from vlm.kernels import FP8
-from vlm.models.mistral_names import renamer
 from vlm.parallel.scales import OPTIONAL_SCALES
 
 _TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": FP8}
@@ -69,3 +73,37 @@ def file_entries(folder: Path, file: str) -> list[Entry]:
         return [Entry(file, name, tuple(entry["shape"]), entry["dtype"]) for name, entry in header.items()]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ConfigError(f"cannot read the header of {path}: {error}") from None
+
+
+class Checkpoint(StoredTensors):
+    """A TensorSource. As a context, it shows progress."""
+
+    def __init__(self, folder: Path, layout: Layout = "hf", *, show_progress: bool) -> None:
+        super().__init__(
+            [entry for file in weight_files(folder, layout) for entry in file_entries(folder, file)], layout
+        )
+        self._folder = folder
+        console = Console(stderr=True)
+        self._progress = Progress(console=console, transient=True, disable=not (show_progress and console.is_terminal))
+        self._task = self._progress.add_task("Loading weights", total=len(self.unread))
+
+    def __enter__(self) -> "Checkpoint":
+        self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._progress.disable:
+            self._progress.stop()
+
+    def read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
+        unread = len(self.unread)
+        super().read(name, shape)
+        self._progress.advance(self._task, unread - len(self.unread))
+        entry = self.entries[name]
+        path = self._folder / entry.file
+        try:
+            # A mapping for each tensor: the pages read leave memory with it, so loading never holds two copies.
+            with safe_open(path, "pt") as file:
+                return file.get_tensor(entry.name)
+        except (SafetensorError, OSError) as error:
+            raise ConfigError(f"cannot read {path}, which may be cut short: {error}") from None

@@ -102,7 +102,7 @@ class EngineProcess:
 
     def __init__(self, replica: int = 0) -> None:
         self._replica = replica
-        self._child = Child("the engine process", "vlm.engine.engine_main", Limits | Updates, timeout=0)
+        self._child = Child("the engine process", "vlm.engine.core", Limits | Updates, timeout=0)
         self._error: VLMError | None = None
         self._outbox: queue.SimpleQueue[Start | Message | None] = queue.SimpleQueue()
         threading.Thread(target=self._write, daemon=True).start()

@@ -1,29 +1,31 @@
 """The driver: it owns every sequence, keeps plans in flight, and turns their results into updates."""
 
+import gc
 import itertools
+import queue
 import random
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vlm.checkpoint.spec import ModelSpec
 from vlm.checkpoint.tensors import refuse_unread
 from vlm.config import EngineConfig
 from vlm.engine.capacity.report import summary
-from vlm.engine.commands import Allocate, Sample
+from vlm.engine.commands import Allocate, Sample, Start
+from vlm.engine.executor.child import crash
 from vlm.engine.executor.executor import Awaited, start_executor
+from vlm.engine.executor.ipc import Channel
 from vlm.engine.grammars import GrammarCompiler
-from vlm.engine.messages import Abort, Failure, Limits, Message, Request, Update, Updates, Watch
-from vlm.engine.reporter import Reporter
-from vlm.engine.salt import salted
+from vlm.engine.messages import Abort, Failure, Limits, Message, Request, Stats, Update, Updates, Watch, salted
 from vlm.engine.scheduler.budgets import choose_budgets
 from vlm.engine.scheduler.scheduler import Scheduler, Step
 from vlm.engine.scheduler.sequence import Sequence
-from vlm.engine.watchdog import Watchdog
 from vlm.errors import EngineError, VLMError
 from vlm.models import family_of
 
@@ -190,3 +192,87 @@ class Engine:
         first_line = cause.partition("\n")[0]
         self._updates.failures.append(Failure(sequence.request.id, f"the grammar cannot be followed: {first_line}"))
         self.handle(Abort(sequence.request.id))
+
+
+Incoming = Start | Message
+
+
+def serve(inbox: queue.SimpleQueue[Any], channel: Channel) -> None:
+    start: Start = inbox.get()
+    engine = Engine(start.config, start.spec, start.replica, on_failure=partial(crash, channel))
+    gc.freeze()  # or each full collection walks all of torch, and stalls the streams
+    channel.send(engine.limits)
+    while True:
+        if not engine.busy:
+            engine.handle(inbox.get())
+        while not inbox.empty():
+            engine.handle(inbox.get())
+        # Even with no work, as an abort may have changed the stats.
+        updates = engine.step()
+        if updates.tokens or updates.failures or updates.stats:
+            channel.send(updates)
+
+
+class Reporter:
+    def __init__(self, config: EngineConfig, replica: int, scheduler: Scheduler, encode_seconds: deque[float]) -> None:
+        self._replica, self._scheduler, self._encode_seconds = replica, scheduler, encode_seconds
+        self._last: tuple[float, ...] | None = None
+        self._cache_config = {
+            "block_size": str(config.block_size),
+            "cache_dtype": config.kv_cache_dtype,
+            "enable_prefix_caching": str(config.enable_prefix_caching),
+            "gpu_memory_utilization": str(config.gpu_memory_utilization),
+            "num_gpu_blocks": str(scheduler.pool.size),
+        }
+
+    def news(self, unfinished: int) -> Stats | None:
+        """None if nothing has changed, as in most decode steps."""
+        scheduler, pool, encodings = self._scheduler, self._scheduler.pool, self._scheduler.encodings
+        figures = (
+            scheduler.running,
+            unfinished - scheduler.running,
+            1 - pool.free / pool.size,
+            encodings.referenced_rows,
+            scheduler.preemptions,
+            scheduler.prefix_queries,
+            scheduler.prefix_hits,
+            encodings.uses,
+            encodings.uses - encodings.misses,
+        )
+        if figures == self._last and not self._encode_seconds:
+            return None
+        cache_config = None if self._last else self._cache_config
+        self._last = figures
+        # Another thread may be appending.
+        seconds = [self._encode_seconds.popleft() for _ in range(len(self._encode_seconds))]
+        return Stats(self._replica, *figures, seconds, cache_config)
+
+
+_TICK_SECONDS = 0.5
+
+
+class Watchdog:
+    """Each `with` block may last `timeout` seconds. It counts ticks, so time spent suspended does not count."""
+
+    def __init__(self, timeout: float, on_expiry: Callable[[], None]) -> None:
+        self._block: list[float] | None = None
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, args=(timeout, on_expiry), name="vlm-watchdog", daemon=True).start()
+
+    def __enter__(self) -> None:
+        self._block = [0.0]
+
+    def __exit__(self, *_: object) -> None:
+        self._block = None
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _watch(self, timeout: float, on_expiry: Callable[[], None]) -> None:
+        while not self._closed.wait(_TICK_SECONDS):
+            if block := self._block:
+                block[0] += _TICK_SECONDS
+                # A silent rank is reported a little sooner, and by name.
+                if block[0] > timeout + 2 * _TICK_SECONDS:
+                    on_expiry()
+                    return

@@ -1,10 +1,12 @@
 """What a client and an engine say to each other."""
 
+import hashlib
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
-from vlm.prompt import Prompt
+from vlm.prompt import ImageSpan, Prompt
 from vlm.sampling_params import SamplingParams
 
 
@@ -92,3 +94,19 @@ class Limits(msgspec.Struct, frozen=True, tag=True):
     kv_blocks: int
     weight_bytes: list[int]  # for each rank
     summary: str  # for the start-up log
+
+
+UNSALTED = bytes(32)
+
+
+def salted(request: Request) -> tuple[Request, bytes]:
+    """The request with tile keys that only its salt gives, and the parent hash of its first block."""
+    if request.cache_salt is None:
+        return request, UNSALTED
+    # Not the blocks' own hash function, so that no salt can spell the hash of another's block.
+    root = hashlib.blake2s(request.cache_salt.encode()).digest()
+    spans = [
+        ImageSpan(replace(span.tile, key=hashlib.blake2s(span.tile.key, key=root).digest()), span.slots)
+        for span in request.prompt.spans
+    ]
+    return replace(request, prompt=replace(request.prompt, spans=spans)), root

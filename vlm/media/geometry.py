@@ -1,13 +1,15 @@
 """How a family resizes and cuts an image, and which tokens stand for it in a prompt."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
+import numpy as np
 from PIL import Image
 
+from vlm.errors import RequestError
 from vlm.prompt import Tile
-from vlm.vision.settings import count, flattened, refusal
 
 _MAX_TILED_EDGE = 4096  # Idefics3's processor never goes above this, whatever its settings
 _MAX_ASPECT = 200  # Qwen's processor refuses thinner images
@@ -197,3 +199,74 @@ class BoundedArea:
         if max(grid) > most:
             grid = [round(side * most / max(sides)) for side in sides]
         return max(1, grid[0]), max(1, grid[1])
+
+
+_SHARPNESS = -0.75  # OpenCV's cubic; Pillow's has -0.5, and widens as it shrinks
+_BAND = 32  # rows resized at a time, so that the floats stay in the cache
+
+
+@dataclass(frozen=True)
+class MistralPatchRows(PatchRows):
+    def cut(self, image: Image.Image) -> list[Tile]:
+        size = self._size(*image.size)
+        return [Tile.of(*size, image.tobytes() if size == image.size else _cubic(np.asarray(image), *size).tobytes())]
+
+    def _size(self, width: int, height: int) -> tuple[int, int]:
+        shrink = max(1, max(width, height) / self.longest_edge)
+        columns, rows = (-(-max(1, round(side / shrink)) // self.patch_edge) for side in (width, height))
+        return columns * self.patch_edge, rows * self.patch_edge
+
+
+def _cubic(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
+    """OpenCV's INTER_CUBIC on floats, rounded to bytes."""
+    (rows, row_weights), (columns, column_weights) = _taps(pixels.shape[0], height), _taps(pixels.shape[1], width)
+    # Channels join the columns, which gives NumPy long inner loops.
+    flat = pixels.reshape(len(pixels), -1)
+    columns, column_weights = (3 * columns[..., None] + np.arange(3)).reshape(4, -1), column_weights.repeat(3, 1)
+    resized = np.empty((height, 3 * width), np.uint8)
+    for top in range(0, height, _BAND):
+        band = slice(top, top + _BAND)
+        tall = (flat[rows[:, band]] * row_weights[:, band, None]).sum(0)
+        resized[band] = (tall.take(columns, 1) * column_weights).sum(1).round().clip(0, 255)
+    return resized
+
+
+def _taps(source: int, target: int) -> tuple[np.ndarray, np.ndarray]:
+    """The four source positions of each target position and their weights, both [4, target]."""
+    centres = (np.arange(target) + 0.5) * (source / target) - 0.5
+    positions = np.floor(centres).astype(np.intp) + np.arange(-1, 3)[:, None]
+    distance = np.abs(positions - centres)
+    near = ((_SHARPNESS + 2) * distance - (_SHARPNESS + 3)) * distance**2 + 1
+    far = _SHARPNESS * (distance - 1) * (distance - 2) ** 2
+    return positions.clip(0, source - 1), np.where(distance <= 1, near, far).astype(np.float32)
+
+
+PARAM = "mm_processor_kwargs"
+
+
+def refusal(name: str, cause: str) -> RequestError:
+    return RequestError(f"{PARAM}.{name} {cause}", PARAM)
+
+
+def flattened(settings: object, *known: str) -> dict[str, Any]:
+    """Keyed as `known` is, where `size.longest_edge` is a key inside `size`. Null means not given."""
+    if not isinstance(settings, Mapping):
+        raise RequestError(f"{PARAM} must be an object", PARAM)
+    flat = {}
+    for key, value in settings.items():
+        nested = isinstance(value, Mapping) and any(name.startswith(f"{key}.") for name in known)
+        for name, item in ((f"{key}.{inner}", item) for inner, item in value.items()) if nested else [(key, value)]:
+            if item is None:
+                continue
+            if name not in known:
+                raise refusal(ascii(str(name)[:64])[1:-1], f"is not supported; this model takes {', '.join(known)}")
+            flat[name] = item
+    return flat
+
+
+def count(flat: Mapping[str, Any], name: str, default: int, most: int) -> int:
+    if name not in flat:
+        return default
+    if type(value := flat[name]) is not int or not 0 < value <= most:
+        raise refusal(name, f"must be an integer from 1 to {most}, the limit of this model as it is served")
+    return value

@@ -1,5 +1,6 @@
 """Images as users bring them, turned into upright 8-bit RGB as a viewer would show it."""
 
+import binascii
 import hashlib
 import io
 import math
@@ -10,14 +11,34 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import unquote_to_bytes
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from vlm.errors import RequestError
-from vlm.vision.data_url import data_url_bytes
-from vlm.vision.files import read_path
-from vlm.vision.pixel_budget import PixelBudget
+from vlm.media.sources import read_path
+
+
+class PixelBudget:
+    def __init__(self, pixels: int) -> None:
+        self._free = self._capacity = pixels
+        self._front = threading.Lock()  # held while waiting, so that small images cannot starve a large one
+        self._released = threading.Condition()
+
+    @contextmanager
+    def holding(self, pixels: int) -> Iterator[None]:
+        pixels = min(pixels, self._capacity)
+        with self._front, self._released:
+            self._released.wait_for(lambda: self._free >= pixels)
+            self._free -= pixels
+        try:
+            yield
+        finally:
+            with self._released:
+                self._free += pixels
+                self._released.notify()
+
 
 MAX_PIXELS = 80_000_000
 MAX_EDGE = 65_535  # resizing takes memory for each row and column, however thin the image
@@ -182,3 +203,37 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     if isinstance(transparent := image.info.get("transparency"), int):
         levels[levels == transparent] = white
     return Image.fromarray((levels.clip(0) * (255 / white)).round().astype(np.uint8))
+
+
+_STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/")
+_PIECE = 2**16
+
+
+def data_url_bytes(url: str) -> bytes:
+    """The media type is ignored, since clients often get it wrong."""
+    header, comma, text = url.partition(",")
+    if not comma:
+        raise RequestError("the image's data URL has no comma before its data")
+    try:
+        payload = _unquoted(text.encode())
+    except UnicodeEncodeError:
+        raise RequestError("the image's data URL is corrupt: it holds a lone surrogate") from None
+    if "base64" not in header.lower():
+        return payload
+    digits = payload.translate(_STANDARD_BASE64, delete=b" \t\r\n\f").rstrip(b"=")
+    try:
+        return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+    except binascii.Error:
+        raise RequestError("the image's data URL is not valid base64") from None
+
+
+def _unquoted(text: bytes) -> bytes:
+    """In pieces, because urllib makes an object for every escape, which is many times the text's size."""
+    pieces, start = [], 0
+    while start < len(text):
+        end = start + _PIECE
+        if (escape := text.rfind(b"%", end - 2, end)) >= 0:
+            end = escape
+        pieces.append(unquote_to_bytes(text[start:end]))
+        start = end
+    return b"".join(pieces)

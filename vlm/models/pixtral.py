@@ -9,13 +9,12 @@ from torch import Tensor
 
 from vlm.checkpoint.spec import ModelSpec
 from vlm.errors import ConfigError
-from vlm.media.geometry import ImageGeometry, PatchRows
+from vlm.media.geometry import ImageGeometry, MistralPatchRows, PatchRows
 from vlm.models.family import Encoder, VisionFamily, decoder_config, require, tower_config
 from vlm.parallel.layers import MLP, activation_named
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 from vlm.text.rotary import frequencies
-from vlm.vision.mistral_geometry import MistralPatchRows
 from vlm.vision.pixtral import PixtralTower
 
 PROJECTOR_NAMES = ("multi_modal_projector", "model.multi_modal_projector")

@@ -1,21 +1,80 @@
-"""A text completion of one or more prompts, whole or in chunks."""
+"""Text completions of one or more prompts: the request, and the reply whole or in chunks."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+import codecs
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+import msgspec
 
 from vlm.errors import RequestError
-from vlm.outputs import Delta
-from vlm.protocol.completion_choice import ChoiceWriter
-from vlm.protocol.completion_request import CompletionRequest
-from vlm.protocol.logprobs import prompt_logprobs
-from vlm.protocol.replies import Json, counts, header, usage
-from vlm.protocol.sampling import StreamOptions
+from vlm.outputs import CompletionOutput, Delta, PositionLogprobs, RequestOutput
+from vlm.protocol.common import Json, Unsupported, counts, header, usage
+from vlm.protocol.logprobs import completion_logprobs, prompt_logprobs
+from vlm.protocol.sampling import SamplingRequest, StreamOptions
+from vlm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from vlm.sdk import Reply
     from vlm.sdk.serving import ServingLLM
+    from vlm.tokenizer.base import Vocabulary
+
+MAX_CHOICES_IN_ALL = 1024  # prompts times n
+
+
+class CompletionRequest(SamplingRequest, frozen=True, kw_only=True):
+    unsupported: ClassVar[Unsupported] = {
+        **SamplingRequest.unsupported,
+        "multi_modal_data": ({},),
+        "prompt_embeds": (),
+        "suffix": ("",),
+    }
+
+    prompt: str | list[int | str | list[int]]
+    max_tokens: Annotated[int, msgspec.Meta(ge=0)] = 16
+    echo: bool = False
+    logprobs: Annotated[int, msgspec.Meta(ge=-1)] | None = None
+    add_special_tokens: bool = True
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        prompt: Any = self.prompt
+        return [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
+
+    def sampling_params(self, defaults: Mapping[str, Any]) -> SamplingParams:
+        # The engine scores a prompt on the way to its first token, which the reply then leaves out.
+        overrides = {"max_tokens": self.max_tokens or 1, "logprobs": self.logprobs}
+        if self.echo and self.logprobs is not None and "prompt_logprobs" not in self.sampling:
+            overrides["prompt_logprobs"] = self.logprobs
+        return self._sampling_params(defaults, **overrides)
+
+    def send_to(self, llm: "ServingLLM") -> list["Reply"]:
+        params = self.sampling_params(llm.sampling_defaults)
+        if (choices := len(self.prompts) * params.n) > MAX_CHOICES_IN_ALL:
+            raise RequestError(f"prompt and n ask for {choices} choices; the limit is {MAX_CHOICES_IN_ALL}", "prompt")
+        return [
+            llm.complete(
+                prompt,
+                params,
+                add_special_tokens=self.add_special_tokens,
+                priority=self.priority,
+                cache_salt=self.cache_salt,
+            )
+            for prompt in self.prompts
+        ]
+
+    def _renamed(self) -> dict[str, str]:
+        return super()._renamed() | {"prompt_token_ids": "prompt"}
+
+    def _check(self) -> None:
+        super()._check()
+        if not self.prompt:
+            raise RequestError("the prompt is empty", "prompt")
+        if isinstance(self.prompt, list) and len(set(map(type, self.prompt))) > 1:
+            raise RequestError("prompt must be a string, a list of token ids, or a list of one of those", "prompt")
+        if not self.max_tokens and not self.echo:
+            raise RequestError("max_tokens must be at least 1, unless echo is true", "max_tokens")
 
 
 class Completion:
@@ -58,7 +117,7 @@ class Completion:
         if options.include_usage:
             yield self._header | {"choices": [], "usage": self._usage()}
 
-    async def _start(self, number: int) -> list[ChoiceWriter]:
+    async def _start(self, number: int) -> list["ChoiceWriter"]:
         request, reply = self._request, self._replies[number]
         try:
             await reply.start()
@@ -100,3 +159,65 @@ async def _interleaved(replies: Sequence["Reply"]) -> AsyncGenerator[tuple[int, 
         for reader in readers:
             reader.cancel()
         await asyncio.gather(*readers, return_exceptions=True)
+
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class ChoiceWriter:
+    def __init__(self, request: CompletionRequest, index: int, echo: str, vocabulary: "Vocabulary") -> None:
+        """`echo` is the text that goes before the reply."""
+        self._request = request
+        self._index = index
+        self._echo = echo
+        self._vocabulary = vocabulary
+        self._utf8 = _Utf8Decoder(errors="replace")
+        self._offset = len(echo)
+        self.generated = 0
+
+    def write(self, new: CompletionOutput | Delta, prompt: RequestOutput | None) -> Json:
+        """`prompt` comes with the first piece only."""
+        request = self._request
+        if not request.max_tokens:
+            new = Delta(new.index, finish_reason="length")
+        self.generated += len(new.token_ids)
+        choice = {
+            "index": self._index,
+            "text": self._echo + new.text if prompt else new.text,
+            "logprobs": None if request.logprobs is None else self._logprobs(new, prompt, request.logprobs),
+            "finish_reason": new.finish_reason,
+            "stop_reason": new.stop_reason,
+        }
+        if request.return_token_ids:
+            choice["token_ids"] = new.token_ids
+            if prompt:
+                choice["prompt_token_ids"] = prompt.prompt_token_ids
+        return choice
+
+    def _logprobs(self, new: CompletionOutput | Delta, prompt: RequestOutput | None, top: int) -> Json:
+        token_ids, offsets = new.token_ids, list(map(self._advance, new.token_ids))
+        positions: list[PositionLogprobs | None] = list(new.logprobs or ())
+        if prompt and prompt.prompt_logprobs and self._request.echo:
+            token_ids = prompt.prompt_token_ids + token_ids
+            offsets = self._offsets_in_echo(prompt.prompt_token_ids) + offsets
+            positions = prompt.prompt_logprobs + positions
+        tokens = [self._vocabulary.token_bytes(token_id).decode(errors="replace") for token_id in token_ids]
+        return {"tokens": tokens, "text_offset": offsets} | completion_logprobs(positions, top)
+
+    def _advance(self, token_id: int) -> int:
+        start = self._offset
+        hidden = token_id in self._vocabulary.control_ids and self._request.sampling.get("skip_special_tokens", True)
+        self._offset += len(self._utf8.decode(b"" if hidden else self._vocabulary.token_bytes(token_id)))
+        return start
+
+    def _offsets_in_echo(self, token_ids: list[int]) -> list[int]:
+        """What the tokenizer added to the text, a first token or a space, takes no room in it."""
+        utf8, offset, offsets = _Utf8Decoder(errors="replace"), 0, []
+        for token_id in token_ids:
+            offsets.append(offset)
+            piece = utf8.decode(self._vocabulary.token_bytes(token_id))
+            if self._echo.startswith(piece, offset):
+                offset += len(piece)
+            elif token_id not in self._vocabulary.control_ids:
+                offset = min(offset + len(piece.removeprefix(" ")), len(self._echo))
+        return offsets

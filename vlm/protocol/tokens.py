@@ -7,8 +7,7 @@ import msgspec
 
 from vlm.errors import RequestError
 from vlm.protocol.chat import PROMPT_OPTIONS, UNSUPPORTED_IN_PROMPTS, ChatRequest
-from vlm.protocol.common import check_model, convert, given_fields
-from vlm.protocol.replies import Json
+from vlm.protocol.common import Json, check_model, convert, given_fields
 
 if TYPE_CHECKING:
     from vlm.sdk.serving import ServingLLM

@@ -10,7 +10,7 @@ from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from vlm.chat.draft import Draft
+from vlm.chat.builder import Draft
 from vlm.config import EngineConfig
 from vlm.errors import EngineError
 from vlm.sampling_params import SamplingParams

@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from vlm.chat.builder import Draft, PromptBuilder, Room
 from vlm.chat.checks import as_text
 from vlm.chat.detokenizer import ChoiceReader
-from vlm.chat.draft import Draft, Room
 from vlm.chat.grammar.structured import text_rule
 from vlm.chat.loading import load_tokenizer
-from vlm.chat.prompts import PromptBuilder
 from vlm.config import EngineConfig
 from vlm.engine.client import EngineClient, EngineProcess, InlineEngine
 from vlm.engine.messages import Request

@@ -12,7 +12,7 @@ from PIL import Image
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from vlm.chat.draft import Draft
+from vlm.chat.builder import Draft
 from vlm.config import EngineConfig
 from vlm.errors import RequestError
 from vlm.outputs import RequestOutput

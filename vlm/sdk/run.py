@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 
-from vlm.chat.draft import Draft
+from vlm.chat.builder import Draft
 from vlm.errors import RequestError, VLMError
 from vlm.outputs import RequestOutput
 from vlm.sampling_params import SamplingParams

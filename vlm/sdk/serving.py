@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from vlm.chat.draft import Draft, Room
+from vlm.chat.builder import Draft, Room
 from vlm.errors import RequestError
 from vlm.sampling_params import SamplingParams
 from vlm.sdk.async_llm import AsyncLLM

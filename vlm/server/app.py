@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import HTMLResponse
 
 from vlm.errors import VLMError
-from vlm.protocol.errors import describe_error, error_body
+from vlm.protocol.common import describe_error, error_body
 from vlm.server.docs_page import docs_page
 from vlm.server.guards import LimitQueue, RequireKey
 from vlm.server.metrics import add_metrics

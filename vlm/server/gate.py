@@ -3,7 +3,7 @@
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vlm.protocol.errors import error_body
+from vlm.protocol.common import error_body
 from vlm.server.responses import json_response
 
 

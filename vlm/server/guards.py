@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vlm.protocol.errors import error_body
+from vlm.protocol.common import error_body
 from vlm.server.responses import json_response
 
 

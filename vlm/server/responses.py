@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from vlm.errors import VLMError
-from vlm.protocol.errors import describe_error
+from vlm.protocol.common import describe_error
 
 logger = logging.getLogger("vlm")
 

@@ -7,12 +7,9 @@ from typing import TYPE_CHECKING
 from fastapi import FastAPI, Request, Response
 
 from vlm.protocol import tokens
-from vlm.protocol.chat import ChatRequest
-from vlm.protocol.chat_reply import chat_chunks, chat_completion
-from vlm.protocol.common import check_model
-from vlm.protocol.completion_request import CompletionRequest
-from vlm.protocol.completions import Completion
-from vlm.protocol.replies import Json
+from vlm.protocol.chat import ChatRequest, chat_chunks, chat_completion
+from vlm.protocol.common import Json, check_model
+from vlm.protocol.completions import Completion, CompletionRequest
 from vlm.server.body import read_json
 from vlm.server.responses import AbortOnDisconnect, EventStream, json_response
 

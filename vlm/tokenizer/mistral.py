@@ -4,11 +4,13 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from vlm.errors import ConfigError
+from vlm.config import Positive
+from vlm.errors import ConfigError, RequestError
+from vlm.tokenizer.base import Vocabulary, secret_number
 
 T = TypeVar("T")
 _VERSIONS = (1, 2, 3, 7, 11, 13, 15)
@@ -127,3 +129,78 @@ def _read_sentencepiece(path: Path) -> MistralTokenizer:
     ]
     controls = {piece: id_ for id_, piece in enumerate(pieces) if model.is_control(id_) or model.is_unknown(id_)}
     return MistralTokenizer(version, tokens, controls, model.encode, prefix=" ")
+
+
+_NAMED_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
+
+
+class MistralVocabulary(Vocabulary):
+    def __init__(self, tokenizer: MistralTokenizer, placeholder: str | None = None) -> None:
+        named = {key: name for key, name in _NAMED_TOKENS.items() if name in tokenizer.controls}
+        super().__init__(tokenizer.controls, named, max(map(len, tokenizer.tokens)), placeholder)
+        self.seam = secret_number()  # ends a stretch where no control token does
+        self._tokenizer = tokenizer
+
+    def unescape(self, text: str) -> str:
+        return super().unescape(text).replace(self.seam, "")
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        controls = self._tokenizer.controls
+        if text and not self._control.match(text):
+            text = self._tokenizer.prefix + text
+        ids = [controls["<s>"]] if add_special_tokens else []
+        for stretch in text.split(self.seam):
+            for index, piece in enumerate(self._control.split(stretch)):
+                ids += [controls[piece]] if index % 2 else self._encode_text(self.unescape(piece))
+        return ids
+
+    def _encode_text(self, text: str) -> list[int]:
+        try:
+            return self._tokenizer.encode(text) if text else []
+        except ValueError:  # tiktoken's pattern runs out of stack
+            raise RequestError("the prompt has too long a run of like characters to be tokenized") from None
+
+    def token_bytes(self, token_id: int) -> bytes:
+        tokens = self._tokenizer.tokens
+        return tokens[token_id] if token_id < len(tokens) else b""
+
+
+_FIRST_TEKKENS_END = 2  # they list no special tokens
+
+
+class ImageSizes(msgspec.Struct):
+    image_patch_size: Positive
+    max_image_size: Positive
+    spatial_merge_size: Positive = 1
+
+
+class TokenizerFacts(NamedTuple):
+    end_id: int
+    images: ImageSizes | None
+
+
+class _TekkenFacts(msgspec.Struct):
+    special_tokens: list[Control] | None = None
+    image: ImageSizes | None = None
+    multimodal: ImageSizes | None = None  # the older name
+
+
+def tokenizer_facts(path: Path) -> TokenizerFacts:
+    try:
+        return _of_tekken(path) if path.suffix == ".json" else _of_sentencepiece(path)
+    except (OSError, RuntimeError, ValueError, msgspec.DecodeError) as error:
+        raise ConfigError(f"cannot read {path}: {error}") from None
+
+
+def _of_tekken(path: Path) -> TokenizerFacts:
+    tekken = decode_tekken(path, _TekkenFacts)
+    ends = (token.rank for token in tekken.special_tokens or () if token.token_str == "</s>")
+    return TokenizerFacts(next(ends, _FIRST_TEKKENS_END), tekken.multimodal or tekken.image)
+
+
+def _of_sentencepiece(path: Path) -> TokenizerFacts:
+    from sentencepiece import SentencePieceProcessor
+
+    # The name's ending is all that says whether, and how, such a tokenizer takes images.
+    images = ImageSizes(16, 1024) if path.name.endswith("m1") else None
+    return TokenizerFacts(SentencePieceProcessor(model_file=str(path)).eos_id(), images)

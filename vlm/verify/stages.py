@@ -13,8 +13,7 @@ import torch
 import transformers
 from PIL import Image
 
-from vlm.chat.draft import Room
-from vlm.chat.prompts import PromptBuilder
+from vlm.chat.builder import PromptBuilder, Room
 from vlm.config import EngineConfig
 from vlm.engine.worker.device import release_loading_scratch
 from vlm.errors import ConfigError, VLMError

@@ -8,11 +8,10 @@ from msgspec.structs import replace
 
 from vlm.engine.commands import Load
 from vlm.engine.executor.ipc import Channel
-from vlm.engine.worker import device as hardware
-from vlm.engine.worker.load import load_shard
+from vlm.engine.worker.device import claim_device
+from vlm.engine.worker.load import load_shard, open_weights
 from vlm.kernels import select_kernels
 from vlm.models import family_of
-from vlm.models.checkpoint import open_weights
 from vlm.parallel.mesh import Mesh
 from vlm.prompt import Tile
 
@@ -32,7 +31,7 @@ Incoming = Encode
 @torch.inference_mode()
 def encode(job: Encode) -> Encoded:
     config, spec, place = job.load.config, job.load.spec, job.load.place
-    device = hardware.claim_device(config, place)
+    device = claim_device(config, place)
     group = Mesh(job.load.rank, config.tensor_parallel_size, 1, place.rendezvous, device).group
     kernels = select_kernels(device, getattr(torch, spec.dtype), config.kernels)
     # The first of as many stages as there are layers holds the tower, and next to none of the decoder.

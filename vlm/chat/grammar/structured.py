@@ -2,13 +2,13 @@
 
 import json
 import logging
+import re
 from functools import lru_cache
 from typing import Any
 
 from vlm.chat.checks import as_json, as_text
 from vlm.chat.grammar.check import grammar_error
 from vlm.chat.grammar.schema import check_size, schema_rule
-from vlm.chat.user_grammar import grammar_rule
 from vlm.errors import RequestError
 from vlm.sampling_params import StructuredOutputsParams
 
@@ -83,3 +83,35 @@ def _schema_of_class(model: Any) -> dict[str, Any]:
         return model.model_json_schema()
     except Exception as error:  # Pydantic's own, or those of the class's hooks
         raise ValueError(f"{model.__name__} has no JSON schema: {error}") from error
+
+
+_GBNF = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
+_STRINGS_REGEXES_AND_COMMENTS = re.compile(r'"(?:\\.|[^"\\])*+"|(?:#|//)[^\n]*+|/(?:\\.|[^/\\])++/', re.DOTALL)
+_REFUSED = {
+    r"<": "it names a token with <...>, and may describe only text",
+    r"~": "~ is not supported, as it also matches bytes that are not text",
+    r"%llguidance(?!\s*\{\s*\})": "%llguidance options are not supported",
+    r"\b(?:temperature|max_tokens|stop)\s*=": "the rule attributes temperature, max_tokens and stop are not supported",
+}
+
+
+def grammar_rule(grammar: str) -> str:
+    """The right side of a Lark rule, or a ValueError that says why there is none."""
+    if _GBNF.search(grammar):
+        from llguidance.gbnf_to_lark import gbnf_to_lark
+
+        try:
+            grammar = gbnf_to_lark(grammar)
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+        except Exception as error:  # the converter raises bare Exceptions
+            raise ValueError(f"it is not valid GBNF: {error}") from None
+    syntax = _STRINGS_REGEXES_AND_COMMENTS.sub("_", grammar)
+    for pattern, cause in _REFUSED.items():
+        if re.search(pattern, syntax):
+            raise ValueError(cause)
+    depth = 0
+    for brace in re.findall("[{}]", syntax):
+        if (depth := depth + (1 if brace == "{" else -1)) < 0:  # it would close the block below
+            raise ValueError("it has a } that closes nothing")
+    return f"%lark {{ {grammar}\n}}"

@@ -6,21 +6,22 @@ conversation is tried as it was sent and then in plainer forms, each first with 
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from vlm.chat.dialects import as_text, choice, native
-from vlm.chat.dialects.arrangements import arrangements, one_call_a_turn
+from vlm.chat.checks import as_json
 from vlm.chat.messages import Call, Message
-from vlm.chat.templates.renderer import Chat, Rendered
-from vlm.chat.tools.definitions import Tool
+from vlm.chat.templates.renderer import Chat, Rendered, rewrite
+from vlm.chat.tools.definitions import Tool, accepted_id
 from vlm.chat.tools.dialect import Dialect
+from vlm.chat.tools.dialects import PROBE, PROBE_TOOLS, name_written_in, named_dialect
 from vlm.errors import ConfigError, RequestError
 from vlm.tokenizer.base import Vocabulary, secret_number
 from vlm.user_files import user_path
@@ -102,7 +103,7 @@ class TemplateRenderer:
                 turns = messages if own.opens_after_text else one_call_a_turn(messages)
                 return self._rendered(template.render(turns, offer.tools), chat, own)
         dialect = self._text_dialect
-        text = template.render(as_text.rewrite(messages, offer, self._write_calls))
+        text = template.render(rewrite(messages, offer, self._write_calls))
         for mark in dialect.tokens:
             text = text.replace(f"{_STAND_IN}{mark.token:09}", mark.spelling)
         return self._rendered(text, chat, dialect)
@@ -127,15 +128,15 @@ class TemplateRenderer:
             return None
         try:
             template = _Template(self.source, self.vocabulary, self.vocabulary.named_tokens)
-            probed = template.render(choice.PROBE, choice.PROBE_TOOLS)
+            probed = template.render(PROBE, PROBE_TOOLS)
         except RequestError:
             return None
-        name = self.parser_name or choice.name_written_in(probed)
-        return choice.named_dialect(name, self.vocabulary, probed) if name else None
+        name = self.parser_name or name_written_in(probed)
+        return named_dialect(name, self.vocabulary, probed) if name else None
 
     @cached_property
     def _text_dialect(self) -> Dialect:
-        return choice.named_dialect(self.parser_name or "generic", self.vocabulary)
+        return named_dialect(self.parser_name or "generic", self.vocabulary)
 
 
 @dataclass(frozen=True)
@@ -182,10 +183,10 @@ class _Template:
         conversation = [
             {"role": message.role, "content": _content(message, form(message), show)}
             | ({"name": escape(message.name)} if message.name else {})
-            | native.message_fields(message, show, escape)
+            | message_fields(message, show, escape)
             for message in messages
         ]
-        definitions: Any = [native.definition(tool, show) for tool in tools] or None
+        definitions: Any = [definition(tool, show) for tool in tools] or None
         return render_jinja_template([conversation], definitions, chat_template=self.source, **self.variables)[0][0]
 
 
@@ -198,3 +199,111 @@ def _content(message: Message, as_parts: bool, show: Callable[[str], str]) -> st
         {"type": "image"} if text is None else {"type": "text", "text": text, "content": text, "unread": _UNREAD}
         for text in texts
     ]
+
+
+Show = Callable[[str], str]
+Escape = Callable[[Any], Any]
+
+
+def definition(tool: Tool, show: Show) -> dict[str, Any]:
+    """The tool's function is escaped already."""
+    return {"type": "function", "function": tool.function | {"name": show(tool.name)}}
+
+
+def message_fields(message: Message, show: Show, escape: Escape) -> dict[str, Any]:
+    if message.answers:
+        return {"tool_call_id": accepted_id(message.answers.id), "name": escape(message.answers.name)}
+    calls = [
+        {
+            "id": accepted_id(call.id),
+            "type": "function",
+            "function": {"name": show(call.name), "arguments": escape(_arguments(call))},
+        }
+        for call in message.calls
+    ]
+    return {"tool_calls": calls} if calls else {}
+
+
+def _arguments(call: Call) -> Any:
+    try:
+        return as_json(json.loads(call.arguments), "arguments")
+    except (ValueError, RecursionError):
+        return call.arguments
+
+
+def arrangements(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
+    """Each holds all the text, and the images in their order."""
+    yield messages
+    for step in (
+        _images_after_results,
+        partial(_alternating, keep_system=True),
+        partial(_alternating, keep_system=False),
+        _assistant_after_results,
+        _text_before_calls,
+    ):
+        if (arranged := step(messages)) != list(messages):
+            yield (messages := arranged)
+
+
+def _images_after_results(messages: Sequence[Message]) -> list[Message]:
+    turns: list[Message] = []
+    for is_result, run in groupby(messages, lambda message: message.role == "tool"):
+        group = list(run)
+        if is_result and (images := tuple(image for result in group for image in result.images)):
+            group = [replace(result, parts=tuple(p for p in result.parts if isinstance(p, str))) for result in group]
+            group.append(Message("user", images))
+        turns += group
+    return turns
+
+
+def _alternating(messages: Sequence[Message], keep_system: bool) -> list[Message]:
+    """Turns that start with the user and never repeat a role. System text that cannot lead becomes the user's."""
+    turns: list[Message] = []
+    for message in messages:
+        leading = not turns or turns[-1].role == "system"
+        if message.role == "system" and not (keep_system and leading):
+            message = replace(message, role="user")
+        if leading and message.role == "assistant":
+            turns.append(Message("user", ()))
+        if turns and turns[-1].role == message.role != "tool":
+            merged = turns[-1].followed_by("\n\n", *message.parts)
+            turns[-1] = replace(merged, calls=merged.calls + message.calls)
+        else:
+            turns.append(message)
+    return turns
+
+
+def _assistant_after_results(messages: Sequence[Message]) -> list[Message]:
+    """Mistral's templates let the user speak only after an assistant's text, which may not be empty."""
+    turns: list[Message] = []
+    for message in messages:
+        if message.role == "user" and turns and turns[-1].role == "tool":
+            turns.append(Message("assistant", (" ",)))
+        turns.append(message)
+    return turns
+
+
+def _text_before_calls(messages: Sequence[Message]) -> list[Message]:
+    """Mistral's older templates drop text beside calls, and want the user to speak after an assistant's text."""
+    turns: list[Message] = []
+    for message in messages:
+        if message.calls and message.parts:
+            turns += [replace(message, calls=()), Message("user", (" ",))]
+        turns.append(replace(message, parts=()) if message.calls else message)
+    return turns
+
+
+def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """For Llama's template, which shows neither a second call nor text beside one. Each call precedes its result."""
+    turns: list[Message] = []
+    waiting: list[Message] = []
+    for message in messages:
+        ids = [turn.calls[0].id for turn in waiting]
+        if not message.answers:
+            turns += waiting
+            waiting = [Message("assistant", (), calls=(call,)) for call in message.calls]
+        elif message.answers.id in ids:
+            turns.append(waiting.pop(ids.index(message.answers.id)))
+        if message.parts or not message.calls:
+            turns.append(replace(message, calls=()))
+    return turns + waiting

@@ -4,19 +4,17 @@ It also shows what that library refuses: any order of roles, any call id, empty 
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import groupby
 
-from vlm.chat.dialects import as_text
-from vlm.chat.dialects.choice import named_dialect
-from vlm.chat.dialects.mistral_turns import arrange
-from vlm.chat.messages import Call, Message, Part
-from vlm.chat.mistral_vocabulary import MistralVocabulary
-from vlm.chat.templates.renderer import Chat, Rendered
+from vlm.chat.messages import Call, ImagePart, Message, Part
+from vlm.chat.templates.renderer import Chat, Rendered, rewrite
 from vlm.chat.tools.definitions import Tool, accepted_id
-from vlm.chat.tools.dialects import mistral
+from vlm.chat.tools.dialects import mistral, named_dialect
 from vlm.errors import ConfigError, RequestError
-from vlm.tokenizer.mistral import MistralTokenizer
+from vlm.tokenizer.mistral import MistralTokenizer, MistralVocabulary
 
 _FIRST_USED_IN = {
     2: "[INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_CALLS] [TOOL_RESULTS] [/TOOL_RESULTS]",
@@ -47,9 +45,7 @@ class MistralRenderer:
         if chat.continue_final_message and chat.messages[-1].role != "assistant":
             raise RequestError("this model can continue only an assistant message", "continue_final_message")
         native, dialect = self._native, self._dialect
-        turns = arrange(
-            chat.messages if native else as_text.rewrite(chat.messages, chat.offer, dialect.written), self._version
-        )
+        turns = arrange(chat.messages if native else rewrite(chat.messages, chat.offer, dialect.written), self._version)
         users = [index for index, turn in enumerate(turns) if turn.role == "user"] or [-1]
         preamble = self._tools(chat.offer.tools if native else ()) + self._settings(chat)
 
@@ -151,3 +147,70 @@ def _as_json(text: str) -> str:
         return _json(json.loads(text or "{}")).encode().decode()  # an escape may stand for a lone surrogate
     except (ValueError, RecursionError):
         return _json(text)
+
+
+_BLANK_LINE = "\n\n"
+
+
+def arrange(messages: Sequence[Message], version: int) -> list[Message]:
+    """In the result no text is empty, and two texts are adjacent only where they are tokenized apart."""
+    messages = _with_results_arranged(messages, version)
+    turns: list[Message] = []
+    for role, run in groupby(messages, lambda message: message.role):
+        group = [replace(message, parts=_joined(message.parts, _part_separator(version))) for message in run]
+        if role in ("system", "tool"):
+            turns += group
+            continue
+        parts = _joined((part for message in group for part in message.parts), _BLANK_LINE)
+        if role == "user" and [isinstance(part, ImagePart) for part in parts] == [False, True]:
+            parts = parts[::-1]
+        turns.append(Message(role, parts, calls=tuple(call for message in group for call in message.calls)))
+    if version >= 7:
+        return turns
+    system = [message for message in messages if message.role == "system" and message.parts]
+    return _with_system_text([turn for turn in turns if turn.role != "system"], system, version)
+
+
+def _part_separator(version: int) -> str:
+    return "" if version >= 15 else _BLANK_LINE
+
+
+def _joined(parts: Iterable[Part], separator: str) -> tuple[Part, ...]:
+    joined: list[Part] = []
+    for is_text, run in groupby(filter(None, parts), lambda part: isinstance(part, str)):
+        group = list(run)
+        joined += [separator.join(map(str, group))] if is_text else group
+    return tuple(joined)
+
+
+def _with_results_arranged(messages: Sequence[Message], version: int) -> list[Message]:
+    arranged: list[Message] = []
+    call_order: dict[str, int] = {}
+    for role, run in groupby(messages, lambda message: message.role):
+        group = list(run)
+        if role != "tool":
+            for call in (call for message in group for call in message.calls):
+                call_order.setdefault(call.id, len(call_order))
+            arranged += group
+            continue
+        if version >= 11:
+            group.sort(key=lambda result: call_order.get(result.answers.id if result.answers else "", len(call_order)))
+        call_order.clear()
+        images = tuple(image for result in group for image in result.images)
+        if images and version < 15:  # these models have seen images in user turns only
+            group = [replace(result, parts=tuple(p for p in result.parts if isinstance(p, str))) for result in group]
+            group.append(Message("user", images))
+        arranged += group
+    return arranged
+
+
+def _with_system_text(turns: list[Message], system: Sequence[Message], version: int) -> list[Message]:
+    """Before v7 all of it opens one user turn: the first in v1, then the last."""
+    if not turns or turns[0].role != "user":
+        turns.insert(0, Message("user", ()))
+    opening = _joined((p for message in system for p in (*_joined(message.parts, _BLANK_LINE), _BLANK_LINE)), "")
+    if opening and opening != (_BLANK_LINE,):
+        at = 0 if version == 1 else max(index for index, turn in enumerate(turns) if turn.role == "user")
+        parts = opening + turns[at].parts
+        turns[at] = replace(turns[at], parts=parts if turns[at].images else _joined(parts, ""))
+    return turns

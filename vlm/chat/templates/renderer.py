@@ -1,12 +1,12 @@
 """What turns a conversation into a prompt's text: a Jinja template, or Mistral's format."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
-from vlm.chat.messages import ImagePart, Message
+from vlm.chat.messages import Call, ImagePart, Message
 from vlm.chat.tools.definitions import ToolOffer
-from vlm.chat.tools.dialect import Dialect
+from vlm.chat.tools.dialect import Dialect, quoted
 
 
 @dataclass(frozen=True)
@@ -27,3 +27,30 @@ class Rendered(NamedTuple):
 class Renderer(Protocol):
     def render(self, chat: Chat) -> Rendered:
         """Raises `RequestError` if the chat cannot be shown."""
+
+
+Write = Callable[[Sequence[Call]], str]
+
+
+def rewrite(messages: Sequence[Message], offer: ToolOffer, write: Write) -> list[Message]:
+    """The same conversation, with no tool fields and no tool role."""
+    turns: list[Message] = []
+    for index, message in enumerate(messages):
+        if message.answers:
+            result = Message("user", (f"<tool_result name={quoted(message.answers.name)}>",))
+            result = result.followed_by("", *message.parts).followed_by("", "</tool_result>")
+            turns.append(turns.pop().followed_by("\n", *result.parts) if messages[index - 1].answers else result)
+        elif message.calls:
+            turns.append(replace(message.followed_by("\n", write(message.calls)), calls=()))
+        else:
+            turns.append(message)
+    if offer.tools:
+        system = turns.pop(0) if turns[0].role == "system" else Message("system", ())
+        turns.insert(0, system.followed_by("\n\n", _instructions(offer, write)))
+    return turns
+
+
+def _instructions(offer: ToolOffer, write: Write) -> str:
+    example = write([Call("", "NAME", "{...}")])
+    usage = "Do not call them now." if offer.choice == "none" else f"To call one, write {example}"
+    return "\n".join(["You have these tools:", *(quoted(tool.function) for tool in offer.tools), usage])

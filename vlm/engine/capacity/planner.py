@@ -6,19 +6,64 @@ from pathlib import Path
 import msgspec
 import torch
 from msgspec.structs import replace
+from torch import Tensor
 
 from vlm.checkpoint.headers import NoHeadersError, stored_shapes
+from vlm.checkpoint.spec import ModelSpec
 from vlm.checkpoint.tensors import StoredTensors, refuse_unread
 from vlm.config import EngineConfig
 from vlm.engine.capacity.report import Capacity, size_text
-from vlm.engine.capacity_machine import Machine
-from vlm.engine.capacity_meter import measure_rank, planned_kernels
 from vlm.engine.commands import Loaded, RankReport
 from vlm.engine.scheduler.budgets import choose_budgets, wanted_length
+from vlm.engine.worker.device import available_memory, spendable
+from vlm.engine.worker.load import load_shard
 from vlm.errors import ConfigError
+from vlm.kernels import Fp8Matrix, Kernels, Matrix, Weight, select_kernels
+from vlm.kernels.cpu import CpuKernels
+from vlm.kernels.reference import ReferenceKernels
+from vlm.kernels.triton import weights
 from vlm.models import family_of
 from vlm.models.discovery import describe_settings
 from vlm.models.dummy import DummyTensors
+from vlm.parallel.group import Group
+from vlm.parallel.loader import TensorSource
+
+
+class Machine(msgspec.Struct, frozen=True):
+    device: str
+    memory_bytes: int
+    shared: bool = False  # all ranks draw on the one memory, where otherwise each has this much
+    taken_bytes: int = 0  # by other programs, and by the GPU's driver
+
+    @classmethod
+    def of(cls, config: EngineConfig, device_memory: int | None) -> "Machine":
+        if device_memory is not None:
+            return cls("cpu" if config.device == "cpu" else "cuda", device_memory)
+        if config.device != "cpu" and torch.cuda.device_count():
+            free, total = torch.cuda.mem_get_info(0)
+            return cls("cuda", total, taken_bytes=total - free)
+        if config.device == "cuda":
+            raise ConfigError("PyTorch sees no GPU; give the size of one, as in --device-memory 80GiB")
+        return cls("cpu", int(available_memory()), shared=True)
+
+    def spare_bytes(self, config: EngineConfig, held: list[int]) -> list[int]:
+        """What is left on each rank's device, once the ranks of every replica hold this much."""
+        if self.shared:
+            spare = (self.memory_bytes // config.data_parallel_size - sum(held)) // config.ranks
+            return [spare] * len(held)
+        return [self.memory_bytes - self.taken_bytes - size for size in held]
+
+    def free_bytes(self, config: EngineConfig, weights: list[int]) -> list[int]:
+        """What `free_bytes` would tell ranks that have loaded these weights."""
+        spares = self.spare_bytes(config, weights)
+        return [spendable(config, self.device, spare, self.memory_bytes, self.taken_bytes) for spare in spares]
+
+    def text(self) -> str:
+        size = size_text(self.memory_bytes)
+        if self.shared:
+            return f"this machine's CPU, with {size} available"
+        return f"a {'CPU' if self.device == 'cpu' else 'GPU'} with {size} for each rank"
+
 
 _MOST_RANKS = 64
 
@@ -160,3 +205,66 @@ class _Planner:
         if self._machine.shared:
             return "No layout fits in this machine's memory; --device-memory plans for other devices"
         return f"No layout of up to {_MOST_RANKS} ranks fits"
+
+
+def planned_kernels(device: torch.device, dtype: torch.dtype, choice: str) -> Kernels:
+    """As `select_kernels`, but only to be measured, so the machine needs neither Triton nor a GPU."""
+    if choice == "triton" or (choice == "auto" and device.type == "cuda"):
+        return _TritonMeter(torch.device("meta"), dtype)
+    return select_kernels(device, dtype, choice)
+
+
+def measure_rank(
+    config: EngineConfig, spec: ModelSpec, source: TensorSource, kernels: Kernels, rank: int
+) -> RankReport:
+    """What `rank` would report on these kernels, but for the native ones' padding."""
+    stage, member = divmod(rank, config.tensor_parallel_size)
+    meter = kernels if isinstance(kernels, _TritonMeter) else _Meter(kernels)
+    return load_shard(config, spec, source, meter, _Alone(member, config.tensor_parallel_size), stage).report
+
+
+class _Meter(ReferenceKernels):
+    """Packs meta tensors in the types that another back end would store."""
+
+    def __init__(self, real: Kernels) -> None:
+        super().__init__(torch.device("meta"), real.dtype)
+        self.activation_dtype = real.activation_dtype
+        self._native = isinstance(real, CpuKernels)
+
+    def pack(
+        self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False, scales: Tensor | None = None
+    ) -> Weight:
+        rows, columns = matrix.shape
+        if not self._native:
+            storage, scales = self.activation_dtype, None
+        elif isinstance(matrix, Fp8Matrix):
+            storage, scales = matrix.values.dtype, matrix.scales
+        elif scales is not None:
+            storage = torch.int8
+        else:
+            storage = min(self.dtype, matrix.dtype, key=lambda dtype: dtype.itemsize)
+        data = torch.empty(rows, columns, dtype=storage, device=self.device)
+        bias = None if bias is None else bias.to(self.activation_dtype)
+        return Weight(rows // 2 if gated else rows, columns, gated, data, bias, scales)
+
+
+class _TritonMeter(ReferenceKernels):
+    """Packs meta tensors with the GPU back end's own code."""
+
+    def describe(self) -> str:
+        return "Triton"
+
+    def pack(
+        self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False, scales: Tensor | None = None
+    ) -> Weight:
+        return weights.pack(self.device, self.dtype, matrix, bias, gated, scales)
+
+
+class _Alone(Group):
+    """A member of a group whose other ranks are not there."""
+
+    def sum(self, tensor: Tensor) -> None:
+        pass
+
+    def max(self, tensor: Tensor) -> None:
+        pass

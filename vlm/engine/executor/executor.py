@@ -45,7 +45,7 @@ class Executor(Protocol):
 
 def start_executor(config: EngineConfig, replica: int, on_failure: OnFailure) -> Executor:
     if config.distributed_executor_backend == "ray":
-        from vlm.engine.ray_ranks import launch
+        from vlm.engine.executor.ray.cluster import launch
 
         return ProcessExecutor(config, launch(config, replica), on_failure)
     if config.ranks == 1:

@@ -29,7 +29,7 @@ def launch_locally(config: EngineConfig, replica: int) -> Launch:
     ranks = range(config.ranks)
     rendezvous, descriptors, release = _meeting_file()
     peers: list[Peer] = [
-        Child(f"rank {rank}", "vlm.engine.rank_main", Answer, config.rank_timeout, LOOPBACK, descriptors)
+        Child(f"rank {rank}", "vlm.engine.worker.worker", Answer, config.rank_timeout, LOOPBACK, descriptors)
         for rank in ranks
     ]
     return Launch(peers, [local_place(config, replica, rank, rendezvous) for rank in ranks], release)

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from vlm.engine.messages import Request, TokenLogprobs
-from vlm.engine.salt import UNSALTED
+from vlm.engine.messages import UNSALTED, Request, TokenLogprobs
 from vlm.prompt import ImageSpan
 
 if TYPE_CHECKING:

@@ -1,16 +1,17 @@
 """Turns a plan's lists into the tensors that a step reads, which cross to the device in one copy."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vlm.engine.commands import LAST_SAMPLED, StepPlan
-from vlm.engine.seat_positions import SeatPositions
 from vlm.kernels import PagedBatch
 from vlm.kernels.staging import stage_together
 from vlm.models.family import Family
+from vlm.text.positions import Positions
 
 
 @dataclass(frozen=True)
@@ -59,3 +60,27 @@ class Stager:
         token_ids, token_seats, positions, images, ends, end_seats, *batch = stage_together(arrays, self._device)
         awaits = LAST_SAMPLED in plan.token_ids
         return StepInputs(token_ids, token_seats, positions, images, ends, end_seats, PagedBatch(*batch), awaits)
+
+
+class SeatPositions:
+    def __init__(self, family: Family) -> None:
+        self._family = family
+        self._seats: dict[int, Positions] = {}  # only those whose positions are not their indices
+
+    def __call__(self, plan: StepPlan, indices: np.ndarray) -> np.ndarray:
+        """From each token's index in its sequence: [tokens, axes], or [tokens] where all axes agree."""
+        for seating in plan.seatings:
+            self._seats.pop(seating.seat, None)
+            if seating.tiles and (described := self._family.positions(seating.tiles)):
+                self._seats[seating.seat] = described
+        if not self._seats:
+            return indices
+        rows = [self._seats.get(seat) for seat in plan.seats]
+        positions = indices + np.repeat([row.offset if row else 0 for row in rows], plan.counts)
+        for row, start, count, end in zip(rows, plan.starts, plan.counts, accumulate(plan.counts), strict=True):
+            if row and start < len(row.listed):
+                listed = row.listed[start : start + count]
+                if positions.ndim == 1:
+                    positions = positions[:, None].repeat(listed.shape[1], 1)
+                positions[end - count :][: len(listed)] = listed
+        return positions

@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
 from PIL import Image
 from torch import Tensor
 
+from vlm.checkpoint.files import local_folder
 from vlm.checkpoint.spec import ModelSpec
+from vlm.checkpoint.tensors import Checkpoint
 from vlm.config import EngineConfig
 from vlm.engine.commands import RankReport
 from vlm.kernels import Kernels
 from vlm.media.geometry import Slots
 from vlm.models import family_of
+from vlm.models.dummy import DummyTensors
 from vlm.models.family import Encoder, Family, VisionFamily
 from vlm.parallel.group import Group
 from vlm.parallel.loader import Loader, TensorSource
@@ -98,3 +102,11 @@ def _sharing_out_tiles(whole: Encoder, kernels: Kernels, group: Group, family: V
         return parts
 
     return encode
+
+
+def open_weights(
+    config: EngineConfig, spec: ModelSpec, *, show_progress: bool
+) -> AbstractContextManager[Checkpoint | DummyTensors]:
+    if config.load_format == "dummy":
+        return nullcontext(DummyTensors(spec))
+    return Checkpoint(local_folder(config, spec.folder, spec.layout), spec.layout, show_progress=show_progress)

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlm.engine.commands import Seating, penalises
-from vlm.engine.results import Scored, score
+from vlm.engine.commands import Seating, StepResult, penalises
+from vlm.engine.messages import TokenLogprobs
 from vlm.kernels import Draw, Kernels
-from vlm.kernels.staging import stage, to_device
+from vlm.kernels.staging import Readback, stage, to_device
 
 # Finite, so that a grammar with nothing else left to say can still end.
 _BANNED = -1e30
@@ -19,6 +19,9 @@ _SCORED_ON_CPU, _SCORED_ON_GPU = 8, 64  # rows at a time; a CPU keeps its few in
 _GREEDY = Draw(temperature=0, top_k=0, top_p=1, min_p=0, key=0)
 # For each byte of a mask, the ceilings of its eight tokens. `fmin` takes NaN as no ceiling.
 _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.nan, -np.inf).astype(np.float32)
+
+
+Scored = tuple[list[int], Tensor]  # indices in `sampling_rows`, and their rows from `score`
 
 
 class _Seat:
@@ -123,3 +126,43 @@ def _apply_masks(logits: Tensor, masks: dict[int, bytes]) -> None:
         bits = packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
         masked = stage(list(masks), torch.int64, logits.device)
         logits[masked] = logits[masked].masked_fill_(bits.view(len(masks), -1)[:, :width] == 0, -torch.inf)
+
+
+def score(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
+    """For each row, its token's rank, the `top` likeliest tokens (-1 asks for all), then the logprobs of all these.
+
+    The result is int32, and holds the bits of the floats.
+    """
+    logprobs = logits.log_softmax(1)
+    chosen = logprobs.gather(1, tokens[:, None])
+    ranks = (logprobs > chosen).sum(1, keepdim=True) + 1
+    best = logprobs.topk(logprobs.shape[1] if top < 0 else min(top, logprobs.shape[1]))
+    return torch.cat([ranks.int(), best.indices.int(), chosen.view(torch.int32), best.values.view(torch.int32)], 1)
+
+
+class PendingResult:
+    def __init__(self, tokens: Tensor, logprobs: Sequence[Scored], scores: Sequence[Sequence[Tensor]]) -> None:
+        """`scores` has, for each of the plan's scorings, its rows from `score` in any number of pieces."""
+        tables = [table for _, table in logprobs] + [table for pieces in scores for table in pieces]
+        self._tokens, self._shapes = len(tokens), [table.shape for table in tables]
+        self._rows, self._pieces = [rows for rows, _ in logprobs], [len(pieces) for pieces in scores]
+        self._copy = Readback(torch.cat([tokens.int(), *(table.flatten() for table in tables)]) if tables else tokens)
+
+    def result(self) -> StepResult:
+        """Waits for this step, and not for one queued behind it."""
+        flat, at, tables = self._copy.wait().numpy(), self._tokens, []
+        result = StepResult(flat[:at].tolist())
+        for shape in self._shapes:
+            tables.append(_unpacked(flat[at : at + shape.numel()].reshape(shape)))
+            at += shape.numel()
+        remaining = iter(tables)
+        for rows in self._rows:
+            result.logprobs.update(zip(rows, next(remaining), strict=True))
+        result.scores = [[entry for _ in range(pieces) for entry in next(remaining)] for pieces in self._pieces]
+        return result
+
+
+def _unpacked(table: np.ndarray) -> list[TokenLogprobs]:
+    half = table.shape[1] // 2
+    rows = zip(table[:, :half].tolist(), table.view(np.float32)[:, half:].tolist(), strict=True)
+    return [TokenLogprobs(floats[0], whole[0], whole[1:], floats[1:]) for whole, floats in rows]

@@ -1,6 +1,12 @@
 """One rank: its share of the weights, its KV cache and its tile encodings. It does as the driver's commands say."""
 
-from contextlib import nullcontext
+import gc
+import queue
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -17,19 +23,18 @@ from vlm.engine.commands import (
     Scoring,
     StepPlan,
 )
-from vlm.engine.results import PendingResult, Scored, score
+from vlm.engine.executor.child import crash
+from vlm.engine.executor.ipc import Channel
 from vlm.engine.scheduler.budgets import longest_length
-from vlm.engine.stopwatch import Stopwatch
-from vlm.engine.worker import device as hardware
+from vlm.engine.worker import device
 from vlm.engine.worker.inputs import Stager, StepInputs
-from vlm.engine.worker.load import load_shard
+from vlm.engine.worker.load import load_shard, open_weights
 from vlm.engine.worker.runner import Runner
-from vlm.engine.worker.sampler import Sampler
+from vlm.engine.worker.sampler import PendingResult, Sampler, Scored, score
 from vlm.engine.worker.warmup import rehearsal
 from vlm.kernels import select_kernels
 from vlm.kernels.staging import stage
 from vlm.models import family_of
-from vlm.models.checkpoint import open_weights
 from vlm.parallel.mesh import Mesh
 from vlm.text.decoder import LayerFeatures
 
@@ -42,10 +47,10 @@ class Worker:
     def obey(self, command: Command) -> Answer | PendingResult | None:
         match command:
             case Load():
-                with hardware.naming_remedies():
+                with device.naming_remedies():
                     return self._load(command)
             case Allocate():
-                with hardware.naming_remedies():
+                with device.naming_remedies():
                     return self._allocate(command)
             case StepPlan():
                 self._execute(command)
@@ -56,9 +61,9 @@ class Worker:
     def _load(self, command: Load) -> Loaded:
         config, spec, place = command.config, command.spec, command.place
         self._config, self._spec, self._family = config, spec, family_of(spec)
-        self._device = hardware.claim_device(config, place)
+        self._device = device.claim_device(config, place)
         self.on_gpu = self._device.type != "cpu"
-        taken = hardware.taken_bytes(self._device)
+        taken = device.taken_bytes(self._device)
         self._stopwatch = Stopwatch(self._device)
         sizes = config.tensor_parallel_size, config.pipeline_parallel_size
         self._mesh = Mesh(command.rank, *sizes, place.rendezvous, self._device)
@@ -69,10 +74,10 @@ class Worker:
         self._decoder, self._encode = shard.decoder, shard.encode
         # Those of this stage and of later ones.
         self._image_layers = max(0, shard.decoder.config.image_layers - shard.report.layers[0])
-        hardware.release_loading_scratch()
+        device.release_loading_scratch()
         if self.on_gpu:  # with a pool of one block, to see what is left beside the graphs and the largest step
             self._allocate(Allocate(1, longest_length(config, self._family)))
-        free_bytes = hardware.free_bytes(config, self._device, place.neighbours, taken)
+        free_bytes = device.free_bytes(config, self._device, place.neighbours, taken)
         return Loaded(shard.report, self._device.type, kernels.describe(), free_bytes, checkpoint.unread)
 
     def _allocate(self, command: Allocate) -> Allocated:
@@ -83,7 +88,7 @@ class Worker:
         self._stager = Stager(self._family, self._device, config.block_size, table_shape)
         if self.on_gpu:
             vars(self).pop("_runner", None)  # with its graphs
-            hardware.release_gpu_scratch()
+            device.release_gpu_scratch()
         self._runner = Runner(
             self._decoder,
             self._kernels,
@@ -180,3 +185,55 @@ class Worker:
             self._runner.last_sampled[sampling_seats] = tokens
         scores, self._scores, self._logits = self._scores, [], None  # the next step needs their memory
         return PendingResult(tokens, logprobs, scores) if self._group.leads else None
+
+
+Incoming = Command
+
+
+def serve(inbox: queue.SimpleQueue[Command], channel: Channel) -> None:
+    def deliver(pending: PendingResult) -> None:
+        try:
+            channel.send(pending.result())
+        except Exception as error:  # a GPU reports a fault to whoever waits for it
+            crash(channel, error)
+
+    worker = Worker()
+    courier = ThreadPoolExecutor(1, "vlm-results")  # waits for a GPU, while this thread queues the next step
+    gc.freeze()
+    while True:
+        answer = worker.obey(inbox.get())
+        if not isinstance(answer, PendingResult):
+            if answer is not None:
+                channel.send(answer)
+        elif worker.on_gpu:
+            courier.submit(deliver, answer)
+        else:
+            channel.send(answer.result())
+
+
+class Stopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._pending: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque()
+        self._seconds: list[float] = []
+
+    @contextmanager
+    def lap(self) -> Iterator[None]:
+        if self._on_gpu:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            yield
+            end.record()
+            self._pending.append((start, end))
+        else:
+            began = time.perf_counter()
+            yield
+            self._seconds.append(time.perf_counter() - began)
+
+    def take(self) -> list[float]:
+        """The seconds of each lap that the device has finished since the last call."""
+        while self._pending and self._pending[0][1].query():
+            start, end = self._pending.popleft()
+            self._seconds.append(start.elapsed_time(end) / 1000)
+        seconds, self._seconds = self._seconds, []
+        return seconds

@@ -39,7 +39,7 @@ class Rank:
             connection = self._prepare(most_threads)
         finally:
             self._listener.close()  # also tells a waiting driver of a failure
-        child.run("vlm.engine.rank_main", connection)
+        child.run("vlm.engine.worker.worker", connection)
 
     def _rendezvous(self, host: str) -> str:
         if self._store_listener:
