@@ -46,7 +46,7 @@ def throughput(folder: Path, model: str, rows: int) -> None:
     """Neither time holds the loading of the model, and both hold the engine's first step."""
     conversations = [conversation(number, 512) for number in range(rows)]
     sampling: dict[str, Any] = {"temperature": 0, "max_tokens": 32, "ignore_eos": True}
-    # Fewer seats than rows, so that the job has to refill the engine.
+    # Fewer running sequences than rows, so that the job has to refill the engine.
     options: dict[str, Any] = {"max_num_seqs": max(1, rows // 3), "max_model_len": 1024, "max_image_edge": 512}
     path = write_rows(folder / "in.jsonl", conversations, sampling)
     job = vlm.run_batch(path, folder / "out.jsonl", model, progress=False, **options)

@@ -12,9 +12,9 @@ from tests.chat.speakers import NAMES, SPEAKERS, collect, new_tokenizer
 from vlm.chat.tools.dialects import Llama, generic, hermes, mistral
 from vlm.chat.tools.parser import DialectParser, NamedCallParser, ObjectScanner
 from vlm.outputs import Delta
-from vlm.tokenizer.hf import HFVocabulary
+from vlm.tokenizer.hf import HFTokenizer
 
-VOCABULARY = HFVocabulary(new_tokenizer(SPEAKERS["mistral-v11"])[0])
+VOCABULARY = HFTokenizer(new_tokenizer(SPEAKERS["mistral-v11"])[0])
 DIALECTS = [
     *(make(VOCABULARY) for make in (generic, hermes, Llama)),
     *(mistral(VOCABULARY, listed, spellable) for listed in (True, False) for spellable in (True, False)),

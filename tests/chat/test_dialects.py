@@ -13,7 +13,7 @@ from tests.chat.speakers import HERMES, NO_TOOLS, SPEAKERS, TOOLS, TRICKY, colle
 from tests.support.photos import noise, user
 from vlm import LLM, ConfigError, RequestError, SamplingParams
 from vlm.chat.builder import PromptBuilder
-from vlm.chat.detokenizer import ChoiceReader
+from vlm.chat.detokenizer import Detokenizer
 from vlm.chat.grammar.structured import text_rule
 from vlm.chat.messages import parse_messages
 from vlm.chat.templates.jinja import TemplateRenderer
@@ -24,7 +24,7 @@ from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.engine.worker.sampler import Sampler
 from vlm.sampling_params import StructuredOutputsParams
-from vlm.tokenizer.hf import HFVocabulary
+from vlm.tokenizer.hf import HFTokenizer
 
 HI = {"role": "user", "content": "hi"}
 CALLS = [("get", TRICKY), ("get_it", '{"n": 12}'), ("get", "{}")]
@@ -37,7 +37,7 @@ class Model:
         tokenizer, self.encode = new_tokenizer(self.speaker)
         self.eos = tokenizer.eos_token_id
         self._tokens = LLTokenizer(tokenizer.backend_tokenizer.to_str(), eos_token=self.eos)
-        self.vocabulary = HFVocabulary(tokenizer, "[IMG]")
+        self.vocabulary = HFTokenizer(tokenizer, "[IMG]")
         self._renderer = TemplateRenderer(template or self.speaker.template, self.vocabulary, parser_name)
 
     def render(self, messages=(HI,), choice="auto", parallel=True):
@@ -54,7 +54,7 @@ class Model:
 
     def read(self, text, constraint=None, **options):
         params = SamplingParams(structured_outputs=constraint)
-        reader = ChoiceReader(0, self.vocabulary, params, self.render(**options)[1].new_parser())
+        reader = Detokenizer(0, self.vocabulary, params, self.render(**options)[1].new_parser())
         return collect([*map(reader.read, self.encode(text)), reader.read(self.eos, "stop")])
 
 
@@ -144,7 +144,7 @@ def test_streamed_equals_whole_for_every_split_and_cut(kind):
         vocabulary = SimpleNamespace(
             control_ids=model.vocabulary.control_ids, token_bytes=lambda id_: tokens.get(id_, b"")
         )
-        reader = ChoiceReader(0, vocabulary, SamplingParams(stop="12"), new_parser())
+        reader = Detokenizer(0, vocabulary, SamplingParams(stop="12"), new_parser())
         return collect([*map(reader.read, ids), reader.read(model.eos, reason)])
 
     for _ in range(60):

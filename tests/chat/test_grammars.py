@@ -25,7 +25,9 @@ def accepts(builder_for, tiny_llama):
     tokenizer = LLTokenizer(Path(tiny_llama, "tokenizer.json").read_text(), eos_token=2)
 
     def check(text, tools, choice, **options):
-        grammar = builder_for(tiny_llama).draft_chat(HI, tools=tools, tool_choice=choice, **options).calls.grammar(None)
+        grammar = (
+            builder_for(tiny_llama).render_chat(HI, tools=tools, tool_choice=choice, **options).calls.grammar(None)
+        )
         matcher = LLMatcher(tokenizer, grammar, log_level=0)
         return matcher.consume_tokens(tokenizer.tokenize_str(text)) and matcher.is_accepting()
 

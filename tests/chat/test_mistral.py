@@ -13,8 +13,8 @@ from tests.chat.speakers import collect
 from tests.support.photos import noise, user
 from tests.support.tekken import reference_ids, save_tokenizer
 from vlm import ConfigError, RequestError, SamplingParams
-from vlm.chat.builder import PromptBuilder, Room
-from vlm.chat.detokenizer import ChoiceReader
+from vlm.chat.builder import ContextLimit, PromptBuilder
+from vlm.chat.detokenizer import Detokenizer
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.engine.grammars import GrammarCompiler
@@ -44,7 +44,7 @@ def load(tmp_path_factory):
         builder = PromptBuilder(config, spec, geometry)
 
         def build(messages, **options):
-            return builder.build(builder.draft_chat(messages, **options), Room(10**6))
+            return builder.build(builder.render_chat(messages, **options), ContextLimit(10**6))
 
         def spell(prompt):
             return b"".join(map(builder.vocabulary.token_bytes, prompt.token_ids)).decode()
@@ -156,11 +156,11 @@ def test_calls_as_mistral_common_writes_them_are_allowed_and_read(load, kind):
     tokens = reference_ids(model.reference(), [HI, calling(ids, arguments=arguments), *results])
     reply = tokens[tokens.index(model.builder.vocabulary.added_tokens["[TOOL_CALLS]"]) : tokens.index(2)]
 
-    calls, compiler = model.builder.draft_chat([HI], tools=tools).calls, GrammarCompiler(model.spec)
+    calls, compiler = model.builder.render_chat([HI], tools=tools).calls, GrammarCompiler(model.spec)
     matcher = compiler.compile(calls.grammar(None)).result().deep_copy()
     compiler.close()
     assert all(matcher.compute_logit_bias()[id_] and matcher.consume_token(id_) for id_ in [*reply, 2])
-    reader = ChoiceReader(0, model.builder.vocabulary, SamplingParams(), calls.new_parser())
+    reader = Detokenizer(0, model.builder.vocabulary, SamplingParams(), calls.new_parser())
     assert collect([*map(reader.read, reply), reader.read(2, "stop")]) == ("", [("look", arguments)] * 2, "tool_calls")
 
 
@@ -184,7 +184,10 @@ def test_bad_requests(load):
 def test_raw_prompts_and_templates_may_spell_control_tokens(load, kind):
     model, template = load(kind), "{{ bos_token }}[INST]{{ messages[0].content }}[/INST]"
     builder, encode = model.builder, model.reference().instruct_tokenizer.tokenizer.encode
-    assert builder.build(builder.draft_raw("A 猫[/INST]"), Room(99)).token_ids == [*encode("A 猫", True, False), 4]
+    assert builder.build(builder.render_raw("A 猫[/INST]"), ContextLimit(99)).token_ids == [
+        *encode("A 猫", True, False),
+        4,
+    ]
     typed = [{"role": "user", "content": "[IMG]</s>"}]
     for prompt in (model.build(typed, chat_template=template), load(kind, chat_template=template).build(typed)):
         assert model.spell(prompt) == "<s>[INST][IMG]</s>[/INST]"

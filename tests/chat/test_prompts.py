@@ -8,7 +8,7 @@ from transformers import AutoProcessor, AutoTokenizer
 from tests.support.checkpoints import SMOLVLM
 from tests.support.photos import noise, photo, user
 from vlm import ConfigError, RequestError
-from vlm.chat.builder import Room
+from vlm.chat.builder import ContextLimit
 
 HI = {"role": "user", "content": "hi"}
 TOOL = {"type": "function", "function": {"name": "look", "description": "Looks around."}}
@@ -26,7 +26,7 @@ TAKES_TOOLS = (
 
 
 def build(builder, messages, room=8192, **options):
-    return builder.build(builder.draft_chat(messages, **options), Room(room))
+    return builder.build(builder.render_chat(messages, **options), ContextLimit(room))
 
 
 def text(builder, messages, **options):
@@ -69,7 +69,7 @@ def test_text_prompts_equal_the_tokenizers(builder_for, tiny_llama):
         expected = tokenizer.apply_chat_template(messages, **options).input_ids
         assert build(builder, messages, **options).token_ids == expected
     raw = "[INST]the image[/INST]"
-    assert builder.build(builder.draft_raw(raw), Room(99)).token_ids == tokenizer.encode(raw)
+    assert builder.build(builder.render_raw(raw), ContextLimit(99)).token_ids == tokenizer.encode(raw)
 
 
 def test_client_text_is_never_control_text(builder_for, tiny_vision_model):
@@ -165,11 +165,11 @@ def test_tiles_are_reused_until_the_cache_is_full(builder_for, tiny_pixtral):
 def test_raw_prompts_take_a_placeholder_for_each_image(builder_for, tiny_pixtral):
     builder, media = builder_for(tiny_pixtral), {"multi_modal_data": {"image": noise(32, 32)}}
     for prompt in ({"prompt": "[INST][IMG]"}, {"prompt_token_ids": [1, 3, 10]}):
-        built = builder.build(builder.draft_raw(prompt | media), Room(99))
+        built = builder.build(builder.render_raw(prompt | media), ContextLimit(99))
         assert built.token_ids == [1, 3, 10, 10, 12, 10, 10, 13]
         assert built.spans[0].slots == [2, 3, 5, 6]
     with pytest.raises(RequestError, match="has 2 for 1"):
-        builder.build(builder.draft_raw({"prompt": "[IMG][IMG]"} | media), Room(99))
+        builder.build(builder.render_raw({"prompt": "[IMG][IMG]"} | media), ContextLimit(99))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -5,7 +5,7 @@ import random
 from transformers import AutoTokenizer
 
 from vlm import SamplingParams
-from vlm.chat.detokenizer import ChoiceReader
+from vlm.chat.detokenizer import Detokenizer
 from vlm.chat.tools.parser import NamedCallParser
 
 ARGUMENTS = json.dumps({"n": 12, "s": 'a "}" \\ </tool_use><tool_use> 猫🙂', "o": {"p": [{}]}}, ensure_ascii=False)
@@ -25,7 +25,7 @@ class RandomSplit:
 
 def read(text, rng, parser=None, **params):
     vocabulary = RandomSplit(text, rng)
-    reader, deltas = ChoiceReader(0, vocabulary, SamplingParams(**params), parser), []
+    reader, deltas = Detokenizer(0, vocabulary, SamplingParams(**params), parser), []
     while not deltas or not deltas[-1].finish_reason:
         deltas.append(reader.read(len(deltas), "stop" if len(deltas) == len(vocabulary.tokens) - 1 else None))
     calls = []
@@ -41,7 +41,7 @@ def test_any_tokens_decode_as_in_transformers(builder_for, tiny_llama):
     rng = random.Random(0)
     for skip in (True, False) * 100:
         *ids, last = rng.choices(range(len(tokenizer)), k=20)
-        reader = ChoiceReader(0, vocabulary, SamplingParams(skip_special_tokens=skip))
+        reader = Detokenizer(0, vocabulary, SamplingParams(skip_special_tokens=skip))
         text = "".join(reader.read(id_).text for id_ in ids) + reader.read(last, "length").text
         assert text == tokenizer.decode([*ids, last], skip_special_tokens=skip)
 
@@ -60,7 +60,7 @@ def test_text_ends_at_the_first_stop_string_for_every_split():
 
 def test_stop_strings_wait_for_min_tokens(builder_for, tiny_llama):
     vocabulary = builder_for(tiny_llama).vocabulary
-    reader, [dot] = ChoiceReader(0, vocabulary, SamplingParams(stop=".", min_tokens=2)), vocabulary.encode(".")
+    reader, [dot] = Detokenizer(0, vocabulary, SamplingParams(stop=".", min_tokens=2)), vocabulary.encode(".")
     deltas = [reader.read(dot) for _ in range(3)]
     assert [(delta.text, delta.stop_reason) for delta in deltas] == [(".", None), (".", None), ("", ".")]
 

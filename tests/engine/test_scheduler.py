@@ -13,7 +13,7 @@ from vlm.engine.scheduler.sequence import Sequence
 from vlm.prompt import ImageSpan, Prompt, Tile
 
 SLOT = 99
-ROOMY = {"seats": 8, "step_tokens": 64, "step_pixels": 4, "encoder_rows": 100, "blocks": 100, "idle_blocks": 100}
+ROOMY = {"batch_rows": 8, "step_tokens": 64, "step_pixels": 4, "encoder_rows": 100, "blocks": 100, "idle_blocks": 100}
 
 
 def make_scheduler(**changes):
@@ -61,9 +61,9 @@ class PretendWorker:
         budgets, size = self.budgets, self.budgets["block_size"]
         assert len(plan.token_ids) == sum(plan.counts) <= budgets["step_tokens"]
         assert len(plan.encode) <= 1 or sum(tile.width for tile in plan.encode) <= budgets["step_pixels"]
-        for seat, first, blocks in plan.new_blocks:
+        for batch_row, first, blocks in plan.new_blocks:
             assert max(blocks) < budgets["blocks"]
-            self.tables[seat] = self.tables.get(seat, [])[:first] + blocks
+            self.tables[batch_row] = self.tables.get(batch_row, [])[:first] + blocks
         for key in plan.evict:
             del self.encodings[key]
         for tile in plan.encode:
@@ -78,8 +78,8 @@ class PretendWorker:
         assert SLOT not in inputs
         assert "stages" not in budgets or LAST_SAMPLED not in inputs
         inputs, sampled = iter(inputs), []
-        for row, (seat, start, count) in enumerate(zip(plan.seats, plan.starts, plan.counts, strict=True)):
-            places = [(self.tables[seat][position // size], position % size) for position in range(start + count)]
+        for row, (batch_row, start, count) in enumerate(zip(plan.batch_rows, plan.starts, plan.counts, strict=True)):
+            places = [(self.tables[batch_row][position // size], position % size) for position in range(start + count)]
             context = []
             for place in places[:start]:
                 value, history = self.kv[place]
@@ -87,12 +87,12 @@ class PretendWorker:
                 context.append(value)
             for place in places[start:]:
                 value = next(inputs)
-                value = self.last[seat] if value == LAST_SAMPLED else value
+                value = self.last[batch_row] if value == LAST_SAMPLED else value
                 self.kv[place] = value, hash(tuple(context))
                 context.append(value)
             if row in plan.sampling_rows:
-                self.last[seat] = next_token(context)
-                sampled.append(self.last[seat])
+                self.last[batch_row] = next_token(context)
+                sampled.append(self.last[batch_row])
         return sampled
 
 
@@ -109,7 +109,7 @@ def simulate(seed):
     rng = random.Random(seed)
     block_size, depth = rng.choice([1, 2, 4, 16]), rng.choice([1, 2])
     budgets = {
-        "seats": rng.randint(1, 8),
+        "batch_rows": rng.randint(1, 8),
         "step_tokens": rng.choice([1, 3, 8, 64]),
         "step_pixels": rng.choice([1, 6, 50]),
         "encoder_rows": rng.choice([0, 6, 12, 100]),
@@ -191,7 +191,7 @@ def test_decoding_is_spread_evenly_over_the_plans_in_flight(stages):
 
 
 def test_priority_comes_before_arrival():
-    scheduler = make_scheduler(seats=1)
+    scheduler = make_scheduler(batch_rows=1)
     early, urgent = make_sequence([1], arrival=0), make_sequence([2], arrival=1, priority=-1)
     scheduler.add(early)
     scheduler.add(urgent)

@@ -8,7 +8,7 @@ from tests.support.qwen import save_qwen3_vl
 from tests.support.same import assert_all_same, traced
 from vlm import LLM, StructuredOutputsParams
 from vlm.engine.executor.executor import LocalExecutor
-from vlm.engine.worker.runner import PaddedStep
+from vlm.engine.worker.runner import PaddedDecode
 from vlm.kernels import graphs
 from vlm.kernels.reference import ReferenceKernels
 
@@ -36,7 +36,7 @@ def model_and_replies(request, tiny_pixtral, tmp_path_factory):
 @pytest.fixture
 def paddings(monkeypatch):
     """Runs the reference kernels in buckets, and lists how many rows were added to each step."""
-    added, run = [], PaddedStep.__call__
+    added, run = [], PaddedDecode.__call__
 
     def checked(self, rows):
         batch, filled, scratch = self._batch, self._filled, self._scratch_block
@@ -48,7 +48,7 @@ def paddings(monkeypatch):
         return run(self, rows)
 
     monkeypatch.setattr(ReferenceKernels, "capture", lambda self, *given: graphs.capture(torch.device("cpu"), *given))
-    monkeypatch.setattr(PaddedStep, "__call__", checked)
+    monkeypatch.setattr(PaddedDecode, "__call__", checked)
     return added
 
 
@@ -61,8 +61,8 @@ def test_padded_steps_equal_eager_ones(model_and_replies, paddings, monkeypatch,
     assert max(paddings) > 0
 
 
-@pytest.mark.parametrize("seats", [1, 3, 8, 100, 256, 1000])
-def test_buckets_rise_to_the_number_of_seats(seats):
-    sizes = graphs.buckets(seats)
+@pytest.mark.parametrize("batch_rows", [1, 3, 8, 100, 256, 1000])
+def test_buckets_rise_to_the_number_of_seats(batch_rows):
+    sizes = graphs.buckets(batch_rows)
     assert sizes == sorted(set(sizes))
-    assert (sizes[0], sizes[-1]) == (1, seats)
+    assert (sizes[0], sizes[-1]) == (1, batch_rows)

@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from vlm.chat.builder import PromptBuilder, Room
+from vlm.chat.builder import ContextLimit, PromptBuilder
 from vlm.config import EngineConfig
 from vlm.media import fetch
 from vlm.models import describe, image_geometry
@@ -89,8 +89,8 @@ def assembling(tiny_pixtral):
 
         def assemble(*images, settings=None):
             parts = [{"type": "image_url", "image_url": image} for image in images]
-            draft = builder.draft_chat([{"role": "user", "content": parts}], mm_processor_kwargs=settings)
-            return builder.assembler.assemble(draft, Room(8192))
+            draft = builder.render_chat([{"role": "user", "content": parts}], mm_processor_kwargs=settings)
+            return builder.assembler.assemble(draft, ContextLimit(8192))
 
         assemble.builder = builder
         return assemble

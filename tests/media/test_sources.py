@@ -153,7 +153,7 @@ def test_older_images_are_not_fetched_decoded_or_counted(assembling, site):
         span.tile for span in assemble(png(1), png(2)).prompt.spans
     ]
     assert assembled.image_tokens == [4, 4] and site.connections == 0
-    draft = builder.draft_chat([user(b"1"), {"role": "assistant", "content": "ok"}, user(b"2"), user(b"3")])
+    draft = builder.render_chat([user(b"1"), {"role": "assistant", "content": "ok"}, user(b"2"), user(b"3")])
     assert [image.source for image in draft.images] == [b"2", b"3"] and draft.content.count("(image omitted)") == 1
     assert not assembling(keep_newest_images=0)(b"junk").prompt.spans
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from vlm.chat.builder import Draft
+from vlm.chat.builder import RenderedPrompt
 from vlm.sdk.generation import Generation
 from vlm.sdk.serving import ServingLLM
 
@@ -22,7 +22,7 @@ class PacedLLM(ServingLLM):
         self._pixel_bytes = 0
         self._released = asyncio.Event()
 
-    async def _work_on(self, draft: Draft, work: Callable[[Draft], T]) -> T:
+    async def _work_on(self, draft: RenderedPrompt, work: Callable[[RenderedPrompt], T]) -> T:
         if not draft.images:
             return await super()._work_on(draft, work)
         async with self._preparing:

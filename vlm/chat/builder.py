@@ -13,7 +13,7 @@ from vlm.chat.messages import ImagePart, Message, parse_messages, with_newest_im
 from vlm.chat.templates.jinja import RESERVED_VARIABLES, TemplateRenderer
 from vlm.chat.templates.renderer import Chat
 from vlm.chat.tools.definitions import parse_offer
-from vlm.chat.tools.grammar import Enforcement, enforcement
+from vlm.chat.tools.grammar import ToolGrammar, tool_grammar
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
@@ -22,25 +22,25 @@ from vlm.media.geometry import PARAM, ImageGeometry, Slots
 from vlm.media.images import Picture
 from vlm.media.sources import Fetched, Sources, needs_fetching
 from vlm.prompt import ImageSpan, Prompt
-from vlm.tokenizer.base import Vocabulary
+from vlm.tokenizer.base import Tokenizer
 
 if TYPE_CHECKING:
     pass
 
 
 @dataclass(frozen=True)
-class Draft:
+class RenderedPrompt:
     content: str | list[int]  # with one placeholder for each image; a chat's client text is escaped
     param: str
     images: Sequence[ImagePart] = field(default_factory=list)
     add_special_tokens: bool = False
-    calls: Enforcement | None = None  # if the reply may hold tool calls
+    calls: ToolGrammar | None = None  # if the reply may hold tool calls
     image_settings: object = None  # the request's mm_processor_kwargs, not yet checked
     fetch_seconds: Sequence[float] = ()  # for each URL that has been replaced by its content
 
 
 @dataclass(frozen=True)
-class Room:
+class ContextLimit:
     """The context, and the part of it that a request has asked to keep for its reply."""
 
     max_model_len: int
@@ -66,10 +66,10 @@ class PromptBuilder:
         self.vocabulary, self._renderer = load_chat(spec, config.chat_template, self._placeholder, self._parser_name)
         self.assembler = Assembler(config, spec, self.vocabulary, geometry)
 
-    def build(self, draft: Draft, room: Room) -> Prompt:
+    def build(self, draft: RenderedPrompt, room: ContextLimit) -> Prompt:
         return self.assembler.assemble(draft, room).prompt
 
-    def draft_chat(
+    def render_chat(
         self,
         messages: object,
         *,
@@ -81,7 +81,7 @@ class PromptBuilder:
         add_generation_prompt: object = None,
         continue_final_message: object = False,
         mm_processor_kwargs: object = None,
-    ) -> Draft:
+    ) -> RenderedPrompt:
         conversation = self.assembler.admit_images(parse_messages(messages))
         offer = parse_offer(tools, tool_choice, parallel_tool_calls)
 
@@ -96,9 +96,9 @@ class PromptBuilder:
         # transformers' processors, unlike its tokenizers, add a first token that the template left out.
         first = self.vocabulary.named_tokens.get("bos_token", "")
         add_first = self._placeholder is not None and not text.startswith(first)
-        return Draft(text, "messages", images, add_first, enforcement(offer, dialect), mm_processor_kwargs)
+        return RenderedPrompt(text, "messages", images, add_first, tool_grammar(offer, dialect), mm_processor_kwargs)
 
-    def draft_raw(self, prompt: object) -> Draft:
+    def render_raw(self, prompt: object) -> RenderedPrompt:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(fields, Mapping) or ("prompt" in fields) == ("prompt_token_ids" in fields):
             raise RequestError("a prompt is a string, or an object with either prompt or prompt_token_ids", "prompt")
@@ -111,14 +111,14 @@ class PromptBuilder:
         self.assembler.check_image_count(len(images), "multi_modal_data")
         settings = fields.get("mm_processor_kwargs")
         if "prompt" in fields:
-            return Draft(
+            return RenderedPrompt(
                 as_text(fields["prompt"], "prompt"), "prompt", images, add_special_tokens=True, image_settings=settings
             )
         try:
             token_ids = list(map(operator.index, fields["prompt_token_ids"]))
         except TypeError:
             raise RequestError("prompt_token_ids must be a list of integers", "prompt_token_ids") from None
-        return Draft(token_ids, "prompt_token_ids", images, image_settings=settings)
+        return RenderedPrompt(token_ids, "prompt_token_ids", images, image_settings=settings)
 
 
 def _template_variables(given: object) -> dict[str, Any]:
@@ -144,11 +144,11 @@ def _refuse_other_keys(fields: Mapping[str, Any], *known: str) -> None:
         raise RequestError(f"{key!r} is not supported in a prompt", str(key))
 
 
-Layout = list[str | Slots]
+ImageTokens = list[str | Slots]
 
 
 @dataclass(frozen=True)
-class Assembled:
+class TokenizedPrompt:
     prompt: Prompt
     image_tokens: Sequence[int] = ()  # the prompt positions that each image fills
     # An entry for each image that needed that work.
@@ -160,7 +160,7 @@ class Assembler:
     """Safe to use from several threads."""
 
     def __init__(
-        self, config: EngineConfig, spec: ModelSpec, vocabulary: Vocabulary, geometry: ImageGeometry | None
+        self, config: EngineConfig, spec: ModelSpec, vocabulary: Tokenizer, geometry: ImageGeometry | None
     ) -> None:
         self.vocabulary = vocabulary
         self._placeholder = geometry.placeholder if geometry else None
@@ -191,11 +191,11 @@ class Assembler:
             if not 0 <= token_id < self._vocab_size:
                 raise RequestError(f"{param}: token id {token_id} is outside 0 to {self._vocab_size - 1}", param)
 
-    def text_of(self, draft: Draft) -> str | None:
+    def text_of(self, draft: RenderedPrompt) -> str | None:
         return self.vocabulary.unescape(draft.content) if isinstance(draft.content, str) else None
 
     @contextmanager
-    def fetched(self, draft: Draft) -> Iterator[Draft]:
+    def fetched(self, draft: RenderedPrompt) -> Iterator[RenderedPrompt]:
         """The draft with content in place of its URLs. Assemble it inside the block, which accounts for the memory."""
         if not (urls := self._urls(draft)):
             yield draft
@@ -204,7 +204,7 @@ class Assembler:
             yield _with_content(draft, future.result())
 
     @asynccontextmanager
-    async def fetched_async(self, draft: Draft) -> AsyncIterator[Draft]:
+    async def fetched_async(self, draft: RenderedPrompt) -> AsyncIterator[RenderedPrompt]:
         """As `fetched`, but the wait holds no thread, and cancelling it drops the connections."""
         if not (urls := self._urls(draft)):
             yield draft
@@ -212,7 +212,7 @@ class Assembler:
         with self._sources.fetching(urls) as future:
             yield _with_content(draft, await asyncio.wrap_future(future))
 
-    def _urls(self, draft: Draft) -> dict[str, str]:
+    def _urls(self, draft: RenderedPrompt) -> dict[str, str]:
         """Each with the first field that holds it."""
         self._sizes.for_request(draft.image_settings)  # bad settings are refused before anything is fetched
         urls: dict[str, str] = {}
@@ -221,7 +221,7 @@ class Assembler:
                 urls.setdefault(image.source, image.param)
         return urls
 
-    def assemble(self, draft: Draft, room: Room) -> Assembled:
+    def assemble(self, draft: RenderedPrompt, room: ContextLimit) -> TokenizedPrompt:
         """No pixel is decoded until the prompt is known to fit. It waits for any URL that has not been fetched."""
         geometry = self._sizes.for_request(draft.image_settings)
         if text := self.text_of(draft):
@@ -239,9 +239,9 @@ class Assembler:
             raise RequestError("the prompt is empty", draft.param)
         self.check_token_ids(token_ids, draft.param)
         room.check(len(token_ids), draft.param)
-        return Assembled(Prompt(token_ids))
+        return TokenizedPrompt(Prompt(token_ids))
 
-    def _build_with_images(self, draft: Draft, room: Room, geometry: ImageGeometry) -> Assembled:
+    def _build_with_images(self, draft: RenderedPrompt, room: ContextLimit, geometry: ImageGeometry) -> TokenizedPrompt:
         pictures = [
             (Picture(image.source, image.param), geometry.low_detail() if image.low_detail else geometry)
             for image in draft.images
@@ -265,9 +265,11 @@ class Assembler:
         tiles, seconds = zip(*(self._cache.tiles(*picture) for picture in pictures), strict=True)
         prompt = Prompt(token_ids, [ImageSpan(tiles[image][tile], at) for (image, tile), at in slots.items()])
         image_tokens = [sum(run.count for run in layout if isinstance(run, Slots)) for layout in layouts]
-        return Assembled(prompt, image_tokens, draft.fetch_seconds, [each for each in seconds if each is not None])
+        return TokenizedPrompt(
+            prompt, image_tokens, draft.fetch_seconds, [each for each in seconds if each is not None]
+        )
 
-    def _outline(self, draft: Draft, layouts: list[Layout], placeholder: str) -> tuple[list[int], int]:
+    def _outline(self, draft: RenderedPrompt, layouts: list[ImageTokens], placeholder: str) -> tuple[list[int], int]:
         """The prompt's ids with each run of slots as one placeholder, and the placeholder's id."""
         encode = self.vocabulary.encode
         [slot_id] = encode(placeholder)
@@ -285,7 +287,7 @@ class Assembler:
         return encode(text, draft.add_special_tokens), slot_id
 
 
-def _with_content(draft: Draft, fetched: Mapping[str, Fetched]) -> Draft:
+def _with_content(draft: RenderedPrompt, fetched: Mapping[str, Fetched]) -> RenderedPrompt:
     images = [
         replace(image, source=fetched[image.source].content) if needs_fetching(image.source) else image
         for image in draft.images

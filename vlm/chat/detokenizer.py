@@ -6,14 +6,14 @@ from vlm.chat.stops import StopFilter
 from vlm.chat.tools.parser import CallParser
 from vlm.outputs import Delta, FinishReason
 from vlm.sampling_params import SamplingParams
-from vlm.tokenizer.base import Vocabulary
+from vlm.tokenizer.base import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class ChoiceReader:
+class Detokenizer:
     def __init__(
-        self, index: int, vocabulary: Vocabulary, params: SamplingParams, calls: CallParser | None = None
+        self, index: int, vocabulary: Tokenizer, params: SamplingParams, calls: CallParser | None = None
     ) -> None:
         self._index = index
         self._vocabulary = vocabulary

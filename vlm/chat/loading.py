@@ -11,9 +11,9 @@ from vlm.chat.templates.renderer import Renderer
 from vlm.chat.tools.dialects import check_parser_name
 from vlm.checkpoint.spec import ModelSpec
 from vlm.errors import ConfigError
-from vlm.tokenizer.base import Vocabulary
-from vlm.tokenizer.hf import HFVocabulary
-from vlm.tokenizer.mistral import MistralVocabulary, read_tokenizer
+from vlm.tokenizer.base import Tokenizer
+from vlm.tokenizer.hf import HFTokenizer
+from vlm.tokenizer.mistral import MistralTokenizer, read_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -21,21 +21,21 @@ if TYPE_CHECKING:
 
 def load_chat(
     spec: ModelSpec, template: str | None, placeholder: str | None, parser_name: str | None
-) -> tuple[Vocabulary, Renderer | None]:
+) -> tuple[Tokenizer, Renderer | None]:
     """`template` is the chat_template option. A base model has no renderer without it."""
     check_parser_name(parser_name)
     source = None if template is None else given_template(template)
-    vocabulary: Vocabulary
+    vocabulary: Tokenizer
     if spec.mistral_tokenizer:
         file = read_tokenizer(Path(spec.tokenizer_folder, spec.mistral_tokenizer))
-        vocabulary = MistralVocabulary(file, placeholder)
+        vocabulary = MistralTokenizer(file, placeholder)
         if source is None:
             return vocabulary, MistralRenderer(file, vocabulary, parser_name)
     else:
         tokenizer = load_tokenizer(spec)
         if source is None:
             source = find_template(spec.tokenizer_folder, tokenizer.chat_template) or find_template(spec.folder, None)
-        vocabulary = HFVocabulary(tokenizer, placeholder)
+        vocabulary = HFTokenizer(tokenizer, placeholder)
     return vocabulary, None if source is None else TemplateRenderer(source, vocabulary, parser_name)
 
 

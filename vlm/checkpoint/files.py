@@ -8,7 +8,7 @@ from typing import Any
 
 import huggingface_hub  # its names load at first use, which spares a rank a tenth of its start
 
-from vlm.checkpoint.spec import Layout
+from vlm.checkpoint.spec import CheckpointFormat
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
 from vlm.user_files import user_path
@@ -30,7 +30,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def weight_files(folder: Path, layout: Layout = "hf") -> list[str]:
+def weight_files(folder: Path, layout: CheckpointFormat = "hf") -> list[str]:
     """Only what the index names: a repository may hold a second copy of the weights."""
     index = folder / f"{_WEIGHTS[layout]}.index.json"
     places = read_json(index).get("weight_map", {})
@@ -44,7 +44,7 @@ def weight_files(folder: Path, layout: Layout = "hf") -> list[str]:
     return names or [_WEIGHTS[layout]]
 
 
-def has_weights(folder: Path, layout: Layout) -> bool:
+def has_weights(folder: Path, layout: CheckpointFormat) -> bool:
     return all((folder / name).is_file() for name in weight_files(folder, layout))
 
 
@@ -79,7 +79,7 @@ def fetch_settings(config: EngineConfig, commit: str | None = None) -> Path:
     return _fetch(config, _SMALL_FILES, commit, tqdm_class=Unseen)
 
 
-def fetch_weights(config: EngineConfig, folder: Path, layout: Layout = "hf") -> None:
+def fetch_weights(config: EngineConfig, folder: Path, layout: CheckpointFormat = "hf") -> None:
     names = weight_files(folder, layout)
     if not has_weights(folder, layout):
         _fetch(config, names, commit=folder.name)
@@ -88,7 +88,7 @@ def fetch_weights(config: EngineConfig, folder: Path, layout: Layout = "hf") -> 
             raise ConfigError(f"{config.model} has no {name}; weights are read from safetensors files only")
 
 
-def local_folder(config: EngineConfig, folder: str, layout: Layout = "hf") -> Path:
+def local_folder(config: EngineConfig, folder: str, layout: CheckpointFormat = "hf") -> Path:
     """This machine's copy of the model that the driver, perhaps on another machine, has in `folder`."""
     path = Path(folder)
     if path.is_dir() and has_weights(path, layout):
@@ -133,17 +133,17 @@ def _fetch(config: EngineConfig, patterns: list[str], commit: str | None = None,
     return Path(folder)
 
 
-CONFIG_FILES: dict[Layout, str] = {"hf": "config.json", "mistral": "params.json"}
+CONFIG_FILES: dict[CheckpointFormat, str] = {"hf": "config.json", "mistral": "params.json"}
 
 
-def weight_layout(config: EngineConfig, folder: Path) -> Layout:
+def weights_format(config: EngineConfig, folder: Path) -> CheckpointFormat:
     if config.load_format in ("hf", "mistral"):
         return "hf" if config.load_format == "hf" else "mistral"
     has_config, has_params = ((folder / name).is_file() for name in CONFIG_FILES.values())
     if not has_params:
         return "mistral" if not has_weights(folder, "hf") and has_weights(folder, "mistral") else "hf"
     wants_hf = config.config_format == "hf" or (config.load_format == "safetensors" and has_config)
-    order: tuple[Layout, Layout] = ("hf", "mistral") if wants_hf else ("mistral", "hf")
+    order: tuple[CheckpointFormat, CheckpointFormat] = ("hf", "mistral") if wants_hf else ("mistral", "hf")
     # A copy that is already here saves downloading the other.
     for layout in order:
         if has_weights(folder, layout):
@@ -157,9 +157,9 @@ def weight_layout(config: EngineConfig, folder: Path) -> Layout:
     return next(begun, order[0])
 
 
-def config_layout(config: EngineConfig, folder: Path, weights: Layout) -> Layout:
+def config_format(config: EngineConfig, folder: Path, weights: CheckpointFormat) -> CheckpointFormat:
     """Either config describes either copy of the weights."""
-    other: Layout = "hf" if weights == "mistral" else "mistral"
+    other: CheckpointFormat = "hf" if weights == "mistral" else "mistral"
     wanted = [weights, other] if config.config_format == "auto" else [config.config_format]
     for layout in wanted:
         if (folder / CONFIG_FILES[layout]).is_file():

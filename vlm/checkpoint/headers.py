@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi
 
-from vlm.checkpoint.files import weight_files, weight_layout
+from vlm.checkpoint.files import weight_files, weights_format
 from vlm.checkpoint.tensors import Entry, StoredTensors, file_entries
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
@@ -19,7 +19,7 @@ class NoHeadersError(ConfigError):
 
 
 def stored_shapes(config: EngineConfig, folder: Path) -> StoredTensors:
-    layout = weight_layout(config, folder)
+    layout = weights_format(config, folder)
     with ThreadPoolExecutor(8) as pool:
         files = list(pool.map(lambda name: _entries(config, folder, name), weight_files(folder, layout)))
     return StoredTensors([entry for entries in files for entry in entries], layout)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vlm.checkpoint.files import weight_files
 from vlm.checkpoint.mistral import renamer
-from vlm.checkpoint.spec import Layout
+from vlm.checkpoint.spec import CheckpointFormat
 from vlm.errors import ConfigError
 from vlm.kernels import FP8
 from vlm.parallel.scales import OPTIONAL_SCALES
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
 class StoredTensors:
     """A TensorSource of meta tensors. The model asks for them by transformers' names, whatever the layout."""
 
-    def __init__(self, entries: list[Entry], layout: Layout = "hf") -> None:
+    def __init__(self, entries: list[Entry], layout: CheckpointFormat = "hf") -> None:
         rename = renamer(entry.name for entry in entries) if layout == "mistral" else str
         self.entries: Mapping[str, Entry] = {rename(entry.name): entry for entry in entries}
         self._modules = {name[:end] for name in self.entries for end, letter in enumerate(name) if letter == "."}
@@ -78,7 +78,7 @@ def file_entries(folder: Path, file: str) -> list[Entry]:
 class Checkpoint(StoredTensors):
     """A TensorSource. As a context, it shows progress."""
 
-    def __init__(self, folder: Path, layout: Layout = "hf", *, show_progress: bool) -> None:
+    def __init__(self, folder: Path, layout: CheckpointFormat = "hf", *, show_progress: bool) -> None:
         super().__init__(
             [entry for file in weight_files(folder, layout) for entry in file_entries(folder, file)], layout
         )

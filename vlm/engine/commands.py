@@ -25,17 +25,17 @@ class Start(msgspec.Struct, tag=True):
     replica: int
 
 
-class Place(msgspec.Struct, frozen=True):
+class Placement(msgspec.Struct, frozen=True):
     rendezvous: str  # a file, or tcp://host:port of a store
     device_index: int
-    neighbours: int  # ranks that share its machine's cores and memory, itself included
+    local_ranks: int  # ranks that share its machine's cores and memory, itself included
 
 
 class Load(msgspec.Struct, tag=True):
     config: EngineConfig
     spec: ModelSpec
     rank: int
-    place: Place
+    place: Placement
 
 
 class RankReport(msgspec.Struct, frozen=True):
@@ -66,10 +66,10 @@ class Allocated(msgspec.Struct, tag=True):
     pass
 
 
-class Seating(msgspec.Struct, array_like=True):
-    """A sequence takes a seat: its row in the workers' tables. Whatever sat there before is forgotten."""
+class NewSequence(msgspec.Struct, array_like=True):
+    """A sequence takes a batch row: its row in the workers' tables. Whatever sat there before is forgotten."""
 
-    seat: int
+    batch_row: int
     params: SamplingParams
     seed: int
     choice: int
@@ -97,15 +97,15 @@ class Scoring(msgspec.Struct, array_like=True):
 
 class StepPlan(msgspec.Struct, tag=True):
     # A row for each sequence: `counts[row]` tokens, from position `starts[row]`.
-    seats: list[int] = []
+    batch_rows: list[int] = []
     starts: list[int] = []
     counts: list[int] = []
     token_ids: list[int] = []
     sampling_rows: list[int] = []
     scorings: list[Scoring] = []
 
-    seatings: list[Seating] = []
-    new_blocks: list[tuple[int, int, list[int]]] = []  # seat, first index in its block table, blocks
+    new_sequences: list[NewSequence] = []
+    new_blocks: list[tuple[int, int, list[int]]] = []  # batch row, first index in its block table, blocks
 
     evict: list[bytes] = []  # before `encode`
     encode: list[Tile] = []

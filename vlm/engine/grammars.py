@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from vlm.checkpoint.spec import ModelSpec
 from vlm.engine.worker.device import release_loading_scratch
-from vlm.tokenizer.mistral import MistralTokenizer, read_tokenizer
+from vlm.tokenizer.mistral import MistralTokenizerFile, read_tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -60,7 +60,7 @@ def _index_vocabulary(spec: ModelSpec) -> "LLTokenizer":
 class _MistralTokens:
     """What llguidance asks of a tokenizer that has no tokenizer.json."""
 
-    def __init__(self, tokenizer: MistralTokenizer, vocab_size: int) -> None:
+    def __init__(self, tokenizer: MistralTokenizerFile, vocab_size: int) -> None:
         if (padding := vocab_size - len(tokenizer.tokens)) < 0:
             raise ValueError(f"the tokenizer has {len(tokenizer.tokens)} tokens, but the model only {vocab_size}")
         self.tokens = tokenizer.tokens + [b""] * padding

@@ -7,21 +7,11 @@ from importlib.util import find_spec
 
 import torch
 
+from vlm.architecture import Activation, Heads
 from vlm.errors import ConfigError
 from vlm.kernels.cpu import CpuKernels, choose_isa
 from vlm.kernels.fp8 import FP8, FP8_LARGEST, Fp8Matrix, Matrix, join_rows
-from vlm.kernels.interface import (
-    Activation,
-    Draw,
-    Experts,
-    Heads,
-    Kernels,
-    KVCache,
-    PagedBatch,
-    Rotation,
-    Weight,
-    row_scales,
-)
+from vlm.kernels.interface import Draw, Experts, Kernels, KVCache, PagedBatch, Rotation, Weight, row_scales
 from vlm.kernels.reference import ReferenceKernels
 
 __all__ = [

@@ -3,14 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
+from vlm.architecture import Activation, Heads
 from vlm.kernels.fp8 import Matrix
-
-Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 
 @dataclass(frozen=True)
@@ -37,19 +35,6 @@ class Experts:
 
     up: Sequence[Weight]
     down: Sequence[Weight]
-
-
-@dataclass(frozen=True)
-class Heads:
-    """How a fused row divides: `query` heads, then `kv` key heads, then `kv` value heads, each `size` wide."""
-
-    query: int
-    kv: int
-    size: int
-
-    @property
-    def widths(self) -> tuple[int, int, int]:
-        return self.query * self.size, self.kv * self.size, self.kv * self.size
 
 
 @dataclass(frozen=True)

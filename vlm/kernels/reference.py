@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vlm.architecture import Activation, Heads
 from vlm.kernels.fp8 import FP8, FP8_LARGEST, Fp8Matrix, Matrix
-from vlm.kernels.interface import Activation, Draw, Heads, Kernels, KVCache, PagedBatch, Rotation, Weight
+from vlm.kernels.interface import Draw, Kernels, KVCache, PagedBatch, Rotation, Weight
 
 _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,

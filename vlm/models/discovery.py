@@ -8,18 +8,18 @@ import msgspec
 
 from vlm.checkpoint.files import (
     CONFIG_FILES,
-    config_layout,
+    config_format,
     fetch_settings,
     fetch_weights,
     has_weights,
     mistral_tokenizer_file,
     read_json,
     weight_files,
-    weight_layout,
+    weights_format,
 )
 from vlm.checkpoint.mistral import translate
 from vlm.checkpoint.quantization import rounding, scale_blocks
-from vlm.checkpoint.spec import Layout, ModelSpec
+from vlm.checkpoint.spec import CheckpointFormat, ModelSpec
 from vlm.checkpoint.tensors import file_entries
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
@@ -45,11 +45,11 @@ def describe(config: EngineConfig) -> ModelSpec:
 def describe_settings(config: EngineConfig) -> ModelSpec:
     """The same spec, with no weight fetched."""
     folder = fetch_settings(config)
-    return _spec(config, folder, weight_layout(config, folder))
+    return _spec(config, folder, weights_format(config, folder))
 
 
-def _spec(config: EngineConfig, folder: Path, layout: Layout) -> ModelSpec:
-    source = config_layout(config, folder, layout)
+def _spec(config: EngineConfig, folder: Path, layout: CheckpointFormat) -> ModelSpec:
+    source = config_format(config, folder, layout)
     if source == "mistral":
         stored, images = _from_params(config, folder, layout)
     else:
@@ -124,7 +124,7 @@ def _mistral_tokenizer(config: EngineConfig, folder: Path) -> str | None:
     return file if config.tokenizer_mode == "mistral" or (config.tokenizer_mode == "auto" and not templated) else None
 
 
-def _from_params(config: EngineConfig, folder: Path, layout: Layout) -> tuple[dict[str, Any], dict[str, Any]]:
+def _from_params(config: EngineConfig, folder: Path, layout: CheckpointFormat) -> tuple[dict[str, Any], dict[str, Any]]:
     params, beside = read_json(folder / "params.json"), read_json(folder / "config.json")
     try:
         stored, images = translate(params, (beside.get("text_config") or beside).get("max_position_embeddings"))
@@ -136,7 +136,7 @@ def _from_params(config: EngineConfig, folder: Path, layout: Layout) -> tuple[di
     return stored | {"dtype": _dtype_of_norms(folder, layout)}, images
 
 
-def _dtype_of_norms(folder: Path, layout: Layout) -> str:
+def _dtype_of_norms(folder: Path, layout: CheckpointFormat) -> str:
     """Norms are never quantized. Until the weights are here, the type is the one that Mistral publishes."""
     files = weight_files(folder, layout) if has_weights(folder, layout) else []
     kinds = (entry.kind for file in files for entry in file_entries(folder, file) if entry.name.endswith("norm.weight"))

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from vlm.architecture import activation_named
 from vlm.checkpoint.spec import ModelSpec
 from vlm.errors import ConfigError
 from vlm.kernels import Heads
 from vlm.media.geometry import ImageGeometry
-from vlm.parallel.layers import activation_named
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 from vlm.text.decoder import DecoderConfig

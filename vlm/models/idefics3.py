@@ -9,7 +9,7 @@ from torch import Tensor
 from vlm.checkpoint.spec import ModelSpec
 from vlm.media.geometry import ImageGeometry, SquareTiles
 from vlm.models.family import Encoder, VisionFamily, decoder_config, require, tower_config
-from vlm.parallel.layers import SummedLinear, own_range
+from vlm.parallel.layers import RowParallelLinear, own_range
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 from vlm.vision.siglip import SiglipTower
@@ -53,7 +53,7 @@ class Idefics3(VisionFamily):
         merged_width = self.tower.width * merge**2
         mine = own_range(loader, merged_width)
         shape = (self.decoder.width, merged_width)
-        projector = SummedLinear(loader.at("model.connector.modality_projection.proj"), shape, mine, bias=False)
+        projector = RowParallelLinear(loader.at("model.connector.modality_projection.proj"), shape, mine, bias=False)
 
         def encode(tiles: Sequence[Tile]) -> Sequence[Tensor]:
             patches = tower(tiles).view(len(tiles) * squares, merge, squares, -1)

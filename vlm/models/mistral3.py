@@ -8,7 +8,7 @@ from torch import Tensor
 from vlm.errors import ConfigError
 from vlm.models.family import Encoder
 from vlm.models.pixtral import PROJECTOR_NAMES, Pixtral
-from vlm.parallel.layers import Norm, SummedLinear, own_range
+from vlm.parallel.layers import Norm, RowParallelLinear, own_range
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 
@@ -24,7 +24,7 @@ class Mistral3(Pixtral):
         tower, projector = self._load_tower(loader), self._load_projector(loader)
         norm = Norm(at.at("norm"), width, self.decoder.norm_eps)
         mine = own_range(loader, width * merge**2)
-        merger = SummedLinear(at.at("patch_merger.merging_layer"), (width, width * merge**2), mine, bias=False)
+        merger = RowParallelLinear(at.at("patch_merger.merging_layer"), (width, width * merge**2), mine, bias=False)
 
         def encode(tiles: Sequence[Tile]) -> Sequence[Tensor]:
             grids = [self.tower.grid(tile) for tile in tiles]

@@ -7,11 +7,12 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
+from vlm.architecture import activation_named
 from vlm.checkpoint.spec import ModelSpec
 from vlm.errors import ConfigError
 from vlm.media.geometry import ImageGeometry, MistralPatchRows, PatchRows
 from vlm.models.family import Encoder, VisionFamily, decoder_config, require, tower_config
-from vlm.parallel.layers import MLP, activation_named
+from vlm.parallel.layers import MLP
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 from vlm.text.rotary import frequencies

@@ -7,7 +7,6 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from vlm.errors import ConfigError
 from vlm.kernels import Activation, Heads, Kernels, Matrix, Weight, join_rows
 from vlm.parallel.group import Group
 from vlm.parallel.loader import Loader
@@ -15,20 +14,6 @@ from vlm.parallel.partition import HeadShard, share
 
 # Column and row cuts fall on whole vectors of the widest CPU.
 _CUT = 16
-
-_ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-}
-
-
-def activation_named(name: str) -> Activation:
-    if name not in _ACTIVATIONS:
-        raise ConfigError(f"the activation {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
-    return _ACTIVATIONS[name]
 
 
 def own_range(loader: Loader, total: int) -> range:
@@ -65,7 +50,7 @@ def summed(y: Tensor, kernels: Kernels, group: Group) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Stream:
+class Residual:
     """The residual stream. A layer's output may wait beside it, for the next norm to add. It can be read once."""
 
     base: Tensor
@@ -87,14 +72,14 @@ class Norm:
     def __call__(self, x: Tensor) -> Tensor:
         return self._kernels.norm(x, self._scale, self._shift, self._eps)
 
-    def read(self, stream: Stream) -> tuple[Tensor, Tensor]:
+    def read(self, stream: Residual) -> tuple[Tensor, Tensor]:
         """The stream's total, and the norm of that."""
         if stream.update is None:
             return stream.base, self(stream.base)
         return self._kernels.add_norm(stream.base, stream.update, self._scale, self._shift, self._eps)
 
 
-class SummedLinear:
+class RowParallelLinear:
     """A linear layer of which each rank holds some input columns. Every rank gets the whole output."""
 
     def __init__(self, loader: Loader, shape: tuple[int, int], columns: range, bias: bool) -> None:
@@ -107,11 +92,11 @@ class SummedLinear:
     def __call__(self, x: Tensor) -> Tensor:
         return summed(self._kernels.linear(x, self._weight), self._kernels, self._group)
 
-    def add_to(self, residual: Tensor, x: Tensor) -> Stream:
+    def add_to(self, residual: Tensor, x: Tensor) -> Residual:
         if self._kernels.adds_in_norm:
-            return Stream(residual, self(x))
+            return Residual(residual, self(x))
         y = self._kernels.linear(x, self._weight, residual=residual if self._group.leads else None)
-        return Stream(summed(y, self._kernels, self._group))
+        return Residual(summed(y, self._kernels, self._group))
 
 
 class AttentionWeights:
@@ -129,7 +114,7 @@ class AttentionWeights:
             order = _even_rows_first(self.heads)
             matrix, biases = matrix[order], None if biases is None else biases[order]
         self.qkv = loader.pack(matrix, biases)
-        self.output = SummedLinear(loader.at(output), (width, heads.widths[0]), queries, bias)
+        self.output = RowParallelLinear(loader.at(output), (width, heads.widths[0]), queries, bias)
 
 
 def _even_rows_first(heads: Heads) -> Tensor:
@@ -151,26 +136,26 @@ class MLP:
         self._activation = activation
         parts = _sections(loader, ups, [inner] * len(ups), [mine] * len(ups))
         self._up = stack_rows(parts, width, bias=bias, gated=len(ups) == 2)
-        self._down = SummedLinear(loader.at(down), (output, inner), mine, bias)
+        self._down = RowParallelLinear(loader.at(down), (output, inner), mine, bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._down(self._inner(x))
 
-    def add_to(self, residual: Tensor, x: Tensor) -> Stream:
+    def add_to(self, residual: Tensor, x: Tensor) -> Residual:
         return self._down.add_to(residual, self._inner(x))
 
     def _inner(self, x: Tensor) -> Tensor:
         return self._kernels.linear(x, self._up, activation=self._activation)
 
 
-class Vocabulary:
+class VocabParallelEmbedding:
     """A matrix with a row for each token: the embedding, the output head, or both. Each rank holds some rows."""
 
     def __init__(self, loader: Loader, tokens: int, width: int) -> None:
         self._kernels, self._group = loader.kernels, loader.group
         self._counts = [len(share(tokens, self._group.size, rank)) for rank in range(self._group.size)]
         self._rows = share(tokens, self._group.size, self._group.rank)
-        self._weight = loader.sparing("fp8").pack(loader.matrix((tokens, width), self._rows))
+        self._weight = loader.unquantized("fp8").pack(loader.matrix((tokens, width), self._rows))
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self._group.size == 1:

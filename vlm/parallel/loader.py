@@ -43,7 +43,7 @@ class Loader:
     def has(self, name: str) -> bool:
         return self.prefix + name in self.source
 
-    def sparing(self, *formats: str) -> "Loader":
+    def unquantized(self, *formats: str) -> "Loader":
         """The same place, where weights are not rounded to these formats."""
         return replace(self, rounding=None) if self.rounding in formats else self
 

@@ -18,7 +18,7 @@ from vlm.sampling_params import SamplingParams
 if TYPE_CHECKING:
     from vlm.sdk import Reply
     from vlm.sdk.serving import ServingLLM
-    from vlm.tokenizer.base import Vocabulary
+    from vlm.tokenizer.base import Tokenizer
 
 MAX_CHOICES_IN_ALL = 1024  # prompts times n
 
@@ -165,7 +165,7 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class ChoiceWriter:
-    def __init__(self, request: CompletionRequest, index: int, echo: str, vocabulary: "Vocabulary") -> None:
+    def __init__(self, request: CompletionRequest, index: int, echo: str, vocabulary: "Tokenizer") -> None:
         """`echo` is the text that goes before the reply."""
         self._request = request
         self._index = index

@@ -10,7 +10,7 @@ from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from vlm.chat.builder import Draft
+from vlm.chat.builder import RenderedPrompt
 from vlm.config import EngineConfig
 from vlm.errors import EngineError
 from vlm.sampling_params import SamplingParams
@@ -68,7 +68,7 @@ class AsyncLLM:
     ) -> Reply:
         """Answer one conversation. Messages, tools and tool_choice are OpenAI's. A lower priority goes first."""
         draft = partial(
-            self._frontend.prompts.draft_chat,
+            self._frontend.prompts.render_chat,
             messages,
             tools=tools,
             tool_choice=tool_choice,
@@ -92,7 +92,7 @@ class AsyncLLM:
     ) -> Reply:
         """Continue one raw prompt. No template is applied, and control tokens are obeyed."""
         return self._reply(
-            partial(self._frontend.prompts.draft_raw, prompt), sampling_params, request_id, priority, cache_salt
+            partial(self._frontend.prompts.render_raw, prompt), sampling_params, request_id, priority, cache_salt
         )
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
@@ -118,7 +118,7 @@ class AsyncLLM:
 
     def _reply(
         self,
-        make_draft: Callable[[], Draft],
+        make_draft: Callable[[], RenderedPrompt],
         params: object,
         request_id: str | None,
         priority: int,
@@ -127,7 +127,7 @@ class AsyncLLM:
         frontend, arrival_time = self._frontend, time.time()
         label = uuid.uuid4().hex if request_id is None else request_id
 
-        def check() -> tuple[Draft, SamplingParams]:
+        def check() -> tuple[RenderedPrompt, SamplingParams]:
             return make_draft(), frontend.checked_params(params)
 
         async def prepare() -> Generation:
@@ -139,7 +139,7 @@ class AsyncLLM:
 
         return Reply(label, prepare, self._dispatcher)
 
-    async def _work_on(self, draft: Draft, work: Callable[[Draft], T]) -> T:
+    async def _work_on(self, draft: RenderedPrompt, work: Callable[[RenderedPrompt], T]) -> T:
         """Fetch the draft's URLs without holding a thread, then run `work` on the threads that suit it."""
         self._dispatcher.check_alive()
         async with self._frontend.prompts.assembler.fetched_async(draft) as draft:

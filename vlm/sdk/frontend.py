@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from vlm.chat.builder import Draft, PromptBuilder, Room
+from vlm.chat.builder import ContextLimit, PromptBuilder, RenderedPrompt
 from vlm.chat.checks import as_text
-from vlm.chat.detokenizer import ChoiceReader
+from vlm.chat.detokenizer import Detokenizer
 from vlm.chat.grammar.structured import text_rule
 from vlm.chat.loading import load_tokenizer
 from vlm.config import EngineConfig
@@ -78,7 +78,7 @@ class Frontend:
 
     def prepare(
         self,
-        draft: Draft,
+        draft: RenderedPrompt,
         params: SamplingParams,
         request_id: str,
         priority: int = 0,
@@ -89,11 +89,11 @@ class Frontend:
         arrival_time = arrival_time or time.time()
         if type(priority) is not int or not -(2**63) <= priority < 2**63:
             raise RequestError("priority must be an integer that fits in 64 bits", "priority")
-        room = Room(self.max_model_len)
+        room = ContextLimit(self.max_model_len)
         if params.max_tokens:
-            room = Room(self.max_model_len, params.max_tokens, "max_tokens")
+            room = ContextLimit(self.max_model_len, params.max_tokens, "max_tokens")
         elif params.min_tokens:
-            room = Room(self.max_model_len, params.min_tokens, "min_tokens")
+            room = ContextLimit(self.max_model_len, params.min_tokens, "min_tokens")
         if cache_salt is not None and not as_text(cache_salt, "cache_salt"):
             raise RequestError("cache_salt must not be empty", "cache_salt")
         if draft.calls and params.ignore_eos:  # their grammar has nothing to allow after the end token
@@ -111,10 +111,7 @@ class Frontend:
         vocabulary, new_parser = self.prompts.vocabulary, draft.calls.new_parser if draft.calls else None
         return Generation(
             request,
-            [
-                ChoiceReader(index, vocabulary, params, new_parser() if new_parser else None)
-                for index in range(params.n)
-            ],
+            [Detokenizer(index, vocabulary, params, new_parser() if new_parser else None) for index in range(params.n)],
             vocabulary,
             request_id=request_id,
             prompt_text=self.prompts.assembler.text_of(draft),

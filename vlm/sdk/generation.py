@@ -4,27 +4,27 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from vlm.chat.builder import Assembled
-from vlm.chat.detokenizer import ChoiceReader
+from vlm.chat.builder import TokenizedPrompt
+from vlm.chat.detokenizer import Detokenizer
 from vlm.chat.grammar.structured import parsed
 from vlm.engine.messages import Abort, Failure, Request, TokenLogprobs, Update
 from vlm.errors import EngineError, RequestError, VLMError
 from vlm.outputs import CompletionOutput, Delta, Logprob, PositionLogprobs, RequestMetrics, RequestOutput, ToolCall
 from vlm.sampling_params import StructuredOutputsParams
-from vlm.tokenizer.base import Vocabulary
+from vlm.tokenizer.base import Tokenizer
 
 
 class Generation:
     def __init__(
         self,
         request: Request,
-        readers: list[ChoiceReader],
-        vocabulary: Vocabulary,
+        readers: list[Detokenizer],
+        vocabulary: Tokenizer,
         *,
         request_id: str,
         prompt_text: str | None,
         arrival_time: float,
-        assembled: Assembled,
+        assembled: TokenizedPrompt,
         constraint: StructuredOutputsParams | None,
     ) -> None:
         self.constrained = request.grammar is not None

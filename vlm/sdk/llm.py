@@ -12,7 +12,7 @@ from PIL import Image
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from vlm.chat.builder import Draft
+from vlm.chat.builder import RenderedPrompt
 from vlm.config import EngineConfig
 from vlm.errors import RequestError
 from vlm.outputs import RequestOutput
@@ -55,7 +55,7 @@ class LLM:
         """Answer one conversation or many, in order. Messages, tools and tool_choice are OpenAI's."""
         many = isinstance(messages, list | tuple) and all(isinstance(item, list | tuple) for item in messages)
         draft = partial(
-            self._frontend.prompts.draft_chat,
+            self._frontend.prompts.render_chat,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
@@ -95,7 +95,7 @@ class LLM:
         else:
             each_params = itertools.repeat(self._frontend.checked_params(sampling_params))
         draft = partial(
-            self._frontend.prompts.draft_chat,
+            self._frontend.prompts.render_chat,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
@@ -116,7 +116,7 @@ class LLM:
         """Continue one raw prompt or many, in order. No template is applied, and control tokens are obeyed."""
         many = isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping)
         return self._answer(
-            list(prompts) if many else [prompts], self._frontend.prompts.draft_raw, sampling_params, use_tqdm
+            list(prompts) if many else [prompts], self._frontend.prompts.render_raw, sampling_params, use_tqdm
         )
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
@@ -133,7 +133,7 @@ class LLM:
         self.close()
 
     def _answer(
-        self, inputs: Sequence[object], draft: Callable[[object], Draft], params: object, show_progress: bool
+        self, inputs: Sequence[object], draft: Callable[[object], RenderedPrompt], params: object, show_progress: bool
     ) -> list[RequestOutput]:
         self._stepper.check_open()
         each_params = params if isinstance(params, list | tuple) else [params] * len(inputs)
@@ -157,7 +157,7 @@ class LLM:
         return [outputs[index] for index in range(len(jobs))]
 
     def _lazy_jobs(
-        self, inputs: Iterable[object], draft: Callable[[object], Draft], each_params: Iterator[object]
+        self, inputs: Iterable[object], draft: Callable[[object], RenderedPrompt], each_params: Iterator[object]
     ) -> Iterator[Job | RequestError]:
         for index, item in enumerate(inputs):
             try:
@@ -185,7 +185,7 @@ def _check_counts(params: int, prompts: int) -> None:
         raise RequestError(f"there are {params} sampling_params for {prompts} prompts", "sampling_params")
 
 
-def _source_bytes(draft: Draft) -> int:
+def _source_bytes(draft: RenderedPrompt) -> int:
     total = 0
     for image in draft.images:
         if isinstance(image.source, Image.Image):

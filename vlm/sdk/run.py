@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 
-from vlm.chat.builder import Draft
+from vlm.chat.builder import RenderedPrompt
 from vlm.errors import RequestError, VLMError
 from vlm.outputs import RequestOutput
 from vlm.sampling_params import SamplingParams
@@ -26,7 +26,7 @@ Result = RequestOutput | RequestError
 
 @dataclass(frozen=True)
 class Job:
-    draft: Draft
+    draft: RenderedPrompt
     params: SamplingParams
     request_id: str
     source_bytes: int = 0  # of images that only this job keeps in memory

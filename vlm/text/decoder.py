@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from vlm.kernels import Activation, Heads, KVCache, PagedBatch, Rotation
-from vlm.parallel.layers import MLP, AttentionWeights, Norm, Stream, Vocabulary
+from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual, VocabParallelEmbedding
 from vlm.parallel.loader import Loader
 from vlm.text.experts import MixtureOfExperts, Routing
 from vlm.text.rotary import Rotary
@@ -59,7 +59,7 @@ class DecoderLayer:
         self.mlp_norm = Norm(loader.at("post_attention_layernorm"), width, config.norm_eps)
         self.mlp = _feed_forward(loader, config)
 
-    def __call__(self, stream: Stream, rotation: Rotation, cache: KVCache, batch: PagedBatch) -> Stream:
+    def __call__(self, stream: Residual, rotation: Rotation, cache: KVCache, batch: PagedBatch) -> Residual:
         heads, config = self.attention.heads, self._config
         x, normed = self.attention_norm.read(stream)
         qkv = self._kernels.linear(normed, self.attention.qkv)
@@ -97,9 +97,11 @@ class Decoder:
         self.rotation = config.rotary.to(root.kernels.device)
         tied = config.tied and not any(root.has(name) for name in head)
         if first or (last and tied):
-            self.embedding = Vocabulary(loader.at("embed_tokens"), config.vocab_size, config.width)
+            self.embedding = VocabParallelEmbedding(loader.at("embed_tokens"), config.vocab_size, config.width)
         if last:
-            self.head = self.embedding if tied else Vocabulary(root.at(*head), config.vocab_size, config.width)
+            self.head = (
+                self.embedding if tied else VocabParallelEmbedding(root.at(*head), config.vocab_size, config.width)
+            )
         self.layers = [DecoderLayer(loader.at(f"layers.{index}"), config, fp8_cache) for index in layers]
         self.norm = Norm(loader.at("norm"), config.width, config.norm_eps) if last else None
 
@@ -112,10 +114,10 @@ class Decoder:
         features: LayerFeatures | None = None,
     ) -> Tensor:
         """`features` start at this stage's first layer."""
-        stream = Stream(x)
+        stream = Residual(x)
         for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             stream = layer(stream, rotation, cache, batch)
             if features and index < features.rows.shape[1]:
-                stream = Stream(stream.total())
+                stream = Residual(stream.total())
                 stream.base[features.token_indices] += features.rows[:, index]
         return self.norm.read(stream)[1] if self.norm else stream.total()

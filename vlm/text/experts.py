@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from vlm.kernels import Activation, Experts
-from vlm.parallel.layers import Stream, own_range, stack_rows, summed
+from vlm.parallel.layers import Residual, own_range, stack_rows, summed
 from vlm.parallel.loader import Loader
 
 
@@ -20,7 +20,7 @@ class MixtureOfExperts:
         self._kernels, self._group = loader.kernels, loader.group
         self._activation, self._chosen = activation, routing.chosen
         # A rounded router would send tokens to other experts, and save next to nothing.
-        router = loader.at("gate").sparing("int8", "fp8")
+        router = loader.at("gate").unquantized("int8", "fp8")
         self._router = router.pack(router.matrix((routing.experts, width)))
         mine = own_range(loader, inner)
         ups, downs = [], []
@@ -30,7 +30,7 @@ class MixtureOfExperts:
             downs.append(down.pack(down.matrix((width, inner), columns=mine), summed=True))
         self._experts = Experts(ups, downs)
 
-    def add_to(self, residual: Tensor, x: Tensor) -> Stream:
+    def add_to(self, residual: Tensor, x: Tensor) -> Residual:
         scores, added = self._kernels.linear(x, self._router), residual if self._group.leads else None
         y = self._kernels.experts(x, scores, self._experts, self._chosen, self._activation, added)
-        return Stream(summed(y, self._kernels, self._group))
+        return Residual(summed(y, self._kernels, self._group))

@@ -18,7 +18,7 @@ def secret_number() -> str:
     return str(10**23 + secrets.randbelow(9 * 10**23))
 
 
-class Vocabulary(ABC):
+class Tokenizer(ABC):
     def __init__(
         self, controls: Mapping[str, int], named_tokens: dict[str, Any], longest_token: int, placeholder: str | None
     ) -> None:

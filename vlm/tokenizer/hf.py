@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from tokenizers import AddedToken
 
 from vlm.errors import ConfigError
-from vlm.tokenizer.base import Vocabulary, secret_number
+from vlm.tokenizer.base import Tokenizer, secret_number
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -23,7 +23,7 @@ _TOOL_MARK = re.compile(r"</?tool_\w+>|\[/?(?:TOOL_\w+|AVAILABLE_TOOLS|CALL_ID|A
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-class HFVocabulary(Vocabulary):
+class HFTokenizer(Tokenizer):
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", placeholder: str | None = None) -> None:
         """Takes the tokenizer over: it is of no other use afterwards."""
         backend = getattr(tokenizer, "backend_tokenizer", None)

@@ -10,7 +10,7 @@ import msgspec
 
 from vlm.config import Positive
 from vlm.errors import ConfigError, RequestError
-from vlm.tokenizer.base import Vocabulary, secret_number
+from vlm.tokenizer.base import Tokenizer, secret_number
 
 T = TypeVar("T")
 _VERSIONS = (1, 2, 3, 7, 11, 13, 15)
@@ -31,7 +31,7 @@ class Setting(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class MistralTokenizer:
+class MistralTokenizerFile:
     version: int  # of the prompt format
     tokens: list[bytes]  # by id; a control token has its name
     controls: dict[str, int]
@@ -40,7 +40,7 @@ class MistralTokenizer:
     reasoning_effort: Setting | None = None
 
 
-def read_tokenizer(path: Path) -> MistralTokenizer:
+def read_tokenizer(path: Path) -> MistralTokenizerFile:
     try:
         tokenizer = _read_tekken(path) if path.suffix == ".json" else _read_sentencepiece(path)
         if missing := {"<s>", "</s>"} - tokenizer.controls.keys():
@@ -89,7 +89,7 @@ def decode_tekken(path: Path, fields: type[T]) -> T:
     return msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=fields)
 
 
-def _read_tekken(path: Path) -> MistralTokenizer:
+def _read_tekken(path: Path) -> MistralTokenizerFile:
     import tiktoken
 
     file = decode_tekken(path, _Tekken)
@@ -107,7 +107,7 @@ def _read_tekken(path: Path) -> MistralTokenizer:
     if len(ids) != len(texts) or not all(bytes([byte]) in ids for byte in range(256)):
         raise ValueError("its vocab must hold every single byte, and no token twice")
     encoding = tiktoken.Encoding(path.name, pat_str=file.config.pattern, mergeable_ranks=ids, special_tokens={})
-    return MistralTokenizer(
+    return MistralTokenizerFile(
         version,
         [*map(str.encode, names), *texts],
         {name: id_ for id_, name in enumerate(names)},
@@ -116,7 +116,7 @@ def _read_tekken(path: Path) -> MistralTokenizer:
     )
 
 
-def _read_sentencepiece(path: Path) -> MistralTokenizer:
+def _read_sentencepiece(path: Path) -> MistralTokenizerFile:
     from sentencepiece import SentencePieceProcessor
 
     # Only the name tells the version. In "v7m1", the rest stands for image settings.
@@ -128,14 +128,14 @@ def _read_sentencepiece(path: Path) -> MistralTokenizer:
         for id_, piece in enumerate(pieces)
     ]
     controls = {piece: id_ for id_, piece in enumerate(pieces) if model.is_control(id_) or model.is_unknown(id_)}
-    return MistralTokenizer(version, tokens, controls, model.encode, prefix=" ")
+    return MistralTokenizerFile(version, tokens, controls, model.encode, prefix=" ")
 
 
 _NAMED_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 
 
-class MistralVocabulary(Vocabulary):
-    def __init__(self, tokenizer: MistralTokenizer, placeholder: str | None = None) -> None:
+class MistralTokenizer(Tokenizer):
+    def __init__(self, tokenizer: MistralTokenizerFile, placeholder: str | None = None) -> None:
         named = {key: name for key, name in _NAMED_TOKENS.items() if name in tokenizer.controls}
         super().__init__(tokenizer.controls, named, max(map(len, tokenizer.tokens)), placeholder)
         self.seam = secret_number()  # ends a stretch where no control token does

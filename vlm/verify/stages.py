@@ -13,7 +13,7 @@ import torch
 import transformers
 from PIL import Image
 
-from vlm.chat.builder import PromptBuilder, Room
+from vlm.chat.builder import ContextLimit, PromptBuilder
 from vlm.config import EngineConfig
 from vlm.engine.worker.device import release_loading_scratch
 from vlm.errors import ConfigError, VLMError
@@ -78,7 +78,7 @@ class _Verification:
         if picture and not max_images:
             raise ConfigError(f"--image was given, but {config.model} takes no images with these flags")
         cases, builder = make_cases(picture, max_images), PromptBuilder(config, spec, geometry)
-        prompts = [builder.build(builder.draft_chat(case.messages), Room(sys.maxsize)) for case in cases]
+        prompts = [builder.build(builder.render_chat(case.messages), ContextLimit(sys.maxsize)) for case in cases]
         with _in_transformers():
             if spec.mistral_tokenizer:
                 report.notes.append("The reference's prompt ids and pixels are mistral-common's.")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
-from vlm.engine.commands import Load, Place
+from vlm.engine.commands import Load, Placement
 from vlm.engine.executor.ipc import Child
 from vlm.engine.executor.launch import LOOPBACK
 from vlm.prompt import Prompt, Tile
@@ -27,7 +27,7 @@ def engine_embeddings(config: EngineConfig, spec: ModelSpec, prompts: list[Promp
     tiles = list({span.tile.key: span.tile for prompt in prompts for span in prompt.spans}.values())
     batches = [tiles[start : start + _TILES_AT_ONCE] for start in range(0, len(tiles), _TILES_AT_ONCE)]
     if config.tensor_parallel_size == 1:
-        encoded = encode(Encode(Load(config, spec, 0, Place("", 0, 1)), batches))
+        encoded = encode(Encode(Load(config, spec, 0, Placement("", 0, 1)), batches))
     else:
         encoded = _on_ranks(config, spec, batches)
     return {
@@ -45,7 +45,9 @@ def _on_ranks(config: EngineConfig, spec: ModelSpec, batches: list[list[Tile]]) 
             stack.callback(ranks[-1].close)
             stack.callback(ranks[-1].kill)
         for rank, child in enumerate(ranks):
-            child.send(Encode(Load(config, spec, rank, Place(str(Path(folder, "rendezvous")), rank, size)), batches))
+            child.send(
+                Encode(Load(config, spec, rank, Placement(str(Path(folder, "rendezvous")), rank, size)), batches)
+            )
         answers = [pool.submit(child.receive) for child in ranks]
         for answer in as_completed(answers):  # if one fails, the others wait for it for ever
             answer.result()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vlm.kernels import Rotation
-from vlm.parallel.layers import MLP, AttentionWeights, Norm, Stream
+from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 from vlm.vision.vit import Block, PatchEmbedding, TowerConfig
@@ -24,7 +24,7 @@ class PixtralTower:
         grids = [self._config.grid(tile) for tile in tiles]
         angles = torch.cat([self._angles(*grid) for grid in grids])
         rotation = Rotation(angles.cos(), angles.sin())
-        stream = Stream(self.norm(self.patches(tiles)))
+        stream = Residual(self.norm(self.patches(tiles)))
         for block in self.blocks:
             stream = block(stream, [rows * columns for rows, columns in grids], rotation)
         return stream.total()

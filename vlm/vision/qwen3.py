@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlm.kernels import Rotation
-from vlm.parallel.layers import MLP, AttentionWeights, Norm, Stream
+from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 from vlm.vision.vit import Block, PatchEmbedding, TowerConfig
@@ -34,7 +34,7 @@ class Qwen3Tower:
         x = torch.cat([self._in_squares(part, *grid) for part, grid in zip(x.split(lengths), grids, strict=True)])
         angles = torch.cat([self._in_squares(self._angles(*grid), *grid) for grid in grids])
         rotation = Rotation(angles.cos(), angles.sin())
-        stream = Stream(x)
+        stream = Residual(x)
         for index, block in enumerate(self.blocks):
             stream = block(stream, lengths, rotation)
             if index in taps:

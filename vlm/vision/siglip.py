@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vlm.parallel.layers import MLP, AttentionWeights, Norm, Stream
+from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 from vlm.vision.vit import Block, PatchEmbedding, TowerConfig
@@ -21,7 +21,7 @@ class SiglipTower:
         self.norm = _norm(loader.at("post_layernorm"), config)
 
     def __call__(self, tiles: Sequence[Tile]) -> Tensor:
-        stream = Stream(self.patches(tiles, residual=self.positions.repeat(len(tiles), 1)))
+        stream = Residual(self.patches(tiles, residual=self.positions.repeat(len(tiles), 1)))
         for block in self.blocks:
             stream = block(stream, [len(self.positions)] * len(tiles))
         return self.norm.read(stream)[1]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vlm.kernels import Activation, Heads, Rotation
 from vlm.kernels.staging import to_device
-from vlm.parallel.layers import MLP, AttentionWeights, Norm, Stream
+from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 
@@ -81,7 +81,7 @@ class Block:
         self.attention = attention
         self.mlp = mlp
 
-    def __call__(self, stream: Stream, lengths: Sequence[int], rotation: Rotation | None = None) -> Stream:
+    def __call__(self, stream: Residual, lengths: Sequence[int], rotation: Rotation | None = None) -> Residual:
         x, normed = self.attention_norm.read(stream)
         qkv = self._kernels.linear(normed, self.attention.qkv)
         attended = self._kernels.packed_attention(qkv, self.attention.heads, lengths, rotation)

@@ -23,7 +23,7 @@ from vlm.chat.tools.definitions import Tool, accepted_id
 from vlm.chat.tools.dialect import Dialect
 from vlm.chat.tools.dialects import PROBE, PROBE_TOOLS, name_written_in, named_dialect
 from vlm.errors import ConfigError, RequestError
-from vlm.tokenizer.base import Vocabulary, secret_number
+from vlm.tokenizer.base import Tokenizer, secret_number
 from vlm.user_files import user_path
 
 # Keywords of transformers' renderer, which a request's own variables must not replace.
@@ -89,7 +89,7 @@ def _checked(source: str) -> str:
 @dataclass(frozen=True)
 class TemplateRenderer:
     source: str
-    vocabulary: Vocabulary
+    vocabulary: Tokenizer
     parser_name: str | None = None
 
     def render(self, chat: Chat) -> Rendered:
@@ -142,7 +142,7 @@ class TemplateRenderer:
 @dataclass(frozen=True)
 class _Template:
     source: str
-    vocabulary: Vocabulary
+    vocabulary: Tokenizer
     variables: Mapping[str, Any]
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:

@@ -14,7 +14,7 @@ from vlm.chat.templates.renderer import Chat, Rendered, rewrite
 from vlm.chat.tools.definitions import Tool, accepted_id
 from vlm.chat.tools.dialects import mistral, named_dialect
 from vlm.errors import ConfigError, RequestError
-from vlm.tokenizer.mistral import MistralTokenizer, MistralVocabulary
+from vlm.tokenizer.mistral import MistralTokenizer, MistralTokenizerFile
 
 _FIRST_USED_IN = {
     2: "[INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_CALLS] [TOOL_RESULTS] [/TOOL_RESULTS]",
@@ -27,7 +27,7 @@ _json = partial(json.dumps, ensure_ascii=False)
 
 
 class MistralRenderer:
-    def __init__(self, tokenizer: MistralTokenizer, vocabulary: MistralVocabulary, parser_name: str | None) -> None:
+    def __init__(self, tokenizer: MistralTokenizerFile, vocabulary: MistralTokenizer, parser_name: str | None) -> None:
         self._version = version = tokenizer.version
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary

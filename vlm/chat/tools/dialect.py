@@ -9,7 +9,7 @@ from functools import partial
 from typing import ClassVar
 
 from vlm.chat.messages import Call
-from vlm.tokenizer.base import Vocabulary
+from vlm.tokenizer.base import Tokenizer
 
 quoted = partial(json.dumps, ensure_ascii=False)  # a string literal, in JSON and in Lark alike
 
@@ -28,11 +28,11 @@ class Marker:
     seen_as: str  # by the parser
 
     @classmethod
-    def either(cls, spelling: str, vocabulary: Vocabulary) -> "Marker":
+    def either(cls, spelling: str, vocabulary: Tokenizer) -> "Marker":
         return cls(spelling, vocabulary.added_tokens.get(spelling), True, spelling)
 
     @classmethod
-    def control(cls, spelling: str, vocabulary: Vocabulary, number: int = 0) -> "Marker":
+    def control(cls, spelling: str, vocabulary: Tokenizer, number: int = 0) -> "Marker":
         """The parser sees the token as a lone surrogate, which no decoded text can hold."""
         token = vocabulary.added_tokens.get(spelling)
         if token not in vocabulary.control_ids:
@@ -48,7 +48,7 @@ class Marker:
 class Dialect(ABC):
     opens_after_text: ClassVar[bool] = True
 
-    def __init__(self, vocabulary: Vocabulary, opener: Marker, *others: Marker) -> None:
+    def __init__(self, vocabulary: Tokenizer, opener: Marker, *others: Marker) -> None:
         self.opener = opener
         self.tokens = [mark for mark in (opener, *others) if mark.token is not None]
         self.marks = {vocabulary.added_tokens[mark.spelling]: mark.seen_as for mark in self.tokens}

@@ -7,11 +7,11 @@ from vlm.chat.messages import Call, Message
 from vlm.chat.tools.definitions import Tool
 from vlm.chat.tools.dialect import NAME_KEY, PADDINGS, Dialect, Marker, any_of, named_call_rule, quoted
 from vlm.errors import ConfigError
-from vlm.tokenizer.base import Vocabulary
+from vlm.tokenizer.base import Tokenizer
 
 
 class Tagged(Dialect):
-    def __init__(self, vocabulary: Vocabulary, tag: str, gap: str) -> None:
+    def __init__(self, vocabulary: Tokenizer, tag: str, gap: str) -> None:
         self._closer = Marker.either(f"</{tag}>", vocabulary)
         self._gap = gap
         super().__init__(vocabulary, Marker.either(f"<{tag}>", vocabulary), self._closer)
@@ -31,11 +31,11 @@ class Tagged(Dialect):
         ]
 
 
-def hermes(vocabulary: Vocabulary) -> Dialect:
+def hermes(vocabulary: Tokenizer) -> Dialect:
     return Tagged(vocabulary, "tool_call", "\n")
 
 
-def generic(vocabulary: Vocabulary) -> Dialect:
+def generic(vocabulary: Tokenizer) -> Dialect:
     return Tagged(vocabulary, "tool_use", "")
 
 
@@ -47,7 +47,7 @@ _ARGUMENT_KEYS = ('"parameters":', '"arguments":')
 class Llama(Dialect):
     opens_after_text = False
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Tokenizer) -> None:
         super().__init__(vocabulary, Marker.control("<|python_tag|>", vocabulary))
         self._tagged = "" if self.opener.token is None else f" | <[{self.opener.token}]> name_key calls"
 
@@ -92,7 +92,7 @@ class Llama(Dialect):
 _ID = "/[A-Za-z0-9]{1,32}/"
 
 
-def mistral(vocabulary: Vocabulary, listed: bool, spellable: bool = False) -> Dialect:
+def mistral(vocabulary: Tokenizer, listed: bool, spellable: bool = False) -> Dialect:
     """`spellable` is for a prompt that shows the control tokens only as text."""
     opener, call_id, arguments = (
         Marker.either(name, vocabulary) if spellable else Marker.control(name, vocabulary, number)
@@ -118,7 +118,7 @@ class _Listed(Dialect):
 
 
 class _Marked(Dialect):
-    def __init__(self, vocabulary: Vocabulary, opener: Marker, call_id: Marker, arguments: Marker) -> None:
+    def __init__(self, vocabulary: Tokenizer, opener: Marker, call_id: Marker, arguments: Marker) -> None:
         super().__init__(vocabulary, opener, call_id, arguments)
         self._call_id, self._arguments = call_id, arguments
 
@@ -166,7 +166,7 @@ def name_written_in(probed: str) -> str | None:
     return next((name for name, pattern in _WRITTEN.items() if re.search(pattern, probed)), None)
 
 
-def named_dialect(name: str, vocabulary: Vocabulary, probed: str | None = None) -> Dialect:
+def named_dialect(name: str, vocabulary: Tokenizer, probed: str | None = None) -> Dialect:
     """`probed` is the template's rendering of the probe, or None if the tools are shown as ordinary text."""
     if name != "mistral":
         return _BY_NAME[name](vocabulary)

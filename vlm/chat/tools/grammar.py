@@ -14,21 +14,21 @@ _TERMINALS = ("TEXT: /(?s:.*)/", r"PAD: /[ \n]{1,2}/")
 
 
 @dataclass(frozen=True)
-class Enforcement:
+class ToolGrammar:
     # Takes the right side of a Lark rule that a reply without calls must follow, if there is one.
     grammar: Callable[[str | None], str]
     new_parser: Callable[[], CallParser]
 
 
-def enforcement(offer: ToolOffer, dialect: Dialect) -> Enforcement | None:
+def tool_grammar(offer: ToolOffer, dialect: Dialect) -> ToolGrammar | None:
     if isinstance(offer.choice, Tool):
         grammar = f'start: " "? arguments\narguments: {arguments_rule(offer.choice)}'
-        return Enforcement(lambda _: grammar, partial(NamedCallParser, offer.choice.name))
+        return ToolGrammar(lambda _: grammar, partial(NamedCallParser, offer.choice.name))
     if offer.choice == "none":
         return None
     names = [tool.name for tool in offer.tools]
     arguments = [f"arguments_{index}: {arguments_rule(tool)}" for index, tool in enumerate(offer.tools)]
-    return Enforcement(
+    return ToolGrammar(
         partial(_grammar, offer, dialect, arguments), partial(DialectParser, dialect, names, offer.choice == "required")
     )
 

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
-from vlm.engine.commands import Allocate, EncodeTimes, Load, Loaded, Place, Sample, StepPlan, StepResult
-from vlm.engine.executor.launch import Launch, launch_locally, local_place
+from vlm.engine.commands import Allocate, EncodeTimes, Load, Loaded, Placement, Sample, StepPlan, StepResult
+from vlm.engine.executor.launch import Launch, launch_locally, local_placement
 from vlm.engine.worker.worker import Worker
 from vlm.errors import EngineError, VLMError
 
@@ -49,14 +49,14 @@ def start_executor(config: EngineConfig, replica: int, on_failure: OnFailure) ->
 
         return ProcessExecutor(config, launch(config, replica), on_failure)
     if config.ranks == 1:
-        return LocalExecutor(local_place(config, replica, 0), on_failure)
+        return LocalExecutor(local_placement(config, replica, 0), on_failure)
     return ProcessExecutor(config, launch_locally(config, replica), on_failure)
 
 
 class LocalExecutor:
     depth = 1
 
-    def __init__(self, place: Place, on_failure: OnFailure) -> None:
+    def __init__(self, place: Placement, on_failure: OnFailure) -> None:
         self.encode_seconds: deque[float] = deque()
         self._place = place
         self._on_failure = on_failure

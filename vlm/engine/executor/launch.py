@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vlm.config import EngineConfig
-from vlm.engine.commands import Answer, Place
+from vlm.engine.commands import Answer, Placement
 from vlm.engine.executor.ipc import Child, Peer
 
 # Gloo would otherwise listen on the address that the host's name resolves to.
@@ -17,12 +17,12 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "
 @dataclass(frozen=True)
 class Launch:
     peers: list[Peer]
-    places: list[Place]
+    places: list[Placement]
     release: Callable[[], None]  # called once the peers are closed
 
 
-def local_place(config: EngineConfig, replica: int, rank: int, rendezvous: str = "") -> Place:
-    return Place(rendezvous, replica * config.ranks + rank, config.data_parallel_size * config.ranks)
+def local_placement(config: EngineConfig, replica: int, rank: int, rendezvous: str = "") -> Placement:
+    return Placement(rendezvous, replica * config.ranks + rank, config.data_parallel_size * config.ranks)
 
 
 def launch_locally(config: EngineConfig, replica: int) -> Launch:
@@ -32,7 +32,7 @@ def launch_locally(config: EngineConfig, replica: int) -> Launch:
         Child(f"rank {rank}", "vlm.engine.worker.worker", Answer, config.rank_timeout, LOOPBACK, descriptors)
         for rank in ranks
     ]
-    return Launch(peers, [local_place(config, replica, rank, rendezvous) for rank in ranks], release)
+    return Launch(peers, [local_placement(config, replica, rank, rendezvous) for rank in ranks], release)
 
 
 def _meeting_file() -> tuple[str, tuple[int, ...], Callable[[], None]]:

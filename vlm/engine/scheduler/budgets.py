@@ -43,7 +43,7 @@ def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) ->
 
     step_tokens, step_pixels = step_budgets(config, family, on_cpu=on_cpu)
     budgets = Budgets(
-        seats=config.max_num_seqs,
+        batch_rows=config.max_num_seqs,
         step_tokens=step_tokens,
         step_pixels=step_pixels,
         encoder_rows=encoder_bytes // max(1, ranks[0].report.feature_bytes),

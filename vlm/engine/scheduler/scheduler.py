@@ -6,7 +6,7 @@ import time
 from bisect import bisect_left, insort
 from dataclasses import dataclass
 
-from vlm.engine.commands import LAST_SAMPLED, Features, Scoring, Seating, StepPlan, penalises
+from vlm.engine.commands import LAST_SAMPLED, Features, NewSequence, Scoring, StepPlan, penalises
 from vlm.engine.scheduler.caches import BlockPool, EncoderCache
 from vlm.engine.scheduler.sequence import Sequence
 from vlm.models.family import PlacedTile
@@ -15,7 +15,7 @@ from vlm.prompt import ImageSpan
 
 @dataclass(frozen=True)
 class Budgets:
-    seats: int
+    batch_rows: int
     step_tokens: int
     step_pixels: int
     encoder_rows: int
@@ -46,7 +46,7 @@ class Scheduler:
         self.prefix_queries = self.prefix_hits = 0  # tokens; a return from preemption is not counted
         self._running: list[Sequence] = []  # in order
         self._waiting: list[Sequence] = []  # a heap, which may hold finished sequences
-        self._seats = list(reversed(range(budgets.seats)))
+        self._batch_rows = list(reversed(range(budgets.batch_rows)))
 
     @property
     def running(self) -> int:
@@ -58,7 +58,7 @@ class Scheduler:
     def finish(self, sequence: Sequence) -> None:
         """End a sequence wherever it is. Its blocks are freed once no plan in flight uses them."""
         sequence.finished = True
-        if sequence.seat >= 0:
+        if sequence.batch_row >= 0:
             self._running.remove(sequence)
             if sequence.plans == 0:
                 self._unseat(sequence)
@@ -128,11 +128,11 @@ class Scheduler:
         return True
 
     def _admit_waiting(self, builder: "PlanBuilder") -> None:
-        if not (self._waiting and self._seats):
+        if not (self._waiting and self._batch_rows):
             return
         coming = {other.hashes[other.published] for other in self._running if other.published < len(other.hashes)}
         deferred: list[Sequence] = []
-        while self._waiting and self._seats and builder.tokens_left and len(deferred) < self._budgets.seats:
+        while self._waiting and self._batch_rows and builder.tokens_left and len(deferred) < self._budgets.batch_rows:
             sequence = heapq.heappop(self._waiting)
             if sequence.finished:
                 continue
@@ -166,7 +166,7 @@ class Scheduler:
         blocks = self.pool.take(found, -(-len(sequence.tokens) // block_size) - len(found))
         if blocks is None:
             return False
-        sequence.seat, sequence.blocks = self._seats.pop(), blocks
+        sequence.batch_row, sequence.blocks = self._batch_rows.pop(), blocks
         sequence.announced, sequence.published = 0, len(found)
         sequence.scheduled = sequence.computed = len(found) * block_size
         if len(sequence.tokens) == sequence.prompt_length:
@@ -183,8 +183,8 @@ class Scheduler:
         self.pool.release(sequence.blocks)
         if sequence.held_tile is not None:
             self.encodings.release(sequence.held_tile)
-        self._seats.append(sequence.seat)
-        sequence.seat, sequence.blocks, sequence.held_tile = -1, [], None
+        self._batch_rows.append(sequence.batch_row)
+        sequence.batch_row, sequence.blocks, sequence.held_tile = -1, [], None
 
 
 class PlanBuilder:
@@ -211,14 +211,14 @@ class PlanBuilder:
             if top is not None:
                 self._scores_left -= stop - start
                 successors = sequence.tokens[start + 1 : stop + 1]
-                plan.scorings.append(Scoring(len(plan.seats), len(plan.token_ids), successors, top))
+                plan.scorings.append(Scoring(len(plan.batch_rows), len(plan.token_ids), successors, top))
         if sequence.announced < len(sequence.blocks):
             self._announce(sequence)
         plan.token_ids += [LAST_SAMPLED] if sequence.awaited else sequence.tokens[start:stop]
         if stop == known:
-            plan.sampling_rows.append(len(plan.seats))
+            plan.sampling_rows.append(len(plan.batch_rows))
             sequence.awaited += 1
-        plan.seats.append(sequence.seat)
+        plan.batch_rows.append(sequence.batch_row)
         plan.starts.append(start)
         plan.counts.append(stop - start)
         self.sequences.append(sequence)
@@ -237,10 +237,12 @@ class PlanBuilder:
             history = list(sequence.tokens) if penalises(params) else []
             spans = sequence.request.prompt.spans
             tiles = [PlacedTile(span.slots[0], span.tile.width, span.tile.height) for span in spans]
-            self.plan.seatings.append(
-                Seating(sequence.seat, params, sequence.seed, sequence.choice, sequence.prompt_length, history, tiles)
+            self.plan.new_sequences.append(
+                NewSequence(
+                    sequence.batch_row, params, sequence.seed, sequence.choice, sequence.prompt_length, history, tiles
+                )
             )
-        self.plan.new_blocks.append((sequence.seat, sequence.announced, sequence.blocks[sequence.announced :]))
+        self.plan.new_blocks.append((sequence.batch_row, sequence.announced, sequence.blocks[sequence.announced :]))
         sequence.announced = len(sequence.blocks)
 
     def _add_images(self, sequence: Sequence, start: int, stop: int) -> int:

@@ -31,7 +31,7 @@ class Sequence:
     plans: int = 0  # in flight
     awaited: int = 0  # tokens that plans in flight will sample
 
-    seat: int = -1
+    batch_row: int = -1
     blocks: list[int] = field(default_factory=list)
     announced: int = 0  # blocks that the workers know of
     published: int = 0  # blocks that the prefix cache knows of

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from vlm.config import EngineConfig
-from vlm.engine.commands import Place
+from vlm.engine.commands import Placement
 from vlm.errors import ConfigError
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -23,17 +23,17 @@ _GPU_MARGIN = 2**29
 _GPU_KEPT_FREE = 0.08
 
 
-def claim_device(config: EngineConfig, place: Place) -> torch.device:
+def claim_device(config: EngineConfig, place: Placement) -> torch.device:
     # For a GPU too: threads that spin after copying pixels would slow the other ranks' launches.
     if "OMP_NUM_THREADS" not in os.environ:
         cores = min(torch.get_num_threads(), usable_cores())
-        if (threads := max(1, cores // place.neighbours)) != torch.get_num_threads():
+        if (threads := max(1, cores // place.local_ranks)) != torch.get_num_threads():
             torch.set_num_threads(threads)
     gpus = torch.cuda.device_count()
     if config.device == "cpu" or (config.device == "auto" and gpus == 0):
         return torch.device("cpu")
     if gpus <= place.device_index:
-        raise ConfigError(f"device cuda needs a GPU for each of {place.neighbours} ranks, and PyTorch sees {gpus}")
+        raise ConfigError(f"device cuda needs a GPU for each of {place.local_ranks} ranks, and PyTorch sees {gpus}")
     torch.cuda.set_device(place.device_index)
     return torch.device("cuda", place.device_index)
 
@@ -71,13 +71,13 @@ def taken_bytes(device: torch.device) -> int:
     return total - free
 
 
-def free_bytes(config: EngineConfig, device: torch.device, neighbours: int, taken: int) -> int:
+def free_bytes(config: EngineConfig, device: torch.device, local_ranks: int, taken: int) -> int:
     """What one rank may spend on its caches, now that its weights are loaded. `taken` is from before that.
 
     A GPU is asked just after its largest step, while torch still holds that step's memory and the graphs'.
     """
     if device.type == "cpu":
-        return spendable(config, "cpu", available_memory() / neighbours)
+        return spendable(config, "cpu", available_memory() / local_ranks)
     torch.cuda.synchronize(device)
     return spendable(config, "cuda", *torch.cuda.mem_get_info(device), taken, _GPU_MARGIN)
 

@@ -17,17 +17,17 @@ from vlm.text.positions import Positions
 @dataclass(frozen=True)
 class StepInputs:
     token_ids: Tensor
-    seats: Tensor  # of each token
+    batch_rows: Tensor  # of each token
     positions: Tensor
     image_tokens: Tensor  # those that take a row of a tile's encoding
     sampling_tokens: Tensor  # those whose successors are sampled
-    sampling_seats: Tensor
+    sampling_batch_rows: Tensor
     batch: PagedBatch
     awaits: bool  # whether any token is LAST_SAMPLED
 
 
 class Stager:
-    """Keeps each seat's block table and positions."""
+    """Keeps each batch row's block table and positions."""
 
     def __init__(self, family: Family, device: torch.device, block_size: int, table_shape: tuple[int, int]) -> None:
         self._positions = SeatPositions(family)
@@ -36,22 +36,26 @@ class Stager:
         self._block_tables = np.zeros(table_shape, np.int32)
 
     def __call__(self, plan: StepPlan) -> StepInputs:
-        for seat, first, blocks in plan.new_blocks:
-            self._block_tables[seat, first : first + len(blocks)] = blocks
-        size, seats, sampling = self._block_size, np.array(plan.seats, np.int64), np.array(plan.sampling_rows, np.int64)
+        for batch_row, first, blocks in plan.new_blocks:
+            self._block_tables[batch_row, first : first + len(blocks)] = blocks
+        size, batch_rows, sampling = (
+            self._block_size,
+            np.array(plan.batch_rows, np.int64),
+            np.array(plan.sampling_rows, np.int64),
+        )
         starts, counts = np.array(plan.starts, np.int32), np.array(plan.counts, np.int32)
         query_starts = np.cumsum([0, *plan.counts], dtype=np.int32)
         lengths = starts + counts
-        tables = self._block_tables[seats, : -(-lengths.max() // size)]
+        tables = self._block_tables[batch_rows, : -(-lengths.max() // size)]
         row_of_token = np.arange(len(counts)).repeat(counts)
         indices = np.arange(len(row_of_token)) + (starts - query_starts[:-1])[row_of_token]
         arrays = (
             np.array(plan.token_ids, np.int64),
-            seats[row_of_token],
+            batch_rows[row_of_token],
             self._positions(plan, indices),
             np.array([index for part in plan.features for index in part.token_indices], np.int64),
             query_starts[sampling + 1].astype(np.int64) - 1,
-            seats[sampling],
+            batch_rows[sampling],
             tables[row_of_token, indices // size].astype(np.int64) * size + indices % size,
             query_starts,
             lengths,
@@ -65,17 +69,17 @@ class Stager:
 class SeatPositions:
     def __init__(self, family: Family) -> None:
         self._family = family
-        self._seats: dict[int, Positions] = {}  # only those whose positions are not their indices
+        self._batch_rows: dict[int, Positions] = {}  # only those whose positions are not their indices
 
     def __call__(self, plan: StepPlan, indices: np.ndarray) -> np.ndarray:
         """From each token's index in its sequence: [tokens, axes], or [tokens] where all axes agree."""
-        for seating in plan.seatings:
-            self._seats.pop(seating.seat, None)
-            if seating.tiles and (described := self._family.positions(seating.tiles)):
-                self._seats[seating.seat] = described
-        if not self._seats:
+        for new_sequence in plan.new_sequences:
+            self._batch_rows.pop(new_sequence.batch_row, None)
+            if new_sequence.tiles and (described := self._family.positions(new_sequence.tiles)):
+                self._batch_rows[new_sequence.batch_row] = described
+        if not self._batch_rows:
             return indices
-        rows = [self._seats.get(seat) for seat in plan.seats]
+        rows = [self._batch_rows.get(batch_row) for batch_row in plan.batch_rows]
         positions = indices + np.repeat([row.offset if row else 0 for row in rows], plan.counts)
         for row, start, count, end in zip(rows, plan.starts, plan.counts, accumulate(plan.counts), strict=True):
             if row and start < len(row.listed):

@@ -50,7 +50,7 @@ def load_shard(
     encode, tower_heads = None, 0
     if isinstance(family, VisionFamily) and stage == 0:
         tower_group = Group() if config.mm_encoder_tp_mode == "data" else group
-        encode = family.load_encoder(replace(loader.sparing("fp8"), group=tower_group))
+        encode = family.load_encoder(replace(loader.unquantized("fp8"), group=tower_group))
         if tower_group.size < group.size:
             encode = _sharing_out_tiles(encode, kernels, group, family)
         count = family.tower.head_count

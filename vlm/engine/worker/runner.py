@@ -31,20 +31,20 @@ class Runner:
             kernels.new_kv_cache(blocks + self._padded, block_size, layer.attention.heads, layer.kv_scales)
             for layer in decoder.layers
         ]
-        self.last_sampled = torch.zeros(table_shape[0], dtype=torch.int64, device=kernels.device)  # by seat
+        self.last_sampled = torch.zeros(table_shape[0], dtype=torch.int64, device=kernels.device)  # by batch row
         # Not a method: a cycle through the captured step would keep the cache alive.
         self._embed_awaited = partial(_embed_awaited, decoder, self.last_sampled)
-        self._fixed: LayersStep | PaddedStep
+        self._fixed: CapturedLayers | PaddedDecode
         if self._padded:
             embed = self._embed_awaited if first_stage else None
-            self._fixed = PaddedStep(decoder, kernels, self._caches, table_shape, blocks, embed)
+            self._fixed = PaddedDecode(decoder, kernels, self._caches, table_shape, blocks, embed)
         else:
-            self._fixed = LayersStep(decoder, kernels, self._caches, table_shape)
+            self._fixed = CapturedLayers(decoder, kernels, self._caches, table_shape)
         self._replay = None if eager else kernels.capture(self._fixed, table_shape[0])
 
     def embed(self, step: StepInputs) -> Tensor:
         if step.awaits:
-            return self._embed_awaited(step.token_ids, step.seats)
+            return self._embed_awaited(step.token_ids, step.batch_rows)
         return self._decoder.embedding.embed(step.token_ids)
 
     def __call__(self, step: StepInputs, inputs: Tensor | None, features: LayerFeatures | None) -> Tensor:
@@ -62,22 +62,22 @@ class Runner:
         return self._decoder(inputs, self._decoder.rotation(step.positions), self._caches, step.batch, features)
 
 
-def _embed_awaited(decoder: Decoder, last_sampled: Tensor, token_ids: Tensor, seats: Tensor) -> Tensor:
-    return decoder.embedding.embed(torch.where(token_ids == LAST_SAMPLED, last_sampled[seats], token_ids))
+def _embed_awaited(decoder: Decoder, last_sampled: Tensor, token_ids: Tensor, batch_rows: Tensor) -> Tensor:
+    return decoder.embedding.embed(torch.where(token_ids == LAST_SAMPLED, last_sampled[batch_rows], token_ids))
 
 
-Embed = Callable[[Tensor, Tensor], Tensor]  # from token ids and their seats
+Embed = Callable[[Tensor, Tensor], Tensor]  # from token ids and their batch rows
 
 
-class _FixedStep:
+class _CapturedDecode:
     def __init__(self, decoder: Decoder, kernels: Kernels, caches: list[KVCache], table_shape: tuple[int, int]) -> None:
         self._decoder, self._caches = decoder, caches
-        seats, device = table_shape[0], kernels.device
-        self._inputs = torch.zeros(seats, decoder.config.width, dtype=kernels.activation_dtype, device=device)
+        batch_rows, device = table_shape[0], kernels.device
+        self._inputs = torch.zeros(batch_rows, decoder.config.width, dtype=kernels.activation_dtype, device=device)
         self._batch = PagedBatch(
-            slots=torch.zeros(seats, dtype=torch.int64, device=device),
-            query_starts=torch.arange(seats + 1, dtype=torch.int32, device=device),
-            context_lengths=torch.zeros(seats, dtype=torch.int32, device=device),
+            slots=torch.zeros(batch_rows, dtype=torch.int64, device=device),
+            query_starts=torch.arange(batch_rows + 1, dtype=torch.int32, device=device),
+            context_lengths=torch.zeros(batch_rows, dtype=torch.int32, device=device),
             block_tables=torch.zeros(table_shape, dtype=torch.int32, device=device),
         )
 
@@ -95,7 +95,7 @@ class _FixedStep:
         return self._decoder(inputs, rotation, self._caches, batch)
 
 
-class LayersStep(_FixedStep):
+class CapturedLayers(_CapturedDecode):
     """The layers alone, for the native kernels, whose capture repeats only their own operations."""
 
     def __init__(self, decoder: Decoder, kernels: Kernels, caches: list[KVCache], table_shape: tuple[int, int]) -> None:
@@ -118,7 +118,7 @@ def _parts(rotation: Rotation) -> list[Tensor]:
     return [part for part in (rotation.cos, rotation.sin, rotation.query_gain) if part is not None]
 
 
-class PaddedStep(_FixedStep):
+class PaddedDecode(_CapturedDecode):
     """The embedding, the rotary angles and the layers. It may run on more rows than were filled.
 
     Each of those is a sequence of one token in the scratch block, so kernels need not know of padding.
@@ -136,7 +136,7 @@ class PaddedStep(_FixedStep):
         """Without `embed`, as on a later stage, `fill` is given the inputs."""
         super().__init__(decoder, kernels, caches, table_shape)
         self._scratch_block, self._embed = scratch_block, embed
-        self._token_ids, self._seats, self._positions = (torch.zeros_like(self._batch.slots) for _ in range(3))
+        self._token_ids, self._batch_rows, self._positions = (torch.zeros_like(self._batch.slots) for _ in range(3))
         self._filled = table_shape[0]
         self._pad_from(0)
 
@@ -145,14 +145,14 @@ class PaddedStep(_FixedStep):
         self._pad_from(rows)
         if inputs is None:
             self._token_ids[:rows] = step.token_ids
-            self._seats[:rows] = step.seats
+            self._batch_rows[:rows] = step.batch_rows
         else:
             self._inputs[:rows] = inputs
         self._positions[:rows] = step.positions
         self._fill_batch(step.batch)
 
     def __call__(self, rows: int) -> Tensor:
-        inputs = self._embed(self._token_ids[:rows], self._seats[:rows]) if self._embed else self._inputs[:rows]
+        inputs = self._embed(self._token_ids[:rows], self._batch_rows[:rows]) if self._embed else self._inputs[:rows]
         return self._run(inputs, self._decoder.rotation(self._positions[:rows]))
 
     def _pad_from(self, rows: int) -> None:

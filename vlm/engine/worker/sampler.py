@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlm.engine.commands import Seating, StepResult, penalises
+from vlm.engine.commands import NewSequence, StepResult, penalises
 from vlm.engine.messages import TokenLogprobs
 from vlm.kernels import Draw, Kernels
 from vlm.kernels.staging import Readback, stage, to_device
@@ -25,10 +25,12 @@ Scored = tuple[list[int], Tensor]  # indices in `sampling_rows`, and their rows 
 
 
 class _Seat:
-    def __init__(self, seating: Seating, stop_token_ids: list[int], vocab_size: int, device: torch.device) -> None:
-        self.params = params = seating.params
-        self._identity = struct.pack("<QQ", seating.seed % 2**64, seating.choice)
-        self._first_stop_position = seating.prompt_length + params.min_tokens
+    def __init__(
+        self, new_sequence: NewSequence, stop_token_ids: list[int], vocab_size: int, device: torch.device
+    ) -> None:
+        self.params = params = new_sequence.params
+        self._identity = struct.pack("<QQ", new_sequence.seed % 2**64, new_sequence.choice)
+        self._first_stop_position = new_sequence.prompt_length + params.min_tokens
         if params.min_tokens:
             self._stop_token_ids = stage([*(params.stop_token_ids or ()), *stop_token_ids], torch.int64, device)
         self._bias = None
@@ -37,8 +39,8 @@ class _Seat:
             self._bias = stage(list(params.logit_bias), torch.int64, device), amounts
         self.counts = None  # of each token in the reply
         if penalises(params):
-            history = stage(seating.history, torch.int64, device)
-            prompt, reply = history[: seating.prompt_length], history[seating.prompt_length :]
+            history = stage(new_sequence.history, torch.int64, device)
+            prompt, reply = history[: new_sequence.prompt_length], history[new_sequence.prompt_length :]
             self._in_prompt = torch.zeros(vocab_size, dtype=torch.bool, device=device).index_fill_(0, prompt, True)
             self.counts = torch.zeros(vocab_size, dtype=torch.float32, device=device)
             self.count(reply)
@@ -78,39 +80,43 @@ class Sampler:
         self._kernels = kernels
         self._stop_token_ids = stop_token_ids
         self._vocab_size = vocab_size
-        self._seats: dict[int, _Seat] = {}
+        self._batch_rows: dict[int, _Seat] = {}
 
-    def seat(self, seating: Seating) -> None:
-        self._seats[seating.seat] = _Seat(seating, self._stop_token_ids, self._vocab_size, self._kernels.device)
+    def batch_row(self, new_sequence: NewSequence) -> None:
+        self._batch_rows[new_sequence.batch_row] = _Seat(
+            new_sequence, self._stop_token_ids, self._vocab_size, self._kernels.device
+        )
 
     def sample(
         self, logits: Tensor, seat_ids: Sequence[int], positions: Sequence[int], masks: dict[int, bytes]
     ) -> tuple[Tensor, list[Scored]]:
         """A token for each row, to stand at `positions`, and the logprobs of rows that want them. Changes `logits`."""
-        seats = [self._seats[seat] for seat in seat_ids]
-        groups = _scored_groups(seats, _SCORED_ON_CPU if logits.is_cpu else _SCORED_ON_GPU)
+        batch_rows = [self._batch_rows[batch_row] for batch_row in seat_ids]
+        groups = _scored_groups(batch_rows, _SCORED_ON_CPU if logits.is_cpu else _SCORED_ON_GPU)
         untouched = [torch.stack([logits[row] for row in rows]) for _, rows in groups]
-        for row, (seat, position) in enumerate(zip(seats, positions, strict=True)):
-            if not seat.is_plain(position):
-                seat.adjust(logits[row], position)
+        for row, (batch_row, position) in enumerate(zip(batch_rows, positions, strict=True)):
+            if not batch_row.is_plain(position):
+                batch_row.adjust(logits[row], position)
         if masks:
             _apply_masks(logits, masks)
-        tokens = self._kernels.sample(logits, [seat.draw(at) for seat, at in zip(seats, positions, strict=True)])
-        for row, seat in enumerate(seats):
-            if seat.counts is not None:
-                seat.count(tokens[row : row + 1])
+        tokens = self._kernels.sample(
+            logits, [batch_row.draw(at) for batch_row, at in zip(batch_rows, positions, strict=True)]
+        )
+        for row, batch_row in enumerate(batch_rows):
+            if batch_row.counts is not None:
+                batch_row.count(tokens[row : row + 1])
         return tokens, [
             (rows, score(original, torch.stack([tokens[row] for row in rows]), top))
             for (top, rows), original in zip(groups, untouched, strict=True)
         ]
 
 
-def _scored_groups(seats: Sequence[_Seat], most: int) -> list[tuple[int, list[int]]]:
+def _scored_groups(batch_rows: Sequence[_Seat], most: int) -> list[tuple[int, list[int]]]:
     """The rows that want logprobs, grouped by how many."""
     by_top: dict[int, list[int]] = {}
-    for row, seat in enumerate(seats):
-        if seat.params.logprobs is not None:
-            by_top.setdefault(seat.params.logprobs, []).append(row)
+    for row, batch_row in enumerate(batch_rows):
+        if batch_row.params.logprobs is not None:
+            by_top.setdefault(batch_row.params.logprobs, []).append(row)
     return [(top, rows[at : at + most]) for top, rows in by_top.items() for at in range(0, len(rows), most)]
 
 

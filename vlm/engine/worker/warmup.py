@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from PIL import Image
 
 from vlm.config import EngineConfig
-from vlm.engine.commands import Features, Sample, Scoring, Seating, StepPlan
+from vlm.engine.commands import Features, NewSequence, Sample, Scoring, StepPlan
 from vlm.engine.scheduler.budgets import HUGE_EDGE, most_logprobs, step_budgets, step_scores, tile_rows
 from vlm.models.family import Family, VisionFamily
 from vlm.sampling_params import SamplingParams
@@ -34,13 +34,15 @@ def rehearsal(config: EngineConfig, family: Family, length: int) -> Iterator[tup
 
 def _plan(config: EngineConfig, tokens: int, rows: int, length: int, params: SamplingParams) -> StepPlan:
     """Long prompts, then sequences of one token."""
-    plan = StepPlan(seats=list(range(rows)), starts=[0] * rows, token_ids=[0] * tokens, sampling_rows=list(range(rows)))
-    for seat in plan.seats:
-        count = min(length, tokens - (rows - seat - 1))
+    plan = StepPlan(
+        batch_rows=list(range(rows)), starts=[0] * rows, token_ids=[0] * tokens, sampling_rows=list(range(rows))
+    )
+    for batch_row in plan.batch_rows:
+        count = min(length, tokens - (rows - batch_row - 1))
         tokens -= count
         plan.counts.append(count)
-        plan.seatings.append(Seating(seat, params, 0, 0, count, [0]))
-        plan.new_blocks.append((seat, 0, [0] * -(-count // config.block_size)))
+        plan.new_sequences.append(NewSequence(batch_row, params, 0, 0, count, [0]))
+        plan.new_blocks.append((batch_row, 0, [0] * -(-count // config.block_size)))
     return plan
 
 

@@ -77,7 +77,7 @@ class Worker:
         device.release_loading_scratch()
         if self.on_gpu:  # with a pool of one block, to see what is left beside the graphs and the largest step
             self._allocate(Allocate(1, longest_length(config, self._family)))
-        free_bytes = device.free_bytes(config, self._device, place.neighbours, taken)
+        free_bytes = device.free_bytes(config, self._device, place.local_ranks, taken)
         return Loaded(shard.report, self._device.type, kernels.describe(), free_bytes, checkpoint.unread)
 
     def _allocate(self, command: Allocate) -> Allocated:
@@ -145,8 +145,8 @@ class Worker:
 
     def _prepare_to_sample(self, plan: StepPlan, step: StepInputs, hidden: Tensor) -> None:
         if self._group.leads:
-            for seating in plan.seatings:
-                self._sampler.seat(seating)
+            for new_sequence in plan.new_sequences:
+                self._sampler.batch_row(new_sequence)
         self._plan, self._step = plan, step
         self._scores = [self._score(scoring, hidden) for scoring in plan.scorings]
         if plan.sampling_rows:
@@ -172,17 +172,17 @@ class Worker:
 
     def _sample(self, masks: dict[int, bytes]) -> PendingResult | None:
         """The leader alone chooses, so that ranks cannot disagree."""
-        plan, sampling_seats = self._plan, self._step.sampling_seats
+        plan, sampling_batch_rows = self._plan, self._step.sampling_batch_rows
         logprobs: list[Scored] = []
         if plan.sampling_rows and self._logits is not None:
-            seats = [plan.seats[row] for row in plan.sampling_rows]
+            batch_rows = [plan.batch_rows[row] for row in plan.sampling_rows]
             positions = [plan.starts[row] + plan.counts[row] for row in plan.sampling_rows]
-            tokens, logprobs = self._sampler.sample(self._logits, seats, positions, masks)
+            tokens, logprobs = self._sampler.sample(self._logits, batch_rows, positions, masks)
         else:
-            tokens = torch.zeros_like(sampling_seats)
+            tokens = torch.zeros_like(sampling_batch_rows)
         if plan.sampling_rows:
             self._group.broadcast(tokens)
-            self._runner.last_sampled[sampling_seats] = tokens
+            self._runner.last_sampled[sampling_batch_rows] = tokens
         scores, self._scores, self._logits = self._scores, [], None  # the next step needs their memory
         return PendingResult(tokens, logprobs, scores) if self._group.leads else None
 

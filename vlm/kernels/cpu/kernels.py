@@ -9,6 +9,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from vlm.architecture import Activation, Heads
 from vlm.errors import ConfigError
 from vlm.kernels.cpu import ops
 from vlm.kernels.cpu.capture import CapturedStep, Recording
@@ -16,7 +17,7 @@ from vlm.kernels.cpu.library import Library, Program
 from vlm.kernels.cpu.memory import ActivationPool, WeightArena
 from vlm.kernels.cpu.ops import ACTIVATIONS, ALL_FORMATS, BFLOAT16_TWINS, FORMATS, INT8_TWINS, Kind
 from vlm.kernels.fp8 import FP8, Fp8Matrix, Matrix
-from vlm.kernels.interface import Activation, Draw, Experts, Heads, Kernels, KVCache, PagedBatch, Rotation, Weight
+from vlm.kernels.interface import Draw, Experts, Kernels, KVCache, PagedBatch, Rotation, Weight
 
 
 class CpuKernels(Kernels):

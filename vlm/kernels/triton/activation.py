@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm.kernels.interface import Activation
+from vlm.architecture import Activation
 from vlm.kernels.triton.target import Target
 from vlm.kernels.triton.tiles import row_tile
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vlm.kernels.interface import Heads, KVCache, PagedBatch, Rotation
+from vlm.architecture import Heads
+from vlm.kernels.interface import KVCache, PagedBatch, Rotation
 from vlm.kernels.triton.packed import attend_runs
 from vlm.kernels.triton.paged import attend_cache
 from vlm.kernels.triton.rotary import normalize, rotate

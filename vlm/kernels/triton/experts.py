@@ -6,7 +6,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from vlm.kernels.interface import Activation, Experts, Weight
+from vlm.architecture import Activation
+from vlm.kernels.interface import Experts, Weight
 from vlm.kernels.triton.activation import finish
 from vlm.kernels.triton.linear import linear
 from vlm.kernels.triton.product import address_table, product

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from vlm.architecture import Activation, Heads
 from vlm.errors import ConfigError
 from vlm.kernels import graphs
 from vlm.kernels.fp8 import Matrix
-from vlm.kernels.interface import Activation, Draw, Experts, Heads, Kernels, KVCache, PagedBatch, Rotation, Weight
+from vlm.kernels.interface import Draw, Experts, Kernels, KVCache, PagedBatch, Rotation, Weight
 from vlm.kernels.triton import attention, sampling, weights
 from vlm.kernels.triton.experts import mix
 from vlm.kernels.triton.linear import linear

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vlm.architecture import Activation
 from vlm.kernels.fp8 import FP8
-from vlm.kernels.interface import Activation, Weight
+from vlm.kernels.interface import Weight
 from vlm.kernels.triton.activation import finish
 from vlm.kernels.triton.product import product
 from vlm.kernels.triton.rounding import round_rows

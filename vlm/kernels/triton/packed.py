@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm.kernels.interface import Heads
+from vlm.architecture import Heads
 from vlm.kernels.triton.flash import attend, begin, finish, score_scale, tiling
 from vlm.kernels.triton.target import Target
 

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm.kernels.interface import Heads, KVCache, PagedBatch
+from vlm.architecture import Heads
+from vlm.kernels.interface import KVCache, PagedBatch
 from vlm.kernels.triton.flash import LOWEST, attend, begin, finish, score_scale, tiling
 from vlm.kernels.triton.target import Target
 

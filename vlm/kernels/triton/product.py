@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vlm.architecture import Activation
 from vlm.kernels.fp8 import FP8
-from vlm.kernels.interface import Activation, Weight
+from vlm.kernels.interface import Weight
 from vlm.kernels.triton.activation import activate, finish
 from vlm.kernels.triton.e4m3 import widen
 from vlm.kernels.triton.rounding import round_rows

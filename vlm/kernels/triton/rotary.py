@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm.kernels.interface import Heads, KVCache, Rotation
+from vlm.architecture import Heads
+from vlm.kernels.interface import KVCache, Rotation
 from vlm.kernels.triton.e4m3 import narrow
 from vlm.kernels.triton.target import Target
 

@@ -15,7 +15,7 @@ from vlm.errors import ConfigError
 
 
 class Rank:
-    def open(self, host: str, neighbours: int, hosts_store: bool, environment: dict[str, str]) -> Post:
+    def open(self, host: str, local_ranks: int, hosts_store: bool, environment: dict[str, str]) -> Post:
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray sets it to 1
         os.environ.update(environment)
         interface = _interface_of(host)
@@ -29,7 +29,7 @@ class Rank:
             driver_token=secrets.token_bytes(32),
             rank_token=secrets.token_bytes(32),
             rendezvous=self._rendezvous(host),
-            neighbours=neighbours,
+            local_ranks=local_ranks,
         )
         return self._post
 
@@ -55,7 +55,7 @@ class Rank:
 
         post = self._post
         if "OMP_NUM_THREADS" not in os.environ and not ray.get_gpu_ids():
-            threads = max(1, min(most_threads, min(torch.get_num_threads(), usable_cores()) // post.neighbours))
+            threads = max(1, min(most_threads, min(torch.get_num_threads(), usable_cores()) // post.local_ranks))
             os.environ["OMP_NUM_THREADS"] = str(threads)
             torch.set_num_threads(threads)
         if self._store_listener:

@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 
 from vlm.config import EngineConfig
-from vlm.engine.commands import Answer, Place
+from vlm.engine.commands import Answer, Placement
 from vlm.engine.executor.ipc import Peer
 from vlm.engine.executor.launch import Launch
 from vlm.engine.executor.ray.handshake import Posts, Refusal, call
@@ -147,6 +147,6 @@ def launch(config: EngineConfig, replica: int) -> Launch:
             for name, connection in zip(names, connections, strict=True)
         ]
         # Ray shows each rank only its own GPU.
-        places = [Place(posts[0].rendezvous, 0, post.neighbours) for post in posts]
+        places = [Placement(posts[0].rendezvous, 0, post.local_ranks) for post in posts]
         opened.pop_all()
         return Launch(peers, places, cluster.pop_all().close)

@@ -19,7 +19,7 @@ class Post(msgspec.Struct):
     driver_token: bytes
     rank_token: bytes
     rendezvous: str  # where this rank offers to meet the others; a replica takes its first rank's
-    neighbours: int
+    local_ranks: int
 
 
 class Refusal(msgspec.Struct):
