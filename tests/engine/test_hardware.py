@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.server import VLM
 from vlm import LLM, SamplingParams
-from vlm.engine.worker.device import usable_cores
+from vlm.engine.host import usable_cores
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,10 @@
-"""How the SDK reaches an engine: in the same process, or in one of its own."""
+"""How the SDK reaches an engine: in the same process, or in one of its own.
+
+Keep the imports light. The server starts its engine through this module, and only then imports everything else.
+"""
 
 import logging
+import os
 import queue
 import signal
 import threading
@@ -10,13 +14,27 @@ from typing import Protocol
 
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
-from vlm.engine.commands import Start
-from vlm.engine.core import Engine
 from vlm.engine.executor.ipc import Child
-from vlm.engine.messages import Limits, Message, Updates
+from vlm.engine.messages import Limits, LoadModel, Message, StartRanks, Updates
 from vlm.errors import EngineError, VLMError
 
 _log = logging.getLogger("vlm")
+
+
+def start_engine(config: EngineConfig, *, inline: bool) -> "EngineClient":
+    """Start the engine's processes, if it has any, and return at once. `load` and `wait_ready` come next.
+
+    `inline` asks for an engine in this process, which replicas cannot be. With Ray, join the cluster first.
+    """
+    from vlm.engine.replicas import Replicas  # which imports this module
+
+    if inline and config.data_parallel_size == 1:
+        return InlineEngine()
+    engine = Replicas(config.data_parallel_size) if config.data_parallel_size > 1 else EngineProcess()
+    # The layout has yet to be checked against the model, and a mistyped size must not start hundreds of processes.
+    if config.ranks <= (os.cpu_count() or 1):
+        engine.start_ranks(config)
+    return engine
 
 
 class EngineClient(Protocol):
@@ -42,7 +60,11 @@ class InlineEngine:
         self._error: EngineError | None = EngineError("no model is loaded")
 
     def load(self, config: EngineConfig, spec: ModelSpec) -> None:
-        self.engine = Engine(config, spec)
+        from vlm.engine.core import Engine
+        from vlm.engine.executor.executor import start_executor
+
+        # A lost rank needs no callback here: the next step raises its error.
+        self.engine = Engine(config, spec, start_executor(config, replica=0, on_failure=lambda error: None))
         self._error = None
 
     def wait_ready(self) -> Limits:
@@ -104,13 +126,21 @@ class EngineProcess:
         self._replica = replica
         self._child = Child("the engine process", "vlm.engine.core", Limits | Updates, timeout=0)
         self._error: VLMError | None = None
-        self._outbox: queue.SimpleQueue[Start | Message | None] = queue.SimpleQueue()
+        self._ranks_started = False
+        self._outbox: queue.SimpleQueue[StartRanks | LoadModel | Message | None] = queue.SimpleQueue()
         threading.Thread(target=self._write, daemon=True).start()
 
+    def start_ranks(self, config: EngineConfig) -> None:
+        """Let the ranks import torch before the model is known. Otherwise `load` starts them."""
+        if not self._ranks_started:
+            self._ranks_started = True
+            self._outbox.put(StartRanks(config, self._replica))
+
     def load(self, config: EngineConfig, spec: ModelSpec) -> None:
+        self.start_ranks(config)
         self._label = f"Replica {self._replica}: " if config.data_parallel_size > 1 else ""
         self._child.timeout = config.rank_timeout
-        self._outbox.put(Start(config, spec, self._replica))
+        self._outbox.put(LoadModel(spec))
 
     def wait_ready(self) -> Limits:
         limits: Limits = self._child.receive()

@@ -17,14 +17,6 @@ def penalises(params: SamplingParams) -> bool:
     return (params.presence_penalty, params.frequency_penalty, params.repetition_penalty) != (0, 0, 1)
 
 
-class Start(msgspec.Struct, tag=True):
-    """The first message to an engine in its own process."""
-
-    config: EngineConfig
-    spec: ModelSpec
-    replica: int
-
-
 class Placement(msgspec.Struct, frozen=True):
     rendezvous: str  # a file, or tcp://host:port of a store
     device_index: int

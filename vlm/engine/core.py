@@ -14,19 +14,31 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from vlm.checkpoint.spec import ModelSpec
-from vlm.checkpoint.tensors import refuse_unread
 from vlm.config import EngineConfig
 from vlm.engine.capacity.report import summary
-from vlm.engine.commands import Allocate, Sample, Start
+from vlm.engine.commands import Allocate, Sample
 from vlm.engine.executor.child import crash
-from vlm.engine.executor.executor import Awaited, start_executor
+from vlm.engine.executor.executor import Awaited, Executor, start_executor
 from vlm.engine.executor.ipc import Channel
 from vlm.engine.grammars import GrammarCompiler
-from vlm.engine.messages import Abort, Failure, Limits, Message, Request, Stats, Update, Updates, Watch, salted
+from vlm.engine.messages import (
+    Abort,
+    Failure,
+    Limits,
+    LoadModel,
+    Message,
+    Request,
+    StartRanks,
+    Stats,
+    Update,
+    Updates,
+    Watch,
+    salted,
+)
 from vlm.engine.scheduler.budgets import choose_budgets
 from vlm.engine.scheduler.scheduler import Scheduler, Step
 from vlm.engine.scheduler.sequence import Sequence
-from vlm.errors import EngineError, VLMError
+from vlm.errors import EngineError
 from vlm.models import family_of
 
 if TYPE_CHECKING:
@@ -34,18 +46,15 @@ if TYPE_CHECKING:
 
 
 class Engine:
-    def __init__(
-        self,
-        config: EngineConfig,
-        spec: ModelSpec,
-        replica: int = 0,
-        on_failure: Callable[[VLMError], None] = lambda error: None,
-    ) -> None:
-        """`on_failure` is called, from another thread, when a rank is lost or a step never ends."""
-        self._executor = executor = start_executor(config, replica, on_failure)
+    def __init__(self, config: EngineConfig, spec: ModelSpec, executor: Executor, replica: int = 0) -> None:
+        """Load the model on the executor's ranks, and size the caches. The engine closes the executor."""
+        self._executor = executor
         try:
             ranks = executor.load(config, spec)
-            refuse_unread(set.intersection(*(rank.unread for rank in ranks)))
+            if unread := set.intersection(*(rank.unread for rank in ranks)):
+                from vlm.checkpoint.tensors import refuse_unread  # imports torch
+
+                refuse_unread(unread)
             budgets, length = choose_budgets(config, family_of(spec), ranks)
             executor.allocate(Allocate(budgets.blocks, length))
         except BaseException:
@@ -194,12 +203,14 @@ class Engine:
         self.handle(Abort(sequence.request.id))
 
 
-Incoming = Start | Message
+Incoming = StartRanks | LoadModel | Message
 
 
 def serve(inbox: queue.SimpleQueue[Any], channel: Channel) -> None:
-    start: Start = inbox.get()
-    engine = Engine(start.config, start.spec, start.replica, on_failure=partial(crash, channel))
+    start: StartRanks = inbox.get()
+    executor = start_executor(start.config, start.replica, on_failure=partial(crash, channel))
+    load: LoadModel = inbox.get()
+    engine = Engine(start.config, load.spec, executor, start.replica)
     gc.freeze()  # or each full collection walks all of torch, and stalls the streams
     channel.send(engine.limits)
     while True:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vlm.checkpoint.spec import ModelSpec
-from vlm.engine.worker.device import release_loading_scratch
+from vlm.engine.host import release_loading_scratch
 from vlm.tokenizer.mistral import MistralTokenizerFile, read_tokenizer
 
 if TYPE_CHECKING:

@@ -6,8 +6,23 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from vlm.checkpoint.spec import ModelSpec
+from vlm.config import EngineConfig
 from vlm.prompt import ImageSpan, Prompt
 from vlm.sampling_params import SamplingParams
+
+
+class StartRanks(msgspec.Struct, frozen=True, tag=True):
+    """The first message to an engine process. Its ranks import torch while the client looks for the model."""
+
+    config: EngineConfig
+    replica: int
+
+
+class LoadModel(msgspec.Struct, frozen=True, tag=True):
+    """The second message to an engine process, which answers with its `Limits`."""
+
+    spec: ModelSpec
 
 
 class Request(msgspec.Struct, frozen=True, tag=True):

@@ -17,8 +17,6 @@ from vlm.config import EngineConfig
 from vlm.engine.client import EngineProcess
 from vlm.engine.messages import Abort, Failure, Limits, Message, Request, Updates, Watch, salted
 from vlm.errors import EngineError
-from vlm.models import family_of
-from vlm.models.family import VisionFamily
 from vlm.prompt import Prompt
 
 _log = logging.getLogger("vlm")
@@ -32,7 +30,15 @@ class Replicas:
         self._error: EngineError | None = None
         self._closed = False
 
+    def start_ranks(self, config: EngineConfig) -> None:
+        for engine in self._engines:
+            engine.start_ranks(config)
+
     def load(self, config: EngineConfig, spec: ModelSpec) -> None:
+        # Not at the top, where they would delay the start of the engine processes.
+        from vlm.models import family_of
+        from vlm.models.family import VisionFamily
+
         for engine in self._engines:
             engine.load(config, spec)
         family = family_of(spec)

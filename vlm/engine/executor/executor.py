@@ -6,14 +6,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-import torch
 from msgspec.structs import replace
 
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.engine.commands import Allocate, EncodeTimes, Load, Loaded, Placement, Sample, StepPlan, StepResult
 from vlm.engine.executor.launch import Launch, launch_locally, local_placement
-from vlm.engine.worker.worker import Worker
 from vlm.errors import EngineError, VLMError
 
 OnFailure = Callable[[VLMError], None]
@@ -57,6 +55,8 @@ class LocalExecutor:
     depth = 1
 
     def __init__(self, place: Placement, on_failure: OnFailure) -> None:
+        from vlm.engine.worker.worker import Worker  # imports torch, which a driver of other processes does without
+
         self.encode_seconds: deque[float] = deque()
         self._place = place
         self._on_failure = on_failure
@@ -83,7 +83,9 @@ class LocalExecutor:
         self._on_failure(error)
 
     def close(self) -> None:
-        self._obey = Worker().obey  # drops the weights
+        import torch
+
+        vars(self).pop("_obey", None)  # drops the weights
         torch.cuda.empty_cache()
 
 

@@ -1,20 +1,19 @@
 """A rank's device, and its share of this machine's cores and memory."""
 
-import ctypes
 import gc
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 
 from vlm.config import EngineConfig
 from vlm.engine.commands import Placement
+from vlm.engine.host import available_memory as available_memory
+from vlm.engine.host import release_loading_scratch as release_loading_scratch
+from vlm.engine.host import usable_cores as usable_cores
 from vlm.errors import ConfigError
 
-_CGROUPS = Path("/sys/fs/cgroup")
 # `vlm plan` cannot run the model, and leaves this much of a GPU for activations, graphs and workspaces.
 _GPU_HEADROOM = 3 * 2**30
 # Beyond what was measured: real steps fragment memory otherwise, and each layer's cache is rounded up.
@@ -51,12 +50,6 @@ def naming_remedies() -> Iterator[None]:
         ) from None
 
 
-def release_loading_scratch() -> None:
-    """glibc keeps freed memory that lies between live blocks, and loading leaves a tenth of a gigabyte of it."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
 def release_gpu_scratch() -> None:
     gc.collect()
     torch.cuda.empty_cache()
@@ -91,44 +84,3 @@ def spendable(
     not_ours = total * (1 - config.gpu_memory_utilization)
     kept_free = max(not_ours - taken, min(not_ours, total * _GPU_KEPT_FREE))
     return int(free - kept_free) - headroom
-
-
-def usable_cores(cgroups: Path = _CGROUPS) -> int:
-    """The affinity mask, or the container's CPU quota if that is less."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = [_numbers(folder / "cpu.max") for folder in _own_cgroups(cgroups)]
-    quotas.append(_numbers(cgroups / "cpu/cpu.cfs_quota_us") + _numbers(cgroups / "cpu/cpu.cfs_period_us"))
-    # Rounded down: threads that outrun the quota are all stopped together.
-    return max(1, min([cores, *(quota[0] // quota[1] for quota in quotas if len(quota) == 2)]))
-
-
-def available_memory() -> float:
-    available: float = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
-    if (kibibytes := _field(Path("/proc/meminfo"), "MemAvailable:")) is not None:
-        available = kibibytes * 1024
-    places = [(folder, "memory.max", "anon") for folder in _own_cgroups(_CGROUPS)]
-    for folder, limit_file, used_field in [*places, (_CGROUPS / "memory", "memory.limit_in_bytes", "total_rss")]:
-        limit = min(_numbers(folder / limit_file), default=math.inf)
-        available = min(available, limit - (_field(folder / "memory.stat", used_field) or 0))
-    return available
-
-
-def _own_cgroups(root: Path) -> list[Path]:
-    """This process's version 2 group and those above it, any of which may set a limit."""
-    paths = [Path(line[3:].lstrip("/")) for line in _text(Path("/proc/self/cgroup")).splitlines() if line[:3] == "0::"]
-    return [root, *(root / part for path in paths for part in (path, *path.parents))]
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
-
-
-def _numbers(path: Path) -> list[int]:
-    return [int(word) for word in _text(path).split() if word.isdigit()]
-
-
-def _field(path: Path, name: str) -> int | None:
-    return next((int(line.split()[1]) for line in _text(path).splitlines() if line.split()[:1] == [name]), None)

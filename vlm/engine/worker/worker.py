@@ -25,6 +25,7 @@ from vlm.engine.commands import (
 )
 from vlm.engine.executor.child import crash
 from vlm.engine.executor.ipc import Channel
+from vlm.engine.host import release_loading_scratch
 from vlm.engine.scheduler.budgets import longest_length
 from vlm.engine.worker import device
 from vlm.engine.worker.inputs import Stager, StepInputs
@@ -74,7 +75,7 @@ class Worker:
         self._decoder, self._encode = shard.decoder, shard.encode
         # Those of this stage and of later ones.
         self._image_layers = max(0, shard.decoder.config.image_layers - shard.report.layers[0])
-        device.release_loading_scratch()
+        release_loading_scratch()
         if self.on_gpu:  # with a pool of one block, to see what is left beside the graphs and the largest step
             self._allocate(Allocate(1, longest_length(config, self._family)))
         free_bytes = device.free_bytes(config, self._device, place.local_ranks, taken)
