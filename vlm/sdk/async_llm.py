@@ -28,8 +28,11 @@ T = TypeVar("T")
 class AsyncLLM:
     """The constructor blocks until the model has loaded. Options are those of `LLM`."""
 
+    _while_loading: Callable[[], None] | None = None
+
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
-        self._frontend = Frontend(EngineConfig.from_options(model=model, **options), inline=False)
+        config = EngineConfig.from_options(model=model, **options)
+        self._frontend = Frontend(config, inline=False, while_loading=self._while_loading)
         self._dispatcher = Dispatcher(self._frontend.engine)
         # Apart from the image threads, so that text never queues behind a burst of photos.
         self._text_threads = ThreadPoolExecutor(4, thread_name_prefix="vlm-text")

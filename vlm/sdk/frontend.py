@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
@@ -16,9 +17,8 @@ from vlm.chat.detokenizer import Detokenizer
 from vlm.chat.grammar.structured import text_rule
 from vlm.chat.loading import load_tokenizer
 from vlm.config import EngineConfig
-from vlm.engine.client import EngineClient, EngineProcess, InlineEngine
+from vlm.engine.client import start_engine
 from vlm.engine.messages import Request
-from vlm.engine.replicas import Replicas
 from vlm.errors import RequestError
 from vlm.models import describe, image_geometry
 from vlm.sampling_params import SamplingParams
@@ -32,7 +32,7 @@ IMAGE_THREADS = max(2, min(8, (os.cpu_count() or 1) // 2))
 
 
 class Frontend:
-    def __init__(self, config: EngineConfig, *, inline: bool) -> None:
+    def __init__(self, config: EngineConfig, *, inline: bool, while_loading: Callable[[], None] | None = None) -> None:
         """An engine with its own process imports torch while this one finds the model, and loads during the rest."""
         self.config = config
         with ExitStack() as resources:
@@ -41,11 +41,13 @@ class Frontend:
 
                 # First, because engine processes find the cluster through the environment that they inherit.
                 resources.enter_context(joined(config))
-            self.engine = engine = _new_engine(config, inline)
+            self.engine = engine = start_engine(config, inline=inline)
             resources.callback(engine.close)
             self.spec = spec = describe(config)
             engine.load(config, spec)
             self.prompts = PromptBuilder(config, spec, image_geometry(spec, config.max_image_edge))
+            if while_loading:
+                while_loading()
             self.max_model_len = engine.wait_ready().max_model_len
             self._resources = resources.pop_all()
         self.image_threads = ThreadPoolExecutor(IMAGE_THREADS, thread_name_prefix="vlm-images")
@@ -123,9 +125,3 @@ class Frontend:
     def close(self) -> None:
         self._resources.close()
         self.image_threads.shutdown(wait=False)
-
-
-def _new_engine(config: EngineConfig, inline: bool) -> EngineClient:
-    if config.data_parallel_size > 1:
-        return Replicas(config.data_parallel_size)
-    return InlineEngine() if inline else EngineProcess()

@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from os import PathLike
 from typing import Any, NamedTuple
 
 from vlm.chat.builder import ContextLimit, RenderedPrompt
 from vlm.errors import RequestError
 from vlm.sampling_params import SamplingParams
 from vlm.sdk.async_llm import AsyncLLM
+from vlm.sdk.dispatcher import Observer
 from vlm.sdk.reply import Reply
 from vlm.tokenizer.base import Tokenizer
 
@@ -22,6 +24,17 @@ class Tokenized(NamedTuple):
 
 
 class ServingLLM(AsyncLLM):
+    def __init__(
+        self, model: str | PathLike[str], *, while_loading: Callable[[], None] | None = None, **options: Any
+    ) -> None:
+        """`while_loading` is called once, just before the wait for the engine to load."""
+        self._while_loading = while_loading
+        super().__init__(model, **options)
+
+    def watch(self, observer: Observer) -> None:
+        """Report every later request, and the engine's stats, to `observer`."""
+        self._dispatcher.watch(observer)
+
     @property
     def vocabulary(self) -> Tokenizer:
         return self._frontend.prompts.vocabulary
