@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
 
     # Each import waits until the checks before it have passed: torch alone takes seconds.
     from vlm.server.lifecycle import listen, serve
-    from vlm.server.tls import tls_context
+    from vlm.server.listener import tls_context
 
     tls = tls_context(args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs, args.ssl_cert_reqs, args.ssl_ciphers)
     # While the model loads there is nothing to drain. Leave through the `with` blocks, which end the engine.

@@ -13,8 +13,8 @@ from starlette.responses import HTMLResponse
 from vlm.errors import VLMError
 from vlm.protocol.common import describe_error, error_body
 from vlm.server.docs_page import docs_page
-from vlm.server.guards import LimitQueue, RequireKey
 from vlm.server.metrics import add_metrics
+from vlm.server.middleware import LimitQueue, RequireKey
 from vlm.server.openapi import openapi_document
 from vlm.server.options import ServerOptions
 from vlm.server.playground import PLAYGROUND_PATHS, add_playground

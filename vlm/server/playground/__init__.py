@@ -34,7 +34,7 @@ PLAYGROUND_PATHS = frozenset(_FILES)
 
 def add_playground(app: FastAPI) -> None:
     for path, (name, media_type) in _FILES.items():
-        _add_file(app, path, files("vlm.server").joinpath(name).read_bytes(), media_type)
+        _add_file(app, path, files(__name__).joinpath(name).read_bytes(), media_type)
 
 
 def _add_file(app: FastAPI, path: str, content: bytes, media_type: str) -> None:
