@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from vlm.bench import WORKLOADS, BenchError, Load, Pictures, Round, Server, client, report, rounds, run_round
-from vlm.cli import main
+from vlm.bench import WORKLOADS, BenchError, Load, Pictures, Round, Server, client, run_round, workloads
+from vlm.cli import bench, main
 
 ROLE = {"choices": [{"delta": {"role": "assistant", "content": None}}]}
 TEXT = {"choices": [{"delta": {"content": "two tokens"}}]}
@@ -78,7 +78,7 @@ def test_times_run_from_the_first_token_and_counts_come_from_usage(monkeypatch):
         lines = [(time, f"data: {json.dumps(chunk)}".encode()) for time, chunk in chunks]
         return [client._timed_reply(10, lines)] * 2
 
-    monkeypatch.setattr(rounds, "_send", send)
+    monkeypatch.setattr(workloads, "_send", send)
     assert run_round(None, None, LOAD) == Round(2, 1, 8 / 5, 2 / 5, prompt_tokens=10, cached_tokens=None)
 
 
@@ -136,7 +136,7 @@ def test_the_command_fails_if_a_workload_does(peer, capsys):
 
 
 def test_the_table_gives_median_and_spread():
-    summary = report.summarise([Round(first, 0.02, 50, 0.5, 10, None) for first in (0.9, 1.0, 1.3)])
-    row = report.table({"text": {"concurrency": 1} | summary}).splitlines()[-1]
+    summary = bench._summarise([Round(first, 0.02, 50, 0.5, 10, None) for first in (0.9, 1.0, 1.3)])
+    row = bench._table({"text": {"concurrency": 1} | summary}).splitlines()[-1]
     cells = [cell.strip() for cell in row.strip("|").split("|")]
     assert cells == ["text", "1", "1000 ±20%", "20 ±0%", "50 ±0%", "0.5 ±0%", "10", "-"]

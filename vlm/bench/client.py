@@ -1,6 +1,7 @@
 """Send one streamed chat request, and time it.
 
-This is plain urllib because the server may share the machine: an asynchronous client spent more on a chunk than it did.
+It uses plain urllib because the server may share the machine, and an async client takes more CPU for a chunk than the
+server does.
 """
 
 import time

@@ -7,8 +7,8 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
+import vlm
 from vlm.cli.parser import FlagParser
 from vlm.cli.terminal import printable
 from vlm.errors import ConfigError, VLMError
@@ -51,10 +51,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _command_name(argv: Sequence[str]) -> str:
+    """Exits with the help, the version or an error unless `argv` names a command."""
+    if argv and argv[0] in COMMANDS:  # reading the version takes 40 ms
+        return argv[0]
     parser = argparse.ArgumentParser(
         prog="vlm", description="A serving engine for vision-language models.", allow_abbrev=False
     )
-    parser.add_argument("--version", action="version", version=version("vlm-engine"))
+    parser.add_argument("--version", action="version", version=vlm.__version__)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from vlm.cli import values
 from vlm.cli.engine_flags import add_engine_flags, engine_options
-from vlm.cli.image_file import read_image
 from vlm.cli.parser import FlagParser
 from vlm.cli.terminal import printable
 from vlm.errors import ConfigError, RequestError
@@ -20,7 +19,7 @@ from vlm.sampling_params import SamplingParams
 if TYPE_CHECKING:
     from vlm.sdk import AsyncLLM
 
-_COMMANDS = "/image FILE adds an image to your next question, /clear starts again, and /quit or Ctrl-D leaves."
+_HELP = "/image FILE adds an image to your next question, /clear starts again, and /quit or Ctrl-D leaves."
 
 
 def add_flags(parser: FlagParser) -> None:
@@ -42,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
         args.model_argument, args.question = None, args.model_argument
     options = engine_options(args)
     sampling = _sampling_options(args)
-    images = [read_image(path).data for path in args.image]
+    images = [values.read_image(path).data for path in args.image]
 
     from vlm.sdk import AsyncLLM
 
@@ -58,14 +57,14 @@ class Conversation:
     def __init__(self, llm: "AsyncLLM", sampling_params: SamplingParams, system_prompt: str | None) -> None:
         self._llm = llm
         self._sampling_params = sampling_params
-        self._opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        self._system_messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self.turns: list[dict[str, Any]] = []
 
     async def ask(self, question: str, images: list[bytes]) -> None:
         """Stream the answer to stdout. The turn joins the history once any of its answer has been shown."""
         parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": question}]
         turn = {"role": "user", "content": parts}
-        reply = self._llm.chat([*self._opening, *self.turns, turn], self._sampling_params)
+        reply = self._llm.chat([*self._system_messages, *self.turns, turn], self._sampling_params)
         answer = ""
         try:
             async for delta in reply.deltas():
@@ -78,12 +77,12 @@ class Conversation:
                 print(flush=True)
                 self.turns += [turn, {"role": "assistant", "content": answer}]
         if reply.output.outputs[0].finish_reason == "length":
-            _tell("[the answer reached the token limit]")
+            _notify("[the answer reached the token limit]")
 
 
 def _interact(conversation: Conversation, images: list[bytes], runner: asyncio.Runner) -> None:
-    """`images` wait for the next question."""
-    _tell(_COMMANDS)
+    """Answer typed questions until the user leaves. `images` go with the first question."""
+    _notify(_HELP)
     for line in _typed_lines():
         command, _, argument = line.partition(" ")
         turns_before = len(conversation.turns)
@@ -93,18 +92,18 @@ def _interact(conversation: Conversation, images: list[bytes], runner: asyncio.R
             if command == "/clear":
                 conversation.turns, images = [], []
             elif command == "/image" and argument:
-                images.append(read_image(_unquoted(argument.strip())).data)
-                _tell("[the image goes with your next question]")
+                images.append(values.read_image(_unquoted(argument.strip())).data)
+                _notify("[the image goes with your next question]")
             elif command.startswith("/") and command[1:].isalpha():
-                _tell(_COMMANDS)
+                _notify(_HELP)
             else:
                 runner.run(conversation.ask(line, images))
         except KeyboardInterrupt:
-            _tell("[stopped]")
+            _notify("[stopped]")
         except ConfigError as error:
-            _tell(f"error: {error}")
+            _notify(f"error: {error}")
         except RequestError as error:
-            _tell(f"error: {error}\n[that turn is left out{', with its images' if images else ''}]")
+            _notify(f"error: {error}\n[that turn is left out{', with its images' if images else ''}]")
             images = []
         if len(conversation.turns) > turns_before:
             images = []
@@ -139,12 +138,12 @@ def _sampling_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _unquoted(path: str) -> str:
-    """A terminal quotes or escapes the path of a file that is dropped on it."""
+    """Undo the quotes or escapes that a terminal adds to the path of a file dropped on it."""
     with contextlib.suppress(ValueError, OSError):
         if not Path(path).exists() and len(words := shlex.split(path)) == 1:
             return words[0]
     return path
 
 
-def _tell(message: str) -> None:
+def _notify(message: str) -> None:
     print(printable(message), file=sys.stderr)

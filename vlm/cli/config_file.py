@@ -63,7 +63,7 @@ def _settings(path: str, mapping: yaml.MappingNode, prefix: str) -> Iterator[Set
 
 
 def _json(node: yaml.Node) -> Any:
-    """A key of a JSON flag has no type to go by, so its lists, booleans, fractions and quotes are YAML's."""
+    """The value of a key in a JSON flag. No flag gives it a type, so YAML's rules decide."""
     if isinstance(node, yaml.SequenceNode):
         return list(map(_json, node.value))
     if isinstance(node, yaml.ScalarNode) and node.style:

@@ -1,4 +1,4 @@
-"""One flag for each field of EngineConfig, so that a new field needs no change here."""
+"""The engine's flags, spelled as in vLLM. They are made from EngineConfig, so a new field needs no change here."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -6,11 +6,24 @@ from typing import Any
 
 from msgspec import inspect
 
-from vlm.cli import values, vllm_flags
+from vlm.cli import values
 from vlm.cli.parser import FlagParser, MergeObjects
-from vlm.config import EngineConfig, without_no_ops
+from vlm.config import NO_OPS, REFUSALS, EngineConfig, without_no_ops
 from vlm.errors import ConfigError
 
+_SHORT_NAMES = {
+    "tensor_parallel_size": ["-tp"],
+    "pipeline_parallel_size": ["-pp"],
+    "data_parallel_size": ["-dp"],
+    "quantization": ["-q"],
+    "compilation_config": ["-O", "-cc"],
+}
+# The flags in NO_OPS that take a value, with their keywords for `add_argument`. The others are switches.
+_NO_OPS_WITH_VALUES: dict[str, dict[str, Any]] = {
+    "compilation_config": {"action": MergeObjects},
+    **{name: {} for name in ("guided_decoding_backend", "max_seq_len_to_capture", "swap_space", "uvicorn_log_level")},
+}
+# For each type of field: its metavar, and the function that parses its value.
 _CONVERTERS: dict[type[inspect.Type], tuple[str, Callable[[str], Any]]] = {
     inspect.IntType: ("N", values.size),
     inspect.FloatType: ("X", float),
@@ -26,13 +39,16 @@ def add_engine_flags(parser: FlagParser) -> None:
     config = inspect.type_info(EngineConfig)
     assert isinstance(config, inspect.StructType)
     for field in config.fields:
-        names = vllm_flags.spellings(field.name)
+        names = _spellings(field.name)
         group.add_argument(*names, default=argparse.SUPPRESS, help=_help(field), **_syntax(_alternatives(field.type)))
-    vllm_flags.add_vllm_flags(parser)
+    for name in NO_OPS:
+        syntax = _NO_OPS_WITH_VALUES.get(name, {"action": argparse.BooleanOptionalAction})
+        parser.add_argument(*_spellings(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **syntax)
+    parser.refusals |= {f"--({pattern})": reason for pattern, reason in REFUSALS.items()}
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The keywords for the SDK, checked now so that a mistake is reported before torch is imported."""
+    """The keywords for the SDK, checked now so that a mistake is reported before an engine starts."""
     options = {
         name: value for name, value in without_no_ops(vars(args)).items() if name in EngineConfig.__struct_fields__
     }
@@ -44,6 +60,10 @@ def engine_options(args: argparse.Namespace) -> dict[str, Any]:
     return options
 
 
+def _spellings(name: str) -> list[str]:
+    return [f"--{name.replace('_', '-')}", *_SHORT_NAMES.get(name, [])]
+
+
 def _help(field: inspect.Field) -> str:
     text = (getattr(field.type, "extra_json_schema", None) or {}).get("description", "")
     if field.default is not None and field.default is not inspect.NODEFAULT:
@@ -52,6 +72,7 @@ def _help(field: inspect.Field) -> str:
 
 
 def _alternatives(kind: inspect.Type) -> list[inspect.Type]:
+    """The members of a union, without None and without their metadata."""
     if isinstance(kind, inspect.Metadata):
         return _alternatives(kind.type)
     if isinstance(kind, inspect.UnionType):

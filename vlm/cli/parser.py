@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from vlm.cli import values
-from vlm.cli.config_file import read_settings
 from vlm.errors import ConfigError
 
 # A question that begins with a dash, or a negative number, is not a flag.
@@ -28,7 +27,7 @@ class FlagParser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
         self.refusals: dict[str, str] = {}
-        """Why there is no such flag, by a pattern for its name."""
+        """Flags that are refused by name: a pattern for the name, and the reason to give."""
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:
         argv = list(self._normalised(argv))
@@ -48,6 +47,8 @@ class FlagParser(argparse.ArgumentParser):
         return (self.parse_args if "--" in argv else self.parse_intermixed_args)(argv, defaults)
 
     def _parse_config_file(self, path: str) -> argparse.Namespace:
+        from vlm.cli.config_file import read_settings  # imports yaml, which most runs do not need
+
         args = argparse.Namespace()
         for line, name, texts in read_settings(path):
             try:
@@ -57,6 +58,7 @@ class FlagParser(argparse.ArgumentParser):
         return args
 
     def _as_flags(self, name: str, texts: list[str]) -> list[str]:
+        """One setting of a config file, as words of a command line."""
         if name == "config":
             raise ConfigError("one config file cannot name another")
         if not (flag := _FLAG.fullmatch(f"--{name}")):
@@ -71,7 +73,7 @@ class FlagParser(argparse.ArgumentParser):
         return [f"--{name}={text}" for text in texts]
 
     def _normalised(self, argv: Sequence[str]) -> Iterator[str]:
-        """Respell each flag in the one way that argparse knows."""
+        """Rewrite each flag in the spelling that was registered with argparse."""
         words = iter(argv)
         for word in words:
             if word == "--":

@@ -12,6 +12,7 @@ from itertools import chain
 from vlm.cli.engine_flags import add_engine_flags, engine_options
 from vlm.cli.parser import FlagParser
 from vlm.errors import ConfigError
+from vlm.server.listener import listen, tls_context
 
 
 def add_flags(parser: FlagParser) -> None:
@@ -41,8 +42,22 @@ def _add_access_flags(parser: FlagParser) -> None:
     add = parser.add_argument_group("access").add_argument
     add("--api-key", nargs="+", metavar="KEY", help="bearer tokens to accept (default: $VLLM_API_KEY, else no check)")
     add("--allowed-origins", nargs="+", type=_origins, default=[], metavar="LIST", help="for CORS (default: none)")
-    add("--allowed-methods", nargs="+", type=_words, default=[["*"]], metavar="LIST", help="for CORS (default: all)")
-    add("--allowed-headers", nargs="+", type=_words, default=[["*"]], metavar="LIST", help="for CORS (default: all)")
+    add(
+        "--allowed-methods",
+        nargs="+",
+        type=_strings,
+        default=[["*"]],
+        metavar="LIST",
+        help="for CORS (default: all)",
+    )
+    add(
+        "--allowed-headers",
+        nargs="+",
+        type=_strings,
+        default=[["*"]],
+        metavar="LIST",
+        help="for CORS (default: all)",
+    )
     add("--allow-credentials", action=argparse.BooleanOptionalAction, default=False, help="for CORS (default: off)")
     add("--ssl-certfile", metavar="FILE", help="serve HTTPS with this PEM certificate chain")
     add("--ssl-keyfile", metavar="FILE", help="its private key, if that is in another file")
@@ -56,18 +71,13 @@ def _add_access_flags(parser: FlagParser) -> None:
 def run(args: argparse.Namespace) -> None:
     options = engine_options(args)
     api_keys = _api_keys(args)
-
-    # Each import waits until the checks before it have passed: torch alone takes seconds.
-    from vlm.server.lifecycle import listen, serve
-    from vlm.server.listener import tls_context
-
     tls = tls_context(args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs, args.ssl_cert_reqs, args.ssl_ciphers)
     # While the model loads there is nothing to drain. Leave through the `with` blocks, which end the engine.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with listen(args.host, args.port) as listener:
         from vlm.sdk.serving import ServingLLM
-        from vlm.server.app import create_app
-        from vlm.server.options import ServerOptions
+        from vlm.server.app import ServerOptions, create_app
+        from vlm.server.lifecycle import serve
 
         with ServingLLM(**options) as llm:
             server_options = ServerOptions(
@@ -90,7 +100,7 @@ def _api_keys(args: argparse.Namespace) -> list[str]:
     return [key.strip() for key in keys]
 
 
-def _words(text: str) -> list[str]:
+def _strings(text: str) -> list[str]:
     """vLLM's JSON list, or one bare word."""
     with suppress(ValueError, RecursionError):
         words = json.loads(text) if text.lstrip().startswith("[") else [text]
@@ -100,8 +110,8 @@ def _words(text: str) -> list[str]:
 
 
 def _origins(text: str) -> list[str]:
-    """As browsers send them, or they would never match."""
-    origins = [word.lower().removesuffix("/") for word in _words(text)]
+    """Origins in the form that browsers send: lower case, with no trailing slash."""
+    origins = [word.lower().removesuffix("/") for word in _strings(text)]
     for origin in origins:
         if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s,]+", origin):
             raise argparse.ArgumentTypeError(f"{origin!r} is not * or an origin such as https://app.example.com")

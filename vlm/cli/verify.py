@@ -4,9 +4,9 @@ import argparse
 import json
 
 from vlm.cli.engine_flags import add_engine_flags, engine_options
-from vlm.cli.image_file import read_image
 from vlm.cli.parser import FlagParser
 from vlm.cli.terminal import printable
+from vlm.cli.values import read_image
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, VLMError
 

@@ -1,22 +1,19 @@
-"""The routes, behind their guards."""
+"""The ASGI app: every route, behind its middleware."""
 
 from collections.abc import Sequence
-from importlib.metadata import version
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.responses import HTMLResponse
 
 from vlm.errors import VLMError
 from vlm.protocol.common import describe_error, error_body
-from vlm.server.docs_page import docs_page
 from vlm.server.metrics import add_metrics
 from vlm.server.middleware import LimitQueue, RequireKey
-from vlm.server.openapi import openapi_document
-from vlm.server.options import ServerOptions
+from vlm.server.openapi import add_openapi_routes
 from vlm.server.playground import PLAYGROUND_PATHS, add_playground
 from vlm.server.responses import json_response
 from vlm.server.routes import add_model_routes
@@ -24,7 +21,19 @@ from vlm.server.routes import add_model_routes
 if TYPE_CHECKING:
     from vlm.sdk.serving import ServingLLM
 
-_OPEN_PATHS = PLAYGROUND_PATHS | {"/health", "/metrics", "/version", "/docs", "/openapi.json"}
+_PUBLIC_PATHS = PLAYGROUND_PATHS | {"/health", "/metrics", "/version", "/docs", "/openapi.json"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    """Who may use the server, and how many requests may be open."""
+
+    api_keys: Sequence[str] = field(default=(), repr=False)
+    allowed_origins: Sequence[str] = ()
+    allowed_methods: Sequence[str] = ("*",)
+    allowed_headers: Sequence[str] = ("*",)
+    allow_credentials: bool = False
+    max_open_requests: int | None = None
 
 
 def create_app(
@@ -38,13 +47,13 @@ def create_app(
     add_model_routes(app, llm, model_names, model_root)
     add_metrics(app, llm, model_names[0])
     add_playground(app)
-    _add_descriptions(app, needs_key=bool(options.api_keys))
+    add_openapi_routes(app, needs_key=bool(options.api_keys))
 
-    # The last added runs first: a preflight carries no key, and a stranger takes no place in the queue.
+    # The last one added runs first. A CORS preflight carries no key, and a request without a key must not be queued.
     if options.max_open_requests is not None:
         app.add_middleware(LimitQueue, limit=options.max_open_requests)
     if options.api_keys:
-        app.add_middleware(RequireKey, keys=options.api_keys, open_paths=_OPEN_PATHS)
+        app.add_middleware(RequireKey, keys=options.api_keys, public_paths=_PUBLIC_PATHS)
     if options.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -55,23 +64,6 @@ def create_app(
             expose_headers=["Retry-After"],
         )
     return app
-
-
-def _add_descriptions(app: FastAPI, needs_key: bool) -> None:
-    document = openapi_document(version("vlm-engine"), needs_key)
-    page = docs_page(document)
-
-    @app.get("/version")
-    async def get_version() -> Response:
-        return json_response({"version": document["info"]["version"]})
-
-    @app.get("/openapi.json")
-    async def get_document() -> Response:
-        return json_response(document)
-
-    @app.get("/docs")
-    async def get_page() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"})
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

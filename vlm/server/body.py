@@ -10,14 +10,15 @@ from vlm.errors import RequestError
 
 MAX_BODY_BYTES = 100 * 2**20
 MAX_NESTING = 128
-# A value of three bytes takes sixty once decoded, and decoding holds up every stream.
+# Three bytes of JSON can take sixty once decoded, and decoding blocks the event loop.
 MAX_VALUES = 2**22
+# Every byte but those that begin a value in an array or an object. Deleting these counts values without decoding.
 _NOT_STRUCTURAL = bytes(set(range(256)) - set(b",[{"))
 
 
 async def read_json(request: Request) -> Any:
     headers = request.headers
-    # A browser lets any site post the other types without asking the server first.
+    # A browser sends other content types across sites without a CORS preflight.
     if "origin" in headers and not headers.get("content-type", "").lower().startswith("application/json"):
         raise RequestError("a request from a web page must have the Content-Type application/json")
     too_large = HTTPException(413, f"the request body is over the limit of {MAX_BODY_BYTES} bytes")

@@ -1,9 +1,10 @@
-"""Middleware that turns a request away before its body is read."""
+"""Middleware that refuses a request before its body is read: for a bad API key, a full queue, or a shutdown."""
 
 import hashlib
 import hmac
 from collections.abc import Collection, Sequence
 
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vlm.protocol.common import error_body
@@ -11,16 +12,16 @@ from vlm.server.responses import json_response
 
 
 class RequireKey:
-    """Guards every path but the open ones, so that a new route is guarded from the start."""
+    """Asks for an API key on every path but `public_paths`, so that a new route needs one by default."""
 
-    def __init__(self, app: ASGIApp, keys: Sequence[str], open_paths: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, keys: Sequence[str], public_paths: Collection[str]) -> None:
         self._app = app
-        # Digests are of one length, so the time of a comparison tells nothing of a key's.
+        # Digests all have one length, so the time that a comparison takes does not reveal a key's length.
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
-        self._open_paths = open_paths
+        self._public_paths = public_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or scope["path"] in self._open_paths or self._has_key(scope):
+        if scope["type"] == "lifespan" or scope["path"] in self._public_paths or self._has_key(scope):
             await self._app(scope, receive, send)
             return
         body = error_body(401, "the API key is missing or wrong; send the header 'Authorization: Bearer KEY'")
@@ -34,7 +35,7 @@ class RequireKey:
 
 
 class LimitQueue:
-    """Only POST routes do work. A request holds its place from its first byte to its last."""
+    """Answers 429 once `limit` POST requests are open. Other methods do not use the engine, and are not counted."""
 
     def __init__(self, app: ASGIApp, limit: int) -> None:
         self._app = app
@@ -53,3 +54,23 @@ class LimitQueue:
                 await self._app(scope, receive, send)
             finally:
                 self._open -= 1
+
+
+class Drain:
+    """Counts the open requests. Once `refusing` is set, new ones get a 503 while those finish."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self.refusing = False
+        self.open_requests = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self.refusing:
+            refusal = json_response(error_body(503, "the server is shutting down"), 503)
+            await (Response(status_code=503) if scope["path"] == "/health" else refusal)(scope, receive, send)
+            return
+        self.open_requests += 1
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self.open_requests -= 1

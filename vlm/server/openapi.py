@@ -1,7 +1,19 @@
-"""The OpenAPI document. Routes read raw bodies for speed, so FastAPI could not derive it; tests hold the two equal."""
+"""The routes that describe the server: its version, its OpenAPI document, and that document as a page.
 
+The API's routes read raw bodies for speed, so the document is written out, and tests hold it against real replies.
+"""
+
+import json
+from collections.abc import Iterable
+from functools import cache
+from html import escape
 from typing import Any
 
+from fastapi import FastAPI, Response
+from starlette.responses import HTMLResponse
+
+import vlm
+from vlm.server.responses import json_response
 from vlm.server.schemas import SCHEMAS, Schema, ref
 
 _ERRORS = {
@@ -11,15 +23,45 @@ _ERRORS = {
     429: "The queue is full; Retry-After says how long to wait",
     503: "The engine has died, or the server is stopping",
 }
+_PAGE_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_PAGE_STYLE = """
+:root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
+body { max-width: 64rem; margin: 2rem auto; padding: 0 1rem }
+h3 { margin: 2rem 0 .25rem; font-family: ui-monospace, monospace }
+table { width: 100%; border-collapse: collapse }
+td { padding: .3rem .75rem .3rem 0; border-top: 1px solid #8884; vertical-align: top }
+td:first-child { width: 15rem; font-family: ui-monospace, monospace }
+td:last-child { width: 40% }
+"""
+_BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most"}
 
 
-def openapi_document(version: str, needs_key: bool) -> dict[str, Any]:
+def add_openapi_routes(app: FastAPI, needs_key: bool) -> None:
+    """The document and the page are built on first use, since most servers are never asked for them."""
+    version = cache(lambda: vlm.__version__)
+    document = cache(lambda: _document(version(), needs_key))
+    page = cache(lambda: _page(document()))
+
+    @app.get("/version")
+    async def get_version() -> Response:
+        return json_response({"version": version()})
+
+    @app.get("/openapi.json")
+    async def get_document() -> Response:
+        return json_response(document())
+
+    @app.get("/docs")
+    async def get_page() -> Response:
+        return HTMLResponse(page(), headers={"Content-Security-Policy": _PAGE_POLICY})
+
+
+def _document(version: str, needs_key: bool) -> dict[str, Any]:
     stopping = {"503": _json("The server is stopping", "Error")}
     models = _operation("listModels", "The served names", {"200": _json("One entry for each", "Models"), **stopping})
     found = {"200": _json("Its entry", "Model"), "404": _json(_ERRORS[404], "Error"), **stopping}
     name = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
     model = _operation("retrieveModel", "One served name, which may hold slashes", found) | {"parameters": [name]}
-    work = {
+    posts = {
         "/v1/chat/completions": _post(
             "chat", "Answer a conversation", ref("ChatRequest"), "ChatCompletion", "ChatChunk"
         ),
@@ -32,12 +74,12 @@ def openapi_document(version: str, needs_key: bool) -> dict[str, Any]:
     components: dict[str, Any] = {"schemas": SCHEMAS}
     if needs_key:
         components["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
-        for operation in (*work.values(), models, model):
+        for operation in (*posts.values(), models, model):
             operation["security"] = [{"apiKey": []}]
             operation["responses"]["401"] = _json("The API key is missing or wrong", "Error")
     health = {"200": {"description": "Ready; the body is empty"}, "503": {"description": _ERRORS[503]}}
     metrics = {"description": "Prometheus text", "content": {"text/plain": {"schema": {"type": "string"}}}}
-    reads = {
+    gets = {
         "/v1/models": models,
         "/v1/models/{model}": model,
         "/health": _operation("health", "Whether the engine runs", health),
@@ -47,13 +89,14 @@ def openapi_document(version: str, needs_key: bool) -> dict[str, Any]:
     return {
         "openapi": "3.1.0",
         "info": {"title": "vlm", "version": version, "description": "OpenAI's API, with vLLM's extra fields."},
-        "paths": {path: {"post": operation} for path, operation in work.items()}
-        | {path: {"get": operation} for path, operation in reads.items()},
+        "paths": {path: {"post": operation} for path, operation in posts.items()}
+        | {path: {"get": operation} for path, operation in gets.items()},
         "components": components,
     }
 
 
 def _post(name: str, summary: str, request: Schema, reply: str, chunk: str | None = None) -> dict[str, Any]:
+    """A POST operation. `reply` and `chunk` name the schemas of its whole reply and of one streamed event."""
     success = _json("The reply", reply)
     if chunk:
         data = {"type": "string", "contentMediaType": "application/json"}
@@ -72,3 +115,65 @@ def _operation(name: str, summary: str, responses: dict[str, Any]) -> dict[str, 
 
 def _json(description: str, schema: str) -> dict[str, Any]:
     return {"description": description, "content": {"application/json": {"schema": ref(schema)}}}
+
+
+def _page(document: dict[str, Any]) -> str:
+    """The document as HTML that has no script and loads nothing."""
+    info = document["info"]
+    routes = (
+        _route_html(f"{method.upper()} {path}", operation)
+        for path, methods in document["paths"].items()
+        for method, operation in methods.items()
+    )
+    objects = (_object_html(name, schema) for name, schema in document["components"]["schemas"].items())
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        f'<meta name="viewport" content="width=device-width"><title>vlm API</title><style>{_PAGE_STYLE}</style>'
+        f"<h1>vlm {escape(info['version'])}</h1><p>{escape(info['description'])} "
+        'See also <a href="openapi.json">openapi.json</a> and the <a href="./">playground</a>.</p>'
+        f"<h2>Routes</h2>{''.join(routes)}<h2>Objects</h2><p>* marks a required field.</p>{''.join(objects)}</html>"
+    )
+
+
+def _route_html(title: str, operation: dict[str, Any]) -> str:
+    parts = [("body", operation["requestBody"])] if "requestBody" in operation else []
+    rows = []
+    for label, part in [*parts, *sorted(operation["responses"].items())]:
+        body = part.get("content", {}).get("application/json")
+        rows.append((label, _type_html(body["schema"]) if body else "", escape(part.get("description", ""))))
+        if events := part.get("content", {}).get("text/event-stream"):
+            chunks = events["schema"]["properties"]["data"]["anyOf"][-1]["contentSchema"]
+            rows.append((f"{label}, streamed", _type_html(chunks), "Server-sent events, then [DONE]"))
+    key = " Needs the API key." * ("security" in operation)
+    return f"<h3>{escape(title)}</h3><p>{escape(operation['summary'])}.{key}</p>{_table_html(rows)}"
+
+
+def _object_html(name: str, schema: Schema) -> str:
+    rows = []
+    for field, kind in schema["properties"].items():
+        default = f" Default: {json.dumps(kind['default'])}." if "default" in kind else ""
+        mark = "*" * (field in schema["required"])
+        rows.append((field + mark, _type_html(kind), escape(kind.get("description", "") + default)))
+    return f'<h3 id="{name}">{name}</h3><p>{escape(schema.get("description", ""))}</p>{_table_html(rows)}'
+
+
+def _table_html(rows: Iterable[tuple[str, str, str]]) -> str:
+    return "<table>" + "".join("<tr><td>" + "<td>".join(row) for row in rows) + "</table>"
+
+
+def _type_html(schema: Schema) -> str:
+    if "$ref" in schema:
+        name = schema["$ref"].rpartition("/")[2]
+        return f'<a href="#{name}">{name}</a>'
+    if options := schema.get("anyOf") or schema.get("oneOf"):
+        return " | ".join(map(_type_html, options))
+    if "enum" in schema:
+        return escape(" | ".join(map(json.dumps, schema["enum"])))
+    if "items" in schema:
+        return f"[{_type_html(schema['items'])}]"
+    if "properties" in schema:
+        return "{" + ", ".join(f"{name}: {_type_html(kind)}" for name, kind in schema["properties"].items()) + "}"
+    if "additionalProperties" in schema:
+        return f"{{string: {_type_html(schema['additionalProperties'])}}}"
+    bounds = ", ".join(f"{words} {schema[key]:.10g}" for key, words in _BOUNDS.items() if key in schema)
+    return f"{schema['type']} ({bounds})" if bounds else schema["type"]

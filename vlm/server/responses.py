@@ -28,7 +28,7 @@ class EventStream(Response):
         self.raw_headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),
             (b"cache-control", b"no-cache"),
-            (b"x-accel-buffering", b"no"),  # or nginx holds the tokens back
+            (b"x-accel-buffering", b"no"),  # or nginx buffers the stream
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -46,7 +46,7 @@ class EventStream(Response):
 
 
 class AbortOnDisconnect(Response):
-    """Makes and sends a response for as long as the client stays, and calls `abort` however that ends."""
+    """Makes and sends a response, unless the client disconnects first. Calls `abort` at the end in either case."""
 
     def __init__(self, respond: Callable[[], Awaitable[Response]], abort: Callable[[], None]) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ _POLICY = (
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
-    # Makes innerHTML and its kin throw, so that model output cannot become markup by mistake.
+    # Makes innerHTML and the like throw, so that model output cannot become markup by mistake.
     "require-trusted-types-for 'script'",
     "trusted-types 'none'",
 )
