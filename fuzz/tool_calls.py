@@ -14,7 +14,7 @@ from vlm.chat.tools.parser import DialectParser, NamedCallParser, ObjectScanner
 from vlm.outputs import Delta
 from vlm.tokenizer.hf import HFTokenizer
 
-VOCABULARY = HFTokenizer(new_tokenizer(SPEAKERS["mistral-v11"])[0])
+VOCABULARY = HFTokenizer(new_tokenizer(SPEAKERS["mistral-v11"])[0].backend_tokenizer, {})
 DIALECTS = [
     *(make(VOCABULARY) for make in (generic, hermes, Llama)),
     *(mistral(VOCABULARY, listed, spellable) for listed in (True, False) for spellable in (True, False)),

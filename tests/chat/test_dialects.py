@@ -19,7 +19,7 @@ from vlm.chat.messages import parse_messages
 from vlm.chat.templates.jinja import TemplateRenderer
 from vlm.chat.templates.renderer import Chat
 from vlm.chat.tools.definitions import parse_offer
-from vlm.chat.tools.grammar import enforcement
+from vlm.chat.tools.grammar import tool_grammar
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.engine.worker.sampler import Sampler
@@ -37,13 +37,13 @@ class Model:
         tokenizer, self.encode = new_tokenizer(self.speaker)
         self.eos = tokenizer.eos_token_id
         self._tokens = LLTokenizer(tokenizer.backend_tokenizer.to_str(), eos_token=self.eos)
-        self.vocabulary = HFTokenizer(tokenizer, "[IMG]")
+        self.vocabulary = HFTokenizer(tokenizer.backend_tokenizer, tokenizer.special_tokens_map, "[IMG]")
         self._renderer = TemplateRenderer(template or self.speaker.template, self.vocabulary, parser_name)
 
     def render(self, messages=(HI,), choice="auto", parallel=True):
         offer = parse_offer(TOOLS, choice, parallel)
         rendered = self._renderer.render(Chat(parse_messages(messages), offer, {}, True, False))
-        return rendered, enforcement(offer, rendered.dialect)
+        return rendered, tool_grammar(offer, rendered.dialect)
 
     def accepts(self, text, constraint=None, **options):
         grammar = self.render(**options)[1].grammar(constraint and text_rule(constraint))

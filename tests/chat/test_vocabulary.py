@@ -20,7 +20,10 @@ def sentencepiece(prepend_scheme):
 
 @pytest.mark.parametrize("prepend_scheme", ["first", "always", "never"])
 def test_prefix_spaces_and_merges_equal_transformers(prepend_scheme):
-    reference, vocabulary = sentencepiece(prepend_scheme), HFTokenizer(sentencepiece(prepend_scheme))
+    reference, vocabulary = (
+        sentencepiece(prepend_scheme),
+        HFTokenizer(sentencepiece(prepend_scheme).backend_tokenizer, {}),
+    )
     rng = random.Random(0)
     for _ in range(300):
         pieces = rng.choices(["a", "b", " ", "\n", "猫", "7", "<", "<s", "<s>", "<|end|>"], k=8)
@@ -31,7 +34,7 @@ def test_prefix_spaces_and_merges_equal_transformers(prepend_scheme):
 
 
 def test_merges_cannot_make_a_control_token():
-    vocabulary = HFTokenizer(sentencepiece("never"))
+    vocabulary = HFTokenizer(sentencepiece("never").backend_tokenizer, {})
     ids = vocabulary.encode(vocabulary.escape("a<s>b"))
     assert not vocabulary.control_ids & set(ids)
     assert b"".join(map(vocabulary.token_bytes, ids)) == b"a<s>b"

@@ -1,11 +1,10 @@
 """Chooses between a checkpoint's tokenizer.json with its template, and Mistral's own tokenizer with its format."""
 
-import copy
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vlm.chat.templates.jinja import TemplateRenderer, find_template, given_template
+from vlm.chat.templates.jinja import TemplateRenderer, given_template, template_in
 from vlm.chat.templates.mistral import MistralRenderer
 from vlm.chat.templates.renderer import Renderer
 from vlm.chat.tools.dialects import check_parser_name
@@ -13,6 +12,7 @@ from vlm.checkpoint.spec import ModelSpec
 from vlm.errors import ConfigError
 from vlm.tokenizer.base import Tokenizer
 from vlm.tokenizer.hf import HFTokenizer
+from vlm.tokenizer.hf_files import auto_tokenizer, read_hf_files
 from vlm.tokenizer.mistral import MistralTokenizer, read_tokenizer
 
 if TYPE_CHECKING:
@@ -25,34 +25,30 @@ def load_chat(
     """`template` is the chat_template option. A base model has no renderer without it."""
     check_parser_name(parser_name)
     source = None if template is None else given_template(template)
-    vocabulary: Tokenizer
+    tokenizer: Tokenizer
     if spec.mistral_tokenizer:
         file = read_tokenizer(Path(spec.tokenizer_folder, spec.mistral_tokenizer))
-        vocabulary = MistralTokenizer(file, placeholder)
+        tokenizer = MistralTokenizer(file, placeholder)
         if source is None:
-            return vocabulary, MistralRenderer(file, vocabulary, parser_name)
+            return tokenizer, MistralRenderer(file, tokenizer, parser_name)
     else:
-        tokenizer = load_tokenizer(spec)
+        files = read_hf_files(spec.tokenizer_folder, spec.config)
         if source is None:
-            source = find_template(spec.tokenizer_folder, tokenizer.chat_template) or find_template(spec.folder, None)
-        vocabulary = HFTokenizer(tokenizer, placeholder)
-    return vocabulary, None if source is None else TemplateRenderer(source, vocabulary, parser_name)
+            source = template_in(spec.tokenizer_folder, files.chat_template) or template_in(spec.folder)
+        tokenizer = HFTokenizer(files.backend, files.named_tokens, placeholder)
+    return tokenizer, None if source is None else TemplateRenderer(source, tokenizer, parser_name)
 
 
 def load_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":
-    """The checkpoint's tokenizer, as transformers presents it."""
-    from transformers import AutoConfig, AutoTokenizer
-
+    """The checkpoint's tokenizer as transformers presents it, for `get_tokenizer()`. Prompts do not use it."""
     folder = spec.tokenizer_folder
-    if spec.mistral_tokenizer and not find_spec("mistral_common"):
+    if not spec.mistral_tokenizer:
+        return auto_tokenizer(folder, spec.config)
+    if not find_spec("mistral_common"):
         raise ConfigError(f"get_tokenizer needs a package for {spec.mistral_tokenizer}: pip install mistral-common")
     try:
-        if spec.mistral_tokenizer:
-            from transformers.tokenization_mistral_common import MistralCommonBackend
+        from transformers.tokenization_mistral_common import MistralCommonBackend
 
-            return MistralCommonBackend(Path(folder, spec.mistral_tokenizer))
-        config = AutoConfig.for_model(**copy.deepcopy(spec.config) | {"_name_or_path": folder})
-        # With mistral-common installed, transformers would pass over tokenizer.json for a tekken.json beside it.
-        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, mistral_format=False)
-    except Exception as error:  # the Rust library raises the base class
+        return MistralCommonBackend(Path(folder, spec.mistral_tokenizer))
+    except Exception as error:  # mistral-common has exceptions of its own, and assertions
         raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from error

@@ -6,15 +6,13 @@ does in transformers.
 """
 
 import re
-from typing import TYPE_CHECKING
+from typing import Any
 
+import tokenizers
 from tokenizers import AddedToken
 
 from vlm.errors import ConfigError
 from vlm.tokenizer.base import Tokenizer, secret_number
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 # Byte-level BPE writes the bytes that print as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -24,9 +22,10 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class HFTokenizer(Tokenizer):
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", placeholder: str | None = None) -> None:
-        """Takes the tokenizer over: it is of no other use afterwards."""
-        backend = getattr(tokenizer, "backend_tokenizer", None)
+    def __init__(
+        self, backend: tokenizers.Tokenizer | None, named_tokens: dict[str, Any], placeholder: str | None = None
+    ) -> None:
+        """Takes the backend over: it is of no other use afterwards."""
         decoder = backend.decoder.__getstate__().decode() if backend and backend.decoder else ""
         self._byte_level = "ByteLevel" in decoder
         if backend is None or not (self._byte_level or "▁" in decoder):
@@ -34,16 +33,13 @@ class HFTokenizer(Tokenizer):
         self._added = backend.get_added_tokens_decoder()
         special = {id_ for id_, token in self._added.items() if token.special or token.content == placeholder}
         controls = {id_: t for id_, t in self._added.items() if id_ in special or _TOOL_MARK.fullmatch(t.content)}
-        super().__init__(
-            {token.content: id_ for id_, token in controls.items()},
-            dict(tokenizer.special_tokens_map),
-            max(map(len, backend.get_vocab())),
-            placeholder,
-        )
+        self._size = max([backend.get_vocab_size(with_added_tokens=False) - 1, *self._added]) + 1
+        # One token at a time, since `get_vocab` would copy the whole vocabulary twice.
+        longest = max(map(len, filter(None, map(backend.id_to_token, range(self._size)))))
+        super().__init__({token.content: id_ for id_, token in controls.items()}, named_tokens, longest, placeholder)
         # Tool marks that are not special are kept from clients like the rest, but are shown in a reply.
         self._guarded_ids, self.control_ids = self.control_ids, frozenset(special)
         self.added_tokens |= {token.content: id_ for id_, token in self._added.items()}
-        self._size = max([backend.get_vocab_size(with_added_tokens=False) - 1, *self._added]) + 1
         self._bytes: dict[int, bytes] = {}
         self._alias = secret_number()
 

@@ -19,6 +19,7 @@ from jinja2 import TemplateSyntaxError
 from vlm.chat.checks import as_json
 from vlm.chat.messages import Call, Message
 from vlm.chat.templates.renderer import Chat, Rendered, rewrite
+from vlm.chat.templates.sandbox import compile_template, render_template
 from vlm.chat.tools.definitions import Tool, accepted_id
 from vlm.chat.tools.dialect import Dialect
 from vlm.chat.tools.dialects import PROBE, PROBE_TOOLS, name_written_in, named_dialect
@@ -58,11 +59,12 @@ def given_template(option: str) -> str:
     return _checked(option if re.search(r"{[{%]", option) else _read(user_path(option)))
 
 
-def find_template(folder: str, tokenizers_own: str | dict[str, str] | None) -> str | None:
+def template_in(folder: str, default: str | None = None) -> str | None:
+    """The template that has a file of its own in the folder, else the default."""
     for name in ("chat_template.json", "chat_template.jinja"):
         if (path := Path(folder, name)).exists():
             return _read(path)
-    return tokenizers_own.get("default") if isinstance(tokenizers_own, dict) else tokenizers_own
+    return default
 
 
 def _read(path: Path) -> str:
@@ -77,10 +79,8 @@ def _read(path: Path) -> str:
 
 
 def _checked(source: str) -> str:
-    from transformers.utils.chat_template_utils import render_jinja_template
-
     try:
-        render_jinja_template([], chat_template=source)
+        compile_template(source)
     except TemplateSyntaxError as error:
         raise ConfigError(f"chat_template is not valid Jinja, at line {error.lineno}: {error.message}") from None
     return source
@@ -95,8 +95,7 @@ class TemplateRenderer:
     def render(self, chat: Chat) -> Rendered:
         variables = self.vocabulary.named_tokens | self.vocabulary.escape(dict(chat.variables))
         variables["add_generation_prompt"] = chat.add_generation_prompt
-        variables["continue_final_message"] = chat.continue_final_message
-        template = _Template(self.source, self.vocabulary, variables)
+        template = _Template(self.source, self.vocabulary, variables, chat.continue_final_message)
         messages, offer = chat.messages, chat.offer
         if (offer.tools or any(message.calls for message in messages)) and (own := self._own_dialect):
             with suppress(RequestError):
@@ -144,6 +143,7 @@ class _Template:
     source: str
     vocabulary: Tokenizer
     variables: Mapping[str, Any]
+    continue_final_message: bool = False
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
         """The prompt, with client text escaped. Raises `RequestError` if the template cannot show all of it."""
@@ -177,8 +177,6 @@ class _Template:
     def _render(
         self, messages: Sequence[Message], tools: Sequence[Tool], form: _Form, show: Callable[[str], str]
     ) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
-
         escape = self.vocabulary.escape
         conversation = [
             {"role": message.role, "content": _content(message, form(message), show)}
@@ -186,8 +184,8 @@ class _Template:
             | message_fields(message, show, escape)
             for message in messages
         ]
-        definitions: Any = [definition(tool, show) for tool in tools] or None
-        return render_jinja_template([conversation], definitions, chat_template=self.source, **self.variables)[0][0]
+        variables = {**self.variables, "tools": [definition(tool, show) for tool in tools] or None}
+        return render_template(self.source, conversation, variables, self.continue_final_message)
 
 
 def _content(message: Message, as_parts: bool, show: Callable[[str], str]) -> str | list[dict[str, str]]:
