@@ -11,9 +11,9 @@ import pytest
 from vlm import ConfigError, EngineError, VLMError
 from vlm.batch import pump
 from vlm.batch.job import run_job
-from vlm.batch.journal import Journal
 from vlm.batch.jsonl import JsonlSource
 from vlm.batch.rows import Outcome
+from vlm.batch.store import Journal
 
 
 class Echo:

@@ -19,7 +19,7 @@ from pydantic import BaseModel
 from vlm.batch.job import run_job
 from vlm.batch.rows import Outcome
 from vlm.batch.tables import table_source
-from vlm.batch.tables.replies import ReplyColumns
+from vlm.batch.tables.output import ReplyColumns
 from vlm.cli.parser import FlagParser
 from vlm.cli.table_flags import add_table_flags, table_options
 from vlm.errors import ConfigError

@@ -4,8 +4,8 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from vlm.batch.journal import Journal, Result
 from vlm.batch.rows import Row, digest_of
+from vlm.batch.store import Journal, Result
 
 
 class Found(NamedTuple):

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vlm.batch.index import Index
-from vlm.batch.journal import Journal, journal_path
 from vlm.batch.output import checked_output
 from vlm.batch.progress import progress_of
 from vlm.batch.pump import load, pump, run_apart
+from vlm.batch.resume import JobState
 from vlm.batch.rows import Backend, Outcome, Row, Source
-from vlm.batch.state import JobState
+from vlm.batch.store import Journal, journal_path
 from vlm.batch.summary import BatchSummary
 from vlm.errors import EngineError, VLMError
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from vlm.batch.journal import journal_path
 from vlm.batch.rows import Source
+from vlm.batch.store import journal_path
 from vlm.errors import ConfigError
 
 

@@ -14,8 +14,8 @@ from vlm.batch.tables.delimited import open_delimited
 from vlm.batch.tables.folder import open_folder
 from vlm.batch.tables.identity import Identities, detect_id_column
 from vlm.batch.tables.images import Image, detect_image_columns, holds_bytes, images_in, is_image_name, stamp
-from vlm.batch.tables.replies import ReplyColumns
-from vlm.batch.tables.sampling import Sampling, request_fields
+from vlm.batch.tables.output import ReplyColumns
+from vlm.batch.tables.request import Sampling, request_fields
 from vlm.batch.tables.schema import Schema
 from vlm.batch.tables.table import Record, Table, find_column, folded, listed
 from vlm.batch.tables.template import Template

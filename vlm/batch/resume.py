@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from vlm.batch.index import Index
-from vlm.batch.journal import Journal
 from vlm.batch.output import begins_with, draft_of, publish, sha256_of
 from vlm.batch.rows import DUPLICATE_ID, Outcome, Row, Source
+from vlm.batch.store import Journal
 from vlm.errors import ConfigError, VLMError
 
 _WAYS_OUT = "name another output, or pass --overwrite (overwrite=True) to discard the results and start again"
