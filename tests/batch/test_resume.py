@@ -9,7 +9,6 @@ from contextlib import asynccontextmanager
 import pytest
 
 from vlm import ConfigError, EngineError, VLMError
-from vlm.batch import pump
 from vlm.batch.job import run_job
 from vlm.batch.jsonl import JsonlSource
 from vlm.batch.rows import Outcome
@@ -99,7 +98,7 @@ def test_the_output_is_in_input_order_and_the_backend_is_kept_full(job):
 
 
 def test_large_rows_are_sent_fewer_at_a_time(job, monkeypatch):
-    monkeypatch.setattr(pump, "MAX_BYTES_IN_FLIGHT", 1500)
+    monkeypatch.setattr("vlm.batch.job.MAX_BYTES_IN_FLIGHT", 1500)
     job.fill(line(n, "x" * 1000) for n in range(8))
     job.run()
     assert job.backend.most_open == 2

@@ -1,20 +1,24 @@
 """`run_batch`: picks the source and the backend that the arguments ask for."""
 
 import os
-from collections.abc import Mapping, Sequence
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+from urllib.parse import urlsplit
 
 from vlm.batch.job import run_job
 from vlm.batch.jsonl import TABLE_SUFFIXES, JsonlSource
 from vlm.batch.local import LocalBackend
 from vlm.batch.rows import Backend, Source
-from vlm.batch.spool import is_url, readable_again
 from vlm.batch.summary import BatchSummary
 from vlm.batch.tables import table_source
-from vlm.batch.tables.schema import Schema
-from vlm.errors import ConfigError
+from vlm.batch.tables.request import Schema
+from vlm.errors import ConfigError, VLMError
 from vlm.sampling_params import SamplingParams
 from vlm.user_files import user_path
 
@@ -87,3 +91,44 @@ def _remote(
     if options:
         raise ConfigError(f"{min(options)} cannot go with a url: the server has its own engine options")
     return RemoteBackend(url, os.fspath(model) if model else None, api_key, concurrency)
+
+
+@contextmanager
+def readable_again(name: str) -> Iterator[Path]:
+    path = user_path(name)
+    if name != "-" and not is_url(name):
+        if not path.exists():
+            raise ConfigError(f"the input {name} does not exist")
+        if path.is_file() or path.is_dir():
+            yield path
+            return
+    with tempfile.TemporaryDirectory(prefix="vlm-batch-") as folder:
+        try:
+            copy = Path(folder) / f"input{Path(urlsplit(name).path).suffix}"
+            with copy.open("wb") as file:
+                if is_url(name):
+                    _download(name, file)
+                elif name == "-":
+                    shutil.copyfileobj(sys.stdin.buffer, file)
+                else:
+                    with path.open("rb") as pipe:
+                        shutil.copyfileobj(pipe, file)
+        except (OSError, ValueError) as error:
+            raise VLMError(f"cannot copy the input to {folder}: {error}") from None
+        yield copy
+
+
+def is_url(name: str) -> bool:
+    return name.lower().startswith(("http://", "https://"))
+
+
+def _download(url: str, file: BinaryIO) -> None:
+    import httpx
+
+    try:
+        with httpx.stream("GET", url, follow_redirects=True, timeout=60) as response:
+            if not response.is_success:
+                raise VLMError(f"cannot download the input: the server answered {response.status_code}")
+            file.writelines(response.iter_bytes())
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise VLMError(f"cannot download the input: {error or type(error).__name__}") from None

@@ -6,8 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vlm.batch.rows import CHAT, COMPLETIONS, DUPLICATE_ID, Body, Outcome, Row, digest_of
-from vlm.batch.tables.images import stamp
+from vlm.batch.rows import CHAT, COMPLETIONS, DUPLICATE_ID, Body, Outcome, Row, digest_of, stamp
 from vlm.errors import ConfigError, RequestError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".parquet", ".pq")

@@ -6,10 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vlm.batch.index import Index
-from vlm.batch.output import begins_with, draft_of, publish, sha256_of
 from vlm.batch.rows import DUPLICATE_ID, Outcome, Row, Source
-from vlm.batch.store import Journal
+from vlm.batch.store import Index, Journal, begins_with, draft_of, publish, sha256_of
 from vlm.errors import ConfigError, VLMError
 
 _WAYS_OUT = "name another output, or pass --overwrite (overwrite=True) to discard the results and start again"

@@ -2,16 +2,17 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
+from urllib.parse import unquote
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 DUPLICATE_ID = "duplicate_id"  # the code in the error of a row that repeats an id
-
 Body = dict[str, Any]
 
 
@@ -127,3 +128,16 @@ def digest_of(*parts: object) -> str:
         digest.update(len(data).to_bytes(8, "little"))
         digest.update(data)
     return digest.hexdigest()
+
+
+def stamp(image: bytes | str | Path) -> tuple[int, int] | None:
+    """What changes when an image file does, found without reading it."""
+    if isinstance(image, str) and image[:5].lower() == "file:":
+        image = Path(unquote(re.sub(r"^//[^/]*", "", image[5:]), errors="surrogateescape"))
+    if not isinstance(image, Path):
+        return None
+    try:
+        status = image.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_mtime_ns

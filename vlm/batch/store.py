@@ -1,16 +1,20 @@
-"""A job's stored state: a JSONL file that only grows. docs/batch.md describes the format."""
+"""A job's files: the journal of results, a temporary index of it, and the output. See docs/batch.md for the format."""
 
 import fcntl
+import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterator, Mapping
+import shutil
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
 
-from vlm.batch.rows import Outcome, Row
+from vlm.batch.rows import Outcome, Row, Source, digest_of
 from vlm.errors import ConfigError
 
 FORMAT = "vlm-batch-journal"
@@ -27,10 +31,6 @@ class Result(msgspec.Struct):
 
 class Written(msgspec.Struct):
     output_sha256: str
-
-
-def journal_path(output: Path) -> Path:
-    return output.with_name(f"{output.name}.journal")
 
 
 class Journal:
@@ -122,6 +122,10 @@ class Journal:
             raise
 
 
+def journal_path(output: Path) -> Path:
+    return output.with_name(f"{output.name}.journal")
+
+
 def _locked(path: Path) -> int:
     while True:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
@@ -150,3 +154,124 @@ def _record(line: bytes) -> Result | Written | None:
         return msgspec.convert(fields, Written) if "output_sha256" in fields else msgspec.convert(fields, Result)
     except msgspec.ValidationError:
         return None
+
+
+class Found(NamedTuple):
+    offset: int
+    ok: bool
+
+
+class Index:
+    """For one thread at a time."""
+
+    def __init__(self, journal: Journal) -> None:
+        self.outputs: set[str] = set()
+        """The SHA-256 of each output that the job has written."""
+        self._journal = journal
+        # An empty name asks for a file that SQLite unlinks at once.
+        self._db = sqlite3.connect("", check_same_thread=False)
+        self._db.executescript(
+            """
+            PRAGMA journal_mode = OFF;
+            CREATE TABLE results (id, digest, offset, ok, PRIMARY KEY (id, digest)) WITHOUT ROWID;
+            CREATE TABLE seen (id PRIMARY KEY) WITHOUT ROWID;
+            """
+        )
+
+    def close(self) -> None:
+        self._db.close()
+
+    def clear(self) -> None:
+        self._db.execute("DELETE FROM results")
+
+    def catch_up(self) -> None:
+        for offset, record in self._journal.new_records():
+            if isinstance(record, Result):
+                entry = (_key(record.id), record.digest, offset, record.status == 200)
+                self._db.execute("INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?)", entry)
+            else:
+                self.outputs.add(record.output_sha256)
+
+    def match(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Found | Literal["duplicate"] | None]]:
+        self._db.execute("DELETE FROM seen")
+        for row in rows:
+            key = _key(row.id)
+            if not self._db.execute("INSERT OR IGNORE INTO seen VALUES (?)", (key,)).rowcount:
+                yield row, "duplicate"
+                continue
+            query = "SELECT offset, ok FROM results WHERE id = ? AND digest = ?"
+            found = self._db.execute(query, (key, row.digest)).fetchone()
+            yield row, found and Found(*found)
+
+    def answered(self) -> int:
+        """How many ids have an answer."""
+        return self._db.execute("SELECT count(DISTINCT id) FROM results WHERE ok").fetchone()[0]
+
+    def removed(self) -> int:
+        """How many of those the last `match` did not meet."""
+        query = "SELECT count(DISTINCT id) FROM results WHERE ok AND id NOT IN (SELECT id FROM seen)"
+        return self._db.execute(query).fetchone()[0]
+
+
+def _key(row_id: str) -> bytes:
+    """An id may be long, or not valid Unicode."""
+    return bytes.fromhex(digest_of(row_id))
+
+
+def checked_output(source: Source) -> Path:
+    given = source.output
+    if given.exists() and not given.is_file():
+        raise ConfigError(f"the output {given} must be a regular file, not a folder, a pipe or a device")
+    output = given.resolve()
+    if not output.parent.is_dir():
+        raise ConfigError(f"the folder of the output, {output.parent}, does not exist")
+    for written in filter(Path.exists, (output, journal_path(output), _draft_path(output))):
+        if any(path.exists() and path.samefile(written) for path in source.inputs):
+            raise ConfigError(f"{written} is the input; name another output")
+    return output
+
+
+def sha256_of(path: Path) -> str | None:
+    """None where there is nothing to lose: no file, or an empty one."""
+    if not path.exists() or not path.stat().st_size:
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def begins_with(path: Path, beginning: Path) -> bool:
+    with path.open("rb") as whole, beginning.open("rb") as part:
+        return all(whole.read(len(block)) == block for block in iter(lambda: part.read(2**20), b""))
+
+
+@contextmanager
+def draft_of(output: Path) -> Iterator[Path]:
+    draft = _draft_path(output)
+    draft.unlink(missing_ok=True)
+    try:
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def publish(draft: Path, output: Path) -> None:
+    if output.exists():
+        if draft.stat().st_size == output.stat().st_size and begins_with(draft, output):
+            return
+        shutil.copymode(output, draft)
+    _sync(draft)
+    draft.replace(output)
+    _sync(output.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _draft_path(output: Path) -> Path:
+    """Always the same name, so that the next run clears away what a killed one left."""
+    return output.with_name(f".{output.stem}.partial{output.suffix}")

@@ -1,17 +1,25 @@
-"""The columns that a job adds to each row."""
+"""The output table: the columns that a job adds to each row, and the CSV and JSONL writers."""
 
+import csv
 import json
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from vlm.batch.rows import Outcome
-from vlm.batch.tables.schema import field_kinds
-from vlm.batch.tables.table import distinct
+from vlm.batch.tables.table import as_json, as_text, distinct
 
 logger = logging.getLogger(__name__)
-
 _FIXED = ["reply", "finish_reason", "error"]
+# Some spreadsheets trim a cell before they look at it, and some take full-width signs for the plain ones.
+_FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f\ufeff\u200b]*[=+\-@＝＋－＠]")
+_NUMBER = re.compile(r"[+-]?[0-9]*[.,]?[0-9]+(?:[eE][+-]?[0-9]+)?")
+_LONGEST_BINARY = 64  # a hash or a UUID is written out, and an image is not
+# JSON allows these in a string, but many readers end a line at them.
+_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 
 
 class ReplyColumns:
@@ -51,3 +59,63 @@ def _fits(value: Any, kind: str | None) -> bool:
     if kind == "number":
         return type(value) is float or (type(value) is int and abs(value) <= 2**53)
     return kind != "boolean" or type(value) is bool
+
+
+def field_kinds(schema: dict[str, Any]) -> dict[str, str]:
+    """The properties of a reply, each with its JSON type, or "any" if it may have several."""
+    kinds: dict[str, set[str]] = {}
+    for branch in _branches(schema, schema):
+        properties = branch.get("properties")
+        for name, member in properties.items() if isinstance(properties, dict) else ():
+            kinds.setdefault(name, set()).update(*map(_types, _branches(member, schema)))
+    return {name: _one(types - {"null"}) for name, types in kinds.items()}
+
+
+def _one(types: set[str]) -> str:
+    return "number" if types == {"integer", "number"} else min(types) if len(types) == 1 else "any"
+
+
+def _types(branch: dict[str, Any]) -> list[str]:
+    types = branch.get("type", [])
+    return list(map(str, types)) if isinstance(types, list) else [str(types)]
+
+
+def _branches(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
+    """The schema, and those that it refers to or combines."""
+    found = [schema] if isinstance(schema, dict) else []
+    for branch in found:
+        members = [branch.get(key) for key in ("allOf", "anyOf", "oneOf")]
+        for member in [_target(branch.get("$ref"), root), *(m for ms in members if isinstance(ms, list) for m in ms)]:
+            if isinstance(member, dict) and not any(member is seen for seen in found):
+                found.append(member)
+    return found
+
+
+def _target(reference: Any, root: Any) -> Any:
+    if not (isinstance(reference, str) and reference.startswith("#")):
+        return None
+    for key in reference.split("/")[1:]:
+        root = root.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
+    return root
+
+
+def write_csv(path: Path, names: Sequence[str], rows: Iterable[Sequence[Any]], delimiter: str) -> None:
+    # Without the byte order mark, Excel takes UTF-8 for the system's code page.
+    with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL)
+        writer.writerows([_inert(as_text(cell, _brief)) for cell in row] for row in chain([names], rows))
+
+
+def write_jsonl(path: Path, names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        for row in rows:
+            line = json.dumps(dict(zip(names, as_json(row), strict=True)), ensure_ascii=False)
+            file.write(_LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", line) + "\n")
+
+
+def _inert(text: str) -> str:
+    return f"'{text}" if _FORMULA.match(text) and (len(text) > 64 or not _NUMBER.fullmatch(text)) else text
+
+
+def _brief(content: bytes) -> str:
+    return as_text(content) if len(content) <= _LONGEST_BINARY else f"<{len(content)} bytes>"

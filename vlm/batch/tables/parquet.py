@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from vlm.batch.tables.cells import as_text, size_of, valid_unicode
-from vlm.batch.tables.table import Record, Table, distinct
+from vlm.batch.tables.table import Record, Table, as_text, distinct, size_of, valid_unicode
 from vlm.errors import ConfigError
 
 try:

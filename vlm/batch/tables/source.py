@@ -1,30 +1,38 @@
 """A folder or a table as the source of a job."""
 
+import hashlib
 import logging
 import os
+import sqlite3
+import weakref
 from collections.abc import Collection, Iterator, Sequence
-from functools import partial
+from contextlib import ExitStack
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from vlm.batch.rows import Body, Outcome, Row, Source, digest_of
-from vlm.batch.tables.cells import as_text, size_of, valid_unicode
+from vlm.batch.rows import Body, Outcome, Row, Source, digest_of, stamp
 from vlm.batch.tables.delimited import open_delimited
-from vlm.batch.tables.folder import open_folder
-from vlm.batch.tables.identity import Identities, detect_id_column
-from vlm.batch.tables.images import Image, detect_image_columns, holds_bytes, images_in, is_image_name, stamp
-from vlm.batch.tables.output import ReplyColumns
-from vlm.batch.tables.request import Sampling, request_fields
-from vlm.batch.tables.schema import Schema
-from vlm.batch.tables.table import Record, Table, find_column, folded, listed
-from vlm.batch.tables.template import Template
-from vlm.batch.tables.writers import write_csv, write_jsonl
+from vlm.batch.tables.images import Image, detect_image_columns, holds_bytes, images_in, is_image_name, open_folder
+from vlm.batch.tables.output import ReplyColumns, write_csv, write_jsonl
+from vlm.batch.tables.request import Sampling, Schema, Template, request_fields
+from vlm.batch.tables.table import (
+    Record,
+    Table,
+    as_json,
+    as_text,
+    find_column,
+    folded,
+    listed,
+    scratch_database,
+    size_of,
+    valid_unicode,
+)
 from vlm.errors import ConfigError, RequestError
 from vlm.user_files import user_path
 
 logger = logging.getLogger(__name__)
-
 _DELIMITED = (".csv", ".tsv", ".tab", ".txt")
 _PARQUET = (".parquet", ".pq")
 _OUTPUTS = (".csv", ".tsv", ".jsonl", ".ndjson", *_PARQUET)
@@ -187,3 +195,54 @@ class _TableSource:
         parts = [{"type": "image_url", "image_url": {"url": image}} for image in images]
         content = texts | {"user": [*parts, {"type": "text", "text": texts["user"]}]}
         return {"messages": [{"role": role, "content": value} for role, value in content.items()], **self._fields}
+
+
+class Identities:
+    """A row goes by its id. If it has none, or shares it with a different row, it goes by its cells."""
+
+    def __init__(self, table: Table, id_column: int | None) -> None:
+        self._table = table
+        self._id_column = id_column
+
+    def __iter__(self) -> Iterator[tuple[str, str, Record]]:
+        """Each row with its name and the digest of its cells."""
+        count = "INSERT INTO seen VALUES (?, 1) ON CONFLICT (name) DO UPDATE SET copies = copies + 1 RETURNING copies"
+        with scratch_database("seen (name TEXT PRIMARY KEY, copies)") as database:
+            for record in self._table.records():
+                digest, given = self._digest(record), self._given(record)
+                name = f"id:{given}" if given and self._is_unambiguous(given) else f"row:{digest}"
+                # Equal rows can stand in for each other, so it does not matter which of them gets which number.
+                [(copy,)] = database.execute(count, (name,))
+                yield name if copy == 1 else f"{copy}:{name}", digest, record
+
+    def _digest(self, record: Record) -> str:
+        """Neither the order of the columns nor a new, empty one changes it."""
+        cells = zip(self._table.columns, record.cells, strict=True)
+        return digest_of(sorted((name, as_json(cell, _hashed)) for name, cell in cells if cell not in ("", None)))
+
+    def _given(self, record: Record) -> str:
+        return "" if self._id_column is None else valid_unicode(as_text(record.cells[self._id_column], _hashed))
+
+    def _is_unambiguous(self, given: str) -> bool:
+        return not self._ids.execute("SELECT 1 FROM ids WHERE id = ? AND digest IS NULL", (given,)).fetchall()
+
+    @cached_property
+    def _ids(self) -> sqlite3.Connection:
+        """Each id, with no digest if different rows have it."""
+        note = "INSERT INTO ids VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET digest = NULL WHERE digest != ?"
+        with ExitStack() as stack:
+            database = stack.enter_context(scratch_database("ids (id TEXT PRIMARY KEY, digest)"))
+            for record in self._table.records():
+                digest = self._digest(record)
+                database.execute(note, (self._given(record), digest, digest))
+            weakref.finalize(self, stack.pop_all().close)
+        return database
+
+
+def detect_id_column(columns: list[str]) -> int | None:
+    found = [index for index, name in enumerate(columns) if folded(name) in ("id", "custom id")]
+    return found[0] if len(found) == 1 else None
+
+
+def _hashed(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,13 +1,19 @@
-"""What every kind of input looks like once it is open."""
+"""The one form that a folder, a CSV file and a Parquet file take once open, and helpers for its columns and cells."""
 
+import base64
+import datetime
 import difflib
+import json
+import math
+import sqlite3
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vlm.errors import ConfigError
+from vlm.errors import ConfigError, VLMError
 
 
 class Record(NamedTuple):
@@ -59,3 +65,49 @@ def distinct(names: Sequence[str], taken: Iterable[str] = ()) -> list[str]:
         used.add(unique)
         result.append(unique)
     return result
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+def as_json(cell: Any, binary: Callable[[bytes], str] = _base64) -> Any:
+    if cell is None or isinstance(cell, str | int) or (isinstance(cell, float) and math.isfinite(cell)):
+        return cell
+    if isinstance(cell, bytes):
+        return binary(cell)
+    if isinstance(cell, dict):
+        return {key: as_json(item, binary) for key, item in cell.items()}
+    if isinstance(cell, list | tuple):
+        return [as_json(item, binary) for item in cell]
+    return cell.isoformat() if isinstance(cell, datetime.date | datetime.time) else str(cell)
+
+
+def as_text(cell: Any, binary: Callable[[bytes], str] = _base64) -> str:
+    value = as_json(cell, binary)
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def valid_unicode(text: str) -> str:
+    """Spell out the bytes of a file name or a cell that could not be decoded."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def size_of(cell: Any) -> int:
+    if isinstance(cell, str | bytes):
+        return len(cell)
+    if isinstance(cell, dict | list | tuple):
+        return sum(map(size_of, cell.values() if isinstance(cell, dict) else cell))
+    return 8
+
+
+@contextmanager
+def scratch_database(table: str) -> Iterator[sqlite3.Connection]:
+    # With no name, SQLite spills to a file that vanishes with the process, however that ends.
+    try:
+        with closing(sqlite3.connect("", check_same_thread=False)) as database:
+            database.execute("PRAGMA journal_mode = OFF")
+            database.execute(f"CREATE TABLE {table} WITHOUT ROWID")
+            yield database
+    except sqlite3.OperationalError as error:
+        raise VLMError(f"cannot use the temporary folder: {error}; set TMPDIR to one with room") from None
