@@ -60,7 +60,7 @@ def server(monkeypatch):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    for name in ("PATIENCE_AT_START", "PATIENCE", "PATIENCE_WHEN_BUSY"):
+    for name in ("OUTAGE_LIMIT", "OUTAGE_LIMIT_AT_START", "OUTAGE_LIMIT_RATE_LIMITED"):
         monkeypatch.setattr(remote, name, 0.05)
 
 

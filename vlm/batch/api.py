@@ -52,38 +52,40 @@ def run_batch(
     """
     if type(seed) is not int:
         raise ConfigError(f"seed must be an integer, not {seed!r}")
-    if os.fspath(output) == "-" or is_url(os.fspath(output)):
+    if os.fspath(output) == "-" or _is_url(os.fspath(output)):
         raise ConfigError("the output must be a local file, because the job keeps its journal beside it")
-    table: dict[str, Any] = {
+    table_options: dict[str, Any] = {
         **{"prompt": prompt, "system_prompt": system_prompt, "schema": schema, "sampling_params": sampling_params},
         **{"image_columns": image_columns, "id_column": id_column, "delimiter": delimiter, "encoding": encoding},
     }
     if served_model_name:
         options["served_model_name"] = served_model_name
-    backend = _remote(url, model, api_key, concurrency, options) if url else _local(model, seed, options)
+    backend = (
+        _remote_backend(url, model, api_key, concurrency, options) if url else _local_backend(model, seed, options)
+    )
     if not url and (api_key is not None or concurrency is not None):
         raise ConfigError("api_key and concurrency go with a url; a local engine runs max_num_seqs rows at once")
-    with readable_again(os.fspath(input)) as path:
-        source = _source(path, user_path(output), table)
+    with _as_local_path(os.fspath(input)) as path:
+        source = _choose_source(path, user_path(output), table_options)
         return run_job(source, backend, seed=seed, retry_failed=retry_failed, overwrite=overwrite, progress=progress)
 
 
-def _source(path: Path, output: Path, table: dict[str, Any]) -> Source:
-    given = [name for name, value in table.items() if value is not None]
+def _choose_source(path: Path, output: Path, table_options: dict[str, Any]) -> Source:
+    given = [name for name, value in table_options.items() if value is not None]
     if path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES or "prompt" in given:
-        return table_source(path, output, **table)
+        return table_source(path, output, **table_options)
     if given:
         raise ConfigError(f"{given[0]} is for folders and tables; each line of a batch file brings its own settings")
     return JsonlSource(path, output)
 
 
-def _local(model: str | PathLike[str] | None, seed: int, options: dict[str, Any]) -> Backend:
+def _local_backend(model: str | PathLike[str] | None, seed: int, options: dict[str, Any]) -> Backend:
     if not model:
         raise ConfigError("name a model, such as HuggingFaceTB/SmolVLM-256M-Instruct, or the url of a server")
     return LocalBackend(model, seed=seed, **options)
 
 
-def _remote(
+def _remote_backend(
     url: str, model: str | PathLike[str] | None, api_key: str | None, concurrency: int | None, options: dict[str, Any]
 ) -> Backend:
     from vlm.batch.remote import RemoteBackend
@@ -94,9 +96,10 @@ def _remote(
 
 
 @contextmanager
-def readable_again(name: str) -> Iterator[Path]:
+def _as_local_path(name: str) -> Iterator[Path]:
+    """The input's path. A job reads it several times, so a download or a pipe is first copied to a temporary file."""
     path = user_path(name)
-    if name != "-" and not is_url(name):
+    if name != "-" and not _is_url(name):
         if not path.exists():
             raise ConfigError(f"the input {name} does not exist")
         if path.is_file() or path.is_dir():
@@ -106,7 +109,7 @@ def readable_again(name: str) -> Iterator[Path]:
         try:
             copy = Path(folder) / f"input{Path(urlsplit(name).path).suffix}"
             with copy.open("wb") as file:
-                if is_url(name):
+                if _is_url(name):
                     _download(name, file)
                 elif name == "-":
                     shutil.copyfileobj(sys.stdin.buffer, file)
@@ -118,7 +121,7 @@ def readable_again(name: str) -> Iterator[Path]:
         yield copy
 
 
-def is_url(name: str) -> bool:
+def _is_url(name: str) -> bool:
     return name.lower().startswith(("http://", "https://"))
 
 

@@ -1,4 +1,4 @@
-"""What makes one local engine's answers differ from another's."""
+"""The identity of a local engine: the model and options that a resumed job must match."""
 
 import hashlib
 import os
@@ -12,7 +12,7 @@ from vlm.config import EngineConfig
 from vlm.user_files import user_path
 
 # These decide where and how fast a row runs, or whether it is let in. Any other option is taken to change answers.
-_FREE_TO_CHANGE = {
+_DO_NOT_CHANGE_ANSWERS = {
     *("device", "kernels", "enforce_eager", "distributed_executor_backend", "rank_timeout", "download_dir"),
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "mm_encoder_tp_mode"),
     *("max_num_seqs", "max_num_batched_tokens", "block_size", "num_gpu_blocks_override", "kv_cache_memory_bytes"),
@@ -21,34 +21,37 @@ _FREE_TO_CHANGE = {
     *("allowed_media_domains", "allowed_local_media_path"),
 }
 _COVERED_ELSEWHERE = {"revision", "seed"}  # by the model's commit, and by the job's seed
-_SPELLINGS = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}
+_ALIASES = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}
 # Journals store the fingerprint, so a change to any of these needs a new journal version.
 _MODEL_FILES = re.compile(r".*config\.json|(params|tekken)\.json|(tokenizer|chat_template)\..*|.*\.safetensors")
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 def engine_identity(config: EngineConfig) -> dict[str, Any]:
-    """Defaults are left out, so that a release with a new option can resume an older release's job."""
+    """The model, and the options that change answers.
+
+    Defaults are left out, so that a release with a new option can resume an older release's job.
+    """
     identity = {
-        field.name: _SPELLINGS.get(value, value) if isinstance(value, str) else value
+        field.name: _ALIASES.get(value, value) if isinstance(value, str) else value
         for field in msgspec.structs.fields(config)
-        if field.name not in _FREE_TO_CHANGE | _COVERED_ELSEWHERE
+        if field.name not in _DO_NOT_CHANGE_ANSWERS | _COVERED_ELSEWHERE
         and (value := getattr(config, field.name)) != field.default
     }
-    identity["model"] = _by_content(config.model) or _hub_commit(config)
+    identity["model"] = _fingerprint(config.model) or _hub_commit(config)
     for name in identity.keys() & {"tokenizer", "chat_template"}:
-        identity[name] = _by_content(identity[name]) or identity[name]
+        identity[name] = _fingerprint(identity[name]) or identity[name]
     return identity
 
 
 def _hub_commit(config: EngineConfig) -> str:
-    from vlm.checkpoint.files import fetch_settings  # imports torch
+    from vlm.checkpoint.files import fetch_settings  # slow to import, and a local model does without it
 
     return f"{config.model}@{fetch_settings(config).name}"
 
 
-def _by_content(name: str) -> str | None:
-    """A folder may move, and may be trained anew under the same name. None if there is no such path."""
+def _fingerprint(name: str) -> str | None:
+    """Identify a file or folder by content, since it may move or be retrained in place. None if it does not exist."""
     if not os.path.exists(path := user_path(name)):  # noqa: PTH110 (Path.exists raises for a long template)
         return None
     digest = hashlib.sha256()

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 from vlm.batch.resume import JobState
 from vlm.batch.rows import Backend, Body, Outcome, Row, Source, digest_of
 from vlm.batch.store import Index, Journal, checked_output, journal_path
-from vlm.batch.summary import BatchSummary, progress_of
+from vlm.batch.summary import BatchSummary, show_progress
 from vlm.errors import EngineError, RequestError, VLMError
 
 MAX_BYTES_IN_FLIGHT = 2**29
-_READ_ROWS, _READ_BYTES = 32, 2**24  # for each trip to the reading thread
+_CHUNK_ROWS, _CHUNK_BYTES = 32, 2**24  # read at once, since each hop to a thread has a cost
 _SYNC_SECONDS = 1.0
 
 
@@ -30,9 +30,10 @@ class _Plan(NamedTuple):
     needs_backend: bool
 
 
-class Loaded(NamedTuple):
+class _Prepared(NamedTuple):
     row: Row
     request: Body | Outcome
+    """The body to send, or the failure of a row that cannot be sent."""
     size: int
 
 
@@ -51,13 +52,16 @@ def run_job(
     The in-process backend is `vlm.batch.local.LocalBackend(model, **engine_options)`. `derived` are files
     that the caller makes from the output, and are discarded with it.
     """
-    with _naming_disk_faults():
+    with _explain_disk_errors():
         output = checked_output(source)
         with Journal(journal_path(output)) as journal, closing(Index(journal)) as index:
             settings = {"backend": dict(backend.identity()), "source": dict(source.settings), "seed": seed}
             state = JobState(source, output, journal, index, derived)
-            # As they will read back, with lists for tuples.
-            (state.start_again if overwrite else state.resume)(json.loads(json.dumps(settings, default=str)))
+            settings = json.loads(json.dumps(settings, default=str))  # to compare equal with those in the journal
+            if overwrite:
+                state.start_over(settings)
+            else:
+                state.resume(settings)
             plan = _plan(state, source.count(), retry_failed, progress)
             if progress and 0 < plan.pending < plan.total:
                 logging.getLogger("vlm").info("%d of %d rows are left to do", plan.pending, plan.total)
@@ -77,13 +81,13 @@ def run_job(
 
 
 def _plan(state: JobState, expected: int | None, retry_failed: bool, progress: bool) -> _Plan:
-    """One pass before the model loads, which also finds an input that cannot be read to its end."""
+    """Count the rows to do. Reading them all before the model loads also finds a broken input early."""
     total, pending, needs_backend = 0, 0, False
-    with progress_of("Reading", 0, expected, progress) as tick:
+    with show_progress("Reading", 0, expected, progress) as tick:
         for row, to_do in state.rows(retry_failed):
             total, pending = total + 1, pending + to_do
             if to_do and not needs_backend:
-                needs_backend = not isinstance(load(row, 0).request, Outcome)
+                needs_backend = not isinstance(_prepare(row, 0).request, Outcome)
             tick(False)
     state.check_same_input()
     return _Plan(total, pending, needs_backend)
@@ -92,13 +96,13 @@ def _plan(state: JobState, expected: int | None, retry_failed: bool, progress: b
 def _answer(
     state: JobState, journal: Journal, backend: Backend, plan: _Plan, seed: int, retry_failed: bool, progress: bool
 ) -> tuple[Counter[str], float]:
-    """The rows and tokens of this run, and the seconds that they took."""
+    """Answer the pending rows. Returns the counts of rows and tokens, and the seconds that they took."""
     work: Counter[str] = Counter()
     if not plan.pending:
         return work, 0.0
-    rows = (load(row, seed) for row, to_do in state.rows(retry_failed) if to_do)
-    loaded = backend if plan.needs_backend and isinstance(backend, AbstractContextManager) else nullcontext()
-    with loaded, progress_of("Answering", plan.total - plan.pending, plan.total, progress) as tick:
+    rows = (_prepare(row, seed) for row, to_do in state.rows(retry_failed) if to_do)
+    engine = backend if plan.needs_backend and isinstance(backend, AbstractContextManager) else nullcontext()
+    with engine, show_progress("Answering", plan.total - plan.pending, plan.total, progress) as tick:
 
         def record(row: Row, outcome: Outcome) -> None:
             state.record(row, outcome)
@@ -109,7 +113,7 @@ def _answer(
         start = time.perf_counter()
         try:
             if plan.needs_backend:
-                run_apart(lambda: pump(rows, backend, record, journal.sync))
+                _run_in_thread(lambda: _send_rows(rows, backend, record, journal.sync))
             else:
                 for row, request, _ in rows:
                     if isinstance(request, Outcome):
@@ -121,28 +125,29 @@ def _answer(
         return work, time.perf_counter() - start
 
 
-async def pump(
-    rows: Iterator[Loaded], backend: Backend, record: Callable[[Row, Outcome], None], sync: Callable[[], None]
+async def _send_rows(
+    rows: Iterator[_Prepared], backend: Backend, record: Callable[[Row, Outcome], None], sync: Callable[[], None]
 ) -> None:
+    """Keep the backend full, within its concurrency and `MAX_BYTES_IN_FLIGHT`, and record each outcome."""
     sizes: dict[asyncio.Task[None], int] = {}
-    held = 0
-    room = asyncio.Event()
+    bytes_in_flight = 0
+    row_finished = asyncio.Event()
 
     async def answer(row: Row, request: Body | Outcome) -> None:
         record(row, request if isinstance(request, Outcome) else await backend.answer(request, row.endpoint))
 
     def release(task: asyncio.Task[None]) -> None:
-        nonlocal held
-        held -= sizes.pop(task)
-        room.set()
+        nonlocal bytes_in_flight
+        bytes_in_flight -= sizes.pop(task)
+        row_finished.set()
 
     def has_room() -> bool:
-        return len(sizes) < backend.concurrency and held < MAX_BYTES_IN_FLIGHT
+        return len(sizes) < backend.concurrency and bytes_in_flight < MAX_BYTES_IN_FLIGHT
 
     async def wait_until(condition: Callable[[], bool]) -> None:
         while not condition():
-            room.clear()
-            await room.wait()
+            row_finished.clear()
+            await row_finished.wait()
 
     async def keep_syncing() -> None:
         while True:
@@ -153,12 +158,12 @@ async def pump(
         try:
             async with asyncio.TaskGroup() as tasks:
                 syncing = tasks.create_task(keep_syncing())
-                while some := await asyncio.to_thread(_read_some, rows):
-                    for row, request, size in some:
+                while chunk := await asyncio.to_thread(_next_chunk, rows):
+                    for row, request, size in chunk:
                         await wait_until(has_room)
                         task = tasks.create_task(answer(row, request))
                         sizes[task] = size
-                        held += size
+                        bytes_in_flight += size
                         task.add_done_callback(release)
                 await wait_until(lambda: not sizes)
                 syncing.cancel()
@@ -166,8 +171,8 @@ async def pump(
             raise errors.exceptions[0] from None
 
 
-def run_apart(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """On a loop of its own, since the caller's thread may be running one. An interrupt cancels the work."""
+def _run_in_thread(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Run a coroutine on an event loop of its own, since a notebook's thread already runs one. Ctrl-C cancels it."""
     started: Future[tuple[asyncio.AbstractEventLoop, asyncio.Task[None]]] = Future()
     ended: Future[None] = Future()
 
@@ -196,28 +201,30 @@ def run_apart(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         thread.join()
 
 
-def load(row: Row, seed: int) -> Loaded:
+def _prepare(row: Row, seed: int) -> _Prepared:
+    """Build the row's request, with a seed if it has none."""
     try:
         body = row.body()
     except RequestError as error:
-        return Loaded(row, Outcome.failure(str(error), param=error.param), row.size)
+        return _Prepared(row, Outcome.failure(str(error), param=error.param), row.size)
     if body.get("seed") is None:
         # From the id, so that a reply depends neither on the row's place nor on where a run stopped.
         body = body | {"seed": int(digest_of(seed, row.id)[:13], 16)}
-    return Loaded(row, body, max(row.size, _size_of(body)))
+    return _Prepared(row, body, max(row.size, _size_of(body)))
 
 
-def _read_some(rows: Iterator[Loaded]) -> list[Loaded]:
-    some, size = [], 0
-    for loaded in rows:
-        some.append(loaded)
-        size += loaded.size
-        if len(some) >= _READ_ROWS or size >= _READ_BYTES:
+def _next_chunk(rows: Iterator[_Prepared]) -> list[_Prepared]:
+    chunk, size = [], 0
+    for prepared in rows:
+        chunk.append(prepared)
+        size += prepared.size
+        if len(chunk) >= _CHUNK_ROWS or size >= _CHUNK_BYTES:
             break
-    return some
+    return chunk
 
 
 def _size_of(body: Body) -> int:
+    """Roughly the bytes that a request takes in memory once its image files are read."""
     size = 0
     values: list[object] = [body]
     while values:
@@ -233,7 +240,7 @@ def _size_of(body: Body) -> int:
 
 
 @contextmanager
-def _naming_disk_faults() -> Iterator[None]:
+def _explain_disk_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vlm.batch.rows import CHAT, COMPLETIONS, DUPLICATE_ID, Body, Outcome, Row, digest_of, stamp
+from vlm.batch.rows import CHAT, COMPLETIONS, DUPLICATE_ID, Body, Outcome, Row, digest_of, size_and_mtime
 from vlm.errors import ConfigError, RequestError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".parquet", ".pq")
@@ -15,7 +15,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".parquet", ".pq")
 class _Line(NamedTuple):
     custom_id: str | int | None
     fault: str | None
-    """Why the line is no request. It is worked out at each reading, because it holds a line number."""
+    """Why the line is no request. Not taken from the journal, because its line number may have changed."""
 
 
 class JsonlSource:
@@ -33,7 +33,7 @@ class JsonlSource:
     def rows(self) -> Iterator[Row]:
         first = True
         for number, text in enumerate(self._lines(), start=1):
-            if text := text.strip().strip("\ufeff\x1a").strip():  # files that were joined keep their marks
+            if text := text.strip().strip("\ufeff\x1a").strip():  # joined files keep BOMs and Ctrl-Z
                 if first and text.startswith("["):
                     raise ConfigError(f"{self._path} begins a JSON array; a batch file has one object on each line")
                 first = False
@@ -43,7 +43,7 @@ class JsonlSource:
         # A lone surrogate is then written as JSON would escape it.
         with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             for number, (row, outcome) in enumerate(results):
-                file.write(json.dumps(_response(row, outcome, number), ensure_ascii=False) + "\n")
+                file.write(json.dumps(_output_line(row, outcome, number), ensure_ascii=False) + "\n")
 
     def _lines(self) -> Iterator[str]:
         with self._path.open("rb") as file:
@@ -62,22 +62,22 @@ class JsonlSource:
 def _row(text: str, number: int) -> Row:
     custom_id = None
     try:
-        request = _request(text)
+        request = _parse_line(text)
         custom_id = _custom_id(request)
         if not text.isascii() and not _is_unicode(text):
             raise RequestError("the line is not UTF-8; save the file as UTF-8")
-        endpoint, body = _call(request)
+        endpoint, body = _endpoint_and_body(request)
     except RequestError as error:
         fault = f"line {number}: {error}"
         row_id = f"\0line {number}" if custom_id is None else str(custom_id)
         return Row(row_id, digest_of(text), partial(_refuse, fault), _Line(custom_id, fault))
-    # Deeper down, order can matter: a schema's properties are generated in theirs.
-    digest = digest_of(endpoint, dict(sorted(body.items())), *_file_stamps(body))
+    # Only the top level is sorted: the order of a schema's properties changes the reply.
+    digest = digest_of(endpoint, dict(sorted(body.items())), *_image_file_stats(body))
     return Row(str(custom_id), digest, body.copy, _Line(custom_id, None), endpoint, len(text))
 
 
-def _file_stamps(body: Body) -> list[object]:
-    """So that a row is redone when one of its `file:` images changes."""
+def _image_file_stats(body: Body) -> list[object]:
+    """The size and time of each `file:` image, so that the row is redone when one changes."""
 
     def objects(items: object, key: str) -> list[Any]:
         return (
@@ -86,10 +86,10 @@ def _file_stamps(body: Body) -> list[object]:
 
     images = [image for content in objects(body.get("messages"), "content") for image in objects(content, "image_url")]
     urls = [image.get("url") if isinstance(image, dict) else image for image in images]
-    return [found for url in urls if isinstance(url, str) and (found := stamp(url))]
+    return [found for url in urls if isinstance(url, str) and (found := size_and_mtime(url))]
 
 
-def _request(text: str) -> Body:
+def _parse_line(text: str) -> Body:
     try:
         request = json.loads(text)
     except json.JSONDecodeError as error:
@@ -110,7 +110,7 @@ def _custom_id(request: Body) -> str | int:
     return custom_id
 
 
-def _call(request: Body) -> tuple[str, Body]:
+def _endpoint_and_body(request: Body) -> tuple[str, Body]:
     endpoint, body = request.get("url", CHAT), request.get("body")
     if str(request.get("method", "POST")).upper() != "POST":
         raise RequestError("method must be POST")
@@ -135,7 +135,7 @@ def _refuse(fault: str) -> Body:
     raise RequestError(fault)
 
 
-def _response(row: Row, outcome: Outcome, number: int) -> Body:
+def _output_line(row: Row, outcome: Outcome, number: int) -> Body:
     custom_id, fault = row.payload
     error = outcome.body.get("error")
     repeated = isinstance(error, dict) and error.get("code") == DUPLICATE_ID

@@ -25,14 +25,17 @@ from vlm.errors import ConfigError, EngineError, RequestError
 
 DEFAULT_CONCURRENCY = 64
 LOW_PRIORITY = 100
-# Seconds without any answer before the job stops: for a server never reached, one that fails, and one that is full.
-PATIENCE_AT_START, PATIENCE, PATIENCE_WHEN_BUSY = 3.0, 120.0, 900.0
+# Seconds without an answer to any row before the job stops.
+OUTAGE_LIMIT = 120.0
+OUTAGE_LIMIT_AT_START = 3.0  # the server was never reached, so the URL is probably wrong
+OUTAGE_LIMIT_RATE_LIMITED = 900.0
 FIRST_DELAY, LONGEST_DELAY = 0.5, 20.0
-ATTEMPTS = 4  # before asking whether it is the row that breaks the server
+FAILURES_BEFORE_PROBE = 4
 
 _TIMEOUT = httpx.Timeout(3600, connect=10)  # a long reply at low priority may wait behind all other traffic
-_UNREACHABLE, _BUSY = 599, (429, 503)
-_ABOUT_THE_JOB = re.compile(r"api.?key|(invalid|unknown|no such) model|model\b.{0,200}(not exist|not found)", re.I)
+_UNREACHABLE = 599  # stands for a status when there was no connection
+_BUSY = (429, 503)
+_BAD_KEY_OR_MODEL = re.compile(r"api.?key|(invalid|unknown|no such) model|model\b.{0,200}(not exist|not found)", re.I)
 _UNKNOWN_FIELD = re.compile(r"unknown|unrecognized|unsupported|not supported|extra", re.I)
 _tls = cache(httpx.create_ssl_context)  # loading the certificates is slow
 _log = logging.getLogger("vlm")
@@ -54,7 +57,7 @@ class _Response:
     @property
     def may_concern_every_row(self) -> bool:
         if self.status in (400, 422):
-            return self.outcome.body["error"]["param"] == "model" or bool(_ABOUT_THE_JOB.search(str(self)))
+            return self.outcome.body["error"]["param"] == "model" or bool(_BAD_KEY_OR_MODEL.search(str(self)))
         return self.status in (403, 404, 405, 410)
 
     def __str__(self) -> str:
@@ -71,13 +74,13 @@ class RemoteBackend:
         self.url, self._query, self._key, self._headers = address.url, address.query, address.key, address.headers
         self.concurrency = concurrency or DEFAULT_CONCURRENCY
         self._model = model
-        self._rejected: set[str] = set()
-        self._takes_priority = False
+        self._rejected_fields: set[str] = set()
+        self._accepts_priority = False
         self._reached = False
         self._last_answer = 0.0
 
     def identity(self) -> Mapping[str, Any]:
-        """Without the address, so that a job resumes when its server has moved."""
+        """The model's name. The address is left out, so that a job resumes when its server has moved."""
         self._model = self._model or self._discover_model()
         return {"model": self._model}
 
@@ -90,6 +93,11 @@ class RemoteBackend:
             yield
 
     async def answer(self, body: Body, endpoint: str = CHAT) -> Outcome:
+        """Send a row, and retry transient failures with exponential backoff.
+
+        A row that keeps failing while a probe succeeds gets one more attempt, and then fails alone. If the probe
+        fails too, the server is down: the row waits, and the job stops at the outage limit.
+        """
         fields = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
         own_priority = fields.pop("priority", None)
         optional = {"priority": own_priority if type(own_priority) is int and own_priority > 0 else LOW_PRIORITY}
@@ -105,17 +113,17 @@ class RemoteBackend:
             if server_works and response.status != _UNREACHABLE:
                 return response.outcome
             failures, first_failure = failures + 1, first_failure or time.monotonic()
-            overdue = time.monotonic() - max(first_failure, self._last_answer) >= self._patience(response)
-            suspect = overdue or (failures >= ATTEMPTS and response.status not in _BUSY)
+            overdue = time.monotonic() - max(first_failure, self._last_answer) >= self._outage_limit(response)
+            suspect = overdue or (failures >= FAILURES_BEFORE_PROBE and response.status not in _BUSY)
             server_works = suspect and response.status != _UNREACHABLE and not (await self._probe(endpoint)).transient
             if overdue and not server_works:
-                raise self._down(response)
+                raise self._outage_error(response)
             await asyncio.sleep(self._delay(response, failures))
         if response.may_concern_every_row:
             probe = await self._probe(endpoint)
             if probe.transient or probe.may_concern_every_row:
                 raise ConfigError(
-                    f"{self._address(endpoint)} refuses requests for the model {self._model!r} ({response}); "
+                    f"{self._url_of(endpoint)} refuses requests for the model {self._model!r} ({response}); "
                     "check the URL, the model's name and the API key"
                 )
         self._last_answer = time.monotonic()
@@ -123,21 +131,21 @@ class RemoteBackend:
 
     async def _send(self, endpoint: str, encoded: bytes, optional: Mapping[str, int]) -> _Response:
         """One attempt. Fields that the job added are left out for a server that does not know them."""
-        sent = {name: value for name, value in optional.items() if name not in self._rejected}
+        sent = {name: value for name, value in optional.items() if name not in self._rejected_fields}
         left_out: set[str] = set()
         while True:
             extra = "".join(f',"{name}":{value}' for name, value in sent.items())
             response = await self._post(endpoint, encoded[:-1] + extra.encode() + b"}")
             if response.outcome.ok:
-                if "seed" in left_out - self._rejected:
+                if "seed" in left_out - self._rejected_fields:
                     _log.warning("%s takes no seed, so sampled replies cannot be repeated", self.url)
-                self._rejected |= left_out
-                self._takes_priority |= "priority" in sent
+                self._rejected_fields |= left_out
+                self._accepts_priority |= "priority" in sent
                 return response
             complaint, invalid = str(response.outcome.body), response.status in (400, 422)
             # Not every server names the field that it dislikes.
             if "priority" in sent and (
-                (invalid and not self._takes_priority) or (response.status not in _BUSY and "priority" in complaint)
+                (invalid and not self._accepts_priority) or (response.status not in _BUSY and "priority" in complaint)
             ):
                 name = "priority"
             elif "seed" in sent and invalid and "seed" in complaint and _UNKNOWN_FIELD.search(complaint):
@@ -148,15 +156,15 @@ class RemoteBackend:
             left_out.add(name)
 
     async def _probe(self, endpoint: str) -> _Response:
-        """The smallest request, which tells a fault of one row from a fault of the server or the job."""
+        """Send the smallest request, to tell a fault of one row from a fault of the server or the job."""
         prompt = {"messages": [{"role": "user", "content": "Hi"}]} if endpoint == CHAT else {"prompt": "Hi"}
         return await self._post(endpoint, _encode({"model": self._model, "max_tokens": 1, **prompt}))
 
     async def _post(self, endpoint: str, content: bytes) -> _Response:
         try:
-            reply = await self._client.post(self._address(endpoint) + self._query, content=content)
+            reply = await self._client.post(self._url_of(endpoint) + self._query, content=content)
         except httpx.RequestError as error:
-            return self._lost(error)
+            return self._connection_failure(error)
         return self._read(reply, "choices")
 
     def _discover_model(self) -> str:
@@ -166,11 +174,11 @@ class RemoteBackend:
                 reply = httpx.get(f"{self.url}/models{self._query}", headers=self._headers, timeout=30, verify=_tls())
                 response = self._read(reply, "data")
             except httpx.RequestError as error:
-                response = self._lost(error)
+                response = self._connection_failure(error)
             if not response.transient:
                 break
-            if time.monotonic() - started >= min(PATIENCE, self._patience(response)):
-                raise self._down(response)
+            if time.monotonic() - started >= min(OUTAGE_LIMIT, self._outage_limit(response)):
+                raise self._outage_error(response)
             time.sleep(self._delay(response, failures := failures + 1))
         if not response.outcome.ok:
             raise ConfigError(f"{self.url}/models lists no models ({response}); check the URL, or name the model")
@@ -182,13 +190,13 @@ class RemoteBackend:
         return str(cards[0]["id"])
 
     def _read(self, reply: httpx.Response, expected: str) -> _Response:
-        """Raises for what can only be a fault of the whole job."""
+        """Parse a reply that should hold the list `expected`. Raises for a fault of the whole job."""
         self._reached = True
         status, body = reply.status_code, None
         with suppress(ValueError, RecursionError):
             body = reply.json()
         if status == 200 and isinstance(body, dict) and isinstance(body.get(expected), list):
-            if expected == "choices" and (fault := _unfinished(body["choices"])):
+            if expected == "choices" and (fault := _failure_in_choices(body["choices"])):
                 return _Response(Outcome.failure(fault, 502))
             return _Response(Outcome(200, body))
         if status == 401:  # the server's own words may quote a part of the key
@@ -212,34 +220,34 @@ class RemoteBackend:
                 outcome.body["error"][name] = self._hide_key(value) if isinstance(value, str) else value
         return _Response(outcome, _retry_after(reply.headers.get("Retry-After", "")))
 
-    def _lost(self, error: httpx.RequestError) -> _Response:
+    def _connection_failure(self, error: httpx.RequestError) -> _Response:
         cause = self._hide_key(str(error)) or type(error).__name__
         if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
             return _Response(Outcome.failure(f"cannot connect: {cause}", _UNREACHABLE))
         return _Response(Outcome.failure(f"the connection was lost: {cause}", 502))
 
-    def _patience(self, response: _Response) -> float:
+    def _outage_limit(self, response: _Response) -> float:
         if response.status == _UNREACHABLE and not self._reached:
-            return PATIENCE_AT_START
-        return PATIENCE_WHEN_BUSY if response.status == 429 else PATIENCE
+            return OUTAGE_LIMIT_AT_START
+        return OUTAGE_LIMIT_RATE_LIMITED if response.status == 429 else OUTAGE_LIMIT
 
     def _delay(self, response: _Response, failures: int) -> float:
-        """With jitter, so that rows that failed together do not return together."""
+        """Retry-After plus the backoff, with jitter so that rows that failed together do not retry together."""
         back_off = min(LONGEST_DELAY, FIRST_DELAY * 2 ** min(failures - 1, 16)) * random.uniform(0.5, 1)
-        return min(response.retry_after, self._patience(response)) + back_off
+        return min(response.retry_after, self._outage_limit(response)) + back_off
 
-    def _down(self, response: _Response) -> EngineError:
+    def _outage_error(self, response: _Response) -> EngineError:
         return EngineError(f"the server at {self.url} is not answering ({response})")
 
-    def _address(self, endpoint: str) -> str:
+    def _url_of(self, endpoint: str) -> str:
         return self.url + endpoint.removeprefix("/v1")
 
     def _hide_key(self, text: str) -> str:
         return re.sub(rf"(?<![^\W_]){re.escape(self._key)}(?![^\W_])", "***", text) if self._key else text
 
 
-def _unfinished(choices: list[Any]) -> str | None:
-    """Some servers fail with status 200. Kept as an answer, such a reply would never be asked for again."""
+def _failure_in_choices(choices: list[Any]) -> str | None:
+    """Why a reply with status 200 is a failure, or None. Stored as an answer, it would never be retried."""
     if not choices or not all(isinstance(choice, dict) for choice in choices):
         return "the reply has no choices"
     if any(choice.get("finish_reason") in ("abort", "error") for choice in choices):
@@ -266,7 +274,7 @@ def _encode(body: Body) -> bytes:
 
 
 def _data_url(source: object) -> str:
-    """The bytes decide the media type, and what is no image never leaves this machine."""
+    """An image as a data URL, typed by its content. A file that is no image is refused, and never sent."""
     if not isinstance(source, bytes | Path):
         raise TypeError(f"it holds a {type(source).__name__}")
     name = source if isinstance(source, Path) else "the data"

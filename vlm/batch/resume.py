@@ -1,4 +1,4 @@
-"""What earlier runs left for this one, and whether it may go on from there."""
+"""Resuming a job: whether the stored results may be used, which rows are left, and writing the output."""
 
 import json
 from collections import Counter
@@ -7,49 +7,52 @@ from pathlib import Path
 from typing import Any
 
 from vlm.batch.rows import DUPLICATE_ID, Outcome, Row, Source
-from vlm.batch.store import Index, Journal, begins_with, draft_of, publish, sha256_of
+from vlm.batch.store import Index, Journal, begins_with, partial_file, publish, sha256_of
 from vlm.errors import ConfigError, VLMError
 
-_WAYS_OUT = "name another output, or pass --overwrite (overwrite=True) to discard the results and start again"
+_REMEDY = "name another output, or pass --overwrite (overwrite=True) to discard the results and start again"
 
 
 class JobState:
+    """A job's rows matched with its journal. Call `resume` or `start_over` first."""
+
     def __init__(self, source: Source, output: Path, journal: Journal, index: Index, derived: Sequence[Path]) -> None:
         self._source, self._output, self._journal, self._index = source, output, journal, index
         self._derived = derived
-        self._new_settings: Mapping[str, Any] | None = None
-        self._replaceable = sha256_of(output)
+        self._pending_settings: Mapping[str, Any] | None = None
+        self._old_output_sha256 = sha256_of(output)
 
-    def start_again(self, settings: Mapping[str, Any]) -> None:
-        """Nothing is discarded before the first new result, so a model that fails to load costs nothing."""
+    def start_over(self, settings: Mapping[str, Any]) -> None:
+        """Ignore the stored results. They stay on disk until the first new one, in case the model fails to load."""
         self._index.clear()
-        self._new_settings = settings
+        self._pending_settings = settings
 
     def resume(self, settings: Mapping[str, Any]) -> None:
+        """Use the stored results. Refuses other settings, and an output that the job did not write."""
         stored = self._journal.read_settings()
         if stored is not None:
-            self._index.catch_up()
+            self._index.update()
         if stored is not None and stored != settings and self._index.answered():
             raise ConfigError(
                 f"{self._output} was begun with other settings: {'; '.join(_differences(stored, settings))}. "
-                f"Go back to those, {_WAYS_OUT}"
+                f"Go back to those, {_REMEDY}"
             )
-        if self._replaceable and self._replaceable not in self._index.outputs:
+        if self._old_output_sha256 and self._old_output_sha256 not in self._index.outputs:
             if stored is None:
-                raise ConfigError(f"{self._output} exists, and has no {self._journal.path.name} beside it; {_WAYS_OUT}")
-            if not self._output_is_torn():
+                raise ConfigError(f"{self._output} exists, and has no {self._journal.path.name} beside it; {_REMEDY}")
+            if not self._output_is_truncated():
                 raise ConfigError(
                     f"{self._output} is not as this job wrote it; move it away, and the job will write it again"
                 )
         if stored != settings:
-            self.start_again(settings)
+            self.start_over(settings)
 
     def check_same_input(self) -> None:
-        """Call it after a pass over the rows."""
+        """Refuse an input that has none of the answered ids. Call it after a pass over `rows`."""
         if 0 < self._index.removed() == self._index.answered():
             raise ConfigError(
                 f"{self._output} belongs to another input, with none of these ids (without --id-column, a table's rows "
-                f"are known by all their cells); {_WAYS_OUT}"
+                f"are known by all their cells); {_REMEDY}"
             )
 
     def rows(self, retry_failed: bool) -> Iterator[tuple[Row, bool]]:
@@ -58,13 +61,13 @@ class JobState:
             yield row, found is None or (retry_failed and found != "duplicate" and not found.ok)
 
     def record(self, row: Row, outcome: Outcome) -> None:
-        self._begin()
+        self._discard_old_results()
         self._journal.add_result(row, outcome)
 
     def finish(self) -> Counter[str]:
         """Write the output, and count its rows: "total", "failed", "cut_off" and "removed"."""
-        self._begin()
-        self._index.catch_up()
+        self._discard_old_results()
+        self._index.update()
         counts: Counter[str] = Counter()
 
         def results() -> Iterator[tuple[Row, Outcome]]:
@@ -74,27 +77,28 @@ class JobState:
                 counts.update(total=1, failed=int(not outcome.ok), cut_off=int(outcome.cut_off))
                 yield row, outcome
 
-        with draft_of(self._output) as draft:
-            self._source.write(results(), draft)
-            if sha256_of(self._output) not in (None, self._replaceable):
+        with partial_file(self._output) as partial:
+            self._source.write(results(), partial)
+            if sha256_of(self._output) not in (None, self._old_output_sha256):
                 raise VLMError(f"{self._output} changed while the job ran; move it away, and run the job again")
-            # Noted first: a crash between the two steps must not leave an output that looks like a stranger's.
-            if (sha256 := sha256_of(draft)) and sha256 not in self._index.outputs:
+            # Journal first: after a crash between the two steps, the job must still know the output as its own.
+            if (sha256 := sha256_of(partial)) and sha256 not in self._index.outputs:
                 self._journal.add_output(sha256)
-            publish(draft, self._output)
+            publish(partial, self._output)
         counts["removed"] = self._index.removed()
         return counts
 
-    def _begin(self) -> None:
-        if self._new_settings is not None:
-            # These would pass for the results of the new job.
+    def _discard_old_results(self) -> None:
+        """Carry out a pending `start_over`."""
+        if self._pending_settings is not None:
+            # Left in place, these would be taken for results of the new job.
             for path in self._derived:
                 path.unlink(missing_ok=True)
-            if self._replaceable and sha256_of(self._output) == self._replaceable:
+            if self._old_output_sha256 and sha256_of(self._output) == self._old_output_sha256:
                 self._output.unlink()
-            self._journal.restart(self._new_settings)
+            self._journal.restart(self._pending_settings)
             self._index.outputs.clear()
-            self._new_settings = None
+            self._pending_settings = None
 
     def _outcomes(self) -> Iterator[tuple[Row, Outcome | None]]:
         for number, (row, found) in enumerate(self._index.match(self._source.rows()), start=1):
@@ -105,11 +109,11 @@ class JobState:
             else:
                 yield row, None if found is None else self._journal.outcome_at(found.offset)
 
-    def _output_is_torn(self) -> bool:
-        """Whether the output is only the beginning of what the journal gives, so that replacing it loses nothing."""
-        with draft_of(self._output) as draft:
-            self._source.write(((row, outcome) for row, outcome in self._outcomes() if outcome), draft)
-            return begins_with(draft, self._output)
+    def _output_is_truncated(self) -> bool:
+        """Whether the output is a prefix of what the journal gives, so that replacing it loses nothing."""
+        with partial_file(self._output) as partial:
+            self._source.write(((row, outcome) for row, outcome in self._outcomes() if outcome), partial)
+            return begins_with(partial, self._output)
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:

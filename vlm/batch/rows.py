@@ -29,7 +29,7 @@ class Row:
     The body needs no "model"; the job adds a "seed" where there is none.
     """
     payload: Any = None
-    """The source's own, for `Source.write`. It is never stored."""
+    """Whatever `Source.write` needs of the row. It is never stored."""
     endpoint: str = CHAT
     size: int = 0
     """About how many bytes the row itself holds, if that is many. It limits how far ahead the job reads."""
@@ -37,6 +37,8 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
+    """A row's reply or failure."""
+
     status: int
     """As in HTTP: 200 is an answer."""
     body: Body
@@ -78,6 +80,8 @@ class Outcome:
 
 
 class Source(Protocol):
+    """Reads a job's rows, and writes its output."""
+
     @property
     def output(self) -> Path:
         """The finished file. The job keeps its state beside it."""
@@ -101,9 +105,9 @@ class Source(Protocol):
 
 
 class Backend(Protocol):
-    """Building one is cheap. The job opens a session only if there is a row to send.
+    """Answers rows. Building one must be cheap: the job opens a session only if there is a row to send.
 
-    One that is also a context manager is entered around the session, in the caller's thread, where Ctrl-C reaches it.
+    A backend that is also a context manager is entered first, in the caller's thread, where Ctrl-C reaches it.
     """
 
     def identity(self) -> Mapping[str, Any]:
@@ -117,7 +121,7 @@ class Backend(Protocol):
         """How many rows to keep in flight. Asked inside `session`."""
 
     async def answer(self, body: Body, endpoint: str = CHAT) -> Outcome:
-        """A row's own fault is an `Outcome`. Raising, as with `EngineError`, stops the job and records nothing."""
+        """Answer one request. A bad row gives a failed `Outcome`; an exception stops the job and records nothing."""
 
 
 def digest_of(*parts: object) -> str:
@@ -130,8 +134,8 @@ def digest_of(*parts: object) -> str:
     return digest.hexdigest()
 
 
-def stamp(image: bytes | str | Path) -> tuple[int, int] | None:
-    """What changes when an image file does, found without reading it."""
+def size_and_mtime(image: bytes | str | Path) -> tuple[int, int] | None:
+    """The size and modification time of an image file or `file:` URL, or None for anything else."""
     if isinstance(image, str) and image[:5].lower() == "file:":
         image = Path(unquote(re.sub(r"^//[^/]*", "", image[5:]), errors="surrogateescape"))
     if not isinstance(image, Path):

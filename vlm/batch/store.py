@@ -19,7 +19,7 @@ from vlm.errors import ConfigError
 
 FORMAT = "vlm-batch-journal"
 FORMAT_VERSION = 1
-_OPENING = f'{{"format":"{FORMAT}",'.encode()
+_HEADER_START = f'{{"format":"{FORMAT}",'.encode()
 
 
 class Result(msgspec.Struct):
@@ -29,16 +29,16 @@ class Result(msgspec.Struct):
     body: dict[str, Any]
 
 
-class Written(msgspec.Struct):
+class WrittenOutput(msgspec.Struct):
     output_sha256: str
 
 
 class Journal:
-    """Holds a lock until it is closed, or its process dies."""
+    """An append-only JSONL file of a job's settings and results. It is locked until closed, or its process dies."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._writer = _locked(path)
+        self._writer = _open_locked(path)
         self._reader = path.open("rb")
         self._scanned = 0
 
@@ -52,12 +52,12 @@ class Journal:
         os.close(self._writer)
 
     def read_settings(self) -> dict[str, Any] | None:
-        """Those of the job that began this journal, or None if none has."""
+        """The settings in the header, or None if the journal has no whole header yet."""
         self._reader.seek(0)
         line = self._reader.readline()
-        if not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)]):
+        if not line.endswith(b"\n") and _HEADER_START.startswith(line[: len(_HEADER_START)]):
             return None
-        header = _decoded(line)
+        header = _json_or_none(line)
         if isinstance(header, dict) and header.get("format") == FORMAT:
             if isinstance(version := header.get("format_version"), int) and version > FORMAT_VERSION:
                 raise ConfigError(
@@ -70,19 +70,20 @@ class Journal:
         raise ConfigError(f"{self.path} is not the journal of a vlm job; move it away, or name another output")
 
     def restart(self, settings: Mapping[str, Any]) -> None:
-        self._cut(0)
+        """Discard every record, and write a new header."""
+        self._truncate(0)
         self._append({"format": FORMAT, "format_version": FORMAT_VERSION, "settings": settings})
         self.sync()
         self.read_settings()
 
-    def new_records(self) -> Iterator[tuple[int, Result | Written]]:
-        """Those not yet seen, each with its offset. A torn last line is cut off."""
+    def new_records(self) -> Iterator[tuple[int, Result | WrittenOutput]]:
+        """The records added since the last call, each with its offset. An incomplete last line is truncated."""
         with self.path.open("rb") as lines:
             lines.seek(self._scanned)
             for line in lines:
                 offset = self._scanned
                 if not line.endswith(b"\n"):
-                    self._cut(offset)
+                    self._truncate(offset)
                     return
                 self._scanned += len(line)
                 if record := _record(line):
@@ -105,20 +106,20 @@ class Journal:
     def sync(self) -> None:
         os.fsync(self._writer)
 
-    def _cut(self, size: int) -> None:
+    def _truncate(self, size: int) -> None:
         os.ftruncate(self._writer, size)
         self._reader.close()  # its buffer holds the old content
         self._reader = self.path.open("rb")
 
     def _append(self, record: Mapping[str, Any]) -> None:
-        """Unbuffered, so that the line survives the death of this process."""
+        """Write one line, unbuffered, so that it survives a kill of this process."""
         data = json.dumps(record, separators=(",", ":")).encode() + b"\n"
         end = os.lseek(self._writer, 0, os.SEEK_END)
         try:
             while data:
                 data = data[os.write(self._writer, data) :]
         except OSError:
-            os.ftruncate(self._writer, end)  # or the next line would join this one's remains
+            os.ftruncate(self._writer, end)  # or the next record would be appended to half a line
             raise
 
 
@@ -126,7 +127,7 @@ def journal_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.journal")
 
 
-def _locked(path: Path) -> int:
+def _open_locked(path: Path) -> int:
     while True:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         try:
@@ -134,35 +135,35 @@ def _locked(path: Path) -> int:
         except BlockingIOError:
             os.close(descriptor)
             raise ConfigError(f"another job is writing {path}; wait for it, or name another output") from None
-        if os.fstat(descriptor).st_nlink:  # the last holder removes a journal that it left empty
+        if os.fstat(descriptor).st_nlink:  # else the lock's last holder removed the empty file meanwhile
             return descriptor
         os.close(descriptor)
 
 
-def _decoded(line: bytes) -> Any:
+def _json_or_none(line: bytes) -> Any:
     try:
         return json.loads(line)
     except ValueError:
         return None
 
 
-def _record(line: bytes) -> Result | Written | None:
-    fields = _decoded(line)
+def _record(line: bytes) -> Result | WrittenOutput | None:
+    fields = _json_or_none(line)
     if not isinstance(fields, dict):
         return None
     try:
-        return msgspec.convert(fields, Written) if "output_sha256" in fields else msgspec.convert(fields, Result)
+        return msgspec.convert(fields, WrittenOutput) if "output_sha256" in fields else msgspec.convert(fields, Result)
     except msgspec.ValidationError:
         return None
 
 
-class Found(NamedTuple):
+class IndexEntry(NamedTuple):
     offset: int
     ok: bool
 
 
 class Index:
-    """For one thread at a time."""
+    """Finds a row's result in the journal, for one thread at a time. It is on disk, so memory stays flat."""
 
     def __init__(self, journal: Journal) -> None:
         self.outputs: set[str] = set()
@@ -184,7 +185,8 @@ class Index:
     def clear(self) -> None:
         self._db.execute("DELETE FROM results")
 
-    def catch_up(self) -> None:
+    def update(self) -> None:
+        """Add the journal's new records."""
         for offset, record in self._journal.new_records():
             if isinstance(record, Result):
                 entry = (_key(record.id), record.digest, offset, record.status == 200)
@@ -192,7 +194,8 @@ class Index:
             else:
                 self.outputs.add(record.output_sha256)
 
-    def match(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Found | Literal["duplicate"] | None]]:
+    def match(self, rows: Iterable[Row]) -> Iterator[tuple[Row, IndexEntry | Literal["duplicate"] | None]]:
+        """Each row with its entry: None if it has no result, "duplicate" if an earlier row has its id."""
         self._db.execute("DELETE FROM seen")
         for row in rows:
             key = _key(row.id)
@@ -201,38 +204,39 @@ class Index:
                 continue
             query = "SELECT offset, ok FROM results WHERE id = ? AND digest = ?"
             found = self._db.execute(query, (key, row.digest)).fetchone()
-            yield row, found and Found(*found)
+            yield row, found and IndexEntry(*found)
 
     def answered(self) -> int:
         """How many ids have an answer."""
         return self._db.execute("SELECT count(DISTINCT id) FROM results WHERE ok").fetchone()[0]
 
     def removed(self) -> int:
-        """How many of those the last `match` did not meet."""
+        """How many answered ids were missing from the rows of the last `match`."""
         query = "SELECT count(DISTINCT id) FROM results WHERE ok AND id NOT IN (SELECT id FROM seen)"
         return self._db.execute(query).fetchone()[0]
 
 
 def _key(row_id: str) -> bytes:
-    """An id may be long, or not valid Unicode."""
+    """A digest in place of the id, which may be long or not valid Unicode."""
     return bytes.fromhex(digest_of(row_id))
 
 
 def checked_output(source: Source) -> Path:
+    """The output's real path. Refuses one that is no regular file, or that would replace an input."""
     given = source.output
     if given.exists() and not given.is_file():
         raise ConfigError(f"the output {given} must be a regular file, not a folder, a pipe or a device")
     output = given.resolve()
     if not output.parent.is_dir():
         raise ConfigError(f"the folder of the output, {output.parent}, does not exist")
-    for written in filter(Path.exists, (output, journal_path(output), _draft_path(output))):
+    for written in filter(Path.exists, (output, journal_path(output), _partial_path(output))):
         if any(path.exists() and path.samefile(written) for path in source.inputs):
             raise ConfigError(f"{written} is the input; name another output")
     return output
 
 
 def sha256_of(path: Path) -> str | None:
-    """None where there is nothing to lose: no file, or an empty one."""
+    """The file's hash, or None if it is missing or empty, and so safe to replace."""
     if not path.exists() or not path.stat().st_size:
         return None
     with path.open("rb") as file:
@@ -245,22 +249,24 @@ def begins_with(path: Path, beginning: Path) -> bool:
 
 
 @contextmanager
-def draft_of(output: Path) -> Iterator[Path]:
-    draft = _draft_path(output)
-    draft.unlink(missing_ok=True)
+def partial_file(output: Path) -> Iterator[Path]:
+    """A temporary path beside the output, to write and then `publish`."""
+    partial = _partial_path(output)
+    partial.unlink(missing_ok=True)
     try:
-        yield draft
+        yield partial
     finally:
-        draft.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
 
 
-def publish(draft: Path, output: Path) -> None:
+def publish(partial: Path, output: Path) -> None:
+    """Replace the output atomically and durably, unless it already has this content."""
     if output.exists():
-        if draft.stat().st_size == output.stat().st_size and begins_with(draft, output):
+        if partial.stat().st_size == output.stat().st_size and begins_with(partial, output):
             return
-        shutil.copymode(output, draft)
-    _sync(draft)
-    draft.replace(output)
+        shutil.copymode(output, partial)
+    _sync(partial)
+    partial.replace(output)
     _sync(output.parent)
 
 
@@ -272,6 +278,6 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _draft_path(output: Path) -> Path:
-    """Always the same name, so that the next run clears away what a killed one left."""
+def _partial_path(output: Path) -> Path:
+    # Always the same name, so that the next run clears away what a killed one left.
     return output.with_name(f".{output.stem}.partial{output.suffix}")

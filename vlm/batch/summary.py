@@ -27,12 +27,15 @@ class BatchSummary:
     completion_tokens: int
     seconds: float
     removed: int
-    """Rows that have left the input, whose results stay in the job's state."""
+    """Rows that have left the input, whose results stay in the journal."""
 
 
 @contextmanager
-def progress_of(label: str, done: int, total: int | None, shown: bool) -> Iterator[Callable[[bool], None]]:
-    """Gives a function to call for each row, with whether the row failed."""
+def show_progress(label: str, done: int, total: int | None, shown: bool) -> Iterator[Callable[[bool], None]]:
+    """Show rate and time left: a bar on a terminal or in a notebook, or else an occasional line in the log.
+
+    Yields a function to call for each row, with whether the row failed.
+    """
     if not shown:
         yield lambda _: None
         return

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vlm.batch.tables.encodings import UNDECODED, check_encoding, detect_encoding
-from vlm.batch.tables.table import Record, Table, distinct, folded
+from vlm.batch.tables.table import Record, Table, fold_name, unique_names
 from vlm.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -50,8 +50,8 @@ class _File:
     def lines(self) -> Iterator[_Line]:
         """The rows that are not blank. A stray quote spoils its own line, and does not swallow those after it."""
         rest = enumerate(self.text(), 1)
-        again: deque[tuple[int, str]] = deque()
-        taken: list[tuple[int, str]] = []
+        again: deque[tuple[int, str]] = deque()  # lines to parse again, after a stray quote ran over them
+        taken: list[tuple[int, str]] = []  # the lines of the row being parsed
 
         def feed() -> Iterator[str]:
             while line := again.popleft() if again else next(rest, None):
@@ -79,10 +79,12 @@ class _File:
 
 
 def open_delimited(path: Path, delimiter: str | None, encoding: str | None, expected: Collection[str]) -> Table:
-    """`expected` has folded names that mark a line as the header."""
+    """Open a CSV or TSV file. A line with one of the `expected` names (see `fold_name`) is taken for the header."""
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
     file = _File(path, detect_encoding(path) if encoding is None else check_encoding(encoding))
-    file = _detect_delimiter(file, expected) if delimiter is None else replace(file, delimiter=_character(delimiter))
+    file = (
+        _detect_delimiter(file, expected) if delimiter is None else replace(file, delimiter=_parse_delimiter(delimiter))
+    )
     if not (sample := file.sample()):
         raise ConfigError(f"{path} is empty; its first line must name the columns")
     start = _header_index(sample, expected)
@@ -98,7 +100,7 @@ def open_delimited(path: Path, delimiter: str | None, encoding: str | None, expe
     names = [name.strip() for name in header.cells]
     while not names[-1] and not any("".join(line.cells[len(names) - 1 :]).strip() for line in sample[start:]):
         names.pop()
-    columns = distinct([name or f"column_{number}" for number, name in enumerate(names, 1)])
+    columns = unique_names([name or f"column_{number}" for number, name in enumerate(names, 1)])
 
     def records() -> Iterator[Record]:
         for line in islice(file.lines(), start + 1, None):
@@ -117,7 +119,7 @@ def _problem(line: _Line, width: int, encoding: str) -> str | None:
     return f"line {line.number} has {', and '.join(problems)}" if problems else None
 
 
-def _character(delimiter: str) -> str:
+def _parse_delimiter(delimiter: str) -> str:
     delimiter = "\t" if delimiter.lower() in ("tab", "\\t") else delimiter
     if len(delimiter) != 1 or delimiter in '"\r\n':
         raise ConfigError(f"the delimiter must be 'tab' or one character other than a quote, not {delimiter!r}")
@@ -126,7 +128,7 @@ def _character(delimiter: str) -> str:
 
 def _detect_delimiter(file: _File, expected: Collection[str]) -> _File:
     if declared := _SEP_LINE.fullmatch(next(file.text(), "")):
-        return replace(file, delimiter=_character(declared[1]))
+        return replace(file, delimiter=_parse_delimiter(declared[1]))
 
     def fit(candidate: _File) -> tuple[float, int, int]:
         """How many of the rows are as wide as the header, how many names are expected ones, and the width."""
@@ -136,7 +138,7 @@ def _detect_delimiter(file: _File, expected: Collection[str]) -> _File:
         if header.problem or len(header.cells) == 1:
             return 0, 0, 0
         even = sum(len(row.cells) == len(header.cells) and not row.problem for row in rows)
-        known = sum(folded(name) in expected for name in header.cells)
+        known = sum(fold_name(name) in expected for name in header.cells)
         return (even + 1) / (len(rows) + 1), known, len(header.cells)
 
     delimiters = "\t,;|" if file.path.suffix.lower() in (".tsv", ".tab") else ",;\t|"
@@ -144,11 +146,11 @@ def _detect_delimiter(file: _File, expected: Collection[str]) -> _File:
 
 
 def _header_index(sample: list[_Line], expected: Collection[str]) -> int:
-    """Lines of one cell are a title if nearly all that follows is wider, and they name no expected column."""
+    """Where the header is. Lines of one cell are a title if the rest are wider and they name no expected column."""
     for index, line in enumerate(sample):
         if line.filled > 1 or not line.cells[0].strip():
             rest = sample[index:]
             return index if len(rest) > 1 and sum(row.filled > 1 for row in rest) >= 0.8 * len(rest) else 0
-        if folded(line.cells[0]) in expected:
+        if fold_name(line.cells[0]) in expected:
             return index
     return 0

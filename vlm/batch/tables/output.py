@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from vlm.batch.rows import Outcome
-from vlm.batch.tables.table import as_json, as_text, distinct
+from vlm.batch.tables.table import as_json, as_text, unique_names
 
 logger = logging.getLogger(__name__)
-_FIXED = ["reply", "finish_reason", "error"]
+_REPLY_COLUMNS = ["reply", "finish_reason", "error"]
 # Some spreadsheets trim a cell before they look at it, and some take full-width signs for the plain ones.
 _FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f\ufeff\u200b]*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"[+-]?[0-9]*[.,]?[0-9]+(?:[eE][+-]?[0-9]+)?")
@@ -23,26 +23,28 @@ _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 
 
 class ReplyColumns:
+    """The schema's properties, then `reply`, `finish_reason` and `error`, renamed where the input has those names."""
+
     def __init__(self, schema: dict[str, Any] | None, input_columns: Sequence[str]) -> None:
-        self._fields = {} if schema is None else field_kinds(schema)
-        fixed = distinct(_FIXED, input_columns)
-        self.names = [*distinct(list(self._fields), [*input_columns, *fixed]), *fixed]
+        self._fields = {} if schema is None else _property_types(schema)
+        fixed = unique_names(_REPLY_COLUMNS, input_columns)
+        self.names = [*unique_names(list(self._fields), [*input_columns, *fixed]), *fixed]
         self.kinds = [*self._fields.values(), *("string" for _ in fixed)]
-        for wanted, name in zip([*self._fields, *_FIXED], self.names, strict=True):
+        for wanted, name in zip([*self._fields, *_REPLY_COLUMNS], self.names, strict=True):
             if name != wanted:
                 logger.info("there is already a column %r, so the new one is %r", wanted, name)
 
     def cells(self, outcome: Outcome) -> list[Any]:
-        """With a schema, `reply` keeps the raw text whenever the fields do not hold all of it."""
+        """A row's cells. With a schema, `reply` keeps the raw text whenever the fields do not hold all of it."""
         choice = (outcome.body.get("choices") or [{}])[0]
         text, finish_reason = outcome.text, choice.get("finish_reason")
-        parsed = _parsed(text) if self._fields and finish_reason != "length" else {}
+        parsed = _json_object(text) if self._fields and finish_reason != "length" else {}
         held = {name: value for name, value in parsed.items() if _fits(value, self._fields.get(name))}
         whole = held and len(held) == len(parsed)
         return [*map(held.get, self._fields), None if whole else text, finish_reason, outcome.error]
 
 
-def _parsed(text: str | None) -> dict[str, Any]:
+def _json_object(text: str | None) -> dict[str, Any]:
     try:
         value = json.loads(text or "")
     except (ValueError, RecursionError):
@@ -61,17 +63,17 @@ def _fits(value: Any, kind: str | None) -> bool:
     return kind != "boolean" or type(value) is bool
 
 
-def field_kinds(schema: dict[str, Any]) -> dict[str, str]:
+def _property_types(schema: dict[str, Any]) -> dict[str, str]:
     """The properties of a reply, each with its JSON type, or "any" if it may have several."""
     kinds: dict[str, set[str]] = {}
     for branch in _branches(schema, schema):
         properties = branch.get("properties")
         for name, member in properties.items() if isinstance(properties, dict) else ():
             kinds.setdefault(name, set()).update(*map(_types, _branches(member, schema)))
-    return {name: _one(types - {"null"}) for name, types in kinds.items()}
+    return {name: _single_type(types - {"null"}) for name, types in kinds.items()}
 
 
-def _one(types: set[str]) -> str:
+def _single_type(types: set[str]) -> str:
     return "number" if types == {"integer", "number"} else min(types) if len(types) == 1 else "any"
 
 
@@ -85,13 +87,16 @@ def _branches(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
     found = [schema] if isinstance(schema, dict) else []
     for branch in found:
         members = [branch.get(key) for key in ("allOf", "anyOf", "oneOf")]
-        for member in [_target(branch.get("$ref"), root), *(m for ms in members if isinstance(ms, list) for m in ms)]:
+        for member in [
+            _resolve_ref(branch.get("$ref"), root),
+            *(m for ms in members if isinstance(ms, list) for m in ms),
+        ]:
             if isinstance(member, dict) and not any(member is seen for seen in found):
                 found.append(member)
     return found
 
 
-def _target(reference: Any, root: Any) -> Any:
+def _resolve_ref(reference: Any, root: Any) -> Any:
     if not (isinstance(reference, str) and reference.startswith("#")):
         return None
     for key in reference.split("/")[1:]:
@@ -103,7 +108,9 @@ def write_csv(path: Path, names: Sequence[str], rows: Iterable[Sequence[Any]], d
     # Without the byte order mark, Excel takes UTF-8 for the system's code page.
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL)
-        writer.writerows([_inert(as_text(cell, _brief)) for cell in row] for row in chain([names], rows))
+        writer.writerows(
+            [_escape_formula(as_text(cell, _abbreviate_bytes)) for cell in row] for row in chain([names], rows)
+        )
 
 
 def write_jsonl(path: Path, names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -113,9 +120,9 @@ def write_jsonl(path: Path, names: Sequence[str], rows: Iterable[Sequence[Any]])
             file.write(_LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", line) + "\n")
 
 
-def _inert(text: str) -> str:
+def _escape_formula(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) and (len(text) > 64 or not _NUMBER.fullmatch(text)) else text
 
 
-def _brief(content: bytes) -> str:
+def _abbreviate_bytes(content: bytes) -> str:
     return as_text(content) if len(content) <= _LONGEST_BINARY else f"<{len(content)} bytes>"

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from vlm.batch.tables.table import Record, Table, as_text, distinct, size_of, valid_unicode
+from vlm.batch.tables.table import Record, Table, as_text, size_of, unique_names, valid_unicode
 from vlm.errors import ConfigError
 
 try:
@@ -33,7 +33,7 @@ def open_parquet(path: Path) -> Table:
                     for index, cells in enumerate(zip(*map(_values, batch.columns), strict=True)):
                         yield Record(cells, arrow=batch.slice(index, 1))
 
-    return Table(distinct(schema.names), records, path.parent, arrow_schema=schema, length=metadata.num_rows)
+    return Table(unique_names(schema.names), records, path.parent, arrow_schema=schema, length=metadata.num_rows)
 
 
 @contextmanager
@@ -47,6 +47,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _values(column: Any) -> list[Any]:
+    """An Arrow column as Python values, with text for those that Python cannot hold."""
     try:
         return column.to_pylist()
     except (ValueError, OverflowError):
@@ -69,14 +70,14 @@ def _value(scalar: Any) -> Any:
 def write_parquet(
     path: Path, table: Table, names: Sequence[str], kinds: Sequence[str], rows: Iterable[tuple[Record, list[Any]]]
 ) -> None:
-    """`names` and `kinds` (JSON types) describe the columns that follow the table's own."""
+    """Write the output. `names` and `kinds` (JSON types) describe the columns that follow the table's own."""
     own = pa.schema([(name, pa.string()) for name in table.columns])
     own = own if table.arrow_schema is None else table.arrow_schema
     fields = [field.with_name(valid_unicode(name)) for field, name in zip(own, table.columns, strict=True)]
     fields += [pa.field(name, _TYPES.get(kind, pa.string())) for name, kind in zip(names, kinds, strict=True)]
     schema = pa.schema(fields, own.metadata)
     with path.open("wb") as raw, pq.ParquetWriter(raw, schema) as writer:
-        for group in _groups(rows):
+        for group in _row_groups(rows):
             records, added = zip(*group, strict=True)
             if table.arrow_schema is None:
                 arrays = [_array(cells, "string") for cells in zip(*(record.cells for record in records), strict=True)]
@@ -92,7 +93,7 @@ def _array(cells: Sequence[Any], kind: str) -> Any:
     return pa.array([None if cell is None else valid_unicode(as_text(cell)) for cell in cells], pa.string())
 
 
-def _groups(rows: Iterable[tuple[Record, list[Any]]]) -> Iterator[list[tuple[Record, list[Any]]]]:
+def _row_groups(rows: Iterable[tuple[Record, list[Any]]]) -> Iterator[list[tuple[Record, list[Any]]]]:
     group, size = [], 0
     for record, added in rows:
         group.append((record, added))

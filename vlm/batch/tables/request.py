@@ -16,6 +16,7 @@ from vlm.user_files import read_text
 
 Schema = Mapping[str, Any] | str | Path | type
 Sampling = SamplingParams | Mapping[str, Any]
+# A model's generation config may have its own defaults for these.
 _MODEL_MAY_SET = (
     "temperature",
     "top_p",
@@ -28,7 +29,7 @@ _MODEL_MAY_SET = (
 _TOKEN = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _HINT = "; write {{ and }} for literal braces"
 _KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref", "pattern"}
-_SLIPS = {
+_JSON_HINTS = {
     "[“”\xa0]": "use straight quotes and plain spaces",
     r",\s*[}\]]": "remove the comma before a closing bracket",
     r"(?m)(^|\s)(//|/\*|# )": "JSON has no comments",
@@ -37,6 +38,8 @@ _EXAMPLE = '{"type": "object", "properties": {"animal": {"type": "string"}}, "re
 
 
 class Template:
+    """A prompt in which `{name}` stands for a row's cell. A `Path` is read from that file."""
+
     def __init__(self, text: str | Path, what: str) -> None:
         self.text = read_text(text).strip() if isinstance(text, Path) else text
         if not isinstance(self.text, str) or not self.text.strip():
@@ -61,6 +64,7 @@ class Template:
 
 
 def request_fields(sampling: Sampling | None, schema: Schema | None) -> dict[str, Any]:
+    """The fields of the request body that are the same for every row."""
     if isinstance(sampling, SamplingParams):
         given = msgspec.structs.asdict(sampling)
     elif isinstance(sampling, Mapping | None):
@@ -73,11 +77,11 @@ def request_fields(sampling: Sampling | None, schema: Schema | None) -> dict[str
         if schema is not None:
             if constraint is not None:
                 raise ConfigError("give a schema or structured_outputs in sampling_params, not both")
-            constraint = StructuredOutputsParams(json=load_schema(schema))
+            constraint = StructuredOutputsParams(json=_load_schema(schema))
         elif constraint is not None and constraint.json is not None:
-            constraint = msgspec.structs.replace(constraint, json=load_schema(constraint.json))
+            constraint = msgspec.structs.replace(constraint, json=_load_schema(constraint.json))
         if constraint is not None:
-            text_rule(constraint)  # once, or every row would fail for the same reason
+            text_rule(constraint)  # refuse a bad one now, rather than once for each row
         values = msgspec.structs.asdict(params)
         values["structured_outputs"] = constraint
         params = SamplingParams(**values)  # built anew, so that the constraint is checked against the rest
@@ -93,7 +97,7 @@ def request_fields(sampling: Sampling | None, schema: Schema | None) -> dict[str
     return {name: getattr(params, name) for name in _MODEL_MAY_SET if name in given} | fields
 
 
-def load_schema(schema: Schema) -> dict[str, Any]:
+def _load_schema(schema: Schema) -> dict[str, Any]:
     """From a mapping, JSON text, the path of a file, or a Pydantic class."""
     value: Any = schema
     where = "the schema"
@@ -105,7 +109,7 @@ def load_schema(schema: Schema) -> dict[str, Any]:
     elif isinstance(schema, str | Path):
         if isinstance(schema, Path) or not schema.lstrip().startswith(("{", "[")):
             value, where = read_text(Path(schema)), f"the schema file {schema}"
-        value = _parse(value, where)
+        value = _parse_json(value, where)
     for wrapper in ("json_schema", "schema"):  # as copied from a request's response_format
         if isinstance(value, Mapping) and "properties" not in value and isinstance(value.get(wrapper), Mapping):
             value = value[wrapper]
@@ -114,14 +118,14 @@ def load_schema(schema: Schema) -> dict[str, Any]:
     return dict(value)
 
 
-def _parse(text: str, where: str) -> Any:
+def _parse_json(text: str, where: str) -> Any:
     text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)  # as pasted from a chat or a web page
     if not text.strip():
         raise ConfigError(f"{where} is empty")
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        hint = next((f"; {advice}" for pattern, advice in _SLIPS.items() if re.search(pattern, text)), "")
+        hint = next((f"; {advice}" for pattern, advice in _JSON_HINTS.items() if re.search(pattern, text)), "")
         raise ConfigError(f"{where} is not valid JSON: {error}{hint}") from None
     except (RecursionError, ValueError):
         raise ConfigError(f"{where} is nested too deeply, or holds a number that is too long") from None

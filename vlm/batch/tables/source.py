@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from vlm.batch.rows import Body, Outcome, Row, Source, digest_of, stamp
+from vlm.batch.rows import Body, Outcome, Row, Source, digest_of, size_and_mtime
 from vlm.batch.tables.delimited import open_delimited
 from vlm.batch.tables.images import Image, detect_image_columns, holds_bytes, images_in, is_image_name, open_folder
 from vlm.batch.tables.output import ReplyColumns, write_csv, write_jsonl
@@ -23,10 +23,10 @@ from vlm.batch.tables.table import (
     as_json,
     as_text,
     find_column,
-    folded,
-    listed,
-    scratch_database,
+    fold_name,
+    quote_names,
     size_of,
+    temporary_database,
     valid_unicode,
 )
 from vlm.errors import ConfigError, RequestError
@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 _DELIMITED = (".csv", ".tsv", ".tab", ".txt")
 _PARQUET = (".parquet", ".pq")
 _OUTPUTS = (".csv", ".tsv", ".jsonl", ".ndjson", *_PARQUET)
-_USUAL_NAMES = ("id", "image", "path", "file", "filename", "url")
+_USUAL_NAMES = ("id", "image", "path", "file", "filename", "url")  # help to tell a CSV file's header from a title
 _SAMPLE_ROWS = 64
 
 
@@ -70,7 +70,7 @@ def table_source(
     if isinstance(image_columns, str):
         image_columns = [image_columns]
     named = [*templates["user"].names, *(image_columns or ()), id_column or "id", *_USUAL_NAMES]
-    table = _open(input, delimiter, encoding, set(map(folded, named)))
+    table = _open(input, delimiter, encoding, set(map(fold_name, named)))
     if input.is_dir():
         if image_columns is not None and not image_columns:
             raise ConfigError("--no-images is for tables, and the input is a folder of images")
@@ -116,8 +116,8 @@ class _TableSource:
         columns = table.columns
         self._messages = {role: template.bind(columns) for role, template in templates.items()}
         self._images = self._choose_images(image_columns)
-        id_index = detect_id_column(columns) if id_column is None else find_column(id_column, columns, "--id-column")
-        self._identities = Identities(table, id_index)
+        id_index = _detect_id_column(columns) if id_column is None else find_column(id_column, columns, "--id-column")
+        self._row_ids = _RowIds(table, id_index)
         schema = fields.get("structured_outputs", {}).get("json")
         self._replies = ReplyColumns(schema, columns)
         self.settings = {
@@ -134,14 +134,14 @@ class _TableSource:
         return sum(1 for _ in self._table.records()) if self._table.length is None else self._table.length
 
     def rows(self) -> Iterator[Row]:
-        for name, cells, record in self._identities:
+        for row_id, cells_digest, record in self._row_ids:
             problem, images = record.problem, []
             try:
                 images = self._images_of(record)
             except RequestError as error:
                 problem = problem or str(error)
-            digest = digest_of(cells, problem, [stamp(image) for image in images])
-            yield Row(name, digest, partial(self._body, record, images, problem), record, size=size_of(record.cells))
+            digest = digest_of(cells_digest, problem, [size_and_mtime(image) for image in images])
+            yield Row(row_id, digest, partial(self._body, record, images, problem), record, size=size_of(record.cells))
 
     def write(self, results: Iterator[tuple[Row, Outcome]], path: Path) -> None:
         table, replies = self._table, self._replies
@@ -171,16 +171,16 @@ class _TableSource:
         if sample and not (found or in_prompt):
             raise ConfigError(
                 "every row would ask the same: no column looks like images, and the prompt names none as {name}; "
-                f"the columns are {listed(columns)}; see --image-column and --no-images"
+                f"the columns are {quote_names(columns)}; see --image-column and --no-images"
             )
-        logger.info("image column: %s", listed(columns[index] for index in found) or "none")
+        logger.info("image column: %s", quote_names(columns[index] for index in found) or "none")
         return found
 
     def _images_of(self, record: Record) -> list[Image]:
         columns, folder = self._table.columns, self._table.folder
         images = [image for index in self._images for image in images_in(record.cells[index], columns[index], folder)]
         if self._images and not images:
-            raise RequestError(f"the row has no image in {listed(columns[index] for index in self._images)}")
+            raise RequestError(f"the row has no image in {quote_names(columns[index] for index in self._images)}")
         return images
 
     def _body(self, record: Record, images: list[Image], problem: str | None) -> Body:
@@ -197,17 +197,20 @@ class _TableSource:
         return {"messages": [{"role": role, "content": value} for role, value in content.items()], **self._fields}
 
 
-class Identities:
-    """A row goes by its id. If it has none, or shares it with a different row, it goes by its cells."""
+class _RowIds:
+    """Ids that hold when other rows come, go or move.
+
+    A row is known by its id column. If that is empty, or shared with a different row, it is known by its cells.
+    """
 
     def __init__(self, table: Table, id_column: int | None) -> None:
         self._table = table
         self._id_column = id_column
 
     def __iter__(self) -> Iterator[tuple[str, str, Record]]:
-        """Each row with its name and the digest of its cells."""
+        """Each row's id, the digest of its cells, and the row."""
         count = "INSERT INTO seen VALUES (?, 1) ON CONFLICT (name) DO UPDATE SET copies = copies + 1 RETURNING copies"
-        with scratch_database("seen (name TEXT PRIMARY KEY, copies)") as database:
+        with temporary_database("seen (name TEXT PRIMARY KEY, copies)") as database:
             for record in self._table.records():
                 digest, given = self._digest(record), self._given(record)
                 name = f"id:{given}" if given and self._is_unambiguous(given) else f"row:{digest}"
@@ -216,22 +219,22 @@ class Identities:
                 yield name if copy == 1 else f"{copy}:{name}", digest, record
 
     def _digest(self, record: Record) -> str:
-        """Neither the order of the columns nor a new, empty one changes it."""
+        """A digest of the cells. Neither the order of the columns nor a new, empty one changes it."""
         cells = zip(self._table.columns, record.cells, strict=True)
-        return digest_of(sorted((name, as_json(cell, _hashed)) for name, cell in cells if cell not in ("", None)))
+        return digest_of(sorted((name, as_json(cell, _sha256)) for name, cell in cells if cell not in ("", None)))
 
     def _given(self, record: Record) -> str:
-        return "" if self._id_column is None else valid_unicode(as_text(record.cells[self._id_column], _hashed))
+        return "" if self._id_column is None else valid_unicode(as_text(record.cells[self._id_column], _sha256))
 
     def _is_unambiguous(self, given: str) -> bool:
         return not self._ids.execute("SELECT 1 FROM ids WHERE id = ? AND digest IS NULL", (given,)).fetchall()
 
     @cached_property
     def _ids(self) -> sqlite3.Connection:
-        """Each id, with no digest if different rows have it."""
+        """A table of the given ids. The digest is NULL where different rows share one."""
         note = "INSERT INTO ids VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET digest = NULL WHERE digest != ?"
         with ExitStack() as stack:
-            database = stack.enter_context(scratch_database("ids (id TEXT PRIMARY KEY, digest)"))
+            database = stack.enter_context(temporary_database("ids (id TEXT PRIMARY KEY, digest)"))
             for record in self._table.records():
                 digest = self._digest(record)
                 database.execute(note, (self._given(record), digest, digest))
@@ -239,10 +242,10 @@ class Identities:
         return database
 
 
-def detect_id_column(columns: list[str]) -> int | None:
-    found = [index for index, name in enumerate(columns) if folded(name) in ("id", "custom id")]
+def _detect_id_column(columns: list[str]) -> int | None:
+    found = [index for index, name in enumerate(columns) if fold_name(name) in ("id", "custom id")]
     return found[0] if len(found) == 1 else None
 
 
-def _hashed(content: bytes) -> str:
+def _sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()

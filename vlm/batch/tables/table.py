@@ -17,6 +17,8 @@ from vlm.errors import ConfigError, VLMError
 
 
 class Record(NamedTuple):
+    """One row of the input."""
+
     cells: Sequence[Any]  # one for each column
     problem: str | None = None  # why the row cannot be run
     arrow: Any = None  # a Parquet row as it was read, to be written back with its types
@@ -33,26 +35,27 @@ class Table:
 
 
 def find_column(name: str, columns: Sequence[str], asked_by: str, hint: str = "") -> int:
-    """The exact name wins. Failing that, case and spacing do not matter."""
+    """The index of a column: by its exact name, or failing that, ignoring case and spacing."""
     if name in columns:
         return columns.index(name)
-    alike = [index for index, column in enumerate(columns) if folded(column) == folded(name)]
+    alike = [index for index, column in enumerate(columns) if fold_name(column) == fold_name(name)]
     if len(alike) == 1:
         return alike[0]
     close = difflib.get_close_matches(name, columns, n=1)
     guess = f" (did you mean {close[0]!r}?)" if close else ""
-    raise ConfigError(f"{asked_by} names the column {name!r}{guess}, but the columns are {listed(columns)}{hint}")
+    raise ConfigError(f"{asked_by} names the column {name!r}{guess}, but the columns are {quote_names(columns)}{hint}")
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
+    """A column's name without differences of case, spacing or Unicode form."""
     return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
 
 
-def listed(names: Iterable[str]) -> str:
+def quote_names(names: Iterable[str]) -> str:
     return ", ".join(map(repr, names))
 
 
-def distinct(names: Sequence[str], taken: Iterable[str] = ()) -> list[str]:
+def unique_names(names: Sequence[str], taken: Iterable[str] = ()) -> list[str]:
     """Number the repeats, and the names that are taken: name, name_2, name_3."""
     used = set(taken)
     reserved = used | set(names)
@@ -72,6 +75,7 @@ def _base64(content: bytes) -> str:
 
 
 def as_json(cell: Any, binary: Callable[[bytes], str] = _base64) -> Any:
+    """A cell as a JSON value. `binary` turns bytes into text."""
     if cell is None or isinstance(cell, str | int) or (isinstance(cell, float) and math.isfinite(cell)):
         return cell
     if isinstance(cell, bytes):
@@ -89,7 +93,7 @@ def as_text(cell: Any, binary: Callable[[bytes], str] = _base64) -> str:
 
 
 def valid_unicode(text: str) -> str:
-    """Spell out the bytes of a file name or a cell that could not be decoded."""
+    """Escape the undecodable bytes in a file name or a cell."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
@@ -102,7 +106,8 @@ def size_of(cell: Any) -> int:
 
 
 @contextmanager
-def scratch_database(table: str) -> Iterator[sqlite3.Connection]:
+def temporary_database(table: str) -> Iterator[sqlite3.Connection]:
+    """A database with one table, for sorting and counting on disk so that memory stays flat."""
     # With no name, SQLite spills to a file that vanishes with the process, however that ends.
     try:
         with closing(sqlite3.connect("", check_same_thread=False)) as database:
