@@ -10,7 +10,8 @@ from statistics import mean, median, quantiles
 
 from vlm import SamplingParams
 from vlm.engine.messages import Request
-from vlm.engine.scheduler.scheduler import Budgets, Scheduler
+from vlm.engine.scheduler.budgets import Budgets
+from vlm.engine.scheduler.scheduler import Scheduler
 from vlm.engine.scheduler.sequence import Sequence
 from vlm.prompt import Prompt
 
@@ -34,7 +35,7 @@ def step_times() -> list[float]:
     while len(times) < STEPS:
         start = time.perf_counter()
         step = scheduler.schedule()
-        scheduler.retire(step, [7] * len(step.plan.sampling_rows))
+        scheduler.retire(step, [[7]] * len(step.plan.sampling_rows))
         ended = [sequence for sequence in step.sequences if len(sequence.tokens) == sequence.max_length]
         for sequence in ended:
             scheduler.finish(sequence)

@@ -58,12 +58,12 @@ def test_batches_chunks_and_cache_hits(tiny_vision_model, alone, monkeypatch, op
     assert warm[1].num_cached_tokens > len(warm[1].prompt_token_ids) - 17
 
 
-@pytest.mark.parametrize("plans_in_flight", [1, 2])
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
 @pytest.mark.parametrize("caching", [True, False])
-def test_preemption(tiny_vision_model, alone, monkeypatch, caching, plans_in_flight):
+def test_preemption(tiny_vision_model, alone, monkeypatch, caching, steps_in_flight):
     schedulers, schedule = set(), Scheduler.schedule
     monkeypatch.setattr(Scheduler, "schedule", lambda self: schedulers.add(self) or schedule(self))
-    monkeypatch.setattr(LocalExecutor, "depth", plans_in_flight)
+    monkeypatch.setattr(LocalExecutor, "max_in_flight", steps_in_flight)
     with LLM(tiny_vision_model, enable_prefix_caching=caching, **SMALL_POOL) as llm:
         assert_all_same(llm.chat(CONVERSATIONS * 2, SETTINGS * 2), alone * 2)
     assert schedulers.pop().preemptions > 0

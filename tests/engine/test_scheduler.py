@@ -8,7 +8,8 @@ import pytest
 from vlm import SamplingParams
 from vlm.engine.commands import LAST_SAMPLED
 from vlm.engine.messages import Request
-from vlm.engine.scheduler.scheduler import Budgets, Scheduler
+from vlm.engine.scheduler.budgets import Budgets
+from vlm.engine.scheduler.scheduler import Scheduler
 from vlm.engine.scheduler.sequence import Sequence
 from vlm.prompt import ImageSpan, Prompt, Tile
 
@@ -92,7 +93,7 @@ class PretendWorker:
                 context.append(value)
             if row in plan.sampling_rows:
                 self.last[batch_row] = next_token(context)
-                sampled.append(self.last[batch_row])
+                sampled.append([self.last[batch_row]])
         return sampled
 
 
@@ -103,6 +104,22 @@ def random_sequence(rng, arrival, capacity):
         sequence = make_sequence(parts, arrival, rng.randint(1, 12), rng.choice([0, 0, 0, -1, 1]))
         if sequence.max_length <= capacity:
             return sequence
+
+
+def assert_counters_agree(sequences, in_flight, budgets):
+    """Each sequence's counters, against what the plans in flight say."""
+    for sequence in sequences:
+        rows = [(step.plan, step.sequences.index(sequence)) for step, _ in in_flight if sequence in step.sequences]
+        assert sequence.steps_in_flight == len(rows)
+        assert sequence.num_pending == sum(row in plan.sampling_rows for plan, row in rows)
+        position = sequence.num_computed
+        for plan, row in rows:
+            assert (plan.batch_rows[row], plan.starts[row]) == (sequence.batch_row, position)
+            position += plan.counts[row]
+        assert position == sequence.num_scheduled < len(sequence.tokens) + sequence.num_pending <= sequence.max_length
+        assert sequence.num_scheduled <= sequence.num_sent_blocks * budgets["block_size"] or not rows
+        assert sequence.num_published_blocks * budgets["block_size"] <= sequence.num_computed
+        assert (sequence.batch_row >= 0) == bool(sequence.blocks)
 
 
 def simulate(seed):
@@ -134,6 +151,7 @@ def simulate(seed):
         if step := scheduler.schedule():
             in_flight.append((step, worker.run(step.plan)))
         assert in_flight or not live, "deadlock"
+        assert_counters_agree({*live, *aborted}, in_flight, budgets)
         if in_flight and (not step or len(in_flight) == depth):
             scheduler.retire(*in_flight.popleft())
         for sequence in [sequence for sequence in live if len(sequence.tokens) == sequence.max_length]:
@@ -144,7 +162,7 @@ def simulate(seed):
         assert sequence.tokens[sequence.prompt_length :] == true_reply(sequence)
     assert scheduler.pool.free == budgets["blocks"]
     assert scheduler.encodings.referenced_rows == 0
-    return scheduler.preemptions, sum(sequence.cached_tokens for sequence in sequences), len(aborted)
+    return scheduler.preemptions, sum(sequence.num_cached_tokens for sequence in sequences), len(aborted)
 
 
 @pytest.mark.parametrize("first_seed", [0, 100, 200])
@@ -156,9 +174,33 @@ def test_any_traffic_is_answered_truly_and_leaves_everything_free(first_seed):
     assert all(sum(counts) > 50 for counts in zip(*events, strict=True))
 
 
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda sequence: sequence.admit(1, [2, 3], 0, 4),
+        lambda sequence: sequence.schedule(0),
+        lambda sequence: sequence.schedule(3),
+        lambda sequence: sequence.commit(4, []),
+        lambda sequence: sequence.commit(3, [7]),
+        lambda sequence: sequence.release(),
+    ],
+    ids=["admitted twice", "no tokens", "unknown tokens", "more than scheduled", "sampled early", "released in flight"],
+)
+def test_a_sequence_refuses_counters_that_do_not_add_up(mistake):
+    sequence = make_sequence([1] * 5)
+    sequence.admit(0, [0, 1], 0, 4)
+    assert not sequence.schedule(3)
+    with pytest.raises(AssertionError):
+        mistake(sequence)
+    assert sequence.schedule(2)
+    sequence.commit(3, [])
+    sequence.commit(2, [7])
+    assert (sequence.tokens[-1], sequence.num_computed, sequence.steps_in_flight) == (7, 5, 0)
+
+
 def run_step(scheduler):
     step = scheduler.schedule()
-    scheduler.retire(step, [1] * len(step.plan.sampling_rows))
+    scheduler.retire(step, [[1]] * len(step.plan.sampling_rows))
     return step
 
 
@@ -185,9 +227,9 @@ def test_decoding_is_spread_evenly_over_the_plans_in_flight(stages):
         rows.append(len(in_flight[-1].sequences))
         if len(in_flight) == stages:
             step = in_flight.popleft()
-            scheduler.retire(step, [1] * len(step.sequences))
+            scheduler.retire(step, [[1]] * len(step.sequences))
     assert set(rows) == {6 // stages}
-    assert {sequence.scheduled for sequence in sequences} == {7}
+    assert {sequence.num_scheduled for sequence in sequences} == {7}
 
 
 def test_priority_comes_before_arrival():
@@ -200,11 +242,11 @@ def test_priority_comes_before_arrival():
 
 def test_equal_prompts_that_arrive_together_are_computed_once():
     scheduler = make_scheduler()
-    twins = [make_sequence([1] * 17, arrival) for arrival in range(3)]
+    equals = [make_sequence([1] * 17, arrival) for arrival in range(3)]
     other = make_sequence([2] * 5, arrival=3)
-    for sequence in [*twins, other]:
+    for sequence in [*equals, other]:
         scheduler.add(sequence)
-    assert run_step(scheduler).sequences == [twins[0], other]
+    assert run_step(scheduler).sequences == [equals[0], other]
     assert run_step(scheduler).plan.counts == [1, 1, 1, 1]
 
 

@@ -13,10 +13,8 @@ from tests.support.qwen import save_qwen3_vl
 from tests.support.same import traced
 from vlm import LLM, StructuredOutputsParams
 from vlm.engine.executor.executor import LocalExecutor
-from vlm.engine.scheduler import budgets as sizing
-from vlm.engine.worker import device as hardware
-from vlm.engine.worker import sampler as results
-from vlm.engine.worker import worker
+from vlm.engine.scheduler import budgets
+from vlm.engine.worker import device, sampler, worker
 from vlm.errors import ConfigError, EngineError
 from vlm.kernels.triton.kernels import TritonKernels
 from vlm.text.decoder import DecoderLayer
@@ -66,7 +64,7 @@ def _refuse(condition, what):
         raise HostWaitError(what)
 
 
-class Pretence:
+class FakeGpu:
     """What the pretended GPU has done, and the memory that it reports."""
 
     def __init__(self):
@@ -89,21 +87,21 @@ class Pretence:
 
 @pytest.fixture
 def gpu(monkeypatch):
-    pretence, execute = Pretence(), worker.Worker._execute
+    fake, execute = FakeGpu(), worker.Worker.execute
 
     def counted(self, plan):
-        pretence.tokens.append((sum(plan.counts), len(plan.sampling_rows), [tile.width for tile in plan.encode]))
-        execute(self, plan)
+        fake.tokens.append((sum(plan.counts), len(plan.sampling_rows), [tile.width for tile in plan.encode]))
+        return execute(self, plan)
 
-    monkeypatch.setattr(hardware, "claim_device", lambda config, place: GPU)
-    monkeypatch.setattr(hardware, "release_gpu_scratch", lambda: None)
+    monkeypatch.setattr(device, "claim_device", lambda config, place: GPU)
+    monkeypatch.setattr(device, "release_gpu_scratch", lambda: None)
     monkeypatch.setattr(worker, "select_kernels", lambda device, dtype, choice: TritonKernels(device, dtype))
-    monkeypatch.setattr(worker.Worker, "_execute", counted)
-    monkeypatch.setattr(KernelInterface, "__getitem__", lambda self, grid: pretence.launch)
-    monkeypatch.setattr(results, "Readback", pretence.read_back)
+    monkeypatch.setattr(worker.Worker, "execute", counted)
+    monkeypatch.setattr(KernelInterface, "__getitem__", lambda self, grid: fake.launch)
+    monkeypatch.setattr(sampler, "Readback", fake.read_back)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", pretence.memory)
-    return pretence
+    monkeypatch.setattr(torch.cuda, "mem_get_info", fake.memory)
+    return fake
 
 
 @pytest.fixture
@@ -111,7 +109,7 @@ def watched(monkeypatch):
     for name in ("execute", "sample"):
 
         def guarded(self, command, method=getattr(LocalExecutor, name)):  # noqa: B008
-            assert self.depth == 2
+            assert self.max_in_flight == 2
             with NeverWaits():
                 return method(self, command)
 
@@ -174,13 +172,13 @@ def test_the_pool_takes_what_the_largest_step_leaves(gpu, tiny_pixtral, monkeypa
 
 
 @pytest.mark.parametrize("top", [20, -1])
-def test_no_step_holds_more_logprobs_than_the_rehearsal(gpu, tmp_path, monkeypatch, top):
-    monkeypatch.setattr(sizing, "_STEP_LOGPROBS", 2**14)
+def test_no_step_holds_more_logprobs_than_the_warm_up(gpu, tmp_path, monkeypatch, top):
+    monkeypatch.setattr(budgets, "_STEP_LOGPROBS", 2**14)
     model = save_text_model(tmp_path, num_hidden_layers=1)
     with LLM(model, max_logprobs=top, **OPTIONS | {"max_num_batched_tokens": 256}) as llm:
-        rehearsed, gpu.copies_back = max(gpu.copies_back), []
+        in_warm_up, gpu.copies_back = max(gpu.copies_back), []
         llm.generate([{"prompt_token_ids": [40] * 60}] * 4, traced(2, logprobs=top, prompt_logprobs=top))
-    assert max(gpu.copies_back) <= rehearsed < 10 * 2**14
+    assert max(gpu.copies_back) <= in_warm_up < 10 * 2**14
 
 
 def test_a_gpu_with_no_room_is_refused(gpu, tiny_llama):

@@ -1,4 +1,4 @@
-"""What a GPU's engine does differently gives the same replies: padded buckets, and two plans in flight."""
+"""What a GPU's engine does differently gives the same replies: padded buckets, and two steps in flight."""
 
 import pytest
 import torch
@@ -52,17 +52,17 @@ def paddings(monkeypatch):
     return added
 
 
-@pytest.mark.parametrize("plans_in_flight", [1, 2])
-def test_padded_steps_equal_eager_ones(model_and_replies, paddings, monkeypatch, plans_in_flight):
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_padded_steps_equal_eager_ones(model_and_replies, paddings, monkeypatch, steps_in_flight):
     model, expected = model_and_replies
-    monkeypatch.setattr(LocalExecutor, "depth", plans_in_flight)
+    monkeypatch.setattr(LocalExecutor, "max_in_flight", steps_in_flight)
     with LLM(model, **OPTIONS) as llm:
         assert_all_same(llm.chat(CONVERSATIONS, SETTINGS), expected)
     assert max(paddings) > 0
 
 
 @pytest.mark.parametrize("batch_rows", [1, 3, 8, 100, 256, 1000])
-def test_buckets_rise_to_the_number_of_seats(batch_rows):
+def test_buckets_rise_to_the_number_of_batch_rows(batch_rows):
     sizes = graphs.buckets(batch_rows)
     assert sizes == sorted(set(sizes))
     assert (sizes[0], sizes[-1]) == (1, batch_rows)

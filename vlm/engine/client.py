@@ -38,11 +38,13 @@ def start_engine(config: EngineConfig, *, inline: bool) -> "EngineClient":
 
 
 class EngineClient(Protocol):
+    """An engine, wherever it runs: `load`, `wait_ready`, then `send` and `poll` until `close`."""
+
     def load(self, config: EngineConfig, spec: ModelSpec) -> None:
         """Begin to load the model."""
 
     def wait_ready(self) -> Limits:
-        """Call once, before anything is sent."""
+        """Wait for the model to load. Call it once, before anything is sent."""
 
     def send(self, message: Message) -> int:
         """Never blocks, and returns a request's replica. The engine trusts a request to be inside its limits."""
@@ -54,7 +56,7 @@ class EngineClient(Protocol):
 
 
 class InlineEngine:
-    """Each `poll` is a step, on the caller's thread."""
+    """An engine in this process. Each `poll` runs a step on the caller's thread."""
 
     def __init__(self) -> None:
         self._error: EngineError | None = EngineError("no model is loaded")
@@ -100,27 +102,27 @@ class InlineEngine:
 
 @contextmanager
 def _interrupt_deferred() -> Iterator[None]:
-    """Hold Ctrl-C until the engine's state is whole, so a notebook keeps its model. A second one is not held."""
-    usual = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+    """Delay Ctrl-C until the engine's state is consistent, so a notebook keeps its model. A second one acts at once."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
     held = []
 
     def hold(*_: object) -> None:
-        held.append(signal.signal(signal.SIGINT, usual))
+        held.append(signal.signal(signal.SIGINT, handler))
 
     signal.signal(signal.SIGINT, hold)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, usual)
+        signal.signal(signal.SIGINT, handler)
     if held:
-        usual(signal.SIGINT, None)
+        handler(signal.SIGINT, None)
 
 
 class EngineProcess:
-    """The step loop has its own interpreter, so the caller's work never takes the GIL from it."""
+    """An engine in a child process, where the caller's work cannot take the GIL from the step loop."""
 
     def __init__(self, replica: int = 0) -> None:
         self._replica = replica
@@ -165,5 +167,6 @@ class EngineProcess:
         self._child.close()
 
     def _write(self) -> None:
+        """Send from a thread, because a full socket would block the caller."""
         while (message := self._outbox.get()) is not None:
             self._child.send(message)

@@ -1,4 +1,8 @@
-"""What the driver tells its ranks, and what they answer."""
+"""What the driver tells its ranks, and what they answer.
+
+At the start: `Load` -> `Loaded`, then `Allocate` -> `Allocated`. For each step: `StepPlan`, then `Sample` ->
+`StepResult`.
+"""
 
 import msgspec
 
@@ -9,16 +13,14 @@ from vlm.models.family import PlacedTile
 from vlm.prompt import Tile
 from vlm.sampling_params import SamplingParams
 
-# In place of a token id: the token that this sequence's previous plan sampled, which the driver has not yet seen.
+# In place of a token id: the token that this sequence's previous step sampled, which the driver has not yet seen.
 LAST_SAMPLED = -1
 
 
-def penalises(params: SamplingParams) -> bool:
-    return (params.presence_penalty, params.frequency_penalty, params.repetition_penalty) != (0, 0, 1)
-
-
 class Placement(msgspec.Struct, frozen=True):
-    rendezvous: str  # a file, or tcp://host:port of a store
+    """Where a rank runs."""
+
+    rendezvous: str  # where the ranks find each other: a file, or tcp://host:port of a store
     device_index: int
     local_ranks: int  # ranks that share its machine's cores and memory, itself included
 
@@ -31,8 +33,10 @@ class Load(msgspec.Struct, tag=True):
 
 
 class RankReport(msgspec.Struct, frozen=True):
+    """A rank's share of the model."""
+
     stage: int
-    layers: tuple[int, int]  # first, end
+    layers: tuple[int, int]  # the first, and one past the last
     query_heads: int
     kv_heads: int
     tower_heads: int
@@ -44,12 +48,14 @@ class RankReport(msgspec.Struct, frozen=True):
 class Loaded(msgspec.Struct, tag=True):
     report: RankReport
     device_type: str
-    kernels: str
+    kernels: str  # a description, for the start-up log
     free_bytes: int  # what the rank may spend on caches
-    unread: set[str] = set()  # tensors
+    unread: set[str] = set()  # the checkpoint's tensors that this rank did not use
 
 
 class Allocate(msgspec.Struct, tag=True):
+    """Make the KV cache and the block tables."""
+
     blocks: int
     max_model_len: int
 
@@ -59,7 +65,7 @@ class Allocated(msgspec.Struct, tag=True):
 
 
 class NewSequence(msgspec.Struct, array_like=True):
-    """A sequence takes a batch row: its row in the workers' tables. Whatever sat there before is forgotten."""
+    """A sequence that was just admitted. It replaces whatever the workers' tables held in its batch row."""
 
     batch_row: int
     params: SamplingParams
@@ -70,36 +76,44 @@ class NewSequence(msgspec.Struct, array_like=True):
     tiles: list[PlacedTile] = []  # from which the family works out its positions
 
 
+def has_penalties(params: SamplingParams) -> bool:
+    return (params.presence_penalty, params.frequency_penalty, params.repetition_penalty) != (0, 0, 1)
+
+
 class Features(msgspec.Struct, array_like=True):
     """Adjacent rows of a tile's encoding, and the tokens of the plan that they replace."""
 
-    key: bytes
+    key: bytes  # of the tile
     first_row: int
-    token_indices: list[int]
+    token_indices: list[int]  # in the plan's `token_ids`
 
 
 class Scoring(msgspec.Struct, array_like=True):
-    """Adjacent tokens of the plan whose successors' logprobs are wanted."""
+    """A request for prompt logprobs: after each of some adjacent tokens, the logprob of the prompt's next token."""
 
-    row: int
-    first_token_index: int
-    successors: list[int]
-    top: int
+    row: int  # of the plan
+    first_token_index: int  # in the plan's `token_ids`
+    next_tokens: list[int]
+    top: int  # how many of the likeliest tokens to list too
 
 
 class StepPlan(msgspec.Struct, tag=True):
-    # A row for each sequence: `counts[row]` tokens, from position `starts[row]`.
+    """One run of the model. It has a row for each sequence: `counts[row]` tokens, from position `starts[row]`.
+
+    A row of the plan is an index in these lists. A batch row is the sequence's lasting place in the workers' tables.
+    """
+
     batch_rows: list[int] = []
     starts: list[int] = []
     counts: list[int] = []
-    token_ids: list[int] = []
-    sampling_rows: list[int] = []
+    token_ids: list[int] = []  # of all rows, end to end
+    sampling_rows: list[int] = []  # the rows that reach their sequence's last token
     scorings: list[Scoring] = []
 
     new_sequences: list[NewSequence] = []
     new_blocks: list[tuple[int, int, list[int]]] = []  # batch row, first index in its block table, blocks
 
-    evict: list[bytes] = []  # before `encode`
+    evict: list[bytes] = []  # keys of tile encodings to drop, before `encode`
     encode: list[Tile] = []
     features: list[Features] = []
     timed: bool = False  # whether `EncodeTimes` are wanted
@@ -112,13 +126,15 @@ class EncodeTimes(msgspec.Struct, tag=True):
 
 
 class Sample(msgspec.Struct, tag=True):
+    """Choose the last plan's tokens. It is a command of its own so that masks can be made while the model runs."""
+
     masks: dict[int, bytes] = {}  # index in `sampling_rows`: one bit per token, set if it is allowed
 
 
 class StepResult(msgspec.Struct, tag=True):
-    token_ids: list[int] = []  # for each of `sampling_rows`
-    logprobs: dict[int, TokenLogprobs] = {}  # by index in `sampling_rows`
-    scores: list[list[TokenLogprobs]] = []  # for each of `scorings`
+    token_ids: list[list[int]] = []  # the new tokens of each of `sampling_rows`
+    logprobs: dict[int, list[TokenLogprobs]] = {}  # of those tokens, by index in `sampling_rows`
+    prompt_logprobs: list[list[TokenLogprobs]] = []  # for each of `scorings`
 
 
 Command = Load | Allocate | StepPlan | Sample

@@ -1,4 +1,4 @@
-"""The driver: it owns every sequence, keeps plans in flight, and turns their results into updates."""
+"""The driver: it owns every sequence, keeps steps in flight, and turns their results into updates."""
 
 import gc
 import itertools
@@ -18,11 +18,10 @@ from vlm.config import EngineConfig
 from vlm.engine.capacity.report import summary
 from vlm.engine.commands import Allocate, Sample
 from vlm.engine.executor.child import crash
-from vlm.engine.executor.executor import Awaited, Executor, start_executor
+from vlm.engine.executor.executor import Executor, StepFuture, start_executor
 from vlm.engine.executor.ipc import Channel
 from vlm.engine.grammars import GrammarCompiler
 from vlm.engine.messages import (
-    Abort,
     Failure,
     Limits,
     LoadModel,
@@ -30,6 +29,7 @@ from vlm.engine.messages import (
     Request,
     StartRanks,
     Stats,
+    TokenLogprobs,
     Update,
     Updates,
     Watch,
@@ -46,6 +46,8 @@ if TYPE_CHECKING:
 
 
 class Engine:
+    """One replica. Give it messages with `handle`, and call `step` while it is `busy`."""
+
     def __init__(self, config: EngineConfig, spec: ModelSpec, executor: Executor, replica: int = 0) -> None:
         """Load the model on the executor's ranks, and size the caches. The engine closes the executor."""
         self._executor = executor
@@ -63,50 +65,50 @@ class Engine:
         weight_bytes = [rank.report.weight_bytes for rank in ranks]
         self.limits = Limits(length, budgets.blocks, weight_bytes, summary(config, spec, ranks, budgets, length))
         stall = EngineError(f"a step stalled: it did not end within {config.rank_timeout:g} s (rank_timeout)")
-        self._watchdog = Watchdog(config.rank_timeout, partial(executor.abandon, stall))
+        self._watchdog = Watchdog(config.rank_timeout, partial(executor.fail, stall))
         self.scheduler = Scheduler(budgets)
-        self._new_reporter = partial(Reporter, config, replica, self.scheduler, executor.encode_seconds)
-        self._reporter: Reporter | None = None
+        self._new_stats_tracker = partial(StatsTracker, config, replica, self.scheduler, executor.encode_seconds)
+        self._stats: StatsTracker | None = None  # until a client asks
         self._grammars = GrammarCompiler(spec)
         self._stop_token_ids = frozenset(spec.stop_token_ids)
         self._seeds = random.Random(config.seed)
         self._arrivals = itertools.count()
-        self._live: dict[str, list[Sequence]] = {}  # each request's unfinished choices
-        self._unfinished = 0  # all of those
+        self._unfinished: dict[str, list[Sequence]] = {}  # by request id
+        self._num_unfinished = 0  # sequences
+        # Requests that reach the scheduler once their grammar is compiled. Each list is the one in `_unfinished`.
         self._compiling: dict[str, tuple[list[Sequence], Future[LLMatcher]]] = {}
-        self._in_flight: deque[tuple[Step, Awaited]] = deque()
+        self._in_flight: deque[tuple[Step, StepFuture]] = deque()
         self._updates = Updates()
 
     @property
     def busy(self) -> bool:
-        return bool(self._live or self._in_flight)
+        return bool(self._unfinished or self._in_flight)
 
     def handle(self, message: Message) -> None:
         if isinstance(message, Request):
-            self._add(message)
+            self._add_request(message)
         elif isinstance(message, Watch):
-            self._reporter = self._new_reporter()
+            self._stats = self._new_stats_tracker()
         else:
-            for sequence in list(self._live.get(message.id, ())):
-                if message.choice in (None, sequence.choice):
-                    self._finish(sequence)
+            self._abort(message.id, message.choice)
 
     def step(self) -> Updates:
-        """Start a plan if there is work, and retire one if there is no room or no work for another."""
+        """Start the next step if there is work. Then wait for the oldest, unless another should be started first."""
         with self._watchdog:
-            self._admit_compiled()
+            self._add_compiled_requests()
             step = self.scheduler.schedule()
             if step:
-                step.plan.timed = self._reporter is not None
+                step.plan.timed = self._stats is not None
                 self._executor.execute(step.plan)
-                self._in_flight.append((step, self._executor.sample(Sample(self._masks(step)))))
-            if self._in_flight and (not step or len(self._in_flight) == self._executor.depth):
+                future = self._executor.sample(Sample(self._grammar_masks(step)))
+                self._in_flight.append((step, future))
+            if self._in_flight and (not step or len(self._in_flight) == self._executor.max_in_flight):
                 self._retire()
-            elif self._compiling and not self._in_flight:
+            elif self._compiling and not self._in_flight:  # wait a little, or the caller's loop would spin
                 futures.wait([job for _, job in self._compiling.values()], 0.01, futures.FIRST_COMPLETED)
         updates, self._updates = self._updates, Updates()
-        if self._reporter:
-            updates.stats = self._reporter.news(self._unfinished)
+        if self._stats:
+            updates.stats = self._stats.take_if_changed(self._num_unfinished)
         return updates
 
     def close(self) -> None:
@@ -114,7 +116,8 @@ class Engine:
         self._grammars.close()
         self._executor.close()
 
-    def _add(self, request: Request) -> None:
+    def _add_request(self, request: Request) -> None:
+        """Make a sequence for each choice."""
         request, root = salted(request)
         params, prompt = request.params, request.prompt.token_ids
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
@@ -123,56 +126,61 @@ class Engine:
             Sequence(request, choice, seed, (request.priority, next(self._arrivals)), max_length, list(prompt), root)
             for choice in range(params.n)
         ]
-        self._live[request.id] = sequences
-        self._unfinished += params.n
+        self._unfinished[request.id] = sequences
+        self._num_unfinished += params.n
         if request.grammar is None:
             for sequence in sequences:
                 self.scheduler.add(sequence)
         else:
             self._compiling[request.id] = sequences, self._grammars.compile(request.grammar)
 
-    def _admit_compiled(self) -> None:
+    def _add_compiled_requests(self) -> None:
+        """Pass the requests whose grammars have compiled to the scheduler."""
         for id_ in [id_ for id_, (_, compiled) in self._compiling.items() if compiled.done()]:
             sequences, compiled = self._compiling.pop(id_)
             if sequences and (error := compiled.exception()):
-                self._fail(sequences[0], str(error))
+                self._fail_grammar(sequences[0], str(error))
                 continue
             for sequence in sequences:  # those not aborted meanwhile
                 sequence.matcher = compiled.result().deep_copy()
                 self.scheduler.add(sequence)
 
-    def _masks(self, step: Step) -> dict[int, bytes]:
-        """What each grammar allows next. The model is running meanwhile."""
+    def _grammar_masks(self, step: Step) -> dict[int, bytes]:
+        """The tokens that each grammar allows next, by index in `step.sampling`. The model is running meanwhile."""
         masks = {}
         for index, sequence in enumerate(step.sampling):
             if sequence.matcher is not None:
-                while sequence.awaited > 1:  # the matcher has yet to see the previous token
+                while sequence.num_pending > 1:  # the matcher has yet to see the previous token
                     self._retire()
                 if not sequence.finished:
                     mask = sequence.matcher.compute_bitmask()
                     if sequence.matcher.is_error():
-                        self._fail(sequence, sequence.matcher.get_error())
+                        self._fail_grammar(sequence, sequence.matcher.get_error())
                     else:
                         masks[index] = mask
         return masks
 
     def _retire(self) -> None:
+        """Wait for the oldest step in flight, commit its tokens, and report them."""
         step, future = self._in_flight.popleft()
         result = future.result()
         self.scheduler.retire(step, result.token_ids)
-        for scoring, scores in zip(step.plan.scorings, result.scores, strict=True):
-            step.sequences[scoring.row].prompt_logprobs += scores
-        for index, sequence in enumerate(step.sampling):
-            if not sequence.finished:
-                update = Update(sequence.request.id, sequence.choice, sequence.tokens[-1], result.logprobs.get(index))
-                self._advance(sequence, update)
+        for scoring, logprobs in zip(step.plan.scorings, result.prompt_logprobs, strict=True):
+            step.sequences[scoring.row].prompt_logprobs.extend(logprobs)
+        for index, (sequence, tokens) in enumerate(zip(step.sampling, result.token_ids, strict=True)):
+            first, token_logprobs = len(sequence.tokens) - len(tokens), result.logprobs.get(index)
+            for offset in range(len(tokens)):
+                if not sequence.finished:  # by an abort, an earlier step, or an earlier token of this step
+                    self._report_token(sequence, first + offset, token_logprobs[offset] if token_logprobs else None)
 
-    def _advance(self, sequence: Sequence, update: Update) -> None:
-        params, matcher, token = sequence.request.params, sequence.matcher, update.token_id
-        if len(sequence.tokens) == sequence.prompt_length + 1:
-            assert sequence.first_seated is not None
-            update.cached_tokens = sequence.cached_tokens
-            update.prefill_seconds = time.monotonic() - sequence.first_seated
+    def _report_token(self, sequence: Sequence, position: int, logprobs: TokenLogprobs | None) -> None:
+        """Add the update for a new token. Finish the sequence if the token ends it, or else advance its grammar."""
+        params, matcher, token = sequence.request.params, sequence.matcher, sequence.tokens[position]
+        update = Update(sequence.request.id, sequence.choice, token, logprobs)
+        if position == sequence.prompt_length:
+            assert sequence.first_admitted_at is not None
+            update.cached_tokens = sequence.num_cached_tokens
+            update.prefill_seconds = time.monotonic() - sequence.first_admitted_at
             if params.prompt_logprobs is not None:
                 update.prompt_logprobs = sequence.prompt_logprobs
         # A grammar allows the end token only when it is complete, and allows nothing after it.
@@ -180,33 +188,39 @@ class Engine:
             update.finish_reason = "stop"
         elif params.stop_token_ids and token in params.stop_token_ids:
             update.finish_reason, update.stop_token_id = "stop", token
-        elif len(sequence.tokens) == sequence.max_length:
+        elif position + 1 == sequence.max_length:
             update.finish_reason = "length"
         elif matcher is not None and not matcher.consume_token(token):
-            self._fail(sequence, matcher.get_error())
+            self._fail_grammar(sequence, matcher.get_error())
             return
         self._updates.tokens.append(update)
         if update.finish_reason:
             self._finish(sequence)
 
+    def _abort(self, request_id: str, choice: int | None = None) -> None:
+        for sequence in list(self._unfinished.get(request_id, ())):
+            if choice in (None, sequence.choice):
+                self._finish(sequence)
+
     def _finish(self, sequence: Sequence) -> None:
         self.scheduler.finish(sequence)
-        choices = self._live[sequence.request.id]
+        choices = self._unfinished[sequence.request.id]
         choices.remove(sequence)
-        self._unfinished -= 1
+        self._num_unfinished -= 1
         if not choices:
-            del self._live[sequence.request.id]
+            del self._unfinished[sequence.request.id]
 
-    def _fail(self, sequence: Sequence, cause: str) -> None:
+    def _fail_grammar(self, sequence: Sequence, cause: str) -> None:
         first_line = cause.partition("\n")[0]
         self._updates.failures.append(Failure(sequence.request.id, f"the grammar cannot be followed: {first_line}"))
-        self.handle(Abort(sequence.request.id))
+        self._abort(sequence.request.id)
 
 
 Incoming = StartRanks | LoadModel | Message
 
 
 def serve(inbox: queue.SimpleQueue[Any], channel: Channel) -> None:
+    """The main loop of an engine process. `executor/child.py` calls it, and fills the inbox with `Incoming`."""
     start: StartRanks = inbox.get()
     executor = start_executor(start.config, start.replica, on_failure=partial(crash, channel))
     load: LoadModel = inbox.get()
@@ -224,7 +238,9 @@ def serve(inbox: queue.SimpleQueue[Any], channel: Channel) -> None:
             channel.send(updates)
 
 
-class Reporter:
+class StatsTracker:
+    """Reads the scheduler's figures after each step, for the server's metrics."""
+
     def __init__(self, config: EngineConfig, replica: int, scheduler: Scheduler, encode_seconds: deque[float]) -> None:
         self._replica, self._scheduler, self._encode_seconds = replica, scheduler, encode_seconds
         self._last: tuple[float, ...] | None = None
@@ -236,12 +252,12 @@ class Reporter:
             "num_gpu_blocks": str(scheduler.pool.size),
         }
 
-    def news(self, unfinished: int) -> Stats | None:
-        """None if nothing has changed, as in most decode steps."""
+    def take_if_changed(self, unfinished: int) -> Stats | None:
+        """The current stats, or None if they are the same as last time, as in most decode steps."""
         scheduler, pool, encodings = self._scheduler, self._scheduler.pool, self._scheduler.encodings
         figures = (
-            scheduler.running,
-            unfinished - scheduler.running,
+            scheduler.num_running,
+            unfinished - scheduler.num_running,
             1 - pool.free / pool.size,
             encodings.referenced_rows,
             scheduler.preemptions,
@@ -263,27 +279,30 @@ _TICK_SECONDS = 0.5
 
 
 class Watchdog:
-    """Each `with` block may last `timeout` seconds. It counts ticks, so time spent suspended does not count."""
+    """Calls `on_expiry`, from its own thread, if a `with` block lasts more than `timeout` seconds.
+
+    It counts its own ticks, so time that the process spends suspended does not count.
+    """
 
     def __init__(self, timeout: float, on_expiry: Callable[[], None]) -> None:
-        self._block: list[float] | None = None
+        self._elapsed: list[float] | None = None  # a new cell for each block, so that no tick counts against the next
         self._closed = threading.Event()
         threading.Thread(target=self._watch, args=(timeout, on_expiry), name="vlm-watchdog", daemon=True).start()
 
     def __enter__(self) -> None:
-        self._block = [0.0]
+        self._elapsed = [0.0]
 
     def __exit__(self, *_: object) -> None:
-        self._block = None
+        self._elapsed = None
 
     def close(self) -> None:
         self._closed.set()
 
     def _watch(self, timeout: float, on_expiry: Callable[[], None]) -> None:
         while not self._closed.wait(_TICK_SECONDS):
-            if block := self._block:
-                block[0] += _TICK_SECONDS
-                # A silent rank is reported a little sooner, and by name.
-                if block[0] > timeout + 2 * _TICK_SECONDS:
+            if elapsed := self._elapsed:
+                elapsed[0] += _TICK_SECONDS
+                # The extra ticks let a silent rank time out first, since that error names the rank.
+                if elapsed[0] > timeout + 2 * _TICK_SECONDS:
                     on_expiry()
                     return

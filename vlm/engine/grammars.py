@@ -20,10 +20,12 @@ _OPTIONS = '%llguidance {"no_forcing": true}\n'
 
 
 class GrammarCompiler:
+    """Compiles on threads of its own, and keeps the most recent results."""
+
     def __init__(self, spec: ModelSpec) -> None:
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="vlm-grammar")
         # Now, because indexing the vocabulary holds the GIL, and would later pause every running stream.
-        # Without llguidance this fails, and only a request with a grammar hears of it.
+        # Without llguidance this fails, and only a request with a grammar gets the error.
         self._tokenizer = self._threads.submit(_index_vocabulary, spec)
         self._tokenizer.add_done_callback(lambda _: release_loading_scratch())
         self._submit_once = lru_cache(_CACHED)(lambda grammar: self._threads.submit(self._compile, grammar))

@@ -18,6 +18,7 @@ def usable_cores(cgroups: Path = _CGROUPS) -> int:
 
 
 def available_memory() -> float:
+    """The bytes that the system has available, or that the container's limit leaves if that is less."""
     available: float = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
     if (kibibytes := _field(Path("/proc/meminfo"), "MemAvailable:")) is not None:
         available = kibibytes * 1024
@@ -29,7 +30,7 @@ def available_memory() -> float:
 
 
 def release_loading_scratch() -> None:
-    """glibc keeps freed memory that lies between live blocks, and loading leaves a tenth of a gigabyte of it."""
+    """Return freed memory to the system. glibc keeps what lies between live blocks: 0.1 GB after loading."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

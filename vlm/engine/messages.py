@@ -40,7 +40,7 @@ class Abort(msgspec.Struct, frozen=True, tag=True):
 
 
 class Watch(msgspec.Struct, frozen=True, tag=True):
-    """From now on, each replica sends its `Stats` whenever they change."""
+    """Asks each replica to send its `Stats` from now on, whenever they change."""
 
 
 Message = Request | Abort | Watch
@@ -84,22 +84,24 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
     replica: int
     running: int
     waiting: int
-    kv_usage: float
-    encoder_rows: int  # referenced
+    kv_usage: float  # from 0 to 1
+    encoder_rows: int  # of the cached tile encodings that sequences are using
     preemptions: int
     prefix_queries: int  # tokens
     prefix_hits: int
     encoder_queries: int  # tiles
     encoder_hits: int
     encode_seconds: list[float]  # of each encoder pass since the last Stats
-    cache_config: dict[str, str] | None  # in the answer to a Watch
+    cache_config: dict[str, str] | None  # only in the first Stats after a Watch
 
 
 class Updates(msgspec.Struct, tag=True):
+    """All that has happened since the last `Updates`."""
+
     tokens: list[Update] = []
     failures: list[Failure] = []
     stats: Stats | None = None
-    lost_replica: int | None = None
+    lost_replica: int | None = None  # one that has just died, while others live
 
 
 class Limits(msgspec.Struct, frozen=True, tag=True):
@@ -115,10 +117,10 @@ UNSALTED = bytes(32)
 
 
 def salted(request: Request) -> tuple[Request, bytes]:
-    """The request with tile keys that only its salt gives, and the parent hash of its first block."""
+    """Mix the request's `cache_salt` into its tile keys. Also returns the parent hash of its first block."""
     if request.cache_salt is None:
         return request, UNSALTED
-    # Not the blocks' own hash function, so that no salt can spell the hash of another's block.
+    # Not the blocks' own hash function, so that no salt can be chosen to match another client's block.
     root = hashlib.blake2s(request.cache_salt.encode()).digest()
     spans = [
         ImageSpan(replace(span.tile, key=hashlib.blake2s(span.tile.key, key=root).digest()), span.slots)

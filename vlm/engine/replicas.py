@@ -23,10 +23,12 @@ _log = logging.getLogger("vlm")
 
 
 class Replicas:
+    """An `EngineClient` that routes each request to one of its engines, and merges their updates."""
+
     def __init__(self, count: int) -> None:
         self._engines = [EngineProcess(replica) for replica in range(count)]
-        self._news: queue.SimpleQueue[Updates | EngineError] = queue.SimpleQueue()
-        self._routing = threading.Lock()
+        self._inbox: queue.SimpleQueue[Updates | EngineError] = queue.SimpleQueue()
+        self._router_lock = threading.Lock()
         self._error: EngineError | None = None
         self._closed = False
 
@@ -63,7 +65,7 @@ class Replicas:
         )
 
     def send(self, message: Message) -> int:
-        with self._routing:
+        with self._router_lock:
             if isinstance(message, Watch):
                 for index in self._router.loads:
                     self._engines[index].send(message)
@@ -80,22 +82,22 @@ class Replicas:
 
     def poll(self) -> Updates:
         if self._error is None:
-            news = self._news.get()
-            if isinstance(news, Updates):
-                self._count(news)
-                return news
-            self._error = self._error or news
+            received = self._inbox.get()
+            if isinstance(received, Updates):
+                self._update_router(received)
+                return received
+            self._error = self._error or received
         raise self._error
 
     def close(self) -> None:
         self._closed = True
         self._error = self._error or EngineError("the engine is closed")
-        self._news.put(self._error)
+        self._inbox.put(self._error)
         for engine in self._engines:
             engine.close()
 
-    def _count(self, updates: Updates) -> None:
-        with self._routing:
+    def _update_router(self, updates: Updates) -> None:
+        with self._router_lock:
             for update in updates.tokens:
                 self._router.prefilled(update.id)
                 if update.finish_reason:
@@ -104,22 +106,23 @@ class Replicas:
                 self._router.finish(failure.id)
 
     def _read(self, replica: int) -> None:
+        """A thread that moves one replica's updates to the inbox, until the replica dies."""
         engine = self._engines[replica]
         try:
             while True:
-                self._news.put(engine.poll())
+                self._inbox.put(engine.poll())
         except Exception as error:  # whatever ends this thread, no request may be left waiting
             if not self._closed:
-                self._take_out(replica, f"replica {replica} failed: {error}")
+                self._remove_replica(replica, f"replica {replica} failed: {error}")
                 engine.close()
 
-    def _take_out(self, replica: int, cause: str) -> None:
-        with self._routing:
+    def _remove_replica(self, replica: int, cause: str) -> None:
+        with self._router_lock:
             lost = self._router.remove(replica)
             left = len(self._router.loads)
             _log.error("%s; %d of %d replicas left", cause, left, len(self._engines))
             failures = [Failure(request_id, cause, replica_died=True) for request_id in lost]
-            self._news.put(Updates(failures=failures, lost_replica=replica) if left else EngineError(cause))
+            self._inbox.put(Updates(failures=failures, lost_replica=replica) if left else EngineError(cause))
 
 
 MAX_REMEMBERED = 2**15  # blocks and tiles, for each replica
@@ -128,33 +131,11 @@ _TYPICAL_REPLY = 256  # tokens; a far higher max_tokens says little about a repl
 Key = int | bytes  # of a block with all that comes before it, or of a tile
 
 
-@dataclass(slots=True)
-class _Replica:
-    index: int
-    capacity: int
-    load: int = 0  # tokens and image patches
-    last_chosen: int = -1
-    remembered: OrderedDict[Key, None] = field(default_factory=OrderedDict)
-
-    def remember(self, keys: Sequence[Key]) -> None:
-        # Backwards, so that a prompt's end is forgotten before its beginning.
-        for key in reversed(keys):
-            self.remembered[key] = None
-            self.remembered.move_to_end(key)
-        while len(self.remembered) > self.capacity:
-            self.remembered.popitem(last=False)
-
-
-@dataclass(slots=True)
-class _Job:
-    replica: _Replica
-    prefill: int
-    reply: int  # for each choice
-    choices: set[int]
-
-
 class Router:
-    """Work is counted in tokens and image patches. Caches are guessed at, so a wrong guess costs only time."""
+    """Chooses the replica with the least work, less what its caches would save. Work is tokens and image patches.
+
+    It only guesses what the caches hold, from the requests that it has routed. A wrong guess costs only time.
+    """
 
     def __init__(self, config: EngineConfig, patch_pixels: int, kv_blocks: Sequence[int]) -> None:
         self._config = config
@@ -169,6 +150,7 @@ class Router:
         return {replica.index: replica.load for replica in self._replicas}
 
     def assign(self, request: Request) -> int:
+        """Choose a replica for the request, and add the request to its load."""
         request, root = salted(request)
         prompt, params = request.prompt, request.params
         blocks = _block_keys(prompt, root, self._config.block_size) if self._config.enable_prefix_caching else []
@@ -177,12 +159,12 @@ class Router:
         savings = {replica.index: self._saving(replica, prompt, usable, patches) for replica in self._replicas}
         lightest = min(replica.load for replica in self._replicas)
 
-        def rank(replica: _Replica) -> tuple[int, int]:
+        def cost(replica: _Replica) -> tuple[int, int]:
             # When all are busy, work that is done twice delays others too, so a saving counts up to double.
             saving = savings[replica.index]
             return replica.load - saving - min(saving, lightest // 2), replica.last_chosen
 
-        chosen = min(self._replicas, key=rank)
+        chosen = min(self._replicas, key=cost)
         prefill = len(prompt.token_ids) + sum(patches.values()) - savings[chosen.index]
         reply = min(params.max_tokens or _TYPICAL_REPLY, _TYPICAL_REPLY)
         self._jobs[request.id] = _Job(chosen, prefill, reply, set(range(params.n)))
@@ -201,7 +183,7 @@ class Router:
             job.prefill = 0
 
     def finish(self, request_id: str, choice: int | None = None) -> None:
-        """One choice, or all of them. Finishing twice does no harm."""
+        """Take one choice, or all of them, off the replica's load. Finishing twice does no harm."""
         if job := self._jobs.get(request_id):
             ended = set(job.choices) if choice is None else job.choices & {choice}
             job.choices -= ended
@@ -218,15 +200,45 @@ class Router:
             del self._jobs[request_id]
         return lost
 
-    def _saving(self, replica: _Replica, prompt: Prompt, blocks: list[int], patches: dict[bytes, int]) -> int:
+    def _saving(self, replica: "_Replica", prompt: Prompt, blocks: list[int], patches: dict[bytes, int]) -> int:
+        """The tokens and patches of the prompt that the replica probably has cached."""
         known = replica.remembered
         tokens = self._config.block_size * sum(1 for _ in itertools.takewhile(known.__contains__, blocks))
         tiles = {span.tile.key for span in prompt.spans if span.slots[-1] < tokens or span.tile.key in known}
         return tokens + sum(patches[key] for key in tiles)
 
 
+@dataclass(slots=True)
+class _Replica:
+    """The router's estimate of a replica's work and of what its caches hold."""
+
+    index: int
+    capacity: int  # of `remembered`
+    load: int = 0  # tokens and image patches
+    last_chosen: int = -1  # the turn; between equal loads, the one chosen longest ago wins
+    remembered: OrderedDict[Key, None] = field(default_factory=OrderedDict)
+
+    def remember(self, keys: Sequence[Key]) -> None:
+        # Backwards, so that a prompt's end is forgotten before its beginning.
+        for key in reversed(keys):
+            self.remembered[key] = None
+            self.remembered.move_to_end(key)
+        while len(self.remembered) > self.capacity:
+            self.remembered.popitem(last=False)
+
+
+@dataclass(slots=True)
+class _Job:
+    """An open request's part of its replica's load."""
+
+    replica: _Replica
+    prefill: int  # 0 once the first token has come
+    reply: int  # for each choice
+    choices: set[int]  # those that are unfinished
+
+
 def _block_keys(prompt: Prompt, root: bytes, size: int) -> list[int]:
-    """Placeholders look alike, so a block's key also covers the tiles that begin in it."""
+    """A chained key for each full block. All image slots have one token id, so a key also covers its tiles."""
     tiles: defaultdict[int, list[bytes]] = defaultdict(list)
     for span in prompt.spans:
         tiles[span.slots[0] // size].append(span.tile.key)

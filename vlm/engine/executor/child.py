@@ -1,4 +1,4 @@
-"""The main program of an engine's or a rank's process. It shows that it is alive, and never outlives its starter."""
+"""The main program of an engine's or a rank's process. It sends heartbeats, and exits when its parent does."""
 
 import importlib
 import os
@@ -21,7 +21,7 @@ _UNREACHABLE_MS = 8000
 
 
 def run(module: str, connection: socket.socket) -> NoReturn:
-    """`module` has the type `Incoming`, and `serve(inbox, channel)`."""
+    """Import `module` and run its `serve(inbox, channel)`. Messages are decoded as its type `Incoming`."""
     connection.settimeout(None)
     if connection.family != socket.AF_UNIX:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -29,11 +29,11 @@ def run(module: str, connection: socket.socket) -> NoReturn:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREACHABLE_MS)
     channel = Channel(connection)
     # Before the import, which takes seconds.
-    threading.Thread(target=_beat, args=(connection, channel), daemon=True).start()
+    threading.Thread(target=_send_heartbeats, args=(connection, channel), daemon=True).start()
     try:
         program = importlib.import_module(module)
         inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        threading.Thread(target=_listen, args=(channel, program.Incoming, inbox), daemon=True).start()
+        threading.Thread(target=_fill_inbox, args=(channel, program.Incoming, inbox), daemon=True).start()
         program.serve(inbox, channel)
     except Exception as error:
         crash(channel, error)
@@ -45,13 +45,13 @@ def crash(channel: Channel, error: Exception) -> NoReturn:
     if isinstance(error, VLMError):
         channel.send(Crash(str(error), "config" if isinstance(error, ConfigError) else "engine"))
     else:
-        time.sleep(0.3)  # if a lost rank broke a collective, its loss is the news and should arrive first
+        time.sleep(0.3)  # if a lost rank broke a collective, its loss is the cause and should be reported first
         traceback.print_exception(error)
         channel.send(Crash(f"{type(error).__name__}: {error}", "unexpected"))
     os._exit(1)
 
 
-def _beat(connection: socket.socket, channel: Channel) -> None:
+def _send_heartbeats(connection: socket.socket, channel: Channel) -> None:
     hang_up = select.poll()
     hang_up.register(connection, getattr(select, "POLLRDHUP", select.POLLHUP))
     while not hang_up.poll(_HEARTBEAT_MS):
@@ -59,7 +59,7 @@ def _beat(connection: socket.socket, channel: Channel) -> None:
     os._exit(0)  # at once, even if the main thread is stuck in a collective
 
 
-def _listen(channel: Channel, incoming: Any, inbox: queue.SimpleQueue[Any]) -> None:
+def _fill_inbox(channel: Channel, incoming: Any, inbox: queue.SimpleQueue[Any]) -> None:
     try:
         decoder = msgspec.msgpack.Decoder(incoming)
         while True:

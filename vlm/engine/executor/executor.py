@@ -17,31 +17,8 @@ from vlm.errors import EngineError, VLMError
 OnFailure = Callable[[VLMError], None]
 
 
-class Awaited(Protocol):
-    def result(self) -> StepResult:
-        """Waits for the step. To be called once."""
-
-
-class Executor(Protocol):
-    depth: int  # how many plans are worth having in flight
-    encode_seconds: deque[float]  # of timed plans' encoder passes, for the driver to take
-
-    def load(self, config: EngineConfig, spec: ModelSpec) -> list[Loaded]: ...
-
-    def allocate(self, command: Allocate) -> None: ...
-
-    def execute(self, plan: StepPlan) -> None:
-        """Start the model on a plan. One call to `sample` must follow."""
-
-    def sample(self, command: Sample) -> Awaited: ...
-
-    def abandon(self, error: VLMError) -> None:
-        """From any thread: give the ranks up, and report why."""
-
-    def close(self) -> None: ...
-
-
-def start_executor(config: EngineConfig, replica: int, on_failure: OnFailure) -> Executor:
+def start_executor(config: EngineConfig, replica: int, on_failure: OnFailure) -> "Executor":
+    """Start a replica's ranks. `on_failure` is called, from any thread, when one is lost or a step never ends."""
     if config.distributed_executor_backend == "ray":
         from vlm.engine.executor.ray.cluster import launch
 
@@ -51,8 +28,37 @@ def start_executor(config: EngineConfig, replica: int, on_failure: OnFailure) ->
     return ProcessExecutor(config, launch_locally(config, replica), on_failure)
 
 
+class StepFuture(Protocol):
+    def result(self) -> StepResult:
+        """Waits for the step. To be called once."""
+
+
+class Executor(Protocol):
+    """The driver's handle on all the ranks of one replica."""
+
+    max_in_flight: int  # how many steps it takes to keep the ranks busy
+    encode_seconds: deque[float]  # of timed plans' encoder passes, for the driver to take
+
+    def load(self, config: EngineConfig, spec: ModelSpec) -> list[Loaded]: ...
+
+    def allocate(self, command: Allocate) -> None: ...
+
+    def execute(self, plan: StepPlan) -> None:
+        """Start the model on a plan. One call to `sample` must follow."""
+
+    def sample(self, command: Sample) -> StepFuture:
+        """Have the ranks choose the tokens of the plan that was last started."""
+
+    def fail(self, error: VLMError) -> None:
+        """From any thread: end the ranks, and call `on_failure` with the error."""
+
+    def close(self) -> None: ...
+
+
 class LocalExecutor:
-    depth = 1
+    """One rank, as a `Worker` in the driver's own process."""
+
+    max_in_flight = 1
 
     def __init__(self, place: Placement, on_failure: OnFailure) -> None:
         from vlm.engine.worker.worker import Worker  # imports torch, which a driver of other processes does without
@@ -60,87 +66,89 @@ class LocalExecutor:
         self.encode_seconds: deque[float] = deque()
         self._place = place
         self._on_failure = on_failure
-        self._obey: Callable[[Any], Any] = Worker().obey
+        self._worker = Worker()
 
     def load(self, config: EngineConfig, spec: ModelSpec) -> list[Loaded]:
-        loaded = self._obey(Load(config, spec, 0, self._place))
+        loaded = self._worker.load(Load(config, spec, 0, self._place))
         if loaded.device_type != "cpu":
-            self.depth = 2  # the next step is queued while the GPU runs this one
+            self.max_in_flight = 2  # the next step is queued while the GPU runs this one
         return [loaded]
 
     def allocate(self, command: Allocate) -> None:
-        self._obey(command)
+        self._worker.allocate(command)
 
     def execute(self, plan: StepPlan) -> None:
-        if times := self._obey(plan):
+        if times := self._worker.execute(plan):
             self.encode_seconds += times.seconds
 
-    def sample(self, command: Sample) -> Awaited:
-        pending: Awaited = self._obey(command)
+    def sample(self, command: Sample) -> StepFuture:
+        pending = self._worker.sample(command)
+        assert pending  # the only rank leads its group
         return pending
 
-    def abandon(self, error: VLMError) -> None:
+    def fail(self, error: VLMError) -> None:
         self._on_failure(error)
 
     def close(self) -> None:
-        import torch
-
-        vars(self).pop("_obey", None)  # drops the weights
-        torch.cuda.empty_cache()
+        self._worker.close()
 
 
 class ProcessExecutor:
+    """Ranks in processes of their own, local or on Ray. A thread for each rank receives its answers."""
+
     def __init__(self, config: EngineConfig, launch: Launch, on_failure: OnFailure) -> None:
-        # A plan for each stage. With one stage, a second is ready by the time the ranks finish the first.
-        self.depth = max(2, config.pipeline_parallel_size)
+        # A step for each stage. With one stage, a second is ready by the time the ranks finish the first.
+        self.max_in_flight = max(2, config.pipeline_parallel_size)
         self.encode_seconds: deque[float] = deque()
         self._launch, self._ranks = launch, launch.peers
-        self._group_size = config.tensor_parallel_size
+        self._stage_size = config.tensor_parallel_size
         self._on_failure = on_failure
         self._error: VLMError | None = None
         self._lock = threading.Lock()
-        self._expected: list[deque[Future[Any]]] = [deque() for _ in self._ranks]
+        self._expected: list[deque[Future[Any]]] = [deque() for _ in self._ranks]  # answers, oldest first
         for rank in range(len(self._ranks)):
             threading.Thread(target=self._listen, args=(rank,), daemon=True).start()
 
     def load(self, config: EngineConfig, spec: ModelSpec) -> list[Loaded]:
-        return self._ask_each([Load(config, spec, rank, place) for rank, place in enumerate(self._launch.places)])
+        return self._call_all([Load(config, spec, rank, place) for rank, place in enumerate(self._launch.places)])
 
     def allocate(self, command: Allocate) -> None:
-        self._ask_each([command] * len(self._ranks))
+        self._call_all([command] * len(self._ranks))
 
     def execute(self, plan: StepPlan) -> None:
-        without_pixels = replace(plan, evict=[], encode=[])
+        without_pixels = replace(plan, evict=[], encode=[])  # only the first stage has the tower
         for rank, peer in enumerate(self._ranks):
-            peer.send(plan if rank < self._group_size else without_pixels)
+            peer.send(plan if rank < self._stage_size else without_pixels)
 
     def sample(self, command: Sample) -> Future[StepResult]:
-        leader = len(self._ranks) - self._group_size  # of the last stage
+        leader = len(self._ranks) - self._stage_size  # of the last stage
         future = self._expect(leader)
         for peer in self._ranks[leader:]:
             peer.send(command)
         return future
 
-    def abandon(self, error: VLMError) -> None:
+    def fail(self, error: VLMError) -> None:
         with self._lock:
-            first = self._fail(error)
+            first = self._kill_ranks(error)
         if first:
             self._on_failure(error)
 
     def close(self) -> None:
         with self._lock:
-            self._fail(EngineError("the engine is closed"))
+            self._kill_ranks(EngineError("the engine is closed"))
         for peer in self._ranks:
             peer.close()
         self._launch.release()
 
-    def _ask_each(self, commands: list[Any]) -> list[Any]:
+    def _call_all(self, commands: list[Any]) -> list[Any]:
+        """Send each rank its command, and wait for all the answers."""
         futures = [self._expect(rank) for rank in range(len(self._ranks))]
         for peer, command in zip(self._ranks, commands, strict=True):
             peer.send(command)
         return [future.result() for future in futures]
 
     def _expect(self, rank: int) -> Future[Any]:
+        """A future for the rank's next answer that no other future is waiting for."""
         with self._lock:
             if self._error:
                 raise self._error
@@ -158,10 +166,10 @@ class ProcessExecutor:
                     if not self._error:
                         self._expected[rank].popleft().set_result(answer)
         except VLMError as error:
-            self.abandon(error)
+            self.fail(error)
 
-    def _fail(self, error: VLMError) -> bool:
-        """Whether this is the first failure, which is the cause of the others."""
+    def _kill_ranks(self, error: VLMError) -> bool:
+        """Kill every rank, and fail the open futures. False if an earlier error, the real cause, has done so."""
         if self._error:
             return False
         self._error = error

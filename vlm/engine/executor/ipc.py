@@ -1,4 +1,4 @@
-"""Typed messages between a process and one that it starts, and the starter's view of that process."""
+"""Typed messages between a parent process and a child, and the parent's handle on the child."""
 
 import contextlib
 import os
@@ -30,7 +30,7 @@ class Crash(msgspec.Struct, tag=True):
 
 
 class Channel:
-    """Any threads may send while one receives."""
+    """Length-prefixed msgpack over a socket. Any threads may send while one receives."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -39,7 +39,7 @@ class Channel:
 
     def send(self, message: msgspec.Struct) -> None:
         body = msgspec.msgpack.encode(message)
-        # A closed peer shows up in receive(), along with any last word that says why.
+        # A closed peer shows up in receive(), along with any Crash that says why.
         with self._sending, contextlib.suppress(OSError):
             self._connection.sendall(_LENGTH.pack(len(body)) + body)
 
@@ -77,12 +77,12 @@ class Peer:
         connection.settimeout(max(timeout, _STARTING_SECONDS))
 
     def receive(self) -> Any:
-        """The next message. If the process has ended or fallen silent, the error that says so."""
+        """The next message that is not a heartbeat. Raises if the process has crashed, ended or fallen silent."""
         try:
             while isinstance(message := self._decoder.decode(self._channel.receive()), Heartbeat):
                 pass
         except EOFError:
-            raise EngineError(f"{self.name} {self._ending()}") from None
+            raise EngineError(f"{self.name} {self._how_it_ended()}") from None
         except TimeoutError:
             silence = self._connection.gettimeout() or self.timeout
             self.kill()
@@ -91,7 +91,7 @@ class Peer:
             if message.kind == "config":
                 raise ConfigError(message.message)
             raise EngineError(message.message if message.kind == "engine" else f"{self.name} failed: {message.message}")
-        if self._connection.gettimeout() != self.timeout:
+        if self._connection.gettimeout() != self.timeout:  # the first message ends the allowance for starting
             with contextlib.suppress(OSError):  # closed meanwhile
                 self._connection.settimeout(self.timeout)
         return message
@@ -104,12 +104,15 @@ class Peer:
     def close(self) -> None:
         self._channel.close()
 
-    def _ending(self) -> str:
+    def _how_it_ended(self) -> str:
         return "was lost"
 
 
 class Child(Peer):
-    """Started with `python -m`, so the parent may be a notebook or a script with no `__main__` guard."""
+    """A process on this machine that runs `module` under `child.py`.
+
+    It starts with `python -m`, so the parent may be a notebook or a script with no `__main__` guard.
+    """
 
     def __init__(
         self,
@@ -140,7 +143,7 @@ class Child(Peer):
         super().close()
         self._wait()
 
-    def _ending(self) -> str:
+    def _how_it_ended(self) -> str:
         code = self._wait()
         return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
 

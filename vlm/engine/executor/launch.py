@@ -16,6 +16,8 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "
 
 @dataclass(frozen=True)
 class Launch:
+    """A replica's started ranks, in rank order."""
+
     peers: list[Peer]
     places: list[Placement]
     release: Callable[[], None]  # called once the peers are closed
@@ -27,7 +29,7 @@ def local_placement(config: EngineConfig, replica: int, rank: int, rendezvous: s
 
 def launch_locally(config: EngineConfig, replica: int) -> Launch:
     ranks = range(config.ranks)
-    rendezvous, descriptors, release = _meeting_file()
+    rendezvous, descriptors, release = _rendezvous_file()
     peers: list[Peer] = [
         Child(f"rank {rank}", "vlm.engine.worker.worker", Answer, config.rank_timeout, LOOPBACK, descriptors)
         for rank in ranks
@@ -35,10 +37,10 @@ def launch_locally(config: EngineConfig, replica: int) -> Launch:
     return Launch(peers, [local_placement(config, replica, rank, rendezvous) for rank in ranks], release)
 
 
-def _meeting_file() -> tuple[str, tuple[int, ...], Callable[[], None]]:
-    """Its path in a rank, the descriptors that a rank must inherit, and what releases it."""
+def _rendezvous_file() -> tuple[str, tuple[int, ...], Callable[[], None]]:
+    """A file at which ranks find each other: its path in a rank, the descriptors to inherit, and its clean-up."""
     if Path("/proc/self/fd").is_dir():
-        # An engine's process ends without unwinding, and would leave a file with a name behind.
+        # A file with no name, because an engine process exits without cleaning up.
         file = tempfile.TemporaryFile()  # noqa: SIM115
         return f"/proc/self/fd/{file.fileno()}", (file.fileno(),), file.close
     folder = tempfile.TemporaryDirectory(prefix="vlm-")

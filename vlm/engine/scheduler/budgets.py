@@ -1,10 +1,11 @@
-"""Fills in the options left to the engine, from the model and from what its ranks report."""
+"""The limits that the scheduler works within, chosen from the options, the model and what the ranks report."""
 
+import sys
 from collections import Counter
+from dataclasses import dataclass
 
 from vlm.config import EngineConfig
 from vlm.engine.commands import Loaded
-from vlm.engine.scheduler.scheduler import Budgets
 from vlm.errors import ConfigError
 from vlm.media.geometry import Slots
 from vlm.models.family import Family, VisionFamily
@@ -14,20 +15,34 @@ _GIB = 2**30
 # context, and touches it only when used. New sequences take released blocks once more than a few are cached.
 _CPU_POOL_BYTES = 8 * _GIB
 _CPU_IDLE_TOKENS = 4096
-_STEP_LOGPROBS = 2**24  # of prompts; a device holds them all, in 16 bytes each, until the step ends
+_STEP_LOGPROBS = 2**24  # prompt logprobs in one step; a device holds them all, 16 bytes each, until it ends
 HUGE_EDGE = 2**14  # in pixels; every family shrinks such an image
 
 
+@dataclass(frozen=True)
+class Budgets:
+    batch_rows: int  # sequences that may run at once
+    step_tokens: int
+    step_pixels: int  # of the tiles that one step encodes
+    encoder_rows: int  # the size of the encoder cache
+    blocks: int  # the size of the KV pool
+    idle_blocks: int  # released blocks that stay cached while the pool has untouched ones
+    block_size: int
+    prefix_caching: bool
+    stages: int = 1
+    step_scores: int = sys.maxsize  # prompt tokens whose logprobs one step may compute
+
+
 def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) -> tuple[Budgets, int]:
-    """The scheduler's budgets, and the longest sequence."""
+    """The scheduler's budgets, and `max_model_len`."""
     on_cpu = ranks[0].device_type == "cpu"
     default_cache_gb = 0.03 if on_cpu else 1
     encoder_bytes = int(_GIB * (default_cache_gb if config.mm_encoder_cache_gb is None else config.mm_encoder_cache_gb))
     block_bytes = max(rank.report.block_bytes for rank in ranks)
 
-    chosen = config.num_gpu_blocks_override or config.kv_cache_memory_bytes
-    if chosen:
-        blocks = config.num_gpu_blocks_override or chosen // block_bytes
+    given_size = config.num_gpu_blocks_override or config.kv_cache_memory_bytes
+    if given_size:
+        blocks = config.num_gpu_blocks_override or given_size // block_bytes
     else:
         # The encoder cache lets one tile in, however large.
         rows = min(tile_rows(config, family, HUGE_EDGE), longest_length(config, family))
@@ -35,11 +50,11 @@ def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) ->
         blocks = max(0, min(_room_in_blocks(rank, reserved) for rank in ranks))
     length = _max_model_len(config, family, blocks)
     idle_blocks = blocks
-    if on_cpu and not chosen:
+    if on_cpu and not given_size:
         one_context = -(-length // config.block_size)
         idle_blocks = _CPU_IDLE_TOKENS // config.block_size
-        all_seats_full = config.max_num_seqs * one_context + idle_blocks
-        blocks = min(blocks, all_seats_full, max(one_context, _CPU_POOL_BYTES // block_bytes))
+        all_rows_full = config.max_num_seqs * one_context + idle_blocks
+        blocks = min(blocks, all_rows_full, max(one_context, _CPU_POOL_BYTES // block_bytes))
 
     step_tokens, step_pixels = step_budgets(config, family, on_cpu=on_cpu)
     budgets = Budgets(
@@ -74,6 +89,7 @@ def step_scores(config: EngineConfig, family: Family) -> int:
 
 
 def most_logprobs(config: EngineConfig, family: Family) -> int:
+    """How many top logprobs a request may ask for."""
     vocab_size = family.decoder.vocab_size
     return vocab_size if config.max_logprobs == -1 else min(config.max_logprobs, vocab_size)
 
@@ -106,7 +122,7 @@ def tile_rows(config: EngineConfig, family: Family, edge: int) -> int:
 
 
 def _room_in_blocks(rank: Loaded, encoder_bytes: int) -> int:
-    """Only a rank that has a tower keeps encoded images."""
+    """The KV blocks that fit on a rank, beside the encoder cache if it has a tower."""
     return (rank.free_bytes - (encoder_bytes if rank.report.feature_bytes else 0)) // rank.report.block_bytes
 
 

@@ -5,13 +5,17 @@ from collections.abc import Iterable
 
 
 class BlockPool:
-    """`keep` is how many released blocks stay cached while untouched ones remain, which cost memory to touch."""
+    """KV blocks with reference counts, and the prefix cache over them.
 
-    def __init__(self, size: int, keep: int) -> None:
+    A block costs memory only once it is used. So when more than `max_idle` released blocks are cached, the oldest of
+    them is reused before an untouched one.
+    """
+
+    def __init__(self, size: int, max_idle: int) -> None:
         self.size = size
-        self._keep = keep
+        self._max_idle = max_idle
         self._references: list[int] = []  # grows as blocks are first used
-        self._blank: list[int] = []
+        self._blank: list[int] = []  # released and not cached
         self._idle: OrderedDict[int, None] = OrderedDict()  # released but cached, oldest first
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
@@ -23,27 +27,28 @@ class BlockPool:
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """The cached blocks that a chain of hashes begins with."""
         blocks = []
-        for digest in hashes:
-            if digest not in self._block_of:
+        for block_hash in hashes:
+            if block_hash not in self._block_of:
                 break
-            blocks.append(self._block_of[digest])
+            blocks.append(self._block_of[block_hash])
         return blocks
 
-    def take(self, found: list[int], more: int) -> list[int] | None:
-        """Reference the found blocks and `more` new ones, or nothing if they do not fit."""
-        if more > self.free - sum(block in self._idle for block in found):
+    def allocate(self, cached: list[int], new: int) -> list[int] | None:
+        """Reference the `cached` blocks and `new` others, and return them all. None if they do not fit."""
+        if new > self.free - sum(block in self._idle for block in cached):
             return None
-        for block in found:
+        for block in cached:
             self._idle.pop(block, None)
-        blocks = found + [self._new_block() for _ in range(more)]
+        blocks = cached + [self._new_block() for _ in range(new)]
         for block in blocks:
             self._references[block] += 1
         return blocks
 
-    def publish(self, block: int, digest: bytes) -> None:
-        if digest not in self._block_of:
-            self._block_of[digest] = block
-            self._hash_of[block] = digest
+    def publish(self, block: int, block_hash: bytes) -> None:
+        """Enter a full, computed block in the prefix cache, unless an equal one is there."""
+        if block_hash not in self._block_of:
+            self._block_of[block_hash] = block
+            self._hash_of[block] = block_hash
 
     def release(self, blocks: list[int]) -> None:
         # The end of a chain is useless without its beginning, so it is evicted first.
@@ -58,7 +63,7 @@ class BlockPool:
     def _new_block(self) -> int:
         if self._blank:
             return self._blank.pop()
-        if len(self._references) < self.size and len(self._idle) <= self._keep:
+        if len(self._references) < self.size and len(self._idle) <= self._max_idle:
             self._references.append(0)
             return len(self._references) - 1
         block, _ = self._idle.popitem(last=False)
@@ -67,13 +72,16 @@ class BlockPool:
 
 
 class EncoderCache:
-    """Sizes are in rows. A tile larger than the whole cache is let in alone, so every request can be served."""
+    """The tile encodings that the workers hold, with reference counts. Sizes are in rows of encoder output.
+
+    A tile larger than the whole cache is let in alone, so every request can be served.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._rows: dict[bytes, int] = {}
         self._references: Counter[bytes] = Counter()
-        self._idle: OrderedDict[bytes, None] = OrderedDict()  # oldest first
+        self._idle: OrderedDict[bytes, None] = OrderedDict()  # unreferenced, oldest first
         self._stored_rows = 0
         self.referenced_rows = 0
         self.uses = self.misses = 0

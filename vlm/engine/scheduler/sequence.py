@@ -1,6 +1,7 @@
-"""The driver's record of one choice of one request."""
+"""The driver's record of one choice of one request: its tokens, and how far the model has got through them."""
 
 import hashlib
+import time
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -16,44 +17,110 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True, eq=False)
 class Sequence:
+    """It is admitted, then scheduled and committed once for each step, then released. Preemption starts that again.
+
+    Only these methods change the counters, and they keep
+
+        num_computed <= num_scheduled < len(tokens) + num_pending
+
+    so there is always a token left to schedule, though its id may still be on its way from a step in flight.
+    """
+
     request: Request
     choice: int
     seed: int
     order: tuple[int, int]  # priority, then arrival
     max_length: int
-    tokens: list[int]
-    root_hash: bytes = UNSALTED
-    matcher: "LLMatcher | None" = None
+    tokens: list[int]  # the prompt, then all that was sampled, which may run past the end of a finished reply
+    root_hash: bytes = UNSALTED  # the parent of its first block's hash
+    matcher: "LLMatcher | None" = None  # its place in the request's grammar
     finished: bool = False
+    prompt_length: int = field(init=False)
 
-    scheduled: int = 0  # tokens whose KV some plan computes
-    computed: int = 0  # those of them whose plan has retired
-    plans: int = 0  # in flight
-    awaited: int = 0  # tokens that plans in flight will sample
+    num_scheduled: int = 0  # tokens whose KV is in the cache, or will be after the steps in flight
+    num_computed: int = 0  # tokens whose KV is in the cache
+    num_pending: int = 0  # tokens that the steps in flight will sample
+    steps_in_flight: int = 0
 
-    batch_row: int = -1
+    batch_row: int = -1  # its row in the workers' tables, or -1 while it is not admitted
     blocks: list[int] = field(default_factory=list)
-    announced: int = 0  # blocks that the workers know of
-    published: int = 0  # blocks that the prefix cache knows of
-    hashes: list[bytes] = field(default_factory=list)
-    held_tile: bytes | None = None  # the encoding that the scheduled tokens end inside
+    num_sent_blocks: int = 0  # those that the workers' block tables list
+    num_published_blocks: int = 0  # those that were offered to the prefix cache, or came from it
+    block_hashes: list[bytes] = field(default_factory=list)
+    held_tile: bytes | None = None  # a tile whose slots are partly scheduled, so its encoding must stay cached
 
-    first_seated: float | None = None  # by time.monotonic
-    cached_tokens: int = 0
+    # These are reported with the first token.
+    first_admitted_at: float | None = None  # by time.monotonic
+    num_cached_tokens: int = 0
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.request.prompt.token_ids)
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.order < other.order
 
-    @property
-    def prompt_length(self) -> int:
-        return len(self.request.prompt.token_ids)
+    def admit(self, batch_row: int, blocks: list[int], cached_blocks: int, block_size: int) -> None:
+        """Take a batch row and KV blocks, of which the first `cached_blocks` are already computed."""
+        cached_tokens = cached_blocks * block_size
+        assert self.batch_row < 0 and cached_tokens < len(self.tokens) <= len(blocks) * block_size
+        self.batch_row, self.blocks, self.num_published_blocks = batch_row, blocks, cached_blocks
+        self.num_scheduled = self.num_computed = cached_tokens
+        if len(self.tokens) == self.prompt_length:  # also after a preemption in the middle of the prompt
+            self.num_cached_tokens, self.prompt_logprobs = cached_tokens, []
+        if self.first_admitted_at is None:
+            self.first_admitted_at = time.monotonic()
+
+    def schedule(self, count: int) -> bool:
+        """Put the next `count` tokens in a step. True if they include the last one, so the step samples."""
+        stop, length = self.num_scheduled + count, len(self.tokens) + self.num_pending
+        assert self.batch_row >= 0 and count > 0 and stop <= length
+        self.num_scheduled = stop
+        self.steps_in_flight += 1
+        if stop < length:
+            return False
+        self.num_pending += 1
+        return True
+
+    def commit(self, count: int, tokens: list[int]) -> None:
+        """Record the end of the oldest step in flight, which computed `count` tokens and sampled `tokens`."""
+        computed = self.num_computed + count
+        assert self.steps_in_flight and computed <= self.num_scheduled
+        if tokens:
+            # Only the newest token lacks KV. Rejected draft tokens would be an excess of `computed`, to roll back here.
+            assert self.num_pending and computed == len(self.tokens) + len(tokens) - 1
+            self.tokens += tokens
+            self.num_pending -= 1
+        else:
+            assert computed < len(self.tokens)
+        self.num_computed = computed
+        self.steps_in_flight -= 1
+
+    def release(self) -> None:
+        """Give up the batch row, the blocks and the held tile. The tokens stay, to be computed again if need be."""
+        assert self.batch_row >= 0 and self.steps_in_flight == self.num_pending == 0
+        assert self.num_computed == self.num_scheduled
+        self.batch_row, self.blocks, self.held_tile = -1, [], None
+        self.num_scheduled = self.num_computed = self.num_sent_blocks = self.num_published_blocks = 0
+
+    def take_unsent_blocks(self) -> tuple[int, list[int]]:
+        """The blocks that the workers have yet to hear of, after the index of the first. They now count as sent."""
+        first, self.num_sent_blocks = self.num_sent_blocks, len(self.blocks)
+        return first, self.blocks[first:]
+
+    def take_unpublished_blocks(self, block_size: int) -> Iterator[tuple[int, bytes]]:
+        """The full, computed blocks that the prefix cache has yet to hear of, with their hashes."""
+        self.hash_blocks(block_size)
+        first, stop = self.num_published_blocks, self.num_computed // block_size
+        self.num_published_blocks = stop
+        return zip(self.blocks[first:stop], self.block_hashes[first:stop], strict=True)
 
     @property
-    def scores_prompt(self) -> bool:
+    def needs_prompt_logprobs(self) -> bool:
         return self.request.params.prompt_logprobs is not None and len(self.tokens) == self.prompt_length
 
     def spans_between(self, start: int, stop: int) -> Iterator[ImageSpan]:
+        """The image spans that overlap the tokens [start, stop)."""
         spans = self.request.prompt.spans
         for index in range(bisect_left(spans, start, key=lambda span: span.slots[-1]), len(spans)):
             if spans[index].slots[0] >= stop:
@@ -62,9 +129,9 @@ class Sequence:
 
     def hash_blocks(self, block_size: int) -> None:
         """Hash each full block with all that its KV depends on: its parent, its tokens and its images."""
-        for start in range(len(self.hashes) * block_size, len(self.tokens) - block_size + 1, block_size):
-            digest = hashlib.sha256(self.hashes[-1] if self.hashes else self.root_hash)
+        for start in range(len(self.block_hashes) * block_size, len(self.tokens) - block_size + 1, block_size):
+            digest = hashlib.sha256(self.block_hashes[-1] if self.block_hashes else self.root_hash)
             digest.update(array("q", self.tokens[start : start + block_size]))
             for span in self.spans_between(start, start + block_size):
                 digest.update(span.tile.key + (span.slots[0] - start).to_bytes(8, signed=True))
-            self.hashes.append(digest.digest())
+            self.block_hashes.append(digest.digest())

@@ -1,4 +1,4 @@
-"""A rank's device, and its share of this machine's cores and memory."""
+"""A rank's device, and how much of its memory the rank may use."""
 
 import gc
 import os
@@ -23,6 +23,7 @@ _GPU_KEPT_FREE = 0.08
 
 
 def claim_device(config: EngineConfig, place: Placement) -> torch.device:
+    """Select the rank's device, and limit torch's threads to the rank's share of the cores."""
     # For a GPU too: threads that spin after copying pixels would slow the other ranks' launches.
     if "OMP_NUM_THREADS" not in os.environ:
         cores = min(torch.get_num_threads(), usable_cores())
@@ -38,8 +39,8 @@ def claim_device(config: EngineConfig, place: Placement) -> torch.device:
 
 
 @contextmanager
-def naming_remedies() -> Iterator[None]:
-    """For a start, where running out of a GPU's memory is a matter of settings."""
+def explain_out_of_memory() -> Iterator[None]:
+    """Turn running out of GPU memory at start-up into a ConfigError that names the settings to change."""
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -55,7 +56,7 @@ def release_gpu_scratch() -> None:
     torch.cuda.empty_cache()
 
 
-def taken_bytes(device: torch.device) -> int:
+def used_bytes(device: torch.device) -> int:
     """What is in use on a GPU. Before a rank loads, that is what the driver and other programs hold."""
     if device.type == "cpu":
         return 0
@@ -64,23 +65,28 @@ def taken_bytes(device: torch.device) -> int:
     return total - free
 
 
-def free_bytes(config: EngineConfig, device: torch.device, local_ranks: int, taken: int) -> int:
-    """What one rank may spend on its caches, now that its weights are loaded. `taken` is from before that.
+def free_bytes(config: EngineConfig, device: torch.device, local_ranks: int, used_by_others: int) -> int:
+    """What one rank may spend on its caches, now that its weights are loaded. `used_by_others` is from before that.
 
     A GPU is asked just after its largest step, while torch still holds that step's memory and the graphs'.
     """
     if device.type == "cpu":
         return spendable(config, "cpu", available_memory() / local_ranks)
     torch.cuda.synchronize(device)
-    return spendable(config, "cuda", *torch.cuda.mem_get_info(device), taken, _GPU_MARGIN)
+    return spendable(config, "cuda", *torch.cuda.mem_get_info(device), used_by_others, _GPU_MARGIN)
 
 
 def spendable(
-    config: EngineConfig, device_type: str, free: float, total: int = 0, taken: int = 0, headroom: int = _GPU_HEADROOM
+    config: EngineConfig,
+    device_type: str,
+    free: float,
+    total: int = 0,
+    used_by_others: int = 0,
+    headroom: int = _GPU_HEADROOM,
 ) -> int:
-    """The part of a device's free memory that caches may take. What others have `taken` is outside our share."""
+    """The part of a device's free memory that caches may take. `used_by_others` is outside our share."""
     if device_type == "cpu":
         return int(free * 0.8)
     not_ours = total * (1 - config.gpu_memory_utilization)
-    kept_free = max(not_ours - taken, min(not_ours, total * _GPU_KEPT_FREE))
+    kept_free = max(not_ours - used_by_others, min(not_ours, total * _GPU_KEPT_FREE))
     return int(free - kept_free) - headroom

@@ -16,63 +16,68 @@ from vlm.text.positions import Positions
 
 @dataclass(frozen=True)
 class StepInputs:
+    """The tokens of all the plan's rows, end to end."""
+
     token_ids: Tensor
     batch_rows: Tensor  # of each token
-    positions: Tensor
-    image_tokens: Tensor  # those that take a row of a tile's encoding
-    sampling_tokens: Tensor  # those whose successors are sampled
-    sampling_batch_rows: Tensor
+    positions: Tensor  # rotary
+    image_tokens: Tensor  # indices of the tokens that take a row of a tile's encoding
+    sampling_tokens: Tensor  # indices of the tokens whose logits are sampled from
+    sampling_batch_rows: Tensor  # of those
     batch: PagedBatch
     awaits: bool  # whether any token is LAST_SAMPLED
 
 
-class Stager:
-    """Keeps each batch row's block table and positions."""
+class InputBuilder:
+    """Makes each step's `StepInputs`. Between steps it keeps each batch row's block table and rotary positions."""
 
     def __init__(self, family: Family, device: torch.device, block_size: int, table_shape: tuple[int, int]) -> None:
-        self._positions = SeatPositions(family)
+        self._positions = RotaryPositions(family)
         self._device = device
         self._block_size = block_size
         self._block_tables = np.zeros(table_shape, np.int32)
 
-    def __call__(self, plan: StepPlan) -> StepInputs:
+    def build(self, plan: StepPlan) -> StepInputs:
         for batch_row, first, blocks in plan.new_blocks:
             self._block_tables[batch_row, first : first + len(blocks)] = blocks
-        size, batch_rows, sampling = (
-            self._block_size,
-            np.array(plan.batch_rows, np.int64),
-            np.array(plan.sampling_rows, np.int64),
-        )
+        block_size = self._block_size
+        batch_rows, sampling_rows = np.array(plan.batch_rows, np.int64), np.array(plan.sampling_rows, np.int64)
         starts, counts = np.array(plan.starts, np.int32), np.array(plan.counts, np.int32)
         query_starts = np.cumsum([0, *plan.counts], dtype=np.int32)
-        lengths = starts + counts
-        tables = self._block_tables[batch_rows, : -(-lengths.max() // size)]
-        row_of_token = np.arange(len(counts)).repeat(counts)
-        indices = np.arange(len(row_of_token)) + (starts - query_starts[:-1])[row_of_token]
-        arrays = (
+        context_lengths = starts + counts
+        block_tables = self._block_tables[batch_rows, : -(-context_lengths.max() // block_size)]
+
+        # For each token: its row of the plan, its index in its sequence, and its slot in the KV cache.
+        rows = np.arange(len(counts)).repeat(counts)
+        indices = np.arange(len(rows)) + (starts - query_starts[:-1])[rows]
+        slots = block_tables[rows, indices // block_size].astype(np.int64) * block_size + indices % block_size
+
+        arrays = (  # in the order of the fields of StepInputs, then of PagedBatch
             np.array(plan.token_ids, np.int64),
-            batch_rows[row_of_token],
+            batch_rows[rows],
             self._positions(plan, indices),
             np.array([index for part in plan.features for index in part.token_indices], np.int64),
-            query_starts[sampling + 1].astype(np.int64) - 1,
-            batch_rows[sampling],
-            tables[row_of_token, indices // size].astype(np.int64) * size + indices % size,
+            query_starts[sampling_rows + 1].astype(np.int64) - 1,
+            batch_rows[sampling_rows],
+            slots,
             query_starts,
-            lengths,
-            tables,
+            context_lengths,
+            block_tables,
         )
-        token_ids, token_seats, positions, images, ends, end_seats, *batch = stage_together(arrays, self._device)
+        token_ids, token_rows, positions, images, sampling, sampled_rows, *paged = stage_together(arrays, self._device)
         awaits = LAST_SAMPLED in plan.token_ids
-        return StepInputs(token_ids, token_seats, positions, images, ends, end_seats, PagedBatch(*batch), awaits)
+        return StepInputs(token_ids, token_rows, positions, images, sampling, sampled_rows, PagedBatch(*paged), awaits)
 
 
-class SeatPositions:
+class RotaryPositions:
+    """The rotary positions of each batch row's tokens, as the family describes them."""
+
     def __init__(self, family: Family) -> None:
         self._family = family
         self._batch_rows: dict[int, Positions] = {}  # only those whose positions are not their indices
 
     def __call__(self, plan: StepPlan, indices: np.ndarray) -> np.ndarray:
-        """From each token's index in its sequence: [tokens, axes], or [tokens] where all axes agree."""
+        """Positions for tokens at these `indices` of their sequences: [tokens, axes], or [tokens] if all axes agree."""
         for new_sequence in plan.new_sequences:
             self._batch_rows.pop(new_sequence.batch_row, None)
             if new_sequence.tiles and (described := self._family.positions(new_sequence.tiles)):

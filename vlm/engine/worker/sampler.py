@@ -8,28 +8,63 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlm.engine.commands import NewSequence, StepResult, penalises
+from vlm.engine.commands import NewSequence, StepResult, has_penalties
 from vlm.engine.messages import TokenLogprobs
 from vlm.kernels import Draw, Kernels
 from vlm.kernels.staging import Readback, stage, to_device
 
-# Finite, so that a grammar with nothing else left to say can still end.
+# The logit of a stop token before `min_tokens`. Finite, so that a grammar which allows nothing else can still end.
 _BANNED = -1e30
-_SCORED_ON_CPU, _SCORED_ON_GPU = 8, 64  # rows at a time; a CPU keeps its few in cache
+_LOGPROB_ROWS_ON_CPU, _LOGPROB_ROWS_ON_GPU = 8, 64  # rows at a time; a CPU keeps its few in cache
 _GREEDY = Draw(temperature=0, top_k=0, top_p=1, min_p=0, key=0)
 # For each byte of a mask, the ceilings of its eight tokens. `fmin` takes NaN as no ceiling.
 _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.nan, -np.inf).astype(np.float32)
 
+RowLogprobs = tuple[list[int], Tensor]  # indices in `sampling_rows`, and their rows from `pack_logprobs`
 
-Scored = tuple[list[int], Tensor]  # indices in `sampling_rows`, and their rows from `score`
+
+class Sampler:
+    """Chooses tokens. Between steps it keeps each batch row's settings and penalty counts."""
+
+    def __init__(self, kernels: Kernels, stop_token_ids: list[int], vocab_size: int) -> None:
+        self._kernels = kernels
+        self._stop_token_ids = stop_token_ids
+        self._vocab_size = vocab_size
+        self._states: dict[int, _SamplingState] = {}  # by batch row
+
+    def add_sequence(self, new: NewSequence) -> None:
+        self._states[new.batch_row] = _SamplingState(new, self._stop_token_ids, self._vocab_size, self._kernels.device)
+
+    def sample(
+        self, logits: Tensor, batch_rows: Sequence[int], positions: Sequence[int], masks: dict[int, bytes]
+    ) -> tuple[Tensor, list[RowLogprobs]]:
+        """A token for each row, to stand at `positions`, and the logprobs of rows that want them. Changes `logits`."""
+        states = [self._states[batch_row] for batch_row in batch_rows]
+        groups = _logprob_groups(states, _LOGPROB_ROWS_ON_CPU if logits.is_cpu else _LOGPROB_ROWS_ON_GPU)
+        raw_logits = [torch.stack([logits[row] for row in rows]) for _, rows in groups]
+        for row, (state, position) in enumerate(zip(states, positions, strict=True)):
+            if state.adjusts_logits(position):
+                state.adjust(logits[row], position)
+        if masks:
+            _apply_masks(logits, masks)
+        tokens = self._kernels.sample(logits, [state.draw(at) for state, at in zip(states, positions, strict=True)])
+        for row, state in enumerate(states):
+            if state.counts is not None:
+                state.count(tokens[row : row + 1])
+        return tokens, [
+            (rows, pack_logprobs(raw, torch.stack([tokens[row] for row in rows]), top))
+            for (top, rows), raw in zip(groups, raw_logits, strict=True)
+        ]
 
 
-class _Seat:
+class _SamplingState:
+    """One sequence's sampling settings, with the tensors that they need on the device."""
+
     def __init__(
         self, new_sequence: NewSequence, stop_token_ids: list[int], vocab_size: int, device: torch.device
     ) -> None:
         self.params = params = new_sequence.params
-        self._identity = struct.pack("<QQ", new_sequence.seed % 2**64, new_sequence.choice)
+        self._seed_and_choice = struct.pack("<QQ", new_sequence.seed % 2**64, new_sequence.choice)
         self._first_stop_position = new_sequence.prompt_length + params.min_tokens
         if params.min_tokens:
             self._stop_token_ids = stage([*(params.stop_token_ids or ()), *stop_token_ids], torch.int64, device)
@@ -38,7 +73,7 @@ class _Seat:
             amounts = stage(list(params.logit_bias.values()), torch.float32, device)
             self._bias = stage(list(params.logit_bias), torch.int64, device), amounts
         self.counts = None  # of each token in the reply
-        if penalises(params):
+        if has_penalties(params):
             history = stage(new_sequence.history, torch.int64, device)
             prompt, reply = history[: new_sequence.prompt_length], history[new_sequence.prompt_length :]
             self._in_prompt = torch.zeros(vocab_size, dtype=torch.bool, device=device).index_fill_(0, prompt, True)
@@ -49,10 +84,11 @@ class _Seat:
         if self.counts is not None:
             self.counts.index_add_(0, tokens, self.counts.new_ones(len(tokens)))
 
-    def is_plain(self, position: int) -> bool:
-        return self._bias is None and self.counts is None and position >= self._first_stop_position
+    def adjusts_logits(self, position: int) -> bool:
+        return self._bias is not None or self.counts is not None or position < self._first_stop_position
 
     def adjust(self, logits: Tensor, position: int) -> None:
+        """Apply `logit_bias`, the penalties and `min_tokens` to one row, in place."""
         params = self.params
         if self._bias is not None:
             logits.index_add_(0, *self._bias)
@@ -68,59 +104,25 @@ class _Seat:
             logits.index_fill_(0, self._stop_token_ids, _BANNED)
 
     def draw(self, position: int) -> Draw:
+        """The kernel's settings for one token. Its noise depends only on the seed, the choice and the position."""
         params = self.params
         if params.temperature < 1e-6:
             return _GREEDY
-        key = hashlib.blake2b(self._identity + position.to_bytes(8), digest_size=8).digest()
+        key = hashlib.blake2b(self._seed_and_choice + position.to_bytes(8), digest_size=8).digest()
         return Draw(params.temperature, max(params.top_k, 0), params.top_p, params.min_p, int.from_bytes(key))
 
 
-class Sampler:
-    def __init__(self, kernels: Kernels, stop_token_ids: list[int], vocab_size: int) -> None:
-        self._kernels = kernels
-        self._stop_token_ids = stop_token_ids
-        self._vocab_size = vocab_size
-        self._batch_rows: dict[int, _Seat] = {}
-
-    def batch_row(self, new_sequence: NewSequence) -> None:
-        self._batch_rows[new_sequence.batch_row] = _Seat(
-            new_sequence, self._stop_token_ids, self._vocab_size, self._kernels.device
-        )
-
-    def sample(
-        self, logits: Tensor, seat_ids: Sequence[int], positions: Sequence[int], masks: dict[int, bytes]
-    ) -> tuple[Tensor, list[Scored]]:
-        """A token for each row, to stand at `positions`, and the logprobs of rows that want them. Changes `logits`."""
-        batch_rows = [self._batch_rows[batch_row] for batch_row in seat_ids]
-        groups = _scored_groups(batch_rows, _SCORED_ON_CPU if logits.is_cpu else _SCORED_ON_GPU)
-        untouched = [torch.stack([logits[row] for row in rows]) for _, rows in groups]
-        for row, (batch_row, position) in enumerate(zip(batch_rows, positions, strict=True)):
-            if not batch_row.is_plain(position):
-                batch_row.adjust(logits[row], position)
-        if masks:
-            _apply_masks(logits, masks)
-        tokens = self._kernels.sample(
-            logits, [batch_row.draw(at) for batch_row, at in zip(batch_rows, positions, strict=True)]
-        )
-        for row, batch_row in enumerate(batch_rows):
-            if batch_row.counts is not None:
-                batch_row.count(tokens[row : row + 1])
-        return tokens, [
-            (rows, score(original, torch.stack([tokens[row] for row in rows]), top))
-            for (top, rows), original in zip(groups, untouched, strict=True)
-        ]
-
-
-def _scored_groups(batch_rows: Sequence[_Seat], most: int) -> list[tuple[int, list[int]]]:
-    """The rows that want logprobs, grouped by how many."""
+def _logprob_groups(states: Sequence[_SamplingState], max_rows: int) -> list[tuple[int, list[int]]]:
+    """The rows that want logprobs, in groups that want the same number of top tokens: that number, and the rows."""
     by_top: dict[int, list[int]] = {}
-    for row, batch_row in enumerate(batch_rows):
-        if batch_row.params.logprobs is not None:
-            by_top.setdefault(batch_row.params.logprobs, []).append(row)
-    return [(top, rows[at : at + most]) for top, rows in by_top.items() for at in range(0, len(rows), most)]
+    for row, state in enumerate(states):
+        if state.params.logprobs is not None:
+            by_top.setdefault(state.params.logprobs, []).append(row)
+    return [(top, rows[at : at + max_rows]) for top, rows in by_top.items() for at in range(0, len(rows), max_rows)]
 
 
 def _apply_masks(logits: Tensor, masks: dict[int, bytes]) -> None:
+    """Set the logits of the tokens that each row's grammar forbids to -inf."""
     width = logits.shape[1]
     if logits.is_cpu:  # four times as fast as masked_fill_
         rows = logits.numpy()
@@ -134,7 +136,7 @@ def _apply_masks(logits: Tensor, masks: dict[int, bytes]) -> None:
         logits[masked] = logits[masked].masked_fill_(bits.view(len(masks), -1)[:, :width] == 0, -torch.inf)
 
 
-def score(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
+def pack_logprobs(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
     """For each row, its token's rank, the `top` likeliest tokens (-1 asks for all), then the logprobs of all these.
 
     The result is int32, and holds the bits of the floats.
@@ -147,8 +149,10 @@ def score(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
 
 
 class PendingResult:
-    def __init__(self, tokens: Tensor, logprobs: Sequence[Scored], scores: Sequence[Sequence[Tensor]]) -> None:
-        """`scores` has, for each of the plan's scorings, its rows from `score` in any number of pieces."""
+    """A step's tokens and logprobs on their way from the device, in one copy."""
+
+    def __init__(self, tokens: Tensor, logprobs: Sequence[RowLogprobs], scores: Sequence[Sequence[Tensor]]) -> None:
+        """`scores` has, for each of the plan's scorings, its rows from `pack_logprobs` in any number of pieces."""
         tables = [table for _, table in logprobs] + [table for pieces in scores for table in pieces]
         self._tokens, self._shapes = len(tokens), [table.shape for table in tables]
         self._rows, self._pieces = [rows for rows, _ in logprobs], [len(pieces) for pieces in scores]
@@ -157,18 +161,20 @@ class PendingResult:
     def result(self) -> StepResult:
         """Waits for this step, and not for one queued behind it."""
         flat, at, tables = self._copy.wait().numpy(), self._tokens, []
-        result = StepResult(flat[:at].tolist())
+        result = StepResult(flat[:at, None].tolist())
         for shape in self._shapes:
-            tables.append(_unpacked(flat[at : at + shape.numel()].reshape(shape)))
+            tables.append(_unpack_logprobs(flat[at : at + shape.numel()].reshape(shape)))
             at += shape.numel()
         remaining = iter(tables)
         for rows in self._rows:
-            result.logprobs.update(zip(rows, next(remaining), strict=True))
-        result.scores = [[entry for _ in range(pieces) for entry in next(remaining)] for pieces in self._pieces]
+            result.logprobs.update((row, [entry]) for row, entry in zip(rows, next(remaining), strict=True))
+        result.prompt_logprobs = [
+            [entry for _ in range(pieces) for entry in next(remaining)] for pieces in self._pieces
+        ]
         return result
 
 
-def _unpacked(table: np.ndarray) -> list[TokenLogprobs]:
+def _unpack_logprobs(table: np.ndarray) -> list[TokenLogprobs]:
     half = table.shape[1] // 2
     rows = zip(table[:, :half].tolist(), table.view(np.float32)[:, half:].tolist(), strict=True)
-    return [TokenLogprobs(floats[0], whole[0], whole[1:], floats[1:]) for whole, floats in rows]
+    return [TokenLogprobs(floats[0], ints[0], ints[1:], floats[1:]) for ints, floats in rows]

@@ -1,4 +1,4 @@
-"""Made-up plans that a GPU runs at start, to compile its kernels and to show how much memory a step can take."""
+"""Dummy plans that a GPU runs at start, to compile its kernels and to show how much memory a step can take."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ _SMALL_EDGE = 64
 _GREEDY = SamplingParams(temperature=0)
 
 
-def rehearsal(config: EngineConfig, family: Family, length: int) -> Iterator[tuple[StepPlan, Sample]]:
+def warmup_steps(config: EngineConfig, family: Family, length: int) -> Iterator[tuple[StepPlan, Sample]]:
     """The largest step, then ever smaller ones, since kernels choose their tiles by size. They use only block 0."""
     tokens, pixels = step_budgets(config, family, on_cpu=False)
     tokens = min(tokens, config.max_num_seqs * length)
