@@ -100,7 +100,7 @@ def _move_thread(namespace):
 
 
 def _run_node(host, cpus, head):
-    from vlm.engine.executor.ray.node import OwnNode
+    from vlm.engine.executor.ray.local_cluster import OwnNode
 
     node = OwnNode()
     try:

@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from vlm.config import EngineConfig
 from vlm.engine.executor.ray.actor import Rank
 from vlm.engine.executor.ray.handshake import Posts, Refusal
-from vlm.engine.executor.ray.node import OwnNode
+from vlm.engine.executor.ray.local_cluster import OwnNode
 from vlm.errors import ConfigError
 
 
