@@ -59,8 +59,10 @@ class TestOwnRay:
             started = set(psutil.Process().children(recursive=True)) - before
             ranks = ranks_under(os.getpid())
             assert len(ranks) == 4
-            assert listening_hosts(ranks) == {"127.0.0.1"}
-            assert not any("dashboard/dashboard.py" in command_of(process) for process in started)
+            assert listening_hosts(ranks) == listening_hosts(filter(is_alive, started)) == {"127.0.0.1"}
+            assert {rank.nice() for rank in ranks} == {psutil.Process().nice()}
+            commands = " ".join(map(command_of, started))
+            assert "dashboard/dashboard.py" not in commands and "/monitor.py" not in commands
         assert_all_end(started)
 
     def test_ends_with_a_killed_owner(self, tiny_llama):
@@ -74,7 +76,7 @@ class TestOwnRay:
             assert folder.is_dir()
             owner.kill()
         assert_all_end(started)
-        assert not folder.exists()
+        assert not folder.parent.exists()
 
 
 class TestTwoNodes:

@@ -1,9 +1,13 @@
 """The parts of the Ray backend that need no cluster."""
 
+import os
 import socket
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from msgspec.structs import replace
@@ -11,15 +15,16 @@ from msgspec.structs import replace
 from vlm.checkpoint import files
 from vlm.config import EngineConfig
 from vlm.engine.executor.ray import cluster as ray_cluster
-from vlm.engine.executor.ray.handshake import Post, admit, call, listen
-from vlm.engine.executor.ray.launcher import place
+from vlm.engine.executor.ray.handshake import RankEndpoint, accept_driver, connect_to_rank, listen
+from vlm.engine.executor.ray.launcher import place_ranks
+from vlm.engine.executor.ray.local_cluster import LocalCluster
 from vlm.errors import ConfigError, EngineError
 
 CONFIG = EngineConfig(model="maker/model", distributed_executor_backend="ray")
 
 
 @pytest.mark.parametrize(
-    ("free", "replicas", "stages", "width", "expected"),
+    ("free", "replicas", "stages", "tp_size", "expected"),
     [
         ({"a": 2, "b": 8}, 1, 2, 2, ["bbbb"]),
         ({"a": 3, "b": 3}, 1, 2, 2, ["aabb"]),
@@ -29,26 +34,41 @@ CONFIG = EngineConfig(model="maker/model", distributed_executor_backend="ray")
         ({"a": 3, "b": 3, "c": 0}, 3, 2, 1, ["aa", "bb", "ab"]),
     ],
 )
-def test_groups_stay_together_and_replicas_spread(free, replicas, stages, width, expected):
-    assert ["".join(nodes) for nodes in place(free, replicas, stages, width)] == expected
+def test_groups_stay_together_and_replicas_spread(free, replicas, stages, tp_size, expected):
+    assert ["".join(nodes) for nodes in place_ranks(free, replicas, stages, tp_size)] == expected
 
 
 def test_a_rank_admits_only_its_driver():
     with ThreadPoolExecutor() as pool, listen("127.0.0.1") as listener:
         listener.settimeout(60)
-        post = Post("127.0.0.1", listener.getsockname()[1], b"d" * 32, b"r" * 32, "", 1)
-        admitted = pool.submit(admit, listener, post)
+        endpoint = RankEndpoint("127.0.0.1", listener.getsockname()[1], b"d" * 32, b"r" * 32, "", 1)
+        admitted = pool.submit(accept_driver, listener, endpoint)
         with pytest.raises(EngineError, match="cannot reach rank 0"):
-            call(replace(post, driver_token=b"x" * 32), "rank 0")
-        with call(post, "rank 0") as driver, admitted.result() as rank:
+            connect_to_rank(replace(endpoint, driver_token=b"x" * 32), "rank 0")
+        with connect_to_rank(endpoint, "rank 0") as driver, admitted.result() as rank:
             driver.sendall(b"!")
             assert rank.recv(1) == b"!"
 
 
+def test_starting_ranks_does_not_wait_for_torch():
+    script = "import sys, vlm.engine.executor.ray.launcher; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_without_ray_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(ConfigError, match=r"pip install '\.\[ray\]'"), ray_cluster.joined(CONFIG):
+    with pytest.raises(ConfigError, match=r"pip install '\.\[ray\]'"), ray_cluster.ranks_on_ray(CONFIG):
         pass
+
+
+@pytest.mark.parametrize("method", ["start_api_server", "start_monitor"])
+def test_no_local_cluster_starts_if_ray_renames_what_is_left_out(monkeypatch, method):
+    monkeypatch.delattr(f"ray._private.node.Node.{method}")
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray was started"))
+    cluster = LocalCluster()
+    Path(cluster.folder).rmdir()
+    with mock.patch.dict(os.environ), pytest.raises(AttributeError, match=method):
+        cluster.start(cpus=1)
 
 
 def test_the_cluster_that_is_joined(monkeypatch, tmp_path):

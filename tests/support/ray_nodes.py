@@ -11,7 +11,7 @@ from unittest import mock
 
 import psutil
 
-from vlm.engine.executor.ray.cluster import own_ray_environment
+from vlm.engine.executor.ray.cluster import local_cluster_environment
 
 _CLONE_NEWNET = 0x40000000
 
@@ -46,7 +46,7 @@ def is_alive(process):
 def two_nodes(cpus):
     """Meanwhile the calling thread, and all that it starts, is on the head's network and joins it."""
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, own_ray_environment()))
+        stack.enter_context(mock.patch.dict(os.environ, local_cluster_environment()))
         holders = _linked_namespaces(stack)
         address, pids = "", []
         for index in range(2):
@@ -100,14 +100,26 @@ def _move_thread(namespace):
 
 
 def _run_node(host, cpus, head):
-    from vlm.engine.executor.ray.local_cluster import OwnNode
+    """Not by `ray start`, whose head queries the clouds' metadata services."""
+    import ray
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
 
-    node = OwnNode()
+    from vlm.engine.executor.ray.local_cluster import LocalCluster
+
+    cluster = LocalCluster()
     try:
-        print(node.start(host, int(cpus), head or None), flush=True)
+        if head:
+            sizes = {"num_cpus": int(cpus), "resources": {"TPU": 0}, "object_store_memory": 80 * 2**20}
+            parameters = RayParams(node_ip_address=host, gcs_address=head, temp_dir=cluster.folder, **sizes)
+            Node(parameters, shutdown_at_exit=False)
+        else:
+            cluster.start(int(cpus), _node_ip_address=host, log_to_driver=False)
+        print(head or ray.get_runtime_context().gcs_address, flush=True)
         sys.stdin.read()
     finally:
-        node.stop()
+        cluster.stop()
+        os._exit(0)  # Ray's exit handler would wait for the killed head
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""An engine's hold on a Ray cluster.
+"""Starts an engine's ranks on a Ray cluster, and connects its drivers to them.
 
 A launcher process is Ray's client, so Ray's signal handlers, hooks and fatal exits stay out of the caller's process.
 """
@@ -14,18 +14,20 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from vlm.config import EngineConfig
-from vlm.engine.commands import Answer, Placement
 from vlm.engine.executor.ipc import Peer
-from vlm.engine.executor.launch import Launch
-from vlm.engine.executor.ray.handshake import Posts, Refusal, call
+from vlm.engine.executor.ray.handshake import Endpoints, connect_to_rank
 from vlm.errors import ConfigError, EngineError
 
+if TYPE_CHECKING:
+    from vlm.engine.executor.launch import Launch
+
 # Carries the ranks' addresses to the drivers, which may be child processes.
-POSTS_VARIABLE = "VLM_RAY_POSTS"
+_ENDPOINTS_VARIABLE = "VLM_RAY_ENDPOINTS"
 _QUIET_RAY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # On any system, this stops Ray from replacing 127.0.0.1 with the address that routes to a public DNS server.
@@ -39,8 +41,15 @@ _STOP_SECONDS = 10
 logger = logging.getLogger(__name__)
 
 
+class LaunchFailure(msgspec.Struct):
+    """The launcher's answer when it could not start the ranks."""
+
+    message: str
+    is_config_error: bool
+
+
 @contextlib.contextmanager
-def joined(config: EngineConfig) -> Iterator[None]:
+def ranks_on_ray(config: EngineConfig) -> Iterator[None]:
     """Join a running cluster or start a local one, and start every replica's ranks on it. Other backends skip this."""
     if config.distributed_executor_backend != "ray":
         yield
@@ -48,44 +57,78 @@ def joined(config: EngineConfig) -> Iterator[None]:
     if importlib.util.find_spec("ray") is None:
         raise ConfigError("the ray backend needs the ray extra; in a checkout, pip install '.[ray]'")
     address = _find_cluster()
-    with _launcher(address) as connection:
-        posts = _ask(connection, config)
-        nodes = "; ".join(", ".join(post.host for post in replica) for replica in posts)
+    with _run_launcher(address) as connection:
+        endpoints = _request_ranks(connection, config)
+        nodes = "; ".join(", ".join(endpoint.host for endpoint in replica) for replica in endpoints)
         logger.info("Ray: %s. Ranks on %s", "started locally" if address == "local" else f"joined {address}", nodes)
-        os.environ[POSTS_VARIABLE] = published = msgspec.json.encode(posts).decode()
+        os.environ[_ENDPOINTS_VARIABLE] = published = msgspec.json.encode(endpoints).decode()
         try:
             yield
         finally:
-            if os.environ.get(POSTS_VARIABLE) == published:  # a later engine may have replaced it
-                del os.environ[POSTS_VARIABLE]
+            if os.environ.get(_ENDPOINTS_VARIABLE) == published:  # a later engine may have replaced it
+                del os.environ[_ENDPOINTS_VARIABLE]
 
 
-def own_ray_environment() -> dict[str, str]:
-    """For the nodes and clients of one new cluster."""
-    return _QUIET_RAY | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+joined = ranks_on_ray
+
+
+def launch(config: EngineConfig, replica: int) -> "Launch":
+    """Connect one replica's driver to its ranks."""
+    # Only a driver needs these. The HTTP process and the launcher import this module too, and must start quickly.
+    from vlm.engine.commands import Answer, Placement
+    from vlm.engine.executor.launch import Launch
+
+    with ExitStack() as cluster, ExitStack() as opened:
+        if _ENDPOINTS_VARIABLE not in os.environ:  # an engine with no SDK above it
+            cluster.enter_context(ranks_on_ray(config))
+        endpoints = msgspec.json.decode(os.environ[_ENDPOINTS_VARIABLE], type=Endpoints)[replica]
+        names = [f"rank {rank} on {endpoint.host}" for rank, endpoint in enumerate(endpoints)]
+        connections = [
+            opened.enter_context(connect_to_rank(endpoint, name))
+            for endpoint, name in zip(endpoints, names, strict=True)
+        ]
+        peers = [
+            Peer(name, connection, Answer, config.rank_timeout)
+            for name, connection in zip(names, connections, strict=True)
+        ]
+        # Ray shows each rank only its own GPU.
+        placements = [Placement(endpoints[0].rendezvous, 0, endpoint.local_ranks) for endpoint in endpoints]
+        opened.pop_all()
+        return Launch(peers, placements, cluster.pop_all().close)
+
+
+def local_cluster_environment() -> dict[str, str]:
+    """The environment for the nodes and clients of one new cluster, with a new token."""
+    return _QUIET_RAY | {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        # Ranks run as they would without Ray: at full priority, and free to fill memory with their caches.
+        "RAY_worker_niceness": "0",
+        "RAY_memory_monitor_refresh_ms": "0",
+    }
 
 
 def _find_cluster() -> str:
-    """An address for `ray.init`."""
+    """The address to give `ray.init`, which is "local" for a new cluster."""
     address = os.environ.get("RAY_ADDRESS", "")
     if (ray := sys.modules.get("ray")) and ray.is_initialized():
         address = ray.get_runtime_context().gcs_address
     if address in ("", "auto"):
-        # What `ray start` leaves, even after its cluster has died.
+        # `ray start` records its address in this file, which outlives the cluster.
         folder = os.environ.get("RAY_TMPDIR") or (sys.platform == "linux" and os.environ.get("TMPDIR")) or "/tmp"
         with contextlib.suppress(OSError):
-            if _answers(recorded := Path(folder, "ray", "ray_current_cluster").read_text().strip()):
+            if _is_reachable(recorded := Path(folder, "ray", "ray_current_cluster").read_text().strip()):
                 return recorded
         return address or "local"
     if "://" in address:
         raise ConfigError(f"RAY_ADDRESS is {address}; run on a node of the cluster, and give its head's host:port")
-    if address != "local" and not _answers(address):
+    if address != "local" and not _is_reachable(address):
         raise ConfigError(f"no Ray cluster answers at {address}; RAY_ADDRESS takes the head's host:port")
     return address
 
 
-def _answers(address: str) -> bool:
-    """Ray itself would retry for minutes."""
+def _is_reachable(address: str) -> bool:
+    """Whether the address takes a connection. Ray itself would retry a dead one for minutes."""
     host, _, port = address.rpartition(":")
     with contextlib.suppress(OSError, ValueError), socket.create_connection((host.strip("[]"), int(port)), 5):
         return True
@@ -93,11 +136,12 @@ def _answers(address: str) -> bool:
 
 
 @contextlib.contextmanager
-def _launcher(address: str) -> Iterator[socket.socket]:
+def _run_launcher(address: str) -> Iterator[socket.socket]:
+    """Run the launcher process, which ends the ranks and exits when the yielded socket closes."""
     imports = os.pathsep.join(entry for entry in sys.path if entry and isinstance(entry, str))
     environment = {**os.environ, **_QUIET_RAY, "PYTHONPATH": imports, "RAY_ADDRESS": address}
     if address == "local":
-        environment |= own_ray_environment()
+        environment |= local_cluster_environment()
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
@@ -120,33 +164,16 @@ def _launcher(address: str) -> Iterator[socket.socket]:
             process.wait()
 
 
-def _ask(connection: socket.socket, config: EngineConfig) -> Posts:
+def _request_ranks(connection: socket.socket, config: EngineConfig) -> Endpoints:
     connection.settimeout(_START_SECONDS)
     try:
         connection.sendall(msgspec.json.encode(config) + b"\n")
         with connection.makefile("rb") as lines:
-            answer = msgspec.json.decode(lines.readline(), type=Posts | Refusal)
+            answer = msgspec.json.decode(lines.readline(), type=Endpoints | LaunchFailure)
     except TimeoutError:
         raise EngineError(f"Ray did not start the ranks in {_START_SECONDS} s") from None
     except (OSError, msgspec.DecodeError):
         raise EngineError("Ray's client exited before it started the ranks") from None
-    if isinstance(answer, Refusal):
+    if isinstance(answer, LaunchFailure):
         raise ConfigError(answer.message) if answer.is_config_error else EngineError(answer.message)
     return answer
-
-
-def launch(config: EngineConfig, replica: int) -> Launch:
-    with ExitStack() as cluster, ExitStack() as opened:
-        if POSTS_VARIABLE not in os.environ:  # an engine with no SDK above it
-            cluster.enter_context(joined(config))
-        posts = msgspec.json.decode(os.environ[POSTS_VARIABLE], type=Posts)[replica]
-        names = [f"rank {rank} on {post.host}" for rank, post in enumerate(posts)]
-        connections = [opened.enter_context(call(post, name)) for post, name in zip(posts, names, strict=True)]
-        peers = [
-            Peer(name, connection, Answer, config.rank_timeout)
-            for name, connection in zip(names, connections, strict=True)
-        ]
-        # Ray shows each rank only its own GPU.
-        places = [Placement(posts[0].rendezvous, 0, post.local_ranks) for post in posts]
-        opened.pop_all()
-        return Launch(peers, places, cluster.pop_all().close)
