@@ -7,10 +7,10 @@ import pytest
 
 from tests.evals.hub_files import PRO, VISION, cell, png, row, write, write_mmmu
 from vlm.errors import ConfigError, RequestError
+from vlm.evals.benchmarks import named_subjects
 from vlm.evals.dataset import Dataset
 from vlm.evals.locate import VARIANTS, Selection, locate
 from vlm.evals.prompts import content, read_template
-from vlm.evals.subjects import named_subjects
 
 TEMPLATE = "{question}\n{options}\nGo."
 IMAGES = {f"image_{n}": cell(b"%d" % n) for n in (1, 2, 3)}

@@ -10,7 +10,7 @@ from tests.support.server import running_server
 from vlm.batch.rows import Outcome
 from vlm.cli import main
 from vlm.errors import EngineError
-from vlm.evals.saved import load_run
+from vlm.evals.results import load_run
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

@@ -3,10 +3,10 @@ import string
 
 import pytest
 
-from vlm.evals.metrics import judge
 from vlm.evals.records import Question, Record, Run
 from vlm.evals.report import make_report
-from vlm.evals.saved import load_run
+from vlm.evals.results import load_run
+from vlm.evals.scoring import judge
 
 EXPLICIT, ANYWHERE = "explicit_prompt_relaxed_correctness", "anywhere_in_answer_relaxed_correctness"
 METRICS = ["mmmu", "mmmu_pro", EXPLICIT, ANYWHERE]

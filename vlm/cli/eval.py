@@ -14,6 +14,7 @@ from vlm.cli.terminal import printable
 from vlm.cli.values import positive
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, VLMError
+from vlm.evals.benchmarks import named_subjects
 from vlm.evals.compare import compare
 from vlm.evals.dataset import Dataset
 from vlm.evals.files import write_json
@@ -21,8 +22,7 @@ from vlm.evals.locate import SPLIT_SIZES, VARIANTS, Selection, locate
 from vlm.evals.prompts import read_template
 from vlm.evals.protocols import BENCHMARKS, PROTOCOLS, find_protocol
 from vlm.evals.report import make_report, predictions
-from vlm.evals.saved import load_run
-from vlm.evals.subjects import named_subjects
+from vlm.evals.results import load_run
 from vlm.evals.tables import comparison_text, report_text
 from vlm.user_files import user_path
 
@@ -109,7 +109,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _evaluate(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     from vlm.batch.job import run_job
-    from vlm.evals.source import Asking, EvalSource
+    from vlm.evals.run import Asking, EvalSource
 
     selection = _selection(args)
     template = read_template(args.prompt_template) if args.prompt_template else None

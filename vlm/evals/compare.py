@@ -3,9 +3,9 @@
 from typing import Any
 
 from vlm.errors import ConfigError
-from vlm.evals.metrics import judge
 from vlm.evals.records import Run
 from vlm.evals.report import metrics_of
+from vlm.evals.scoring import judge
 from vlm.evals.statistics import difference_interval, mcnemar_p
 
 FORMAT_VERSION = 1

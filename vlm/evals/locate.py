@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vlm.errors import ConfigError
-from vlm.evals.subjects import SUBJECTS
+from vlm.evals.benchmarks import SUBJECTS
 from vlm.user_files import user_path
 
 VARIANTS = {"standard-10": "standard (10 options)", "standard-4": "standard (4 options)", "vision": "vision"}

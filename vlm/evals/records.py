@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from vlm.evals.subjects import subject_of
+from vlm.evals.benchmarks import subject_of
 
 
 class Question(msgspec.Struct, frozen=True):

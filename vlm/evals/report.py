@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
+from vlm.evals.benchmarks import discipline_of
 from vlm.evals.locate import SPLIT_SIZES
-from vlm.evals.metrics import PARSER_VERSION, Verdict, judge
 from vlm.evals.protocols import find_protocol
 from vlm.evals.records import Question, Record, Run
 from vlm.evals.refusals import without_refusals
+from vlm.evals.scoring import PARSER_VERSION, Verdict, judge
 from vlm.evals.statistics import wilson_interval
-from vlm.evals.subjects import discipline_of
 
 FORMAT_VERSION = 1
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from vlm.evals.subjects import discipline_of
+from vlm.evals.benchmarks import discipline_of
 
 
 def report_text(report: dict[str, Any]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from vlm.evals import official, relaxed
+from vlm.evals import parsers, relaxed
 from vlm.evals.records import Question, Record
 from vlm.evals.refusals import without_refusals
 
@@ -12,7 +12,7 @@ PARSER_VERSION = 1
 
 
 class Verdict(NamedTuple):
-    parsed: str | list[official.Value] | None
+    parsed: str | list[parsers.Value] | None
     correct: bool
 
 
@@ -29,8 +29,8 @@ def _official(choose: Callable[[str, Mapping[str, str]], str | None]) -> Callabl
         if question.options:
             letter = choose(reply, question.choices)
             return _NO_ANSWER if _is_only_a_word(letter, reply, question) else _chosen(letter, question)
-        values = official.open_values(reply)
-        return Verdict(values, official.open_matches(values, question.answers))
+        values = parsers.open_values(reply)
+        return Verdict(values, parsers.open_matches(values, question.answers))
 
     return metric
 
@@ -65,8 +65,8 @@ def _chosen(letter: str | None, question: Question) -> Verdict:
 
 
 _METRICS = {
-    "mmmu": _official(official.mmmu_choice),
-    "mmmu_pro": _official(official.pro_choice),
+    "mmmu": _official(parsers.mmmu_choice),
+    "mmmu_pro": _official(parsers.pro_choice),
     "explicit_prompt_relaxed_correctness": _explicit,
     "anywhere_in_answer_relaxed_correctness": _anywhere,
 }
