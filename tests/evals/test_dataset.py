@@ -7,10 +7,9 @@ import pytest
 
 from tests.evals.hub_files import PRO, VISION, cell, png, row, write, write_mmmu
 from vlm.errors import ConfigError, RequestError
-from vlm.evals.benchmarks import named_subjects
-from vlm.evals.dataset import Dataset
-from vlm.evals.locate import VARIANTS, Selection, locate
-from vlm.evals.prompts import content, read_template
+from vlm.evals.benchmarks import VARIANTS, parse_subjects
+from vlm.evals.dataset import Dataset, Selection, find_files
+from vlm.evals.prompts import message_content, read_template
 
 TEMPLATE = "{question}\n{options}\nGo."
 IMAGES = {f"image_{n}": cell(b"%d" % n) for n in (1, 2, 3)}
@@ -18,11 +17,11 @@ IMAGES = {f"image_{n}": cell(b"%d" % n) for n in (1, 2, 3)}
 
 def load(data, benchmark="mmmu", split="validation", **options):
     selection = Selection(benchmark, split, **options)
-    return Dataset(locate(selection, data and str(data)), selection)
+    return Dataset(find_files(selection, data and str(data)), selection)
 
 
 def flat(item, template=TEMPLATE, **options):
-    return [part.get("text") or part["image_url"]["url"] for part in content(item, template, **options)]
+    return [part.get("text") or part["image_url"]["url"] for part in message_content(item, template, **options)]
 
 
 @pytest.fixture
@@ -39,7 +38,7 @@ def test_split_subjects_and_limit(tmp_path):
     assert len(load(tmp_path).questions) == 6
     assert list(load(tmp_path, split="dev", subjects=["Art"]).questions) == ["dev_Art_1", "dev_Art_2"]
     assert [each.question.subject for each in load(tmp_path, limit=4).items()] == ["Art", "Art", "Art_Theory", "Math"]
-    assert named_subjects(["art theory,MATH", "Art & Design"]) == ["Art", "Art_Theory", "Design", "Math", "Music"]
+    assert parse_subjects(["art theory,MATH", "Art & Design"]) == ["Art", "Art_Theory", "Design", "Math", "Music"]
 
 
 def test_the_lmms_lab_layout(tmp_path):

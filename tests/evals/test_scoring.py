@@ -3,9 +3,9 @@ import string
 
 import pytest
 
-from vlm.evals.records import Question, Record, Run
+from vlm.evals.dataset import Question
 from vlm.evals.report import make_report
-from vlm.evals.results import load_run
+from vlm.evals.results import Record, Run, load_run
 from vlm.evals.scoring import judge
 
 EXPLICIT, ANYWHERE = "explicit_prompt_relaxed_correctness", "anywhere_in_answer_relaxed_correctness"

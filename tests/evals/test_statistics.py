@@ -3,7 +3,8 @@ import random
 import pytest
 from scipy.stats import binomtest
 
-from vlm.evals.statistics import difference_interval, mcnemar_p, wilson_interval
+from vlm.evals.compare import difference_interval, mcnemar_p
+from vlm.evals.report import wilson_interval
 
 
 @pytest.mark.parametrize(("count", "total"), [(0, 1), (1, 1), (0, 30), (7, 30), (15, 30), (329, 900), (5100, 10500)])

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import logging
 import re
 from importlib.metadata import version
 from pathlib import Path
@@ -14,24 +13,17 @@ from vlm.cli.terminal import printable
 from vlm.cli.values import positive
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, VLMError
-from vlm.evals.benchmarks import named_subjects
-from vlm.evals.compare import compare
-from vlm.evals.dataset import Dataset
-from vlm.evals.files import write_json
-from vlm.evals.locate import SPLIT_SIZES, VARIANTS, Selection, locate
-from vlm.evals.prompts import read_template
-from vlm.evals.protocols import BENCHMARKS, PROTOCOLS, find_protocol
-from vlm.evals.report import make_report, predictions
+from vlm.evals.benchmarks import BENCHMARKS, SPLIT_SIZES, VARIANTS, parse_subjects
+from vlm.evals.compare import compare, comparison_text
+from vlm.evals.dataset import Dataset, Selection, find_files
+from vlm.evals.prompts import PROTOCOLS, find_protocol, read_template
+from vlm.evals.report import make_report, report_text
 from vlm.evals.results import load_run
-from vlm.evals.tables import comparison_text, report_text
 from vlm.user_files import user_path
 
 if TYPE_CHECKING:
-    from vlm.evals.stamped import StampedBackend
+    from vlm.evals.run import TimedBackend
 
-logger = logging.getLogger("vlm")
-
-_REPORT, _PREDICTIONS = "report.json", "predictions.json"
 _ENGINE_FLAGS = ("model_argument", *EngineConfig.__struct_fields__)
 _RUN_FLAGS = (
     *("url", "api_key", "data", "split", "variant", "subjects", "limit", "prompt_template", "max_tokens"),
@@ -108,44 +100,20 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _evaluate(args: argparse.Namespace, seed: int) -> dict[str, Any]:
-    from vlm.batch.job import run_job
-    from vlm.evals.run import Asking, EvalSource
+    from vlm.evals.run import RequestOptions, evaluate
 
     selection = _selection(args)
     template = read_template(args.prompt_template) if args.prompt_template else None
-    asking = Asking(args.protocol or "official", template, args.max_tokens, args.repeated_images or "every")
-    find_protocol(args.benchmark, asking.protocol)
-    backend, about = _remote(args) if args.url else _local(args)
-    dataset = Dataset(locate(selection, args.data, getattr(args, "download_dir", None)), selection)
+    options = RequestOptions(args.protocol or "official", template, args.max_tokens, args.repeated_images or "every")
+    find_protocol(args.benchmark, options.protocol)
+    backend, model_settings = _remote_backend(args) if args.url else _local_backend(args)
+    dataset = Dataset(find_files(selection, args.data, getattr(args, "download_dir", None)), selection)
 
-    folder = args.output or _default_folder(about["model"], selection, asking.protocol)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConfigError(f"cannot use the output folder {folder}: {error.strerror}") from None
-    logger.info("%d questions; the replies go to %s", len(dataset.questions), folder)
-    source = EvalSource(dataset, asking, folder, backend, about | {"seed": seed})
-    summary = run_job(
-        source,
-        backend,
-        seed=seed,
-        retry_failed=bool(args.retry_failed),
-        overwrite=bool(args.overwrite),
-        derived=(folder / _REPORT, folder / _PREDICTIONS) if args.overwrite else (),
+    folder = args.output or _default_folder(model_settings["model"], selection, options.protocol)
+    retry_failed, overwrite = bool(args.retry_failed), bool(args.overwrite)
+    return evaluate(
+        dataset, options, backend, folder, model_settings, seed=seed, retry_failed=retry_failed, overwrite=overwrite
     )
-    if reused := summary.total - summary.answered:
-        logger.warning(
-            "%d of %d replies are from an earlier run in %s. To measure another layout or server, name a new --output",
-            *(reused, summary.total, folder),
-        )
-    if summary.removed:
-        logger.info("%d earlier replies are outside this selection; they return when it is widened", summary.removed)
-
-    saved = load_run(source.output, args.benchmark)
-    report = make_report(saved, seed=seed)
-    write_json(folder / _REPORT, report)
-    write_json(folder / _PREDICTIONS, predictions(saved))
-    return report
 
 
 def _selection(args: argparse.Namespace) -> Selection:
@@ -155,35 +123,35 @@ def _selection(args: argparse.Namespace) -> Selection:
     if args.benchmark == "mmmu":
         _refuse(args, ("variant",), "mmmu; use vlm eval mmmu-pro")
     variant = args.variant or ("standard-10" if args.benchmark == "mmmu-pro" else None)
-    subjects = named_subjects(args.subjects) if args.subjects else None
+    subjects = parse_subjects(args.subjects) if args.subjects else None
     return Selection(args.benchmark, args.split or splits[0], variant, subjects, args.limit)
 
 
-def _local(args: argparse.Namespace) -> tuple["StampedBackend", dict[str, Any]]:
+def _local_backend(args: argparse.Namespace) -> tuple["TimedBackend", dict[str, Any]]:
     _refuse(args, ("api_key",), "a model in this process; add --url")
     options = engine_options(args)
 
     from vlm.batch.local import LocalBackend
-    from vlm.evals.stamped import StampedBackend
+    from vlm.evals.run import TimedBackend
 
     engine = {name: value for name, value in options.items() if name != "model"}
     images = {name: engine[name] for name in _IMAGE_OPTIONS if name in engine}
-    sitting = {"version": version("vlm-engine"), "engine_options": engine}
-    backend = StampedBackend(LocalBackend(**options), sitting, args.concurrency)
+    session_settings = {"version": version("vlm-engine"), "engine_options": engine}
+    backend = TimedBackend(LocalBackend(**options), session_settings, args.concurrency)
     return backend, {"model": options["model"], "images": images or "the model's defaults"}
 
 
-def _remote(args: argparse.Namespace) -> tuple["StampedBackend", dict[str, Any]]:
+def _remote_backend(args: argparse.Namespace) -> tuple["TimedBackend", dict[str, Any]]:
     allowed = ("model", "model_argument", "seed", "download_dir")
     _refuse(args, _ENGINE_FLAGS, "--url; give it to the server", allowed)
 
     from vlm.batch.remote import RemoteBackend
-    from vlm.evals.stamped import StampedBackend
+    from vlm.evals.run import TimedBackend
 
     remote = RemoteBackend(
         args.url, args.model_argument or getattr(args, "model", None), args.api_key, args.concurrency
     )
-    backend = StampedBackend(remote, {"version": version("vlm-engine"), "url": remote.url})
+    backend = TimedBackend(remote, {"version": version("vlm-engine"), "url": remote.url})
     return backend, {"model": backend.identity()["model"], "images": "sent unchanged; the server sizes them"}
 
 
@@ -197,6 +165,7 @@ def _default_folder(model: str, selection: Selection, protocol: str) -> Path:
 
 
 def _refuse(args: argparse.Namespace, names: tuple[str, ...], reason: str, allowed: tuple[str, ...] = ()) -> None:
+    """Raise if any of these flags was given."""
     for name in names:
         if name not in allowed and getattr(args, name, None) is not None:
             flag = "MODEL" if name == "model_argument" else f"--{name.replace('_', '-')}"

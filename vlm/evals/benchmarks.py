@@ -1,4 +1,4 @@
-"""The benchmark's 30 subjects, in its six disciplines."""
+"""What MMMU and MMMU-Pro consist of: splits, variants, and 30 subjects in six disciplines."""
 
 import difflib
 import re
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 from vlm.errors import ConfigError
 
+BENCHMARKS = ("mmmu", "mmmu-pro")
+SPLIT_SIZES = {"mmmu": {"validation": 900, "dev": 150, "test": 10500}, "mmmu-pro": {"test": 1730}}
+# MMMU-Pro's configs, each with its folder in the dataset.
+VARIANTS = {"standard-10": "standard (10 options)", "standard-4": "standard (4 options)", "vision": "vision"}
 DISCIPLINES = {
     "Art and Design": ("Art", "Art_Theory", "Design", "Music"),
     "Business": ("Accounting", "Economics", "Finance", "Manage", "Marketing"),
@@ -25,7 +29,7 @@ OTHER = "Other"
 
 
 def subject_of(question_id: str) -> str:
-    """MMMU has no subject column; its ids read `validation_Art_Theory_3`."""
+    """The subject in an id such as `validation_Art_Theory_3`. MMMU has no column for it."""
     match = re.fullmatch(r"[a-z]+_(.+)_\d+", question_id)
     return match[1] if match else OTHER
 
@@ -34,20 +38,22 @@ def discipline_of(subject: str) -> str:
     return next((name for name, subjects in DISCIPLINES.items() if subject in subjects), OTHER)
 
 
-def named_subjects(names: Iterable[str]) -> list[str]:
+def parse_subjects(names: Iterable[str]) -> list[str]:
     """The subjects that these names of subjects or disciplines mean, whatever their case and separators."""
-    known = {_plain(name): members for name, members in DISCIPLINES.items()} | {_plain(s): (s,) for s in SUBJECTS}
+    known = {_normalize(name): members for name, members in DISCIPLINES.items()} | {
+        _normalize(s): (s,) for s in SUBJECTS
+    }
     chosen: set[str] = set()
     for name in (part.strip() for text in names for part in text.split(",") if part.strip()):
-        if _plain(name) not in known:
+        if _normalize(name) not in known:
             close = difflib.get_close_matches(name.title(), SUBJECTS, n=1)
             hint = f"did you mean {close[0]}?" if close else f"use any of {', '.join(SUBJECTS)}"
             raise ConfigError(f"unknown subject {name!r}; {hint}")
-        chosen.update(known[_plain(name)])
+        chosen.update(known[_normalize(name)])
     if not chosen:
         raise ConfigError("--subjects names no subject")
     return sorted(chosen)
 
 
-def _plain(name: str) -> str:
+def _normalize(name: str) -> str:
     return re.sub(r"[\W_]", "", name.replace("&", "and")).lower()

@@ -1,18 +1,18 @@
-"""Two runs, question by question."""
+"""Compares two runs question by question, with a paired test."""
 
+from math import sqrt
 from typing import Any
 
 from vlm.errors import ConfigError
-from vlm.evals.records import Run
-from vlm.evals.report import metrics_of
+from vlm.evals.report import Z_95, format_setting, format_table, metrics_of
+from vlm.evals.results import Run
 from vlm.evals.scoring import judge
-from vlm.evals.statistics import difference_interval, mcnemar_p
 
 FORMAT_VERSION = 1
 
 
 def compare(a: Run, b: Run, protocol: str | None = None) -> dict[str, Any]:
-    """Each run is scored by its own protocol's first metric, unless `protocol` names one for both."""
+    """Pair the shared questions. Each run is scored by its own protocol's first metric, or both by `protocol`'s."""
     in_b = {record.question.id: record for record in b.records if record.question.answers}
     pairs = [(x, in_b[x.question.id]) for x in a.records if x.question.answers and x.question.id in in_b]
     if not pairs:
@@ -55,3 +55,44 @@ def compare(a: Run, b: Run, protocol: str | None = None) -> dict[str, Any]:
             if a.settings.get(name) != b.settings.get(name)
         },
     }
+
+
+def mcnemar_p(lost: int, gained: int) -> float:
+    """McNemar's exact two-sided test: how often fair coins would split the changed verdicts so unevenly."""
+    changed = lost + gained
+    tail, ways = 0, 1
+    for heads in range(min(lost, gained) + 1):
+        tail += ways
+        ways = ways * (changed - heads) // (heads + 1)
+    return min(1.0, 2 * tail / 2**changed)
+
+
+def difference_interval(lost: int, gained: int, total: int) -> tuple[float, float]:
+    """Agresti and Min's 95% interval for paired proportions, which keeps a width when no verdict has changed."""
+    size = total + 2
+    centre = (gained - lost) / size
+    half = Z_95 * sqrt(lost + gained + 1 - (gained - lost) ** 2 / size) / size
+    return max(-1.0, centre - half), min(1.0, centre + half)
+
+
+def comparison_text(result: dict[str, Any]) -> str:
+    rows = [["run", "correct", "total", "accuracy", "failed", "cut off", "left out", "parser"]]
+    for name in "ab":
+        side = result[name]
+        cells = [side["correct"], result["total"], f"{side['accuracy']:.1%}"]
+        rows.append([name.upper(), *map(str, cells + [side[k] for k in ("failed", "cut_off", "left_out", "parser")])])
+    low, high = result["confidence_interval"]
+    finding = "the accuracies differ" if result["p_value"] < 0.05 else "no evidence that the accuracies differ"
+    lines = [*format_table(rows), ""]
+    lines += [
+        f"{name}: {format_setting(a)} in A, {format_setting(b)} in B"
+        for name, (a, b) in result["changed_settings"].items()
+    ]
+    lines.append(f"Identical replies: {result['same_reply']} of {result['total']}")
+    for name in "ab":
+        ids = result[f"only_{name}_correct"]
+        shown = f" ({', '.join(ids[:5])}{', ...' * (len(ids) > 5)})" if ids else ""
+        lines.append(f"Right only in {name.upper()}: {len(ids)}{shown}")
+    lines.append(f"B - A: {100 * result['difference']:+.1f} points (95%: {100 * low:+.1f} to {100 * high:+.1f})")
+    lines.append(f"Exact McNemar test: p = {result['p_value']:.3g}; {finding}")
+    return "\n".join(lines)

@@ -1,30 +1,28 @@
-"""A run's scores and settings, as JSON."""
+"""A run's scores and settings, as JSON and as text."""
 
+import json
 import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
+from math import sqrt
+from statistics import NormalDist
 from typing import Any
 
-from vlm.evals.benchmarks import discipline_of
-from vlm.evals.locate import SPLIT_SIZES
-from vlm.evals.protocols import find_protocol
-from vlm.evals.records import Question, Record, Run
-from vlm.evals.refusals import without_refusals
-from vlm.evals.scoring import PARSER_VERSION, Verdict, judge
-from vlm.evals.statistics import wilson_interval
+from vlm.evals.benchmarks import SPLIT_SIZES, discipline_of
+from vlm.evals.dataset import Question
+from vlm.evals.prompts import find_protocol
+from vlm.evals.results import Record, Run
+from vlm.evals.scoring import PARSER_VERSION, Verdict, judge, without_refusals
 
 FORMAT_VERSION = 1
+Z_95 = NormalDist().inv_cdf(0.975)
 
 Judged = Sequence[tuple[Record, Verdict]]
 
 
-def metrics_of(run: Run, protocol: str | None = None) -> tuple[str, ...]:
-    return find_protocol(run.settings["benchmark"], protocol or run.settings["protocol"]).metrics
-
-
 def make_report(run: Run, protocol: str | None = None, seed: int = 0) -> dict[str, Any]:
-    """`protocol` scores with another protocol's metrics than the run's own."""
+    """Score a run, with the metrics of `protocol` if that is given, or else of its own."""
     records = run.records
     by_metric = {name: [(record, judge(record, name)) for record in records] for name in metrics_of(run, protocol)}
     parser, judged = next(iter(by_metric.items()))
@@ -42,10 +40,10 @@ def make_report(run: Run, protocol: str | None = None, seed: int = 0) -> dict[st
         "split_total": SPLIT_SIZES[run.settings["benchmark"]].get(str(run.settings.get("split"))),
         "first_error": next((f"{each.question.id}: {each.error}" for each in records if each.reply is None), None),
         "metrics": {name: _score(each) for name, each in by_metric.items()},
-        "with_random_guesses": _with_guesses(judged, seed),
-        "by_type": _grouped(judged, lambda question: "multiple-choice" if question.options else "open"),
-        "by_discipline": _grouped(judged, lambda question: discipline_of(question.subject)),
-        "by_subject": _grouped(judged, lambda question: question.subject),
+        "with_random_guesses": _score_with_guesses(judged, seed),
+        "by_type": _score_by(judged, lambda question: "multiple-choice" if question.options else "open"),
+        "by_discipline": _score_by(judged, lambda question: discipline_of(question.subject)),
+        "by_subject": _score_by(judged, lambda question: question.subject),
         "seconds": seconds or None,
         "questions_per_second": len(timed) / seconds if seconds else None,
         "prompt_tokens": sum(record.prompt_tokens or 0 for record in records) or None,
@@ -54,11 +52,22 @@ def make_report(run: Run, protocol: str | None = None, seed: int = 0) -> dict[st
     }
 
 
+def metrics_of(run: Run, protocol: str | None = None) -> tuple[str, ...]:
+    return find_protocol(run.settings["benchmark"], protocol or run.settings["protocol"]).metrics
+
+
 def predictions(run: Run) -> dict[str, str]:
     """What the benchmark's main_eval_only.py takes: a letter, or an open answer as text, for each id."""
     metric = metrics_of(run)[0]
     parsed = ((record, judge(record, metric).parsed) for record in run.records)
     return {each.question.id: (each.reply if isinstance(value, list) else value) or "" for each, value in parsed}
+
+
+def wilson_interval(correct: int, total: int) -> tuple[float, float]:
+    """Wilson's 95% interval for a proportion."""
+    centre = (correct + Z_95**2 / 2) / (total + Z_95**2)
+    half = Z_95 * sqrt(correct * (total - correct) / total + Z_95**2 / 4) / (total + Z_95**2)
+    return (centre - half if correct else 0.0), (centre + half if correct < total else 1.0)
 
 
 def _score(judged: Judged) -> dict[str, Any]:
@@ -73,21 +82,21 @@ def _score(judged: Judged) -> dict[str, Any]:
     }
 
 
-def _grouped(judged: Judged, key: Callable[[Question], str]) -> dict[str, Any]:
+def _score_by(judged: Judged, key: Callable[[Question], str]) -> dict[str, Any]:
     groups = defaultdict(list)
     for record, verdict in judged:
         groups[key(record.question)].append((record, verdict))
     return {name: _score(groups[name]) for name in sorted(groups)}
 
 
-def _with_guesses(judged: Judged, seed: int) -> dict[str, Any]:
-    """The benchmark's scripts pick at random where they read no letter. Seeding by id makes order irrelevant."""
+def _score_with_guesses(judged: Judged, seed: int) -> dict[str, Any]:
+    """The score if each unparsed choice is guessed, as the benchmark's scripts do."""
     guesses = 0
     guessed = []
     for record, verdict in judged:
         question = record.question
         if record.reply is not None and verdict.parsed is None and question.options:
-            # Only `random()` is promised to give the same numbers in every Python.
+            # Seeded by id, so that order is irrelevant. Only `random()` gives the same numbers in every Python.
             index = int(random.Random(f"{seed} {question.id}").random() * len(question.options))
             letter = list(question.choices)[index]
             verdict = Verdict(letter, letter in question.answers)
@@ -95,3 +104,55 @@ def _with_guesses(judged: Judged, seed: int) -> dict[str, Any]:
         guessed.append((record, verdict))
     score = _score(guessed)
     return {"seed": seed, "guesses": guesses, "correct": score["correct"], "accuracy": score["accuracy"]}
+
+
+def report_text(report: dict[str, Any]) -> str:
+    rows = [["", "correct", "total", "accuracy", "95% interval", "unparsed"]]
+    for discipline, score in report["by_discipline"].items():
+        rows.append(_row(discipline, score))
+        subjects = report["by_subject"].items()
+        rows += [_row(f"  {name}", each) for name, each in subjects if discipline_of(name) == discipline]
+    rows += [_row(f"All {name}", score) for name, score in report["by_type"].items()]
+    rows += [_row(f"Overall ({name})", score) for name, score in report["metrics"].items()]
+    settings = [f"{name}: {format_setting(value)}" for name, value in report["settings"].items()]
+    return "\n".join([*settings, "", *format_table(rows), "", *_notes(report)])
+
+
+def _notes(report: dict[str, Any]) -> list[str]:
+    notes = [
+        f"Scored wrong: {report['unparsed']} unparsed ({report['refused']} of them refusals) "
+        f"and {report['failed']} failed. Cut off at the token limit: {report['cut_off']}."
+    ]
+    if (guessed := report["with_random_guesses"])["accuracy"] is not None:
+        notes.append(
+            f"With {guessed['guesses']} random guesses for unparsed choices (seed {guessed['seed']}): "
+            f"{guessed['correct']} correct, {guessed['accuracy']:.1%}."
+        )
+    if report["questions_per_second"]:
+        notes.append(f"{report['questions_per_second']:.3g} questions per second, over {report['seconds']:.1f} s.")
+    if report["without_answer"]:
+        notes.append(f"{report['without_answer']} questions have no published answer, and are not in the accuracy.")
+    if report["split_total"] not in (None, report["total"]):
+        notes.append(f"Not the benchmark's score: {report['total']} questions; the split has {report['split_total']}.")
+    if report["first_error"]:
+        notes.append(f"First failure: {report['first_error']}")
+    return notes
+
+
+def _row(name: str, score: dict[str, Any]) -> list[str]:
+    if score["accuracy"] is None:
+        return [name, "-", str(score["total"]), "-", "-", str(score["unparsed"])]
+    low, high = score["confidence_interval"]
+    shares = [f"{score['accuracy']:.1%}", f"{low:.1%} to {high:.1%}"]
+    return [name, str(score["correct"]), str(score["total"]), *shares, str(score["unparsed"])]
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> list[str]:
+    first, *others = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows]
+
+
+def format_setting(value: Any) -> str:
+    if value is None:
+        return "not recorded"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

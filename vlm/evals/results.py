@@ -1,25 +1,61 @@
-"""Opens saved replies: this project's runs, and the output of the benchmark's own scripts."""
+"""Saved replies: our results.jsonl, and the output of the benchmarks' own scripts.
 
+results.jsonl is a header, then one record for each question: enough to score the run again with neither model nor
+dataset. Every later release must read every version.
+"""
+
+import json
 import string
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from vlm.errors import ConfigError
-from vlm.evals import stored
-from vlm.evals.files import read_objects
-from vlm.evals.records import Question, Record, Run
+from vlm.evals.dataset import Question, read_json_objects
+
+FORMAT = "vlm-eval-results"
+FORMAT_VERSION = 1
+RESULTS_FILE = "results.jsonl"
+
+
+class Record(msgspec.Struct, frozen=True):
+    question: Question
+    reply: str | None
+    """None where the request failed."""
+    error: str | None = None
+    finish_reason: str | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    seconds: float | None = None
+    """This reply's share of the run's wall time."""
+
+
+class Run(msgspec.Struct, frozen=True):
+    settings: dict[str, Any]
+    """How the replies were made. Always has `benchmark` and `protocol`."""
+    records: list[Record]
+
+
+def write_run(run: Run, path: Path) -> None:
+    header = {"format": FORMAT, "format_version": FORMAT_VERSION, "total": len(run.records), "settings": run.settings}
+    with path.open("w", encoding="utf-8") as file:
+        for line in (header, *run.records):
+            file.write(json.dumps(msgspec.to_builtins(line)) + "\n")
 
 
 def load_run(path: Path, benchmark: str) -> Run:
-    files = _files(path)
-    rows = [row for file in files for row in read_objects(file)]
-    if rows and rows[0][1].get("format") == stored.FORMAT:
-        run = stored.parse_run(files[0], rows[0][1], rows[1:])
+    """Read a file or folder in either format."""
+    files = _result_files(path)
+    rows = [row for file in files for row in read_json_objects(file)]
+    if rows and rows[0][1].get("format") == FORMAT:
+        run = _parse_run(files[0], rows[0][1], rows[1:])
         if (actual := run.settings["benchmark"]) != benchmark:
             raise ConfigError(f"{path} is a run of {actual}; use vlm eval {actual}")
     else:
-        records = [_foreign_record(place, row, benchmark) for place, row in rows]
+        records = [_official_record(location, row, benchmark) for location, row in rows]
         splits = {record.question.id.partition("_")[0] for record in records}
         split = "test" if benchmark == "mmmu-pro" else splits.pop() if len(splits) == 1 else None
         unknown = dict.fromkeys(("model", "prompt", "max_tokens", "images"))
@@ -32,40 +68,61 @@ def load_run(path: Path, benchmark: str) -> Run:
     return run
 
 
-def _files(path: Path) -> list[Path]:
+def _result_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    if (path / stored.RESULTS).exists():
-        return [path / stored.RESULTS]
+    if (path / RESULTS_FILE).exists():
+        return [path / RESULTS_FILE]
     if files := sorted(path.glob("*/output.json")) or list(path.glob("output.json")):
         return files
-    if any(path.glob(f"*{stored.RESULTS}*")):
+    if any(path.glob(f"*{RESULTS_FILE}*")):
         raise ConfigError(f"the run in {path} is unfinished; repeat its command to finish it")
     inner = next((file.parent.parent for file in sorted(path.glob("*/*/output.json"))), None)
     hint = f"; did you mean {inner}?" if inner else ""
-    raise ConfigError(f"{path} has neither {stored.RESULTS} nor SUBJECT/output.json files{hint}")
+    raise ConfigError(f"{path} has neither {RESULTS_FILE} nor SUBJECT/output.json files{hint}")
 
 
-def _foreign_record(place: str, row: dict[str, Any], benchmark: str) -> Record:
+def _parse_run(path: Path, header: dict[str, Any], lines: Iterable[tuple[str, dict[str, Any]]]) -> Run:
+    version, settings = header.get("format_version"), header.get("settings")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ConfigError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade vlm"
+        )
+    named = isinstance(settings, dict) and all(isinstance(settings.get(key), str) for key in ("benchmark", "protocol"))
+    if version != FORMAT_VERSION or not named:
+        raise ConfigError(f"{path} has a damaged header")
+    records = []
+    for location, line in lines:
+        try:
+            records.append(msgspec.convert(line, Record))
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"{location}: {error}") from None
+    if len(records) != header.get("total"):
+        raise ConfigError(f"{path} has {len(records)} replies, but was written with {header.get('total')}")
+    return Run(header["settings"], records)
+
+
+def _official_record(location: str, row: dict[str, Any], benchmark: str) -> Record:
+    """Convert a reply that the benchmark's own scripts saved."""
     if missing := [key for key in ("id", "response", "answer") if key not in row]:
-        raise ConfigError(f"{place}: not a saved reply, as it has no {' or '.join(map(repr, missing))}")
+        raise ConfigError(f"{location}: not a saved reply, as it has no {' or '.join(map(repr, missing))}")
     # The two benchmarks' parsers differ, so the wrong name would quietly give another score.
     actual = "mmmu" if "question_type" in row else "mmmu-pro" if "options" in row else None
     if actual is None:
-        raise ConfigError(f"{place}: it has neither 'question_type' nor 'options'")
+        raise ConfigError(f"{location}: it has neither 'question_type' nor 'options'")
     if actual != benchmark:
-        raise ConfigError(f"{place}: this is a reply to {actual}; use vlm eval {actual}")
+        raise ConfigError(f"{location}: this is a reply to {actual}; use vlm eval {actual}")
     if choices := row.get("index2ans"):
         if not isinstance(choices, dict) or sorted(choices) != list(string.ascii_uppercase[: len(choices)]):
-            raise ConfigError(f"{place}: index2ans must map A, B and so on to the options")
+            raise ConfigError(f"{location}: index2ans must map A, B and so on to the options")
         row = row | {"options": [choices[letter] for letter in sorted(choices)]}
     try:
         question = Question.from_row(row)
     except ValueError as error:
-        raise ConfigError(f"{place}: {error}") from None
+        raise ConfigError(f"{location}: {error}") from None
     reply = row["response"]
     if reply is None or isinstance(reply, dict):  # MMMU-Pro's scripts save a failure as {"error": ...}
         return Record(question, None, error=str((reply or {}).get("error", "no reply")))
     if isinstance(reply, list):
-        raise ConfigError(f"{place}: the response is a list, not text")
+        raise ConfigError(f"{location}: the response is a list, not text")
     return Record(question, str(reply))
