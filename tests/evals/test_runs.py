@@ -1,50 +1,15 @@
-import asyncio
 import json
 import shutil
-from contextlib import nullcontext
 
 import pytest
 
 from tests.evals.hub_files import write_mmmu
 from tests.support.server import running_server
-from vlm.batch.rows import Outcome
 from vlm.cli import main
 from vlm.errors import EngineError
 from vlm.evals.results import load_run
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-
-
-class Scripted:
-    """Stands in for the engine. Gives its replies in order, and then the last one."""
-
-    concurrency = 1
-
-    def __init__(self):
-        self.replies, self.bodies, self.delay = ["B"], [], 0
-
-    def identity(self):
-        return {"model": "scripted"}
-
-    def session(self):
-        return nullcontext()
-
-    async def answer(self, body, endpoint):
-        await asyncio.sleep(self.delay)
-        reply = self.replies.pop(0) if len(self.replies) > 1 else self.replies[0]
-        if isinstance(reply, Exception):
-            raise reply
-        self.bodies.append(body)
-        if reply is None:
-            return Outcome.failure("too many tokens")
-        return Outcome(200, {"choices": [{"message": {"content": reply}, "finish_reason": "stop"}]})
-
-
-@pytest.fixture
-def model(monkeypatch):
-    scripted = Scripted()
-    monkeypatch.setattr("vlm.batch.local.LocalBackend", lambda **_: scripted)
-    return scripted
 
 
 @pytest.fixture
@@ -76,12 +41,12 @@ def test_a_run_states_its_settings_and_rescores_without_the_data(tmp_path, model
 
 
 def test_a_stopped_run_resumes_and_counts_all_its_time(tmp_path, model, command, report, refusal):
-    model.replies, model.delay = ["B"] * 4 + [EngineError("gone"), "A"], 0.05
+    model.replies = ["B"] * 4 + [EngineError("gone"), "A"]
     assert main(["eval", *command]) == 1
     assert "unfinished" in refusal("mmmu", "--rescore", tmp_path / "out")
     result = report(*command, "-tp", 2)
     assert (result["correct"], len(model.bodies)) == (4, 6)
-    assert result["seconds"] >= 0.29 and result["questions_per_second"] == 6 / result["seconds"]
+    assert result["seconds"] == 6 * model.SECONDS and result["questions_per_second"] == 6 / result["seconds"]
     assert len(result["settings"]["answered_with"]) == 2
     assert report(*command, "-tp", 4) == result
     assert "max_tokens was 128" in refusal(*command, "--max-tokens", 5)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from vlm.batch.local import LocalBackend
+
 
 @pytest.fixture(autouse=True)
 def workplace(tmp_path, monkeypatch):
@@ -32,6 +34,7 @@ def assert_keeps(new, old):
 @pytest.mark.parametrize("run", ["official", "mistral"])
 def test_a_run_is_rescored_and_resumed(run, report):
     old, predictions = stored(f"{run}/report.json"), stored(f"{run}/predictions.json")
+    records = Path(run, "results.jsonl").read_bytes().splitlines()[1:]
     assert_keeps(report("mmmu", "--rescore", run), old)
 
     # The model has no weights, so this fails if any question is asked again.
@@ -39,6 +42,22 @@ def test_a_run_is_rescored_and_resumed(run, report):
     old["settings"]["data"] = str(Path("data").resolve())
     assert_keeps(report("mmmu", "model", *flags, "-o", run, status=1), old)
     assert stored(f"{run}/predictions.json") == predictions
+    assert Path(run, "results.jsonl").read_bytes().splitlines()[1:] == records
+
+
+def test_an_unfinished_run_is_finished(model, report, refusal):
+    """The release's engine died after the first of three questions. The third lacks its image."""
+    assert "unfinished" in refusal("mmmu", "--rescore", "unfinished")
+    model.identity, model.replies = LocalBackend("model", max_image_edge=512).identity, [" 3 + 4 = 7."]
+    flags = ["--data", "data", "--max-tokens", 16, "--max-image-edge", 512]
+    result = report("mmmu", "model", *flags, "-o", "unfinished", status=1)
+
+    text = "What is 3 + 4?\n\nReply with only the answer: one number, word or short phrase."
+    messages = [{"role": "user", "content": [{"type": "text", "text": text}]}]
+    assert model.bodies == [{"messages": messages, "temperature": 0, "max_tokens": 16, "seed": 614940059564775}]
+    assert (result["seconds"], result["prompt_tokens"]) == (0.5 + model.SECONDS, 101)
+    assert_keeps(result["by_subject"], stored("official/report.json")["by_subject"])
+    assert stored("unfinished/predictions.json") == stored("official/predictions.json")
 
 
 def test_runs_are_compared(report):
