@@ -12,7 +12,7 @@ from tests.support.processes import descendants_of, running
 from vlm import LLM, EngineError, RequestError, SamplingParams
 from vlm.engine.client import InlineEngine
 from vlm.errors import VLMError
-from vlm.sdk import run
+from vlm.sdk import feeder
 
 
 def greedy(tokens):
@@ -74,14 +74,14 @@ def test_little_is_held_behind_a_slow_row(llm):
     results = llm.chat_iter(endless(), itertools.chain([greedy(60)], itertools.repeat(greedy(1))))
     assert not images
     next(results)
-    assert len(images) == run.WINDOW_BATCHES * 4 - 1
+    assert len(images) == feeder.WINDOW_BATCHES * 4 - 1
     gc.collect()
     assert sum(image() is not None for image in images) <= 2
     assert len(list(itertools.islice(results, 40))) == 40
 
 
 def test_pixels_limit_what_runs_at_once(llm, monkeypatch):
-    monkeypatch.setattr(run, "MAX_PIXEL_BYTES_IN_FLIGHT", 1)
+    monkeypatch.setattr(feeder, "MAX_PIXEL_BYTES_IN_FLIGHT", 1)
     outputs = list(llm.chat_iter(([user(noise(16, 16, seed))] for seed in range(3)), greedy(3)))
     assert all(a.metrics.finished_time <= b.metrics.first_token_time for a, b in itertools.pairwise(outputs))
 

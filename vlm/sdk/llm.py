@@ -17,9 +17,9 @@ from vlm.config import EngineConfig
 from vlm.errors import RequestError
 from vlm.outputs import RequestOutput
 from vlm.sampling_params import SamplingParams
+from vlm.sdk.feeder import Job, Run
 from vlm.sdk.frontend import Frontend
-from vlm.sdk.run import Job, Run
-from vlm.sdk.stepper import Stepper
+from vlm.sdk.shared_engine import Stepper
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -13,7 +13,7 @@ from vlm.outputs import RequestOutput
 from vlm.sampling_params import SamplingParams
 from vlm.sdk.frontend import IMAGE_THREADS, Frontend
 from vlm.sdk.generation import Generation
-from vlm.sdk.stepper import Inbox, Stepper
+from vlm.sdk.shared_engine import Inbox, Stepper
 
 # No more requests are submitted while those in the engine hold this much of images.
 MAX_PIXEL_BYTES_IN_FLIGHT = 2**29
