@@ -13,15 +13,16 @@ import atheris
 import httpx
 
 from vlm.errors import RequestError
-from vlm.media import images as data_url
-from vlm.media.fetch import file_url_path, host_of, is_public, redirected, web_url
+from vlm.media import images
+from vlm.media.fetch import host_of, is_public, redirected, web_url
+from vlm.media.urls import file_url_path
 
 BASE = httpx.URL("https://images.test/a/b.png")
 WORDS = [
     *("http://", "https://", "file://", "data:", ";base64,", "localhost", "xn--", "::ffff:", "0x7f", "1.2.3.4"),
     *("[::1]", "%25", "%00", "%2e", "//", ":80", "..", "\ud800", "。", "ß", "１", "ſ"),
 ]
-data_url._PIECE = 5  # so that short inputs have seams
+images._PIECE = 5  # so that short inputs have seams
 
 
 def check_dialling(url: httpx.URL) -> None:
@@ -47,11 +48,11 @@ def one_input(data: bytes) -> None:
         path = file_url_path("file:" + text)
         assert path.startswith("/") and "\0" not in path
     with suppress(RequestError):
-        data_url.data_url_bytes("data:" + text)
+        images.data_url_bytes("data:" + text)
     with suppress(RequestError):
-        assert data_url.data_url_bytes("data:," + text) == unquote_to_bytes(text)
+        assert images.data_url_bytes("data:," + text) == unquote_to_bytes(text)
     for encoded in (base64.encodebytes(data), base64.urlsafe_b64encode(data).rstrip(b"=")):
-        assert data_url.data_url_bytes("data:;base64," + encoded.decode()) == data
+        assert images.data_url_bytes("data:;base64," + encoded.decode()) == data
 
 
 if __name__ == "__main__":

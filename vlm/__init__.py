@@ -36,7 +36,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Import on first use: the SDK brings in torch and transformers, which take seconds."""
+    """Import on first use, so that a process which needs one submodule, as a worker does, pays for no other."""
     if name == "__version__":
         return import_module("importlib.metadata").version("vlm-engine")
     if name in ("BatchSummary", "run_batch"):

@@ -1,5 +1,7 @@
 """The errors that users see. Each message names its cause."""
 
+from typing import Self
+
 
 class VLMError(Exception):
     """The base of every error that vlm raises on purpose."""
@@ -10,11 +12,33 @@ class ConfigError(VLMError, ValueError):
 
 
 class RequestError(VLMError, ValueError):
-    """One request is at fault, and the engine is unharmed. `param` names the field."""
+    """One request is at fault, and the engine is unharmed. `param` names the field.
+
+    `cause` and `wording` hold the message without the field's name, so that each API can word it with its own.
+    """
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+        self.cause = message
+        self.wording = "{field}: {cause}"
+
+    @classmethod
+    def about(cls, param: str, cause: str, *, key: str | None = None, wording: str = "{field} {cause}") -> Self:
+        """An error whose message names its field, or `key` inside it. `wording` must hold no client text."""
+        error = cls(wording.format(field=param if key is None else f"{param}.{key}", cause=cause), param)
+        error.cause, error.wording = cause, wording
+        return error
+
+    def for_field(self, param: str) -> Self:
+        """The same fault, reported under the field `param`."""
+        return self.about(param, self.cause, wording=self.wording)
+
+    def in_item(self, item: str) -> Self:
+        """The same fault, located in one item of a list, such as "request 2"."""
+        error = type(self)(f"{item}: {self}", self.param)
+        error.cause, error.wording = self.cause, f"{item}: {self.wording}"
+        return error
 
 
 class EngineError(VLMError, RuntimeError):

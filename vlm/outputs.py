@@ -85,4 +85,4 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     metrics: RequestMetrics
-    image_tokens: list[int] = field(default_factory=list)  # the prompt positions that each image fills
+    image_tokens: list[int] = field(default_factory=list)  # how many prompt positions each image fills

@@ -1,8 +1,57 @@
-"""A prompt as the engine takes it: token ids, and the images that stand in for some of them."""
+"""A prompt as a caller gives it, and as the engine takes it: token ids, with images in place of some of them."""
 
 import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import msgspec
+
+from vlm.errors import RequestError
+
+
+class ChatInput(msgspec.Struct, frozen=True):
+    """A conversation and the options that shape its prompt, as `LLM.chat` documents them. Nothing is checked yet."""
+
+    messages: object
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    chat_template: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+
+
+class RawInput(msgspec.Struct, frozen=True):
+    """A prompt that gets no template, as `LLM.generate` documents it. Nothing is checked yet."""
+
+    prompt: object
+    add_special_tokens: bool = True  # applies to text, never to token ids
+
+
+PromptInput = ChatInput | RawInput
+
+
+class ContextLimit(msgspec.Struct, frozen=True):
+    """The context length, and the part of it that a request reserves for its reply."""
+
+    max_model_len: int
+    reply_tokens: int = 1
+    reply_param: str | None = None  # the field that asked for `reply_tokens`
+
+    def check(self, prompt_tokens: int, param: str, at_least: bool = False) -> None:
+        """Refuse a prompt that does not fit. `at_least` says that `prompt_tokens` is only a lower bound."""
+        needed = prompt_tokens + self.reply_tokens
+        if needed <= self.max_model_len:
+            return
+        cause = (
+            f"this model's maximum context length is {self.max_model_len} tokens, but the request needs "
+            f"{'at least ' * at_least}{needed}: {prompt_tokens} in the prompt, images included, and {self.reply_tokens}"
+        )
+        if self.reply_param and prompt_tokens < self.max_model_len:  # a shorter reply would fit
+            raise RequestError.about(self.reply_param, cause, wording="{cause} for {field}")
+        raise RequestError(f"{cause} for {self.reply_param or 'the reply'}", param)
 
 
 class Tile(msgspec.Struct, frozen=True, array_like=True):
@@ -21,6 +70,8 @@ class Tile(msgspec.Struct, frozen=True, array_like=True):
 
 
 class ImageSpan(msgspec.Struct, frozen=True, array_like=True):
+    """A tile, and where it sits in a prompt."""
+
     tile: Tile
     slots: list[int]  # ascending prompt positions; slot i takes row i of the tile's encoding
 

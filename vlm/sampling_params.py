@@ -19,8 +19,8 @@ else:
     # What the fields hold after normalising, which is what msgspec must decode.
     _Stops, _TokenIds = tuple[str, ...], tuple[int, ...]
 
-# field: (kind, may be None, test, the test in words)
-_RULES: dict[str, tuple[type, bool, Callable[[Any], bool], str]] = {
+# For each numeric field: its type, whether it may be None, its range, and that range in words.
+_RANGES: dict[str, tuple[type, bool, Callable[[Any], bool], str]] = {
     "n": (int, False, lambda x: 1 <= x <= MAX_CHOICES, f"from 1 to {MAX_CHOICES}"),
     "temperature": (float, False, lambda x: 0 <= x <= 1e6, "from 0 to 1000000"),
     "top_p": (float, False, lambda x: 0 < x <= 1, "above 0 and at most 1"),
@@ -54,32 +54,29 @@ class StructuredOutputsParams(msgspec.Struct, frozen=True, kw_only=True, omit_de
     structural_tag: str | None = None
 
     def __post_init__(self) -> None:
-        if problem := self._problem():
-            raise RequestError(f"structured_outputs{problem}", "structured_outputs")
-
-    def _problem(self) -> str | None:
         for name in ("whitespace_pattern", "structural_tag"):
             if getattr(self, name) is not None:
-                return f".{name} is not supported"
+                raise _constraint_error("is not supported", name)
         if self.backend not in (None, "auto", "guidance"):
-            return f".backend must be 'auto' or 'guidance', not {self.backend!r}"
+            raise _constraint_error(f"must be 'auto' or 'guidance', not {self.backend!r}", "backend")
         for name in ("json_object", "disable_any_whitespace", "disable_additional_properties", "disable_fallback"):
             if not isinstance(getattr(self, name), bool | None):
-                return f".{name} must be true or false"
+                raise _constraint_error("must be true or false", name)
         given = [name for name in ("json", "regex", "choice", "grammar") if getattr(self, name) is not None]
         given += ["json_object"] if self.json_object else []
         if len(given) != 1:
             found = " and ".join(given) or "none"
-            return f" needs exactly one of json, regex, choice, grammar and json_object, but has {found}"
+            raise _constraint_error(
+                f"needs exactly one of json, regex, choice, grammar and json_object, but has {found}"
+            )
         if not (isinstance(self.json, dict | str | None) or _is_pydantic_class(self.json)):
-            return ".json must be a JSON schema, as an object or as text, or a Pydantic class"
+            raise _constraint_error("must be a JSON schema, as an object or as text, or a Pydantic class", "json")
         for name in ("regex", "grammar"):
             if not isinstance(getattr(self, name), str | None):
-                return f".{name} must be a string"
+                raise _constraint_error("must be a string", name)
         choice = [""] if self.choice is None else self.choice
         if not (isinstance(choice, list | tuple) and choice and all(isinstance(text, str) for text in choice)):
-            return ".choice must be a list of one or more strings"
-        return None
+            raise _constraint_error("must be a list of one or more strings", "choice")
 
 
 GuidedDecodingParams = StructuredOutputsParams  # vLLM's former name
@@ -111,7 +108,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     guided_decoding: StructuredOutputsParams | None = None  # vLLM's former name; moved to `structured_outputs`
 
     def __post_init__(self) -> None:
-        normalised: dict[str, Any] = {name: _number(name, getattr(self, name), *rule) for name, rule in _RULES.items()}
+        normalised: dict[str, Any] = {name: _number(name, getattr(self, name), *rule) for name, rule in _RANGES.items()}
         normalised["stop"] = _stop_strings(self.stop)
         normalised["stop_token_ids"] = _token_ids("stop_token_ids", self.stop_token_ids)
         normalised["logit_bias"] = _logit_bias(self.logit_bias)
@@ -119,9 +116,9 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
             msgspec.structs.force_setattr(self, name, value)
         for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
             if not isinstance(getattr(self, name), bool):
-                raise RequestError(f"{name} must be true or false", name)
+                raise RequestError.about(name, "must be true or false")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise RequestError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})", "min_tokens")
+            raise RequestError.about("min_tokens", f"({self.min_tokens}) is above max_tokens ({self.max_tokens})")
         if self.guided_decoding is not None:
             if self.structured_outputs is not None:
                 raise RequestError("give structured_outputs or guided_decoding, not both", "guided_decoding")
@@ -134,15 +131,18 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
         """Only the grammar may end a constrained reply with `stop`, or the reply might not fit it."""
         if not isinstance(self.structured_outputs, StructuredOutputsParams):
             kind = type(self.structured_outputs).__name__
-            raise RequestError(f"structured_outputs must be StructuredOutputsParams, not {kind}", "structured_outputs")
+            raise _constraint_error(f"must be StructuredOutputsParams, not {kind}")
         for name in ("stop", "stop_token_ids", "ignore_eos"):
             if getattr(self, name):
-                raise RequestError(f"{name} cannot be used with structured output, which ends when complete", name)
+                raise RequestError.about(name, "cannot be used with structured output, which ends when complete")
         if self.include_stop_str_in_output and not self.skip_special_tokens:
-            raise RequestError(
-                "include_stop_str_in_output with skip_special_tokens=False puts the end token in structured output",
-                "include_stop_str_in_output",
+            raise RequestError.about(
+                "include_stop_str_in_output", "with skip_special_tokens=False puts the end token in structured output"
             )
+
+
+def _constraint_error(cause: str, key: str | None = None) -> RequestError:
+    return RequestError.about("structured_outputs", cause, key=key)
 
 
 def _is_pydantic_class(value: object) -> bool:
@@ -153,14 +153,14 @@ def _number(name: str, value: Any, kind: type, optional: bool, test: Callable[[A
     if value is None and optional:
         return None
     if isinstance(value, bool) or not isinstance(value, Integral if kind is int else Real) or not test(value):
-        raise RequestError(f"{name} must be {'an integer' if kind is int else 'a number'} {words}, not {value!r}", name)
+        raise RequestError.about(name, f"must be {'an integer' if kind is int else 'a number'} {words}, not {value!r}")
     return kind(value)
 
 
 def _stop_strings(stop: Any) -> tuple[str, ...]:
     stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
     if not all(isinstance(text, str) and text for text in stops):
-        raise RequestError("stop must be a string or a list of strings, none of them empty", "stop")
+        raise RequestError.about("stop", "must be a string or a list of strings, none of them empty")
     return stops
 
 
@@ -168,13 +168,13 @@ def _token_ids(name: str, ids: Iterable[int] | None) -> tuple[int, ...]:
     try:
         return () if ids is None else tuple(map(operator.index, ids))
     except TypeError:
-        raise RequestError(f"{name} must hold integer token ids", name) from None
+        raise RequestError.about(name, "must hold integer token ids") from None
 
 
 def _logit_bias(bias: Any) -> dict[int, float] | None:
     if not bias:
         return None
     if not isinstance(bias, Mapping) or not all(isinstance(x, Real) and not math.isnan(x) for x in bias.values()):
-        raise RequestError("logit_bias must map token ids to numbers", "logit_bias")
+        raise RequestError.about("logit_bias", "must map token ids to numbers")
     clamped = (float(min(100, max(-100, x))) for x in bias.values())
     return dict(zip(_token_ids("logit_bias", bias), clamped, strict=True))

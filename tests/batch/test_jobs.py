@@ -22,7 +22,7 @@ from tests.support.photos import noise
 from tests.support.processes import assert_gone, descendants_of, wait_until
 from tests.support.ray_nodes import ranks_under
 from tests.support.server import VLM, running_server
-from vlm.batch import paced
+from vlm.batch import local
 from vlm.batch.local import LocalBackend
 from vlm.cli import main
 
@@ -89,7 +89,7 @@ def first_run(tiny_pixtral, rows):
     bad = "".join(json.dumps({"custom_id": name, "body": body}) + "\n" for name, body in zip(BAD, bodies, strict=True))
     (mixed := rows.with_name("mixed.jsonl")).write_text(bad + rows.read_text())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(paced, "MAX_PIXEL_BYTES", 1)
+        patch.setattr(local, "MAX_PIXEL_BYTES", 1)
         return mixed, vlm.run_batch(mixed, rows.with_name("out.jsonl"), tiny_pixtral, **ENGINE)
 
 

@@ -5,10 +5,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from vlm.chat.builder import ContextLimit, PromptBuilder
+from vlm.chat.builder import PromptBuilder
 from vlm.config import EngineConfig
 from vlm.media import fetch
 from vlm.models import describe, image_geometry
+from vlm.prompt import ChatInput, ContextLimit
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -89,8 +90,9 @@ def assembling(tiny_pixtral):
 
         def assemble(*images, settings=None):
             parts = [{"type": "image_url", "image_url": image} for image in images]
-            draft = builder.render_chat([{"role": "user", "content": parts}], mm_processor_kwargs=settings)
-            return builder.assembler.assemble(draft, ContextLimit(8192))
+            rendered = builder.render(ChatInput([{"role": "user", "content": parts}], mm_processor_kwargs=settings))
+            with builder.load_images(rendered) as loading:
+                return builder.tokenize(rendered, ContextLimit(8192), loading)
 
         assemble.builder = builder
         return assemble

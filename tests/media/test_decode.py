@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from tests.support.photos import noise
 from vlm import RequestError
-from vlm.media.images import Picture
+from vlm.media.images import LazyImage
 
 
 def saved(image, kind="PNG", **options):
@@ -20,7 +20,7 @@ def saved(image, kind="PNG", **options):
 
 
 def decoded(source):
-    return np.asarray(Picture(source, "image").decode())
+    return np.asarray(LazyImage(source, "image").decode())
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
@@ -31,7 +31,7 @@ def test_images_are_turned_upright_before_sizing(kind, orientation):
     data = saved(noise(12, 20), kind, exif=exif)
     expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
     for source in (data, Image.open(io.BytesIO(data))):
-        assert Picture(source, "image").size == ((20, 12) if orientation > 4 else (12, 20))
+        assert LazyImage(source, "image").size == ((20, 12) if orientation > 4 else (12, 20))
         np.testing.assert_array_equal(decoded(source), expected)
 
 
@@ -129,4 +129,4 @@ def test_keys_cover_shape_and_palette():
     grey = Image.new("P", (32, 128))
     red = grey.copy()
     red.putpalette([255, 0, 0])
-    assert len({Picture(image, "image").key for image in (grey, grey.copy(), red, Image.new("P", (128, 32)))}) == 3
+    assert len({LazyImage(image, "image").key for image in (grey, grey.copy(), red, Image.new("P", (128, 32)))}) == 3

@@ -10,7 +10,7 @@ from vlm import RequestError
 from vlm.media import images as decode
 from vlm.media.cache import TileCache
 from vlm.media.geometry import PatchRows
-from vlm.media.images import Picture, PixelBudget
+from vlm.media.images import LazyImage, PixelBudget
 
 
 def test_a_burst_of_images_is_unpacked_a_few_at_a_time(monkeypatch):
@@ -25,7 +25,7 @@ def test_a_burst_of_images_is_unpacked_a_few_at_a_time(monkeypatch):
         raise ValueError  # which must give the pixels back too
 
     with ThreadPoolExecutor(8) as threads:
-        jobs = [threads.submit(Picture(noise(side, 10), "image").reduced, reduce) for side in (10, 20, 2) * 6]
+        jobs = [threads.submit(LazyImage(noise(side, 10), "image").process, reduce) for side in (10, 20, 2) * 6]
     assert max(totals) <= 250 and all(isinstance(job.exception(), ValueError) for job in jobs)
 
 
@@ -35,7 +35,7 @@ def test_a_thousand_images_leave_memory_level():
     tracemalloc.start()
     try:
         for image in images:
-            cache.tiles(Picture(image, "image"), geometry)
+            cache.tiles(LazyImage(image, "image"), geometry)
         assert tracemalloc.get_traced_memory()[0] < 1_000_000  # of 12 MB made
     finally:
         tracemalloc.stop()
@@ -43,4 +43,4 @@ def test_a_thousand_images_leave_memory_level():
 
 def test_an_endless_strip_is_refused():
     with pytest.raises(RequestError, match="no side may exceed"):
-        Picture(Image.new("1", (70_000, 1)), "image").decode()
+        LazyImage(Image.new("1", (70_000, 1)), "image").decode()

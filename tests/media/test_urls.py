@@ -5,8 +5,9 @@ from ipaddress import ip_address
 import pytest
 
 from vlm import RequestError
-from vlm.media.fetch import file_url_path, host_of, is_public, redirected, web_url
+from vlm.media.fetch import host_of, is_public, redirected, web_url
 from vlm.media.images import data_url_bytes
+from vlm.media.urls import file_url_path
 
 PRIVATE = """0.0.0.0 10.1.2.3 100.64.0.1 127.0.0.2 169.254.1.1 172.16.0.1 192.0.0.200 192.168.0.1 198.18.0.1 224.0.0.1
 255.255.255.255 :: ::1 ::7f00:1 ::ffff:127.0.0.1 ::ffff:8.8.8.8 64:ff9b::a00:1 64:ff9b:1::1 2001::1 2002:7f00:1::

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 
 from vlm.errors import RequestError
@@ -104,18 +106,25 @@ def test_a_nested_field_is_named_by_its_path(response_format, param):
 
 
 @pytest.mark.parametrize(
-    ("fields", "ours"),
-    [({"guided_regex": "("}, "structured_outputs.regex"), ({"max_completion_tokens": 9}, "max_tokens")],
+    ("fields", "error", "message"),
+    [
+        ({"guided_regex": "("}, RequestError.about("structured_outputs", "is bad", key="regex"), "guided_regex is bad"),
+        ({"guided_regex": "("}, RequestError("it {is} bad", "structured_outputs"), "guided_regex: it {is} bad"),
+        ({"max_completion_tokens": 9}, RequestError.about("max_tokens", "is bad"), "max_completion_tokens is bad"),
+        (
+            {"top_logprobs": 21, "logprobs": True},
+            RequestError.about("logprobs", "is 21, but max_logprobs allows at most 20"),
+            "top_logprobs is 21, but max_logprobs allows at most 20",
+        ),
+        (
+            {"max_completion_tokens": 9},
+            RequestError.about("max_tokens", "is bad").in_item("request 2"),
+            "request 2: max_completion_tokens is bad",
+        ),
+    ],
 )
-def test_an_error_of_the_sdk_names_the_field_that_was_sent(fields, ours):
-    (theirs,) = fields
-    with pytest.raises(RequestError) as raised, ChatRequest.parse({"messages": []} | fields, []).own_words():
-        raise RequestError(f"{ours} is bad", ours)
-    assert (str(raised.value), raised.value.param) == (f"{theirs} is bad", theirs)
-
-
-def test_too_many_alternatives_are_blamed_on_top_logprobs():
-    request = ChatRequest.parse({"messages": [], "logprobs": True, "top_logprobs": 21}, [])
-    with pytest.raises(RequestError, match=r"^top_logprobs is 21, but max_logprobs") as raised, request.own_words():
-        raise RequestError("logprobs is 21, but max_logprobs allows at most 20", "logprobs")
-    assert raised.value.param == "top_logprobs"
+def test_an_error_of_the_sdk_names_the_field_that_was_sent(fields, error, message):
+    request = ChatRequest.parse({"messages": []} | fields, [])
+    with pytest.raises(RequestError) as raised, request.client_field_names():
+        raise pickle.loads(pickle.dumps(error))
+    assert (str(raised.value), raised.value.param) == (message, next(iter(fields)))

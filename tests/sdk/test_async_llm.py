@@ -1,13 +1,17 @@
 import asyncio
+import base64
+import io
+import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
-from tests.server.asking import png, question
 from tests.support.photos import noise, user
 from vlm import AsyncLLM, EngineError, RequestError, SamplingParams, VLMError
-from vlm.media.images import Picture
+from vlm.media.images import LazyImage
+from vlm.sdk.serving import ServingLLM
 from vlm.server.app import create_app
 
 pytestmark = pytest.mark.slow
@@ -18,12 +22,17 @@ ENDLESS = SamplingParams(max_tokens=2000, ignore_eos=True)
 
 @pytest.fixture(scope="module")
 def llm(tiny_pixtral):
-    with AsyncLLM(tiny_pixtral, max_num_seqs=2) as llm:
+    with ServingLLM(tiny_pixtral, max_num_seqs=2) as llm:
         yield llm
 
 
 def run(coroutine):
     return asyncio.run(asyncio.wait_for(coroutine, 60))
+
+
+def data_url(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def test_streams_equal_the_whole_reply(llm):
@@ -70,8 +79,8 @@ def test_leaving_cancelling_and_aborting_all_end_a_request(llm):
 
 
 def test_text_does_not_wait_for_images_and_a_bad_one_fails_at_start(llm, monkeypatch):
-    release, decode = threading.Event(), Picture.decode
-    monkeypatch.setattr(Picture, "decode", lambda picture: release.wait(60) and decode(picture))
+    release, decode = threading.Event(), LazyImage.decode
+    monkeypatch.setattr(LazyImage, "decode", lambda picture: release.wait(60) and decode(picture))
 
     async def main():
         images = asyncio.gather(*(llm.chat([user(noise(16, 16, seed))], SHORT) for seed in range(20)))
@@ -87,9 +96,10 @@ def test_text_does_not_wait_for_images_and_a_bad_one_fails_at_start(llm, monkeyp
 
 
 def test_health_answers_while_images_are_being_decoded(llm, monkeypatch):
-    entered, release, decode = threading.Event(), threading.Event(), Picture.decode
-    monkeypatch.setattr(Picture, "decode", lambda picture: entered.set() or (release.wait(10) and decode(picture)))
-    body = {"messages": question("What is this?", png("coins")), "max_tokens": 1}
+    entered, release, decode = threading.Event(), threading.Event(), LazyImage.decode
+    monkeypatch.setattr(LazyImage, "decode", lambda picture: entered.set() or (release.wait(10) and decode(picture)))
+    image = {"type": "image_url", "image_url": {"url": data_url(noise(64, 48))}}
+    body = {"messages": [{"role": "user", "content": [image]}], "max_tokens": 1}
 
     async def main():
         transport = httpx.ASGITransport(create_app(llm, ["tiny"], "tiny"))
@@ -103,6 +113,39 @@ def test_health_answers_while_images_are_being_decoded(llm, monkeypatch):
             assert {response.status_code for response in await burst} == {200}
 
     run(main())
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/tokenize"])
+def test_no_further_image_is_decoded_once_the_client_has_left(llm, monkeypatch, path):
+    entered, release, decoded, decode = threading.Event(), threading.Event(), [], LazyImage.decode
+
+    def held_decode(image):
+        decoded.append(image)
+        entered.set()
+        assert release.wait(60)
+        return decode(image)
+
+    monkeypatch.setattr(LazyImage, "decode", held_decode)
+    monkeypatch.setattr(llm._frontend, "image_threads", threads := ThreadPoolExecutor(1))
+    parts = [{"type": "image_url", "image_url": data_url(noise(17, len(path), seed))} for seed in range(3)]
+    unsent = [{"type": "http.request", "body": json.dumps({"messages": [{"role": "user", "content": parts}]}).encode()}]
+
+    async def receive():
+        if unsent:
+            return unsent.pop()
+        assert await asyncio.to_thread(entered.wait, 60)
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        pytest.fail(f"a client that has left was sent {message}")
+
+    scope = {"type": "http", "method": "POST", "path": path, "headers": [], "query_string": b""}
+    try:
+        run(create_app(llm, ["tiny"], "tiny")(scope, receive, send))
+    finally:
+        release.set()
+        threads.shutdown()
+    assert len(decoded) == 1
 
 
 def test_closing_fails_open_and_later_requests(tiny_llama):

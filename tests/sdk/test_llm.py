@@ -127,11 +127,12 @@ def test_a_text_model_refuses_images_and_a_closed_one_everything(tiny_llama):
 
 
 @pytest.mark.slow
-def test_importing_the_package_is_light():
+def test_importing_the_sdk_is_light():
+    heavy = "torch transformers numpy PIL httpx jinja2 tokenizers rich huggingface_hub vlm.models vlm.chat"
     code = (
-        "import sys; from vlm import SamplingParams, __version__; assert not {'torch', 'transformers'} & {*sys.modules}"
+        "import sys, vlm.sdk.serving; from vlm import LLM, AsyncLLM, SamplingParams, __version__; print(*sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", code], check=True)
+    assert not set(heavy.split()) & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import msgspec
 
@@ -13,12 +13,15 @@ from vlm.batch.identity import engine_identity
 from vlm.batch.rows import CHAT, Body, Outcome
 from vlm.config import EngineConfig
 from vlm.errors import EngineError, RequestError
-from vlm.protocol.chat import ChatRequest, chat_completion
+from vlm.protocol.chat import ChatRequest, ChatResponder
 from vlm.protocol.common import ModelNotFoundError, describe_error
-from vlm.protocol.completions import Completion, CompletionRequest
+from vlm.protocol.completions import CompletionRequest, CompletionResponder
+from vlm.protocol.responder import Responder
+from vlm.sdk.async_llm import ImageThrottle
+from vlm.sdk.serving import ServingLLM
 
-if TYPE_CHECKING:
-    from vlm.batch.paced import PacedLLM
+MAX_PIXEL_BYTES = 2**29  # of the open rows' tiles; further rows wait before they load their images
+_ROWS_LOADING_AT_ONCE = 16
 
 
 class LocalBackend:
@@ -30,15 +33,13 @@ class LocalBackend:
         self._config = EngineConfig.from_options(model=model, **options)
         names = [served_model_name] if isinstance(served_model_name, str) else served_model_name or []
         self._names = [*names, self._config.model]
-        self._llm: PacedLLM | None = None
+        self._llm: ServingLLM | None = None
 
     def identity(self) -> Mapping[str, Any]:
         return engine_identity(self._config)
 
     def __enter__(self) -> Self:
-        from vlm.batch.paced import PacedLLM  # imports torch, which a finished job can do without
-
-        self._llm = PacedLLM(**msgspec.structs.asdict(self._config))
+        self._llm = ServingLLM(image_throttle=_PixelThrottle(), **msgspec.structs.asdict(self._config))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -61,6 +62,7 @@ class LocalBackend:
         replicas = self._config.data_parallel_size
         while True:
             try:
+                # In a task of its own, whose end releases the row's pixels.
                 return Outcome(200, await asyncio.create_task(self._reply(self._llm, body, endpoint)))
             except EngineError:
                 # While the engine lives, only the row's replica has died, and another one takes the row.
@@ -79,16 +81,40 @@ class LocalBackend:
                 logging.getLogger("vlm").exception("A row failed")
                 return Outcome.failure(f"internal error: {error!r}", 500)
 
-    async def _reply(self, llm: "PacedLLM", body: Body, endpoint: str) -> Body:
+    async def _reply(self, llm: ServingLLM, body: Body, endpoint: str) -> Body:
+        responder: Responder
         if endpoint == CHAT:
-            chat = ChatRequest.parse(body, self._names)
-            with chat.own_words():
-                return chat_completion(chat, await chat.send_to(llm), self._names[0])
-        request = CompletionRequest.parse(body, self._names)
-        with request.own_words():
-            completion = Completion(request, llm, self._names[0])
-            try:
-                await completion.start()
-                return await completion.whole()
-            finally:
-                completion.abort()
+            responder = ChatResponder(ChatRequest.parse(body, self._names), llm, self._names[0])
+        else:
+            responder = CompletionResponder(CompletionRequest.parse(body, self._names), llm, self._names[0])
+        try:
+            return await responder.whole()
+        finally:
+            responder.abort()
+
+
+class _PixelThrottle(ImageThrottle):
+    """Bounds the decoded pixels of a job's open rows. A row's pixels count until its task ends."""
+
+    def __init__(self) -> None:
+        self._loading = asyncio.Semaphore(_ROWS_LOADING_AT_ONCE)
+        self._pixel_bytes = 0
+        self._released = asyncio.Event()
+
+    @asynccontextmanager
+    async def admit(self) -> AsyncIterator[None]:
+        async with self._loading:
+            while self._pixel_bytes >= MAX_PIXEL_BYTES:
+                self._released.clear()
+                await self._released.wait()
+            yield
+
+    def hold(self, pixel_bytes: int) -> None:
+        task = asyncio.current_task()
+        assert task
+        self._pixel_bytes += pixel_bytes
+        task.add_done_callback(lambda _: self._release(pixel_bytes))
+
+    def _release(self, pixel_bytes: int) -> None:
+        self._pixel_bytes -= pixel_bytes
+        self._released.set()

@@ -1,4 +1,4 @@
-"""Checks on the plain values in a request."""
+"""Type checks for the plain values in a request. Each returns its value, or raises an error about `param`."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,29 +11,29 @@ MAX_NESTING = 64
 
 def as_text(value: object, param: str) -> str:
     if not isinstance(value, str):
-        raise RequestError(f"{param} must be a string", param)
+        raise RequestError.about(param, "must be a string")
     try:
         value.encode()
     except UnicodeEncodeError:
-        raise RequestError(f"{param} is not valid Unicode: it holds a lone surrogate", param) from None
+        raise RequestError.about(param, "is not valid Unicode: it holds a lone surrogate") from None
     return value
 
 
 def as_object(value: object, param: str) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
-        raise RequestError(f"{param} must be an object", param)
+        raise RequestError.about(param, "must be an object")
     return value
 
 
 def as_list(value: object, param: str) -> Sequence[Any]:
     if not isinstance(value, list | tuple):
-        raise RequestError(f"{param} must be a list", param)
+        raise RequestError.about(param, "must be a list")
     return value
 
 
 def as_flag(value: object, param: str) -> bool:
     if not isinstance(value, bool):
-        raise RequestError(f"{param} must be true or false", param)
+        raise RequestError.about(param, "must be true or false")
     return value
 
 
@@ -44,9 +44,9 @@ def as_json(value: object, param: str) -> Any:
         containers = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
         level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
     if level:
-        raise RequestError(f"{param} is nested more than {MAX_NESTING} deep", param)
+        raise RequestError.about(param, f"is nested more than {MAX_NESTING} deep")
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError) as error:
-        raise RequestError(f"{param} must be JSON: {error}", param) from None
+        raise RequestError.about(param, f"must be JSON: {error}") from None
     return json.loads(as_text(text, param))

@@ -14,8 +14,8 @@ _OMITTED_IMAGE = "(image omitted)"
 
 @dataclass(frozen=True)
 class ImagePart:
-    source: object  # a URL to fetch, or for `Picture`, which checks it
-    param: str
+    source: object  # a URL, bytes, a path or a PIL image; checked when it is loaded
+    param: str  # the field that holds it, for errors
     low_detail: bool = False
 
 
@@ -24,6 +24,8 @@ Part = str | ImagePart
 
 @dataclass(frozen=True)
 class Call:
+    """A tool call in an assistant message of the history."""
+
     id: str
     name: str
     arguments: str  # not always valid JSON: a reply that was cut off may come back as history
@@ -33,17 +35,17 @@ class Call:
 class Message:
     role: str
     parts: tuple[Part, ...]
-    sent_as_parts: bool = False
+    sent_as_parts: bool = False  # the content came as a list, not as a string
     name: str | None = None
     calls: tuple[Call, ...] = ()
-    answers: Call | None = None  # for a tool's result
+    answers: Call | None = None  # in a tool message: the call whose result this is
 
     @property
     def images(self) -> list[ImagePart]:
         return [part for part in self.parts if isinstance(part, ImagePart)]
 
     def followed_by(self, separator: str, *parts: Part) -> "Message":
-        """Text that meets at the seam becomes one part, since templates put their own marks between parts."""
+        """This message with `parts` appended. Adjacent text is joined, as templates put marks between parts."""
         before, after = list(self.parts), list(parts)
         if not before or not after:
             return replace(self, parts=(*before, *after))
@@ -59,12 +61,12 @@ def parse_messages(messages: object) -> list[Message]:
         parsed.append(_message(raw, calls, f"messages[{index}]"))
         calls.update((call.id, call) for call in parsed[-1].calls)
     if not parsed:
-        raise RequestError("messages must not be empty", "messages")
+        raise RequestError.about("messages", "must not be empty")
     return parsed
 
 
 def with_newest_images(messages: list[Message], count: int) -> list[Message]:
-    """A note takes the place of each older image."""
+    """The conversation with its last `count` images, and a note in place of each older one."""
     surplus = sum(len(message.images) for message in messages) - count
     shown = []
     for message in messages:
@@ -82,10 +84,10 @@ def _message(raw: Any, earlier_calls: Mapping[str, Call], param: str) -> Message
     raw = as_object(raw, param)
     role = _ROLES.get(as_text(raw.get("role"), f"{param}.role"))
     if role is None:
-        raise RequestError(f"{param}.role must be one of {', '.join(_ROLES)}", f"{param}.role")
+        raise RequestError.about(f"{param}.role", f"must be one of {', '.join(_ROLES)}")
     for field in ("function_call", "audio"):
         if raw.get(field):
-            raise RequestError(f"{param}.{field} is not supported", f"{param}.{field}")
+            raise RequestError.about(f"{param}.{field}", "is not supported")
 
     listed = as_list(raw.get("tool_calls") or (), f"{param}.tool_calls")
     calls = tuple(_call(call, f"{param}.tool_calls[{index}]") for index, call in enumerate(listed))
@@ -95,11 +97,11 @@ def _message(raw: Any, earlier_calls: Mapping[str, Call], param: str) -> Message
     if role == "tool":
         call_id = as_text(raw.get("tool_call_id") or "", f"{param}.tool_call_id")
         if (answers := earlier_calls.get(call_id)) is None:
-            raise RequestError(f"{param}.tool_call_id {call_id!r} matches no earlier call", f"{param}.tool_call_id")
+            raise RequestError.about(f"{param}.tool_call_id", f"{call_id!r} matches no earlier call")
 
     content = raw.get("content")
     if content is None and role in ("system", "user"):
-        raise RequestError(f"{param}.content is missing", f"{param}.content")
+        raise RequestError.about(f"{param}.content", "is missing")
     parts = _parts(raw.get("refusal") if content is None else content, f"{param}.content")
     name = as_text(raw["name"], f"{param}.name") if raw.get("name") else None
     return Message(role, parts, bool(parts) and isinstance(content, list | tuple), name, calls, answers)
@@ -109,7 +111,7 @@ def _parts(content: object, param: str) -> tuple[Part, ...]:
     if content is None or isinstance(content, str):
         return (as_text(content, param),) if content else ()
     if not isinstance(content, list | tuple):
-        raise RequestError(f"{param} must be a string or a list of parts", param)
+        raise RequestError.about(param, "must be a string or a list of parts")
     return tuple(_part(part, f"{param}[{index}]") for index, part in enumerate(content))
 
 
@@ -131,9 +133,9 @@ def _part(raw: object, param: str) -> Part:
             detail, detail_param = value["detail"], f"{param}.detail"
         value = value.get("url")
     if detail not in (None, "auto", "low", "high", "original"):
-        raise RequestError(f"{detail_param} must be auto, low, high or original", detail_param)
+        raise RequestError.about(detail_param, "must be auto, low, high or original")
     if value is None:
-        raise RequestError(f"{param} holds no image", param)
+        raise RequestError.about(param, "holds no image")
     return ImagePart(value, param, low_detail=detail == "low")
 
 

@@ -5,8 +5,8 @@ import time
 from collections import OrderedDict
 from typing import NamedTuple
 
-from vlm.media.geometry import ImageGeometry, Slots
-from vlm.media.images import Picture
+from vlm.media.geometry import ImageGeometry, TokenLayout
+from vlm.media.images import LazyImage
 from vlm.prompt import Tile
 
 _ENTRY_OVERHEAD_BYTES = 1024  # so that a flood of tiny images is bounded too
@@ -22,35 +22,36 @@ class _Entry(NamedTuple):
 
 
 class TileCache:
-    """Safe to use from several threads."""
+    """A thread-safe LRU cache."""
 
     def __init__(self, capacity_bytes: int) -> None:
         self._free_bytes = self._capacity_bytes = capacity_bytes
         self._entries: OrderedDict[tuple[bytes, ImageGeometry], _Entry] = OrderedDict()
         self._lock = threading.Lock()
 
-    def layout(self, picture: Picture, geometry: ImageGeometry) -> list[str | Slots]:
-        entry = self._find(picture, geometry)
-        return geometry.layout(*(entry.size if entry else picture.size))
+    def layout(self, image: LazyImage, geometry: ImageGeometry) -> TokenLayout:
+        """The image's tokens. Of a cached image not even the header is read."""
+        entry = self._find(image, geometry)
+        return geometry.layout(*(entry.size if entry else image.size))
 
-    def tiles(self, picture: Picture, geometry: ImageGeometry) -> tuple[list[Tile], float | None]:
-        """With the seconds that they took to make, unless they were here."""
-        if entry := self._find(picture, geometry):
+    def tiles(self, image: LazyImage, geometry: ImageGeometry) -> tuple[list[Tile], float | None]:
+        """The image's tiles, and the seconds that decoding took: None if they were cached."""
+        if entry := self._find(image, geometry):
             return entry.tiles, None
         start = time.perf_counter()
-        entry = _Entry(picture.size, picture.reduced(geometry.cut))
+        entry = _Entry(image.size, image.process(geometry.cut))
         seconds = time.perf_counter() - start
         with self._lock:
-            if entry.cost <= self._capacity_bytes and self._entries.setdefault((picture.key, geometry), entry) is entry:
+            if entry.cost <= self._capacity_bytes and self._entries.setdefault((image.key, geometry), entry) is entry:
                 self._free_bytes -= entry.cost
                 while self._free_bytes < 0:
                     self._free_bytes += self._entries.popitem(last=False)[1].cost
         return entry.tiles, seconds
 
-    def _find(self, picture: Picture, geometry: ImageGeometry) -> _Entry | None:
+    def _find(self, image: LazyImage, geometry: ImageGeometry) -> _Entry | None:
         if not self._capacity_bytes:
             return None
-        key = picture.key, geometry  # hashed outside the lock
+        key = image.key, geometry  # hashed outside the lock
         with self._lock:
             if key in self._entries:
                 self._entries.move_to_end(key)

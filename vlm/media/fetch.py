@@ -10,20 +10,31 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from functools import cached_property
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
-from urllib.parse import unquote
 
 import httpx
 
 from vlm.errors import ConfigError, RequestError
+from vlm.media.urls import checked_url
 
 MAX_IMAGE_BYTES = 32 * 2**20
 MAX_REDIRECTS = 5
 _CONNECT_SECONDS = 5  # then the host's next address is tried
 _HEADERS = {"Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity", "User-Agent": "vlm-engine"}
 
+_WEB_URL = re.compile(r"(?ai:https?)://([^/?#]*)")
+_NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
+_NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
+_GLOBAL_IPV6 = ip_network("2000::/3")
+_NAT64 = ip_network("64:ff9b::/96")
+# Some versions of `ipaddress` call these global: protocol and documentation blocks, tunnels, and Azure's host agent.
+_NOT_PUBLIC = [
+    ip_network(block)
+    for block in ("192.0.0.0/24", "192.88.99.0/24", "168.63.129.16/32", "2001::/23", "2002::/16", "3fff::/20")
+]
+
 
 class Fetcher:
-    """It sets no deadline; the caller cancels it."""
+    """Downloads from the allowed hosts, or by default from public ones. The caller sets the deadline."""
 
     def __init__(self, allowed_hosts: Sequence[str] | None) -> None:
         self._allowed = None if allowed_hosts is None else {_listed_host(host) for host in allowed_hosts}
@@ -34,8 +45,9 @@ class Fetcher:
     def _tls(self) -> ssl.SSLContext:
         return httpx.create_ssl_context()
 
-    async def fetch(self, url: httpx.URL, count: Callable[[int], None]) -> bytes:
-        """`count` hears the size of each piece that is kept, and may refuse it."""
+    async def fetch(self, text: str, count: Callable[[int], None]) -> bytes:
+        """The content at a web URL. `count` is called with the size of each piece, and may raise to refuse it."""
+        url = web_url(text)
         try:
             # A bare transport has no proxies, cookies, credentials or redirects of its own.
             for _ in range(MAX_REDIRECTS + 1):
@@ -52,6 +64,7 @@ class Fetcher:
         raise RequestError(f"the image's URL redirects more than {MAX_REDIRECTS} times")
 
     async def _addresses(self, host: str) -> list[str]:
+        """The host's IP addresses, if it may be fetched from."""
         if self._allowed is not None and host not in self._allowed:
             raise RequestError("the image's URL leads to a host that is not in allowed_media_domains")
         try:
@@ -85,7 +98,7 @@ def _look_up(host: str) -> list[str]:
 
 
 async def _get(transport: httpx.AsyncHTTPTransport, url: httpx.URL, addresses: list[str]) -> httpx.Response:
-    """Dials the addresses that were checked, since a second lookup could give others."""
+    """Send a GET to the addresses that were checked, in turn. A second lookup could give others."""
     headers = _HEADERS | {"Host": url.netloc.decode("ascii")}
     extensions = {"sni_hostname": host_of(url), "timeout": {"connect": _CONNECT_SECONDS}}
     *others, last = (
@@ -120,22 +133,6 @@ async def _body(response: httpx.Response, count: Callable[[int], None]) -> bytes
     return b"".join(pieces)
 
 
-MAX_URL_LENGTH = 8192
-
-_WEB_URL = re.compile(r"(?ai:https?)://([^/?#]*)")
-_FILE_URL = re.compile(r"(?ai:file:(?://(?:localhost)?)?)(/(?!/)[^?#]*)")
-_UNSAFE = re.compile(r"[\x00-\x1f\x7f\\\ud800-\udfff]")
-_NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
-_NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
-_GLOBAL_IPV6 = ip_network("2000::/3")
-_NAT64 = ip_network("64:ff9b::/96")
-# Some versions of `ipaddress` call these global: protocol and documentation blocks, tunnels, and Azure's host agent.
-_NOT_PUBLIC = [
-    ip_network(block)
-    for block in ("192.0.0.0/24", "192.88.99.0/24", "168.63.129.16/32", "2001::/23", "2002::/16", "3fff::/20")
-]
-
-
 def is_public(address: IPv4Address | IPv6Address) -> bool:
     if address in _NAT64:  # how a machine with IPv6 alone reaches IPv4
         return is_public(IPv4Address(address.packed[-4:]))
@@ -145,8 +142,8 @@ def is_public(address: IPv4Address | IPv6Address) -> bool:
 
 
 def web_url(text: str) -> httpx.URL:
-    """Refuses any URL whose host two programs might read differently."""
-    text = _plain(text)
+    """Parse an http(s) URL. One whose host two programs might read differently is refused."""
+    text = checked_url(text)
     if not (match := _WEB_URL.match(text)):
         raise RequestError("the image's URL must begin with http:// or https://")
     if "@" in match[1]:
@@ -167,27 +164,12 @@ def web_url(text: str) -> httpx.URL:
 
 def redirected(url: httpx.URL, location: str) -> httpx.URL:
     try:
-        target = str(url.join(_plain(location)))
+        target = str(url.join(checked_url(location)))
     except (httpx.InvalidURL, ValueError):
         raise RequestError("the image's URL redirects to one that is not valid") from None
     return web_url(target)
 
 
 def host_of(url: httpx.URL) -> str:
-    """In the one spelling that lists of hosts are compared in."""
+    """The URL's host, normalised for comparison: ASCII, lower case, no final dot."""
     return url.raw_host.decode("ascii").lower().removesuffix(".")
-
-
-def file_url_path(text: str) -> str:
-    match = _FILE_URL.fullmatch(_plain(text))
-    if not match or "\0" in (path := unquote(match[1], errors="surrogateescape")):
-        raise RequestError("a file URL must be file:///an/absolute/path, with no host, query or fragment")
-    return path
-
-
-def _plain(text: str) -> str:
-    if len(text) > MAX_URL_LENGTH:
-        raise RequestError(f"the image's URL is longer than {MAX_URL_LENGTH} characters")
-    if _UNSAFE.search(text := text.strip()):
-        raise RequestError("the image's URL holds a control character or a backslash")
-    return text

@@ -11,9 +11,13 @@ from PIL import Image
 from vlm.errors import RequestError
 from vlm.prompt import Tile
 
+SETTINGS_PARAM = "mm_processor_kwargs"
+
 _MAX_TILED_EDGE = 4096  # Idefics3's processor never goes above this, whatever its settings
 _MAX_ASPECT = 200  # Qwen's processor refuses thinner images
 _LOW_DETAIL_EDGE = 512  # as in OpenAI's API
+_SHARPNESS = -0.75  # OpenCV's cubic; Pillow's has -0.5, and widens as it shrinks
+_BAND = 32  # rows resized at a time, so that the floats stay in the cache
 
 
 @dataclass(frozen=True)
@@ -24,32 +28,28 @@ class Slots:
     count: int
 
 
+# What stands for an image in a prompt: control text, and runs of slots.
+TokenLayout = list[str | Slots]
+
+
 class ImageGeometry(Protocol):
-    """Hashable, and equal only to one that cuts every image alike, so it can be part of a cache key."""
+    """A family's rule for images. It is part of a cache key, so equal geometries must cut every image alike."""
 
     @property
     def placeholder(self) -> str:
         """The control token that a template writes for an image. It also fills each slot."""
 
-    def layout(self, width: int, height: int) -> list[str | Slots]:
-        """What replaces the placeholder: control text and slots. It needs no pixels, so refusals are quick."""
+    def layout(self, width: int, height: int) -> TokenLayout:
+        """What replaces the placeholder. It needs no pixels, so an overlong prompt is refused before any decoding."""
 
     def cut(self, image: Image.Image) -> list[Tile]:
         """The tiles of an RGB image."""
 
     def with_settings(self, settings: object, more_tiles: bool = False) -> Self:
-        """Under `mm_processor_kwargs`. No tile may outgrow the first geometry's, nor their number unless allowed."""
+        """This geometry under `mm_processor_kwargs`. Tiles may not grow, nor multiply unless `more_tiles`."""
 
     def low_detail(self) -> Self:
-        """For `detail: low`."""
-
-
-def _tile(image: Image.Image) -> Tile:
-    return Tile.of(image.width, image.height, image.tobytes())
-
-
-def _round_up(length: int, step: int) -> int:
-    return max(1, math.ceil(length / step)) * step
+        """This geometry for an image with `detail: low`."""
 
 
 @dataclass(frozen=True)
@@ -62,31 +62,35 @@ class SquareTiles:
     split: bool
     resample: Image.Resampling
     placeholder: str = "<image>"
-    edge_limit: int | None = field(default=None, compare=False)  # for settings; `longest_edge` at first
+    edge_limit: int | None = field(
+        default=None, compare=False
+    )  # the most that settings may ask for; None: `longest_edge`
 
     def with_settings(self, settings: object, more_tiles: bool = False) -> Self:
-        flat = flattened(settings, "size.longest_edge", "max_image_size.longest_edge", "do_image_splitting")
+        flat = _flat_settings(settings, "size.longest_edge", "max_image_size.longest_edge", "do_image_splitting")
         if flat.get("max_image_size.longest_edge", self.tile_edge) != self.tile_edge:
-            raise refusal("max_image_size.longest_edge", f"must be {self.tile_edge}, the size of this model's tiles")
+            raise _settings_error(
+                "max_image_size.longest_edge", f"must be {self.tile_edge}, the size of this model's tiles"
+            )
         if not isinstance(split := flat.get("do_image_splitting", self.split), bool):
-            raise refusal("do_image_splitting", "must be true or false")
+            raise _settings_error("do_image_splitting", "must be true or false")
         limit = self.edge_limit or self.longest_edge
-        edge = count(flat, "size.longest_edge", self.longest_edge, max(limit, _MAX_TILED_EDGE * more_tiles))
+        edge = _int_setting(flat, "size.longest_edge", self.longest_edge, max(limit, _MAX_TILED_EDGE * more_tiles))
         return replace(self, longest_edge=edge, split=split, edge_limit=max(limit, edge))
 
     def low_detail(self) -> Self:
         return replace(self, split=False)
 
-    def layout(self, width: int, height: int) -> list[str | Slots]:
-        edge = "<fake_token_around_image>"
+    def layout(self, width: int, height: int) -> TokenLayout:
+        border = "<fake_token_around_image>"
         columns, rows = (side // self.tile_edge for side in self._sizes(width, height)[-1])
         grid = rows * columns if rows * columns > 1 else 0
-        pieces: list[str | Slots] = []
+        pieces: TokenLayout = []
         for tile in range(grid):
             row, column = divmod(tile, columns)
             row_break = "\n" if row and not column else ""
-            pieces += [f"{row_break}{edge}<row_{row + 1}_col_{column + 1}>", Slots(tile, self.tokens_per_tile)]
-        return [*pieces, ("\n\n" if grid else "") + edge + "<global-img>", Slots(grid, self.tokens_per_tile), edge]
+            pieces += [f"{row_break}{border}<row_{row + 1}_col_{column + 1}>", Slots(tile, self.tokens_per_tile)]
+        return [*pieces, ("\n\n" if grid else "") + border + "<global-img>", Slots(grid, self.tokens_per_tile), border]
 
     def cut(self, image: Image.Image) -> list[Tile]:
         for size in self._sizes(*image.size):
@@ -112,11 +116,6 @@ class SquareTiles:
         return (width, height), (_round_up(wide, self.tile_edge), _round_up(high, self.tile_edge))
 
 
-def _with_longest_edge(width: int, height: int, edge: int) -> tuple[int, int]:
-    aspect = width / height
-    return (edge, int(edge / aspect)) if width >= height else (int(edge * aspect), edge)
-
-
 @dataclass(frozen=True)
 class PatchRows:
     """Pixtral: the image whole, at its own shape, with a token after each row of patches."""
@@ -125,19 +124,23 @@ class PatchRows:
     patch_edge: int
     resample: Image.Resampling
     placeholder: str = "[IMG]"
-    edge_limit: int | None = field(default=None, compare=False)  # for settings; `longest_edge` at first
+    edge_limit: int | None = field(
+        default=None, compare=False
+    )  # the most that settings may ask for; None: `longest_edge`
 
     def with_settings(self, settings: object, more_tiles: bool = False) -> Self:
         limit = self.edge_limit or self.longest_edge
-        edge = count(flattened(settings, "size.longest_edge"), "size.longest_edge", self.longest_edge, limit)
+        edge = _int_setting(
+            _flat_settings(settings, "size.longest_edge"), "size.longest_edge", self.longest_edge, limit
+        )
         return replace(self, longest_edge=edge, edge_limit=limit)
 
     def low_detail(self) -> Self:
         return replace(self, longest_edge=max(1, min(_LOW_DETAIL_EDGE, self.longest_edge // 2)))
 
-    def layout(self, width: int, height: int) -> list[str | Slots]:
+    def layout(self, width: int, height: int) -> TokenLayout:
         columns, rows = (side // self.patch_edge for side in self._size(width, height))
-        row: list[str | Slots] = [Slots(0, columns), "[IMG_BREAK]"]
+        row: TokenLayout = [Slots(0, columns), "[IMG_BREAK]"]
         return [*(row * rows)[:-1], "[IMG_END]"]
 
     def cut(self, image: Image.Image) -> list[Tile]:
@@ -146,6 +149,20 @@ class PatchRows:
     def _size(self, width: int, height: int) -> tuple[int, int]:
         shrink = max(1, max(width, height) / self.longest_edge)
         return _round_up(int(width / shrink), self.patch_edge), _round_up(int(height / shrink), self.patch_edge)
+
+
+@dataclass(frozen=True)
+class MistralPatchRows(PatchRows):
+    """Pixtral as mistral-common prepares it, which rounds sizes differently and resizes with OpenCV."""
+
+    def cut(self, image: Image.Image) -> list[Tile]:
+        size = self._size(*image.size)
+        return [Tile.of(*size, image.tobytes() if size == image.size else _cubic(np.asarray(image), *size).tobytes())]
+
+    def _size(self, width: int, height: int) -> tuple[int, int]:
+        shrink = max(1, max(width, height) / self.longest_edge)
+        columns, rows = (-(-max(1, round(side / shrink)) // self.patch_edge) for side in (width, height))
+        return columns * self.patch_edge, rows * self.patch_edge
 
 
 @dataclass(frozen=True)
@@ -158,14 +175,14 @@ class BoundedArea:
     token_edge: int
     resample: Image.Resampling
     placeholder: str = "<|image_pad|>"
-    area_limit: int | None = None  # for settings; `max_pixels` at first
+    area_limit: int | None = None  # the most that settings may ask for; None: `max_pixels`
 
     def with_settings(self, settings: object, more_tiles: bool = False) -> Self:
-        flat = flattened(settings, "min_pixels", "max_pixels", "size.shortest_edge", "size.longest_edge")
+        flat = _flat_settings(settings, "min_pixels", "max_pixels", "size.shortest_edge", "size.longest_edge")
         limit = self.area_limit or self.max_pixels
         # The keys of `size` are areas too, and give way to the other two.
-        most = count(flat, "max_pixels", count(flat, "size.longest_edge", self.max_pixels, limit), limit)
-        least = count(flat, "min_pixels", count(flat, "size.shortest_edge", self.min_pixels, most), most)
+        most = _int_setting(flat, "max_pixels", _int_setting(flat, "size.longest_edge", self.max_pixels, limit), limit)
+        least = _int_setting(flat, "min_pixels", _int_setting(flat, "size.shortest_edge", self.min_pixels, most), most)
         return replace(self, min_pixels=least, max_pixels=most, area_limit=limit)
 
     def low_detail(self) -> Self:
@@ -173,7 +190,7 @@ class BoundedArea:
         most = max(1, min(_LOW_DETAIL_EDGE**2, usual // 4))
         return replace(self, min_pixels=min(self.min_pixels, most // 4), max_pixels=most)
 
-    def layout(self, width: int, height: int) -> list[str | Slots]:
+    def layout(self, width: int, height: int) -> TokenLayout:
         return [Slots(0, math.prod(self._grid(width, height)))]
 
     def cut(self, image: Image.Image) -> list[Tile]:
@@ -201,20 +218,17 @@ class BoundedArea:
         return max(1, grid[0]), max(1, grid[1])
 
 
-_SHARPNESS = -0.75  # OpenCV's cubic; Pillow's has -0.5, and widens as it shrinks
-_BAND = 32  # rows resized at a time, so that the floats stay in the cache
+def _tile(image: Image.Image) -> Tile:
+    return Tile.of(image.width, image.height, image.tobytes())
 
 
-@dataclass(frozen=True)
-class MistralPatchRows(PatchRows):
-    def cut(self, image: Image.Image) -> list[Tile]:
-        size = self._size(*image.size)
-        return [Tile.of(*size, image.tobytes() if size == image.size else _cubic(np.asarray(image), *size).tobytes())]
+def _round_up(length: int, step: int) -> int:
+    return max(1, math.ceil(length / step)) * step
 
-    def _size(self, width: int, height: int) -> tuple[int, int]:
-        shrink = max(1, max(width, height) / self.longest_edge)
-        columns, rows = (-(-max(1, round(side / shrink)) // self.patch_edge) for side in (width, height))
-        return columns * self.patch_edge, rows * self.patch_edge
+
+def _with_longest_edge(width: int, height: int, edge: int) -> tuple[int, int]:
+    aspect = width / height
+    return (edge, int(edge / aspect)) if width >= height else (int(edge * aspect), edge)
 
 
 def _cubic(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
@@ -241,17 +255,10 @@ def _taps(source: int, target: int) -> tuple[np.ndarray, np.ndarray]:
     return positions.clip(0, source - 1), np.where(distance <= 1, near, far).astype(np.float32)
 
 
-PARAM = "mm_processor_kwargs"
-
-
-def refusal(name: str, cause: str) -> RequestError:
-    return RequestError(f"{PARAM}.{name} {cause}", PARAM)
-
-
-def flattened(settings: object, *known: str) -> dict[str, Any]:
-    """Keyed as `known` is, where `size.longest_edge` is a key inside `size`. Null means not given."""
+def _flat_settings(settings: object, *known: str) -> dict[str, Any]:
+    """The settings under dotted names such as `size.longest_edge`, all of them `known`. Nulls are left out."""
     if not isinstance(settings, Mapping):
-        raise RequestError(f"{PARAM} must be an object", PARAM)
+        raise RequestError.about(SETTINGS_PARAM, "must be an object")
     flat = {}
     for key, value in settings.items():
         nested = isinstance(value, Mapping) and any(name.startswith(f"{key}.") for name in known)
@@ -259,14 +266,20 @@ def flattened(settings: object, *known: str) -> dict[str, Any]:
             if item is None:
                 continue
             if name not in known:
-                raise refusal(ascii(str(name)[:64])[1:-1], f"is not supported; this model takes {', '.join(known)}")
+                raise _settings_error(
+                    ascii(str(name)[:64])[1:-1], f"is not supported; this model takes {', '.join(known)}"
+                )
             flat[name] = item
     return flat
 
 
-def count(flat: Mapping[str, Any], name: str, default: int, most: int) -> int:
+def _int_setting(flat: Mapping[str, Any], name: str, default: int, most: int) -> int:
     if name not in flat:
         return default
     if type(value := flat[name]) is not int or not 0 < value <= most:
-        raise refusal(name, f"must be an integer from 1 to {most}, the limit of this model as it is served")
+        raise _settings_error(name, f"must be an integer from 1 to {most}, the limit of this model as it is served")
     return value
+
+
+def _settings_error(name: str, cause: str) -> RequestError:
+    return RequestError.about(SETTINGS_PARAM, cause, key=name)

@@ -6,7 +6,7 @@ import io
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -18,27 +18,6 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from vlm.errors import RequestError
 from vlm.media.sources import read_path
-
-
-class PixelBudget:
-    def __init__(self, pixels: int) -> None:
-        self._free = self._capacity = pixels
-        self._front = threading.Lock()  # held while waiting, so that small images cannot starve a large one
-        self._released = threading.Condition()
-
-    @contextmanager
-    def holding(self, pixels: int) -> Iterator[None]:
-        pixels = min(pixels, self._capacity)
-        with self._front, self._released:
-            self._released.wait_for(lambda: self._free >= pixels)
-            self._free -= pixels
-        try:
-            yield
-        finally:
-            with self._released:
-                self._free += pixels
-                self._released.notify()
-
 
 MAX_PIXELS = 80_000_000
 MAX_EDGE = 65_535  # resizing takes memory for each row and column, however thin the image
@@ -66,14 +45,14 @@ _TURN_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/")
+_PIECE = 2**16  # bytes of a data URL that are unquoted at a time
 
 # A caller may put one lazily opened image in many requests, and Pillow reads its file without a lock.
 _lazy_load = threading.Lock()
-# One image of the largest size, with room for photos beside it.
-_budget = PixelBudget(MAX_PIXELS * 3 // 2)
 
 
-class Picture:
+class LazyImage:
     """An image from a data URL, bytes, a `Path` or Pillow. Each step reads no more of it than it must.
 
     A string is only ever a URL, so that nothing which arrives as JSON can name a file.
@@ -82,34 +61,35 @@ class Picture:
     def __init__(self, source: object, param: str) -> None:
         self._param = param
         self._is_pil = isinstance(source, Image.Image)
-        with self._refusing():
-            self._source = _checked(source)
+        with self._as_request_errors():
+            self._source = _checked_source(source)
 
     @cached_property
     def key(self) -> bytes:
         """Equal keys mean equal pixels."""
         source = self._source
-        with self._refusing():
+        with self._as_request_errors():
             if isinstance(source, str):  # a data URL spells out its content, so a known one need not be unpacked
                 return b"data" + hashlib.sha256(source.encode()).digest()
             if isinstance(source, bytes):
                 return b"file" + hashlib.sha256(source).digest()
-            return self.reduced(lambda image: b"%dx%d" % image.size + hashlib.sha256(image.tobytes()).digest())
+            return self.process(lambda image: b"%dx%d" % image.size + hashlib.sha256(image.tobytes()).digest())
 
     @cached_property
     def size(self) -> tuple[int, int]:
         """The upright width and height, from the header."""
-        with self._refusing():
+        with self._as_request_errors():
             image, orientation = self._open()
         return (image.height, image.width) if orientation >= 5 else image.size
 
-    def reduced(self, reduce: Callable[[Image.Image], T]) -> T:
-        """Something small made from the pixels, once the process has memory to spare for them."""
+    def process(self, function: Callable[[Image.Image], T]) -> T:
+        """Apply `function` to the decoded image, once the pixel budget allows. Its result should be small."""
         with _budget.holding(math.prod(self.size)):
-            return reduce(self.decode())
+            return function(self.decode())
 
     def decode(self) -> Image.Image:
-        with self._refusing():
+        """The upright RGB image, outside the pixel budget."""
+        with self._as_request_errors():
             image, orientation = self._open()
             if self._is_pil:
                 with _lazy_load:
@@ -123,6 +103,7 @@ class Picture:
         return image
 
     def _open(self) -> tuple[Image.Image, int]:
+        """The image with only its header read, and its EXIF orientation."""
         if isinstance(self._source, str):
             self._source = data_url_bytes(self._source)
         image = _read_header(self._source) if isinstance(self._source, bytes) else self._source
@@ -133,19 +114,56 @@ class Picture:
         return image, _orientation(image)
 
     @contextmanager
-    def _refusing(self) -> Iterator[None]:
+    def _as_request_errors(self) -> Iterator[None]:
+        """Report any failure as an error about this image's field."""
         try:
             yield
         except RequestError as error:
-            raise error if error.param else RequestError(f"{self._param}: {error}", self._param) from None
+            raise error if error.param else error.for_field(self._param) from None
         except Image.DecompressionBombError:
-            raise RequestError(f"{self._param}: the image has more than {MAX_PIXELS} pixels", self._param) from None
+            raise RequestError(f"the image has more than {MAX_PIXELS} pixels").for_field(self._param) from None
         except Exception:  # Pillow's decoders raise many types on damaged files
             closed = ", or its file was closed before it was loaded" * self._is_pil
-            raise RequestError(f"{self._param}: the image is corrupt or truncated{closed}", self._param) from None
+            raise RequestError(f"the image is corrupt or truncated{closed}").for_field(self._param) from None
 
 
-def _checked(source: object) -> str | bytes | Image.Image:
+Picture = LazyImage
+
+
+class PixelBudget:
+    """A semaphore that counts pixels, and serves its waiters in turn."""
+
+    def __init__(self, pixels: int) -> None:
+        self._free = self._capacity = pixels
+        self._first_in_line = threading.Lock()  # held while waiting, so that small images cannot starve a large one
+        self._released = threading.Condition()
+
+    @contextmanager
+    def holding(self, pixels: int) -> Iterator[None]:
+        pixels = min(pixels, self._capacity)
+        with self._first_in_line, self._released:
+            self._released.wait_for(lambda: self._free >= pixels)
+            self._free -= pixels
+        try:
+            yield
+        finally:
+            with self._released:
+                self._free += pixels
+                self._released.notify()
+
+
+# One image of the largest size, with room for photos beside it.
+_budget = PixelBudget(MAX_PIXELS * 3 // 2)
+
+
+def held_bytes(source: object) -> int:
+    """About how much memory an image takes as its caller gave it."""
+    if isinstance(source, Image.Image):
+        return 4 * source.width * source.height
+    return len(source) if isinstance(source, Sized) else 0
+
+
+def _checked_source(source: object) -> str | bytes | Image.Image:
     if isinstance(source, Image.Image):
         return source
     if isinstance(source, bytes | bytearray | memoryview):
@@ -205,12 +223,8 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray((levels.clip(0) * (255 / white)).round().astype(np.uint8))
 
 
-_STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/")
-_PIECE = 2**16
-
-
 def data_url_bytes(url: str) -> bytes:
-    """The media type is ignored, since clients often get it wrong."""
+    """The content of a data URL. Its media type is ignored, since clients often get it wrong."""
     header, comma, text = url.partition(",")
     if not comma:
         raise RequestError("the image's data URL has no comma before its data")
@@ -228,7 +242,7 @@ def data_url_bytes(url: str) -> bytes:
 
 
 def _unquoted(text: bytes) -> bytes:
-    """In pieces, because urllib makes an object for every escape, which is many times the text's size."""
+    """Undo percent-encoding in pieces: urllib makes an object for every escape, many times the text's size."""
     pieces, start = [], 0
     while start < len(text):
         end = start + _PIECE

@@ -6,22 +6,26 @@ import re
 import stat
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
-from vlm.media.fetch import Fetcher, file_url_path, web_url
+from vlm.media.urls import file_url_path
 from vlm.user_files import user_path
+
+if TYPE_CHECKING:
+    from vlm.media.fetch import Fetcher
 
 FETCH_SECONDS = 30.0  # for all of a request's URLs together
 MAX_REQUEST_BYTES = 256 * 2**20
 MAX_HELD_BYTES = 2**30  # by all the requests that wait to be decoded
-_AT_ONCE = 8  # for each request
+MAX_FILE_BYTES = 256 * 2**20
+_CONCURRENT_FETCHES = 8  # for each request
 
 _SCHEME = re.compile(r"\s*(?ai:(https?)|file):")
 
@@ -35,19 +39,29 @@ def needs_fetching(source: object) -> TypeGuard[str]:
     return isinstance(source, str) and _SCHEME.match(source) is not None
 
 
-class Sources:
-    """Safe to use from several threads."""
+class UrlReader:
+    """Thread-safe. All reading is done by one event loop on a thread of its own."""
 
     def __init__(self, config: EngineConfig) -> None:
-        self._fetcher = Fetcher(config.allowed_media_domains)
+        # A list of hosts is checked at start. Without one, the fetcher is made for the first web URL.
+        hosts = config.allowed_media_domains
+        self._fetcher = None if hosts is None else _new_fetcher(hosts)
         folder = config.allowed_local_media_path
         self._folder = None if folder is None else MediaFolder(folder)
-        self._held: dict[object, int] = {}  # by request
+        self._held: dict[object, int] = {}  # bytes fetched, by each open request's claim
         self._lock = threading.Lock()
 
     @contextmanager
     def fetching(self, params: Mapping[str, str]) -> Iterator[Future[dict[str, Fetched]]]:
-        """`params` has each URL's field. Leaving cancels what is left, and ends the request's claim on memory."""
+        """Start to fetch the keys of `params`, whose values name their fields.
+
+        Leaving the block cancels what is left, and ends the request's claim on memory.
+        """
+        if not params:
+            nothing: Future[dict[str, Fetched]] = Future()
+            nothing.set_result({})
+            yield nothing
+            return
         claim = object()
         with self._lock:
             self._held[claim] = 0
@@ -72,13 +86,15 @@ class Sources:
                     async with asyncio.timeout_at(deadline):
                         fetched[url] = Fetched(await self._fetch(url, claim), time.perf_counter() - start)
                 except TimeoutError:
-                    raise RequestError(f"{param}: the image did not arrive within {FETCH_SECONDS:g} s", param) from None
+                    raise RequestError(f"the image did not arrive within {FETCH_SECONDS:g} s").for_field(
+                        param
+                    ) from None
                 except RequestError as error:
-                    raise RequestError(f"{param}: {error}", param) from None
+                    raise error.for_field(param) from None
 
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in range(min(_AT_ONCE, len(params))):
+                for _ in range(min(_CONCURRENT_FETCHES, len(params))):
                     group.create_task(work())
         except ExceptionGroup as errors:
             fetched.clear()  # the traceback would keep them
@@ -87,7 +103,8 @@ class Sources:
 
     async def _fetch(self, url: str, claim: object) -> bytes:
         if (scheme := _SCHEME.match(url)) and scheme[1]:
-            return await self._fetcher.fetch(web_url(url), lambda size: self._count(claim, size))
+            self._fetcher = self._fetcher or _new_fetcher(None)
+            return await self._fetcher.fetch(url, partial(self._count, claim))
         if self._folder is None:
             raise RequestError("file URLs need the allowed_local_media_path option; or send a data URL")
         content = await asyncio.to_thread(self._folder.read, file_url_path(url))
@@ -95,6 +112,7 @@ class Sources:
         return content
 
     def _count(self, claim: object, size: int) -> None:
+        """Add `size` bytes to a request's claim, or refuse them."""
         with self._lock:
             if claim not in self._held:  # its request has left, and the cancellation is on its way
                 return
@@ -105,23 +123,18 @@ class Sources:
                 raise RequestError("too many fetched images are waiting to be decoded; try again shortly")
 
 
+def _new_fetcher(allowed_hosts: Sequence[str] | None) -> "Fetcher":
+    from vlm.media.fetch import Fetcher  # imports httpx, which a server that gets only data URLs can do without
+
+    return Fetcher(allowed_hosts)
+
+
 @cache
 def _loop(process_id: int) -> asyncio.AbstractEventLoop:
-    """One for each process, so that a slow host holds neither a decoding thread nor the caller's event loop."""
+    """This process's loop for fetching, so that a slow host holds neither a decoding thread nor the caller's loop."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="vlm-fetch", daemon=True).start()
     return loop
-
-
-MAX_FILE_BYTES = 256 * 2**20
-
-
-def read_path(path: Path) -> bytes:
-    """For a caller in this process, who may read anything and be told why not."""
-    try:
-        return _read(Path(os.path.realpath(path)))
-    except (OSError, ValueError) as error:
-        raise RequestError(f"cannot read the image {path}: {getattr(error, 'strerror', error)}") from None
 
 
 class MediaFolder:
@@ -133,11 +146,11 @@ class MediaFolder:
             raise ConfigError(f"allowed_local_media_path must be a folder, and {folder!r} is not")
 
     def read(self, path: str) -> bytes:
-        """Missing and forbidden files get one answer, so that a client cannot map the disk."""
+        """The file's content. Missing and forbidden files get one error, so that a client cannot map the disk."""
         try:
             *folders, name = Path(os.path.realpath(path)).relative_to(self._root).parts
             with ExitStack() as opened:
-                # Step by step and past no link, in case one has been put in since the path was resolved.
+                # Open each folder in turn and follow no link, in case one was made since the path was resolved.
                 parent = None
                 for folder in (str(self._root), *folders):
                     parent = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
@@ -149,15 +162,23 @@ class MediaFolder:
             raise RequestError("the URL names no readable file under allowed_local_media_path") from None
 
 
+def read_path(path: Path) -> bytes:
+    """A file that an SDK caller has named. Unlike a client, such a caller may read any file, and learn why not."""
+    try:
+        return _read(Path(os.path.realpath(path)))
+    except (OSError, ValueError) as error:
+        raise RequestError(f"cannot read the image {path}: {getattr(error, 'strerror', error)}") from None
+
+
 def _read(name: str | Path, folder: int | None = None) -> bytes:
-    # Looked at first, because merely opening a device or a FIFO has effects; and again, in case it was swapped.
-    _size(os.stat(name, dir_fd=folder, follow_symlinks=False))
+    # Checked before opening, since merely opening a device or a FIFO has effects; and after, in case it was swapped.
+    _checked_size(os.stat(name, dir_fd=folder, follow_symlinks=False))
     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
     with os.fdopen(os.open(name, flags, dir_fd=folder), "rb") as file:
-        return file.read(_size(os.fstat(file.fileno())))
+        return file.read(_checked_size(os.fstat(file.fileno())))
 
 
-def _size(status: os.stat_result) -> int:
+def _checked_size(status: os.stat_result) -> int:
     if not stat.S_ISREG(status.st_mode):
         raise OSError(0, "it is not a regular file")
     if status.st_size > MAX_FILE_BYTES:

@@ -1,20 +1,21 @@
 """Chat completions: the request, and the reply whole or in chunks. Replies are plain dicts, as each token makes one."""
 
 from collections.abc import AsyncGenerator, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
 from vlm.errors import RequestError
-from vlm.outputs import CompletionOutput, Delta, RequestOutput, ToolCall, ToolCallDelta
-from vlm.protocol.common import Json, Unsupported, counts, header, usage
+from vlm.outputs import CompletionOutput, Delta, ToolCall, ToolCallDelta
+from vlm.prompt import ChatInput
+from vlm.protocol.common import Json, Unsupported, header, token_counts, usage
 from vlm.protocol.logprobs import chat_logprobs, prompt_logprobs
+from vlm.protocol.responder import Responder
 from vlm.protocol.sampling import SamplingRequest, StreamOptions
 from vlm.sampling_params import SamplingParams
 
-if TYPE_CHECKING:
-    from vlm.sdk import AsyncLLM, Reply
-
+# The fields of a request that go into its `ChatInput`.
+PROMPT_FIELDS = [name for name in ChatInput.__struct_fields__ if name != "chat_template"]
 UNSUPPORTED_IN_PROMPTS: Unsupported = {
     "add_special_tokens": (False,),
     "chat_template": (),
@@ -56,69 +57,65 @@ class ChatRequest(SamplingRequest, frozen=True, kw_only=True):
             overrides["logprobs"] = self.top_logprobs
         return self._sampling_params(defaults, **overrides)
 
-    def prompt_options(self) -> dict[str, Any]:
-        """The keywords of `chat` that shape the prompt."""
-        return {name: getattr(self, name) for name in PROMPT_OPTIONS}
+    def chat_input(self) -> ChatInput:
+        return ChatInput(**{name: getattr(self, name) for name in PROMPT_FIELDS})
 
-    def send_to(self, llm: "AsyncLLM") -> "Reply":
-        params = self.sampling_params(llm.sampling_defaults)
-        return llm.chat(
-            self.messages, params, priority=self.priority, cache_salt=self.cache_salt, **self.prompt_options()
-        )
-
-    def _renamed(self) -> dict[str, str]:
+    def _client_fields(self) -> dict[str, str]:
         limit = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
-        return super()._renamed() | {"max_tokens": limit, "logprobs": "top_logprobs"}
+        return super()._client_fields() | {"max_tokens": limit, "logprobs": "top_logprobs"}
 
     def _check(self) -> None:
         super()._check()
         if self.top_logprobs and not self.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+            raise RequestError.about("top_logprobs", "needs logprobs to be true")
         if "chat_template" in (self.chat_template_kwargs or ()):
-            raise RequestError("chat_template_kwargs cannot hold a chat_template", "chat_template_kwargs")
+            raise RequestError.about("chat_template_kwargs", "cannot hold a chat_template")
 
 
-PROMPT_OPTIONS = (
-    "tools",
-    "tool_choice",
-    "parallel_tool_calls",
-    "chat_template_kwargs",
-    "add_generation_prompt",
-    "continue_final_message",
-    "mm_processor_kwargs",
-)
+class ChatResponder(Responder[ChatRequest]):
+    async def _start(self) -> None:
+        request = self.request
+        params = request.sampling_params(self._llm.sampling_defaults)
+        options = msgspec.structs.asdict(request.chat_input())
+        reply = self._llm.chat(
+            sampling_params=params, priority=request.priority, cache_salt=request.cache_salt, **options
+        )
+        self._replies = [reply]
+        await reply.start()
 
+    async def _whole(self) -> Json:
+        request, output = self.request, await self._replies[0]
+        choices = [_choice(request, choice, "message", _message(choice)) for choice in output.outputs]
+        completion = header("chatcmpl", "chat.completion", self._model) | {"choices": choices, "usage": usage([output])}
+        if output.prompt_logprobs is not None:
+            completion["prompt_logprobs"] = prompt_logprobs(output.prompt_logprobs)
+        if request.return_token_ids:
+            completion["prompt_token_ids"] = output.prompt_token_ids
+        return completion
 
-def chat_completion(request: ChatRequest, output: RequestOutput, model: str) -> Json:
-    choices = [_choice(request, choice, "message", _message(choice)) for choice in output.outputs]
-    completion = header("chatcmpl", "chat.completion", model) | {"choices": choices, "usage": usage([output])}
-    if output.prompt_logprobs is not None:
-        completion["prompt_logprobs"] = prompt_logprobs(output.prompt_logprobs)
-    if request.return_token_ids:
-        completion["prompt_token_ids"] = output.prompt_token_ids
-    return completion
+    async def _chunks(self) -> AsyncGenerator[Json, None]:
+        request, reply = self.request, self._replies[0]
+        common = header("chatcmpl", "chat.completion.chunk", self._model)
+        options = request.stream_options or StreamOptions()
+        prompt_token_ids = reply.output.prompt_token_ids
+        generated = [0] * len(reply.output.outputs)
 
+        def chunk(choice: Json) -> Json:
+            if options.include_usage and options.continuous_usage_stats:
+                return common | {
+                    "choices": [choice],
+                    "usage": token_counts(len(prompt_token_ids), generated[choice["index"]]),
+                }
+            return common | {"choices": [choice]}
 
-async def chat_chunks(request: ChatRequest, reply: "Reply", model: str) -> AsyncGenerator[Json, None]:
-    """`reply` has started."""
-    common = header("chatcmpl", "chat.completion.chunk", model)
-    options = request.stream_options or StreamOptions()
-    prompt_token_ids = reply.output.prompt_token_ids
-    generated = [0] * len(reply.output.outputs)
-
-    def chunk(choice: Json) -> Json:
-        if options.include_usage and options.continuous_usage_stats:
-            return common | {"choices": [choice], "usage": counts(len(prompt_token_ids), generated[choice["index"]])}
-        return common | {"choices": [choice]}
-
-    for index in range(len(generated)):
-        opening = chunk(_choice(request, Delta(index), "delta", {"role": "assistant", "content": ""}))
-        yield opening | {"prompt_token_ids": prompt_token_ids} if request.return_token_ids else opening
-    async for delta in reply.deltas():
-        generated[delta.index] += len(delta.token_ids)
-        yield chunk(_choice(request, delta, "delta", _delta(delta)))
-    if options.include_usage:
-        yield common | {"choices": [], "usage": usage([reply.output])}
+        for index in range(len(generated)):
+            opening = chunk(_choice(request, Delta(index), "delta", {"role": "assistant", "content": ""}))
+            yield opening | {"prompt_token_ids": prompt_token_ids} if request.return_token_ids else opening
+        async for delta in reply.deltas():
+            generated[delta.index] += len(delta.token_ids)
+            yield chunk(_choice(request, delta, "delta", _delta(delta)))
+        if options.include_usage:
+            yield common | {"choices": [], "usage": usage([reply.output])}
 
 
 def _choice(request: ChatRequest, source: CompletionOutput | Delta, key: str, content: Json) -> Json:

@@ -11,7 +11,12 @@ import msgspec
 from vlm.errors import EngineError, RequestError
 from vlm.outputs import RequestOutput
 
-_TYPES = {
+Json = dict[str, Any]
+T = TypeVar("T")
+# Fields of OpenAI and vLLM that would change the answer, with the values that ask for nothing.
+Unsupported = Mapping[str, tuple[Any, ...]]
+
+_ERROR_TYPES = {
     400: "BadRequestError",
     401: "AuthenticationError",
     404: "NotFoundError",
@@ -20,6 +25,7 @@ _TYPES = {
     429: "RateLimitError",
     503: "ServiceUnavailableError",
 }
+# Where an engine's error turns to what only the log may show: a second line, a traceback or a path.
 _PRIVATE = re.compile(r"\n|Traceback|(?<!\S)\S*[/\\]")
 
 
@@ -27,15 +33,15 @@ class ModelNotFoundError(RequestError):
     """The request names a model that is not served."""
 
 
-def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
-    kind = _TYPES.get(status, "InternalServerError")
+def error_body(status: int, message: str, param: str | None = None) -> Json:
+    kind = _ERROR_TYPES.get(status, "InternalServerError")
     # A message may quote a lone surrogate, which JSON encoders refuse.
     message = message.encode(errors="replace").decode()
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
-def describe_error(error: Exception) -> dict[str, Any]:
-    """A client learns of its own mistakes, and of what stopped the engine. Paths and tracebacks stay in the log."""
+def describe_error(error: Exception) -> Json:
+    """The body for any exception. A client learns of its own mistakes and of what stopped the engine, no more."""
     if isinstance(error, RequestError):
         return error_body(404 if isinstance(error, ModelNotFoundError) else 400, str(error), error.param)
     if isinstance(error, EngineError):
@@ -44,28 +50,23 @@ def describe_error(error: Exception) -> dict[str, Any]:
     return error_body(500, "internal error; the server's log has the details")
 
 
-T = TypeVar("T")
-# Fields of OpenAI and vLLM that would change the answer, with the values that ask for nothing.
-Unsupported = Mapping[str, tuple[Any, ...]]
-
-
 def given_fields(body: Any, unsupported: Unsupported) -> dict[str, Any]:
-    """A null field counts as left out."""
+    """The body's fields that are not null, unless one of them is unsupported."""
     if not isinstance(body, dict):
         raise RequestError("the request body must be a JSON object")
     fields = {name: value for name, value in body.items() if value is not None}
     for name, value in fields.items():
         if name in unsupported and value not in unsupported[name]:
-            raise RequestError(f"{name} is not supported by this server", name)
+            raise RequestError.about(name, "is not supported by this server")
     return fields
 
 
 def convert(value: Any, kind: type[T], param: str = "") -> T:
-    """`param` is where `value` lies in the body, if it is not the body itself."""
+    """Check `value` against a type, and convert it. `param` is its field, if it is not the whole body."""
     try:
         return msgspec.convert(value, kind, str_keys=True)
     except msgspec.ValidationError as error:
-        raise _naming_the_field(str(error), param) from None
+        raise _validation_error(str(error), param) from None
 
 
 def check_model(model: str | None, model_names: Sequence[str]) -> None:
@@ -74,24 +75,25 @@ def check_model(model: str | None, model_names: Sequence[str]) -> None:
         raise ModelNotFoundError(f"The model `{model}` does not exist. This server has: {served}", "model")
 
 
-def _naming_the_field(complaint: str, param: str) -> RequestError:
-    """Reword msgspec's "Expected `bool`, got `str` - at `$.stream`"."""
+def _validation_error(complaint: str, param: str) -> RequestError:
+    """Read the field and the cause from msgspec, which gives only text: "Expected `bool` - at `$.stream`"."""
     if match := re.fullmatch(r"(.*) - at .*`\$\.([\w.]+).*`", complaint, re.DOTALL):
         complaint, param = match[1], f"{param}.{match[2]}".lstrip(".")
     if match := re.fullmatch(r"Object missing required field `(\w+)`", complaint):
         param = f"{param}.{match[1]}".lstrip(".")
-        return RequestError(f"{param} is required", param)
-    return RequestError(f"bad value for {param or 'the request body'}: {complaint}", param or None)
-
-
-Json = dict[str, Any]
+        return RequestError.about(param, "is required")
+    if not param:
+        return RequestError(f"bad value for the request body: {complaint}")
+    return RequestError.about(param, complaint, wording="bad value for {field}: {cause}")
 
 
 def header(id_prefix: str, kind: str, model: str) -> Json:
+    """The fields that a reply and all its chunks begin with."""
     return {"id": f"{id_prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
 
 
 def usage(outputs: Sequence[RequestOutput], generated: int | None = None) -> Json:
+    """A reply's `usage`. `generated` replaces the count of the outputs' tokens."""
     if generated is None:
         generated = sum(len(choice.token_ids) for output in outputs for choice in output.outputs)
     details = {
@@ -99,8 +101,8 @@ def usage(outputs: Sequence[RequestOutput], generated: int | None = None) -> Jso
         "image_tokens": sum(sum(output.image_tokens) for output in outputs),
     }
     prompt = sum(len(output.prompt_token_ids) for output in outputs)
-    return counts(prompt, generated) | {"prompt_tokens_details": details}
+    return token_counts(prompt, generated) | {"prompt_tokens_details": details}
 
 
-def counts(prompt: int, completion: int) -> Json:
+def token_counts(prompt: int, completion: int) -> Json:
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

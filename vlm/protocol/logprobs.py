@@ -10,7 +10,7 @@ _LOWEST = -9999.0
 
 
 def chat_logprobs(positions: Sequence[PositionLogprobs] | None, top: int) -> dict[str, Any] | None:
-    """`top` is how many alternatives to list for each token, or -1 for all."""
+    """A chat choice's `logprobs`, with `top` alternatives for each token, or all for -1."""
     if positions is None:
         return None
     content = []
@@ -22,7 +22,7 @@ def chat_logprobs(positions: Sequence[PositionLogprobs] | None, top: int) -> dic
 
 
 def completion_logprobs(positions: Sequence[PositionLogprobs | None], top: int) -> dict[str, Any]:
-    """The older form. A prompt's first token has no score."""
+    """The scores in a text completion's `logprobs`. A prompt's first token has none."""
     return {
         "token_logprobs": [max(next(iter(each.values())).logprob, _LOWEST) if each else None for each in positions],
         "top_logprobs": [_by_text(each, top) if each else None for each in positions],

@@ -1,6 +1,5 @@
 """What chat and text completion requests share. The SDK checks the ranges of sampling fields."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Literal, Self
@@ -13,6 +12,8 @@ from vlm.sampling_params import SamplingParams, StructuredOutputsParams
 
 _NOT_PASSED_AS_GIVEN = ("guided_decoding", "logit_bias", "logprobs", "structured_outputs")
 SAMPLING_FIELDS = [name for name in SamplingParams.__struct_fields__ if name not in _NOT_PASSED_AS_GIVEN]
+# vLLM's former fields, each with its key in structured_outputs.
+_GUIDED_FIELDS = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 
 
 class StreamOptions(msgspec.Struct, frozen=True):
@@ -52,42 +53,39 @@ class SamplingRequest(msgspec.Struct, frozen=True, kw_only=True):
         """`body` is decoded JSON. A null field counts as left out, and unknown fields are ignored."""
         fields = given_fields(body, cls.unsupported)
         sampling = {name: fields[name] for name in SAMPLING_FIELDS if name in fields}
-        request = convert(fields | {"sampling": {}, "constraint_field": constraint_field(fields)}, cls)
+        request = convert(fields | {"sampling": {}, "constraint_field": _constraint_field(fields)}, cls)
         check_model(request.model, model_names)
         request.sampling.update(sampling)
         if name := request.constraint_field:
-            with request.own_words():
-                request.sampling["structured_outputs"] = parse_constraint(name, fields[name])
+            with request.client_field_names():
+                request.sampling["structured_outputs"] = _parse_constraint(name, fields[name])
         request._check()
         return request
 
     @contextmanager
-    def own_words(self) -> Iterator[None]:
-        """Makes the SDK's errors name the fields that the client sent."""
+    def client_field_names(self) -> Iterator[None]:
+        """Report the SDK's errors under the fields that the client sent."""
         try:
             yield
         except RequestError as error:
-            for ours, theirs in self._renamed().items():
-                if ours != theirs and (error.param or "").startswith(ours):
-                    path = rf"\b{ours}(\.(json_object|json|regex|choice|grammar)\b)?"
-                    message, found = re.subn(path, theirs, str(error))
-                    raise RequestError(message if found else f"{theirs}: {message}", theirs) from None
+            field = self._client_fields().get(error.param or "")
+            if field and field != error.param:
+                raise error.for_field(field) from None
             raise
 
-    def _renamed(self) -> dict[str, str]:
+    def _client_fields(self) -> dict[str, str]:
+        """This request's name for each SDK field that it may spell differently."""
         return {"structured_outputs": self.constraint_field or "structured_outputs"}
 
     def _sampling_params(self, defaults: Mapping[str, Any], **overrides: Any) -> SamplingParams:
         return SamplingParams(**{**defaults, **self.sampling, "logit_bias": self.logit_bias, **overrides})
 
     def _check(self) -> None:
+        """Refuse fields that do not go together."""
         if self.stream_options and not self.stream:
-            raise RequestError("stream_options needs stream to be true", "stream_options")
+            raise RequestError.about("stream_options", "needs stream to be true")
         if self.stream and "prompt_logprobs" in self.sampling:
-            raise RequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
-
-
-_ALIASES = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
+            raise RequestError.about("prompt_logprobs", "cannot be streamed")
 
 
 class JsonSchemaFormat(msgspec.Struct, frozen=True):
@@ -107,9 +105,9 @@ class ResponseFormat(msgspec.Struct, frozen=True):
             raise ValueError(f"the type {self.type} takes no schema; use the type json_schema, with json_schema.schema")
 
 
-def constraint_field(fields: Mapping[str, Any]) -> str | None:
+def _constraint_field(fields: Mapping[str, Any]) -> str | None:
     """The one field that constrains the reply, if any does."""
-    names = [name for name in ("structured_outputs", *_ALIASES) if name in fields]
+    names = [name for name in ("structured_outputs", *_GUIDED_FIELDS) if name in fields]
     if convert(fields.get("response_format", {"type": "text"}), ResponseFormat, "response_format").type != "text":
         names.insert(0, "response_format")
     if len(names) > 1:
@@ -117,15 +115,15 @@ def constraint_field(fields: Mapping[str, Any]) -> str | None:
     return names[0] if names else None
 
 
-def parse_constraint(name: str, value: Any) -> StructuredOutputsParams:
+def _parse_constraint(name: str, value: Any) -> StructuredOutputsParams:
     if name == "response_format":
         return _from_response_format(convert(value, ResponseFormat, name))
-    options = {_ALIASES[name]: value} if name in _ALIASES else convert(value, dict[str, Any], name)
+    options = {_GUIDED_FIELDS[name]: value} if name in _GUIDED_FIELDS else convert(value, dict[str, Any], name)
     known = StructuredOutputsParams.__struct_fields__
     for key, item in options.items():
         # vLLM's clients send its other options too, switched off.
         if key not in known and item is not None and item is not False:
-            raise RequestError(f"{name}.{key} is not supported", name)
+            raise RequestError.about(name, "is not supported", key=key)
     return StructuredOutputsParams(**{key: options[key] for key in known if options.get(key) is not None})
 
 
@@ -133,5 +131,5 @@ def _from_response_format(given: ResponseFormat) -> StructuredOutputsParams:
     if given.type == "json_object":
         return StructuredOutputsParams(json_object=True)
     if given.json_schema is None:
-        raise RequestError("response_format.json_schema is required", "response_format.json_schema")
+        raise RequestError.about("response_format.json_schema", "is required")
     return StructuredOutputsParams(json=given.json_schema.schema)

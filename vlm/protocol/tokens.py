@@ -1,16 +1,15 @@
 """Tokenizing and detokenizing, as vLLM offers them."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from vlm.errors import RequestError
-from vlm.protocol.chat import PROMPT_OPTIONS, UNSUPPORTED_IN_PROMPTS, ChatRequest
+from vlm.prompt import RawInput
+from vlm.protocol.chat import PROMPT_FIELDS, UNSUPPORTED_IN_PROMPTS, ChatRequest
 from vlm.protocol.common import Json, check_model, convert, given_fields
-
-if TYPE_CHECKING:
-    from vlm.sdk.serving import ServingLLM
+from vlm.sdk.serving import ServingLLM
 
 
 class TokenizeRequest(msgspec.Struct, frozen=True):
@@ -25,7 +24,7 @@ class DetokenizeRequest(msgspec.Struct, frozen=True):
     model: str | None = None
 
 
-async def tokenize(body: Any, llm: "ServingLLM", model_names: Sequence[str]) -> Json:
+async def tokenize(body: Any, llm: ServingLLM, model_names: Sequence[str]) -> Json:
     fields = given_fields(body, {"chat_template": ()})
     request = convert(fields, TokenizeRequest)
     check_model(request.model, model_names)
@@ -33,14 +32,14 @@ async def tokenize(body: Any, llm: "ServingLLM", model_names: Sequence[str]) -> 
         raise RequestError("give either prompt or messages", "prompt")
     if request.prompt is not None:
         if fields.get("tools"):
-            raise RequestError("tools needs messages in place of prompt", "tools")
-        token_ids, image_tokens = await llm.tokenize_text(request.prompt, request.add_special_tokens)
+            raise RequestError.about("tools", "needs messages in place of prompt")
+        token_ids, image_tokens = await llm.tokenize(RawInput(request.prompt, request.add_special_tokens))
     else:
         # The rest of a chat request may come along, and has no bearing on its prompt.
-        names = ("messages", *PROMPT_OPTIONS, *UNSUPPORTED_IN_PROMPTS)
+        names = (*PROMPT_FIELDS, *UNSUPPORTED_IN_PROMPTS)
         chat = ChatRequest.parse({name: fields.get(name) for name in names}, model_names)
-        token_ids, image_tokens = await llm.tokenize_chat(chat.messages, **chat.prompt_options())
-    spell = llm.vocabulary.token_bytes
+        token_ids, image_tokens = await llm.tokenize(chat.chat_input())
+    spell = llm.tokenizer.token_bytes
     return {
         "count": len(token_ids),
         "max_model_len": llm.max_model_len,
@@ -50,7 +49,7 @@ async def tokenize(body: Any, llm: "ServingLLM", model_names: Sequence[str]) -> 
     }
 
 
-async def detokenize(body: Any, llm: "ServingLLM", model_names: Sequence[str]) -> Json:
+async def detokenize(body: Any, llm: ServingLLM, model_names: Sequence[str]) -> Json:
     request = convert(given_fields(body, {}), DetokenizeRequest)
     check_model(request.model, model_names)
     return {"prompt": await llm.detokenize(request.tokens)}

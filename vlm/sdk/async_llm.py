@@ -6,37 +6,53 @@ import uuid
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from vlm.chat.builder import RenderedPrompt
 from vlm.config import EngineConfig
 from vlm.errors import EngineError
+from vlm.prompt import ChatInput, PromptInput, RawInput
 from vlm.sampling_params import SamplingParams
 from vlm.sdk.dispatcher import Dispatcher
-from vlm.sdk.frontend import Frontend
-from vlm.sdk.generation import Generation
+from vlm.sdk.frontend import Frontend, RequestOptions
 from vlm.sdk.reply import Reply
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from vlm.sdk.generation import Generation
+
 T = TypeVar("T")
+
+
+class ImageThrottle:
+    """Decides when a request may load its images. This one never makes it wait."""
+
+    def admit(self) -> AbstractAsyncContextManager[None]:
+        """Entered, in the request's task, for as long as its images are fetched and decoded."""
+        return nullcontext()
+
+    def hold(self, pixel_bytes: int) -> None:
+        """Called inside `admit`, with the size of the tiles that the request now holds."""
 
 
 class AsyncLLM:
     """The constructor blocks until the model has loaded. Options are those of `LLM`."""
 
+    # Hooks, which only `ServingLLM` sets.
     _while_loading: Callable[[], None] | None = None
+    _image_throttle = ImageThrottle()
 
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
         config = EngineConfig.from_options(model=model, **options)
-        self._frontend = Frontend(config, inline=False, while_loading=self._while_loading)
-        self._dispatcher = Dispatcher(self._frontend.engine)
+        self._frontend = frontend = Frontend(config, inline=False, while_loading=self._while_loading)
+        self._builder, self._processor = frontend.builder, frontend.processor
+        self._dispatcher = Dispatcher(frontend.engine)
         # Apart from the image threads, so that text never queues behind a burst of photos.
         self._text_threads = ThreadPoolExecutor(4, thread_name_prefix="vlm-text")
-        self._close_frontend = weakref.finalize(self, self._frontend.close)
+        self._close_frontend = weakref.finalize(self, frontend.close)
 
     @property
     def max_model_len(self) -> int:
@@ -70,8 +86,7 @@ class AsyncLLM:
         request_id: str | None = None,
     ) -> Reply:
         """Answer one conversation. Messages, tools and tool_choice are OpenAI's. A lower priority goes first."""
-        draft = partial(
-            self._frontend.prompts.render_chat,
+        chat = ChatInput(
             messages,
             tools=tools,
             tool_choice=tool_choice,
@@ -82,7 +97,7 @@ class AsyncLLM:
             continue_final_message=continue_final_message,
             mm_processor_kwargs=mm_processor_kwargs,
         )
-        return self._reply(draft, sampling_params, request_id, priority, cache_salt)
+        return self._new_reply(chat, sampling_params, request_id, priority, cache_salt)
 
     def generate(
         self,
@@ -94,12 +109,10 @@ class AsyncLLM:
         cache_salt: str | None = None,
     ) -> Reply:
         """Continue one raw prompt. No template is applied, and control tokens are obeyed."""
-        return self._reply(
-            partial(self._frontend.prompts.render_raw, prompt), sampling_params, request_id, priority, cache_salt
-        )
+        return self._new_reply(RawInput(prompt), sampling_params, request_id, priority, cache_salt)
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
-        return self._frontend.tokenizer
+        return self._frontend.transformers_tokenizer
 
     def close(self) -> None:
         """Stop the engine. Open replies raise `EngineError`."""
@@ -119,33 +132,29 @@ class AsyncLLM:
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
 
-    def _reply(
-        self,
-        make_draft: Callable[[], RenderedPrompt],
-        params: object,
-        request_id: str | None,
-        priority: int,
-        cache_salt: str | None,
+    def _new_reply(
+        self, prompt: PromptInput, params: object, request_id: str | None, priority: int, cache_salt: str | None
     ) -> Reply:
-        frontend, arrival_time = self._frontend, time.time()
-        label = uuid.uuid4().hex if request_id is None else request_id
+        request_id = uuid.uuid4().hex if request_id is None else request_id
+        options = RequestOptions(request_id, priority, cache_salt, arrival_time=time.time())
+        return Reply(request_id, partial(self._prepare, prompt, params, options), self._dispatcher)
 
-        def check() -> tuple[RenderedPrompt, SamplingParams]:
-            return make_draft(), frontend.checked_params(params)
+    async def _prepare(self, prompt: PromptInput, params: object, options: RequestOptions) -> "Generation":
+        """Render, load the images, and tokenize. Once this is cancelled, no further image is fetched or decoded."""
+        request = await self._on_text_thread(self._processor.render, prompt, params)
+        if not request.prompt.images:
+            return await self._on_text_thread(self._processor.new_generation, request, options)
+        async with self._image_throttle.admit():
+            with self._builder.load_images(request.prompt) as images:
+                await asyncio.wrap_future(images.fetched)  # holds no thread
+                generation = await self._on_image_thread(self._processor.new_generation, request, options, images)
+            self._image_throttle.hold(generation.pixel_bytes)
+        return generation
 
-        async def prepare() -> Generation:
-            self._dispatcher.check_alive()
-            draft, checked = await asyncio.get_running_loop().run_in_executor(self._text_threads, check)
-            return await self._work_on(
-                draft, lambda fetched: frontend.prepare(fetched, checked, label, priority, arrival_time, cache_salt)
-            )
-
-        return Reply(label, prepare, self._dispatcher)
-
-    async def _work_on(self, draft: RenderedPrompt, work: Callable[[RenderedPrompt], T]) -> T:
-        """Fetch the draft's URLs without holding a thread, then run `work` on the threads that suit it."""
+    async def _on_text_thread(self, function: Callable[..., T], *args: object) -> T:
         self._dispatcher.check_alive()
-        async with self._frontend.prompts.assembler.fetched_async(draft) as draft:
-            self._dispatcher.check_alive()
-            threads = self._frontend.image_threads if draft.images else self._text_threads
-            return await asyncio.get_running_loop().run_in_executor(threads, work, draft)
+        return await asyncio.get_running_loop().run_in_executor(self._text_threads, function, *args)
+
+    async def _on_image_thread(self, function: Callable[..., T], *args: object) -> T:
+        self._dispatcher.check_alive()
+        return await asyncio.get_running_loop().run_in_executor(self._frontend.image_threads, function, *args)

@@ -5,35 +5,42 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from vlm.engine.client import EngineClient
 from vlm.engine.messages import Abort, Failure, Message, Stats, Update, Watch
 from vlm.errors import EngineError
 from vlm.outputs import Delta
-from vlm.sdk.generation import Generation
 
-News = Update | Failure | EngineError
-Receiver = Callable[[News], None]
+if TYPE_CHECKING:
+    from vlm.sdk.generation import Generation
+
+# What one request can hear from the engine: a token, its own failure, or the engine's death.
+EngineOutput = Update | Failure | EngineError
+Receiver = Callable[[EngineOutput], None]
 
 
 class Tracker(Protocol):
     """Follows one request, on its event loop."""
 
-    def token(self, update: Update, delta: Delta) -> None: ...
+    def token(self, update: Update, delta: Delta) -> None:
+        """One choice has a new token."""
 
     def cut_short(self, reason: str) -> None:
         """The unfinished choices have ended with "abort" or "error"."""
 
 
 class Observer(Protocol):
-    def track(self, generation: Generation) -> Tracker:
+    """Follows an engine and its requests, as the server's metrics do."""
+
+    def track(self, generation: "Generation") -> Tracker:
         """A request has just been sent to its replica."""
 
-    def note(self, stats: Stats) -> None: ...
+    def note(self, stats: Stats) -> None:
+        """A replica has sent new stats. Called on the reading thread."""
 
     def lose(self, replica: int | None) -> None:
-        """One replica has died, or all of them."""
+        """One replica has died, or with None all of them. Called on the reading thread."""
 
 
 class Dispatcher:
@@ -45,11 +52,12 @@ class Dispatcher:
         threading.Thread(target=self._read, name="vlm-updates", daemon=True).start()
 
     def watch(self, observer: Observer) -> None:
-        """Until this is called, the engine reports no stats and no request is tracked."""
+        """Set the observer. Until then the engine reports no stats, and no request is tracked."""
         self.observer = observer
         self.send(Watch())
 
     def subscribe(self, request_id: str, receive: Receiver) -> None:
+        """Have `receive` called on the running event loop with each output of this request."""
         self._receivers[request_id] = (asyncio.get_running_loop(), receive)
         # Checked second: a death is then either seen here, or announced to this receiver.
         self.check_alive()
@@ -62,8 +70,8 @@ class Dispatcher:
             raise EngineError(*self.error.args)
 
     def send(self, message: Message) -> int:
-        # The reading thread tells every receiver of a death.
-        with suppress(EngineError):
+        """Send to the engine, and return the replica that a request went to."""
+        with suppress(EngineError):  # the reading thread tells every receiver of a death
             return self._engine.send(message)
         return 0
 
@@ -84,22 +92,22 @@ class Dispatcher:
             if self.observer:
                 self.observer.lose(None)
 
-    def _post(self, news: Iterable[tuple[str, News]]) -> None:
-        """Wake each loop once, however many of its requests the step advanced."""
-        batches: defaultdict[asyncio.AbstractEventLoop, list[tuple[Receiver, News]]] = defaultdict(list)
-        for request_id, item in news:
+    def _post(self, outputs: Iterable[tuple[str, EngineOutput]]) -> None:
+        """Hand outputs to their receivers. Each loop is woken once, however many of its requests the step advanced."""
+        batches: defaultdict[asyncio.AbstractEventLoop, list[tuple[Receiver, EngineOutput]]] = defaultdict(list)
+        for request_id, output in outputs:
             if subscription := self._receivers.get(request_id):
                 loop, receive = subscription
                 if loop.is_closed():
                     self.unsubscribe(request_id)
                     self.send(Abort(request_id))
                 else:
-                    batches[loop].append((receive, item))
+                    batches[loop].append((receive, output))
         for loop, batch in batches.items():
             with suppress(RuntimeError):  # it closed just now, which the next step will see
                 loop.call_soon_threadsafe(_deliver, batch)
 
 
-def _deliver(batch: list[tuple[Receiver, News]]) -> None:
-    for receive, item in batch:
-        receive(item)
+def _deliver(batch: list[tuple[Receiver, EngineOutput]]) -> None:
+    for receive, output in batch:
+        receive(output)

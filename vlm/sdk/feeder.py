@@ -1,19 +1,22 @@
 """The one loop of `LLM`: it reads requests ahead, keeps the engine full, and bounds what is held meanwhile."""
 
 import itertools
+import threading
 from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from vlm.chat.builder import RenderedPrompt
 from vlm.errors import RequestError, VLMError
 from vlm.outputs import RequestOutput
-from vlm.sampling_params import SamplingParams
-from vlm.sdk.frontend import IMAGE_THREADS, Frontend
-from vlm.sdk.generation import Generation
-from vlm.sdk.shared_engine import Inbox, Stepper
+from vlm.sdk.frontend import IMAGE_THREADS, Frontend, RequestOptions
+from vlm.sdk.shared_engine import FinishedQueue, SharedEngine
+
+if TYPE_CHECKING:
+    from vlm.sdk.generation import Generation
+    from vlm.sdk.processor import RenderedRequest
 
 # No more requests are submitted while those in the engine hold this much of images.
 MAX_PIXEL_BYTES_IN_FLIGHT = 2**29
@@ -25,132 +28,144 @@ Result = RequestOutput | RequestError
 
 
 @dataclass(frozen=True)
-class Job:
-    draft: RenderedPrompt
-    params: SamplingParams
-    request_id: str
-    source_bytes: int = 0  # of images that only this job keeps in memory
+class Row:
+    """One request of a list or an iterable."""
+
+    request: "RenderedRequest"
+    options: RequestOptions
+    source_bytes: int = 0  # of images that only this row keeps in memory
 
 
 @dataclass(frozen=True)
-class _Flight:
+class _RunningRow:
     index: int
-    generation: Generation
-    spare: Job | None  # to send again, if its replica is lost
+    generation: "Generation"
+    retry: Row | None  # kept only with replicas, to be sent again if its own dies
 
     @property
     def held_bytes(self) -> int:
-        return self.generation.pixel_bytes + (self.spare.source_bytes if self.spare else 0)
+        return self.generation.pixel_bytes + (self.retry.source_bytes if self.retry else 0)
 
 
-class Run:
-    """What shares a step depends on the inputs alone, never on timing, so one replica's run can be repeated."""
+class Feeder:
+    """Feeds one call's rows to the engine, and yields their results.
 
-    def __init__(self, frontend: Frontend, stepper: Stepper, jobs: Iterable[Job | RequestError]) -> None:
-        self._frontend, self._stepper = frontend, stepper
-        self._jobs = iter(jobs)
+    Which rows share a step depends on the inputs alone, never on timing, so a call on one replica can be repeated.
+    """
+
+    def __init__(self, frontend: Frontend, engine: SharedEngine, rows: Iterable[Row | RequestError]) -> None:
+        self._frontend = frontend
+        self._engine = engine
+        self._rows = iter(rows)
         self._max_running = 2 * frontend.config.max_num_seqs * frontend.config.data_parallel_size
-        self._read = 0
+        self._rows_read = 0
         self._read_limit: int | None = None
         self._input_error: Exception | None = None
-        # These only wait, so that a slow host holds no image thread.
+        # These threads only wait, for a URL and then for an image thread, so that a slow host holds none of those.
         self._waiters = ThreadPoolExecutor(PREPARED_AHEAD, thread_name_prefix="vlm-prepare")
-        self._ahead: deque[tuple[int, Job, Future[Generation]] | tuple[int, RequestError, None]] = deque()
-        self._flights: dict[str, _Flight] = {}
+        self._cancelled = threading.Event()
+        self._preparing: deque[tuple[int, Row, Future[Generation]] | tuple[int, RequestError, None]] = deque()
+        self._running: dict[str, _RunningRow] = {}  # by engine id
         self._held_bytes = 0
-        self._inbox: Inbox = deque()
+        self._finished: FinishedQueue = deque()
 
     def in_order(self) -> Generator[Result, None, None]:
+        """The results in the order of their rows."""
         window = WINDOW_BATCHES * self._max_running
         self._read_limit = window
         early: dict[int, Result] = {}
-        due = 0
+        next_index = 0
         with closing(self.as_finished()) as results:
             for index, result in results:
                 early[index] = result
-                while due in early:
-                    yield early.pop(due)
-                    due += 1
-                self._read_limit = due + window
+                while next_index in early:
+                    yield early.pop(next_index)
+                    next_index += 1
+                self._read_limit = next_index + window
 
     def as_finished(self) -> Generator[tuple[int, Result], None, None]:
+        """Each result with the index of its row, as soon as it is known. Closing the generator aborts the rest."""
         try:
             while True:
-                self._stepper.check_open()
-                if self._inbox:
-                    yield from self._land()
-                elif self._has_room() and self._read_ahead():
-                    yield from self._launch()
-                elif self._flights:
-                    self._stepper.wait(self._inbox)
+                self._engine.check_open()
+                if self._finished:
+                    yield from self._collect_next()
+                elif self._has_capacity() and self._read_ahead():
+                    yield from self._submit_next()
+                elif self._running:
+                    self._engine.wait(self._finished)
                 elif self._input_error:
                     raise self._input_error
                 else:
                     return
         finally:
-            self._stepper.abandon(self._flights)
+            self._cancelled.set()
+            self._engine.abort_soon(self._running)
             self._waiters.shutdown(wait=False, cancel_futures=True)
 
-    def _has_room(self) -> bool:
-        return len(self._flights) < self._max_running and self._held_bytes < MAX_PIXEL_BYTES_IN_FLIGHT
+    def _has_capacity(self) -> bool:
+        return len(self._running) < self._max_running and self._held_bytes < MAX_PIXEL_BYTES_IN_FLIGHT
 
     def _read_ahead(self) -> bool:
-        """Have the next few prepared while the engine runs. False if there are none."""
-        count = PREPARED_AHEAD - len(self._ahead)
+        """Start to prepare the next few rows while the engine runs. False if none is left to submit."""
+        count = PREPARED_AHEAD - len(self._preparing)
         if self._read_limit is not None:
-            count = min(count, self._read_limit - self._read)
+            count = min(count, self._read_limit - self._rows_read)
         try:
-            for job in itertools.islice(self._jobs, max(count, 0)):
-                if isinstance(job, RequestError):
-                    self._ahead.append((self._read, job, None))
+            for row in itertools.islice(self._rows, max(count, 0)):
+                if isinstance(row, RequestError):
+                    self._preparing.append((self._rows_read, row, None))
                 else:
-                    self._ahead.append((self._read, job, self._waiters.submit(self._prepare, job)))
-                self._read += 1
+                    self._preparing.append((self._rows_read, row, self._waiters.submit(self._prepare, row)))
+                self._rows_read += 1
         except Exception as error:  # raised once the rows before it have been answered
-            self._input_error, self._jobs = error, iter(())
-        return bool(self._ahead)
+            self._input_error, self._rows = error, iter(())
+        return bool(self._preparing)
 
-    def _prepare(self, job: Job) -> Generation:
+    def _prepare(self, row: Row) -> "Generation":
+        """Fetch a rendered row's images, then tokenize it: the blocking form of `AsyncLLM._prepare`."""
         frontend = self._frontend
-        with frontend.prompts.assembler.fetched(job.draft) as draft:
-            return frontend.image_threads.submit(frontend.prepare, draft, job.params, job.request_id).result()
+        with frontend.builder.load_images(row.request.prompt, self._cancelled) as images:
+            images.fetched.result()
+            work = frontend.image_threads.submit(frontend.processor.new_generation, row.request, row.options, images)
+            return work.result()
 
-    def _launch(self) -> list[tuple[int, Result]]:
-        """Submit the next request, or return why it is refused."""
-        index, job, future = self._ahead.popleft()
-        if isinstance(job, RequestError):
-            return [(index, _bare(job))]
+    def _submit_next(self) -> list[tuple[int, Result]]:
+        """Submit the oldest prepared row. If it is refused, return its error."""
+        index, row, future = self._preparing.popleft()
+        if isinstance(row, RequestError):
+            return [(index, _without_traceback(row))]
         assert future
         if error := future.exception():
-            self._stepper.check_open()
+            self._engine.check_open()
             if isinstance(error, RequestError):
-                return [(index, _bare(error))]
+                return [(index, _without_traceback(error))]
             raise error
-        flight = _Flight(index, future.result(), job if self._frontend.config.data_parallel_size > 1 else None)
-        self._flights[flight.generation.engine_id] = flight
-        self._held_bytes += flight.held_bytes
-        self._stepper.submit(flight.generation, self._inbox)
+        running = _RunningRow(index, future.result(), row if self._frontend.config.data_parallel_size > 1 else None)
+        self._running[running.generation.engine_id] = running
+        self._held_bytes += running.held_bytes
+        self._engine.submit(running.generation, self._finished)
         return []
 
-    def _land(self) -> list[tuple[int, Result]]:
-        """The result of a request that has ended, unless it has to be sent again."""
-        engine_id, failure = self._inbox.popleft()
+    def _collect_next(self) -> list[tuple[int, Result]]:
+        """Return the result of the oldest finished row, unless its replica died and it is sent again."""
+        engine_id, failure = self._finished.popleft()
         if isinstance(failure, VLMError):
             raise failure
-        flight = self._flights.pop(engine_id)
-        self._held_bytes -= flight.held_bytes
+        row = self._running.pop(engine_id)
+        self._held_bytes -= row.held_bytes
         if failure is None:
-            return [(flight.index, flight.generation.snapshot())]
-        if failure.replica_died and flight.spare:
-            self._ahead.appendleft((flight.index, flight.spare, self._waiters.submit(self._prepare, flight.spare)))
+            return [(row.index, row.generation.snapshot())]
+        if failure.replica_died and row.retry:
+            self._preparing.appendleft((row.index, row.retry, self._waiters.submit(self._prepare, row.retry)))
             return []
-        error = flight.generation.error_for(failure)
+        error = row.generation.error_for(failure)
         if not isinstance(error, RequestError):
             raise error
-        return [(flight.index, error)]
+        return [(row.index, error)]
 
 
-def _bare(error: RequestError) -> RequestError:
-    """Without the frames of its traceback, which hold the row's images."""
+def _without_traceback(error: RequestError) -> RequestError:
+    """The frames of a traceback would keep the row's images in memory."""
     error.__cause__ = error.__context__ = None
     return error.with_traceback(None)

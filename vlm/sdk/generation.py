@@ -18,72 +18,74 @@ class Generation:
     def __init__(
         self,
         request: Request,
-        readers: list[Detokenizer],
-        vocabulary: Tokenizer,
+        detokenizers: list[Detokenizer],
+        tokenizer: Tokenizer,
         *,
         request_id: str,
         prompt_text: str | None,
         arrival_time: float,
-        assembled: TokenizedPrompt,
+        tokenized: TokenizedPrompt,
         constraint: StructuredOutputsParams | None,
     ) -> None:
         self.constrained = request.grammar is not None
-        self.fetch_seconds, self.decode_seconds = assembled.fetch_seconds, assembled.decode_seconds
+        self.fetch_seconds, self.decode_seconds = tokenized.fetch_seconds, tokenized.decode_seconds
         self._constraint = constraint
         self.engine_id = request.id
         self.pixel_bytes = sum(len(span.tile.pixels) for span in request.prompt.spans)
         self._request: Request | None = request
-        self._readers = readers
-        self._vocabulary = vocabulary
-        self._unfinished = len(readers)
-        choices = [CompletionOutput(index, "", []) for index in range(len(readers))]
+        self._detokenizers = detokenizers
+        self._tokenizer = tokenizer
+        self._unfinished = len(detokenizers)
+        choices = [CompletionOutput(index, "", []) for index in range(len(detokenizers))]
         if request.params.logprobs is not None:
             choices = [replace(choice, cumulative_logprob=0.0, logprobs=[]) for choice in choices]
         self._output = RequestOutput(
             request_id, prompt_text, request.prompt.token_ids, None, choices, False, 0, RequestMetrics(arrival_time)
         )
-        self._output.image_tokens = list(assembled.image_tokens)
+        self._output.image_tokens = list(tokenized.image_tokens)
 
     @property
     def finished(self) -> bool:
         return self._output.finished
 
     def submit(self, send: Callable[[Request | Abort], int]) -> None:
-        """Hand the request over, and let go of its pixels."""
+        """Send the request to the engine, and drop the reference to its pixels."""
         assert self._request
         self._send = send
         request, self._request = self._request, None
         self.replica = send(request)
 
     def advance(self, update: Update) -> Delta | None:
-        """None for a token that the engine made before it heard of an abort."""
+        """Add one token to the output. None for a token that the engine made before it heard of an abort."""
         if self._output.outputs[update.choice].finished():
             return None
         if self._output.metrics.first_token_time is None:
             self._note_first_token(update)
-        delta = self._readers[update.choice].read(update.token_id, update.finish_reason, update.stop_token_id)
+        delta = self._detokenizers[update.choice].read(update.token_id, update.finish_reason, update.stop_token_id)
         if update.logprobs:
             delta.logprobs = [self._logprobs(update.token_id, update.logprobs)]
-        if delta.finish_reason and not update.finish_reason:
+        if delta.finish_reason and not update.finish_reason:  # a stop string, which the engine cannot see
             self._send(Abort(self.engine_id, update.choice))
         self._collect(delta)
         return delta
 
     def abort(self) -> list[Delta]:
+        """End the unfinished choices, and return their last deltas."""
         deltas = [
             Delta(choice.index, finish_reason="abort") for choice in self._output.outputs if not choice.finished()
         ]
         for delta in deltas:
             self._collect(delta)
-        if deltas and self._request is None:
+        if deltas and self._request is None:  # it has been submitted
             self._send(Abort(self.engine_id))
         return deltas
 
     def error_for(self, failure: Failure) -> VLMError:
+        """The error to raise for a request that the engine has dropped."""
         if failure.replica_died:
             return EngineError(failure.message)
         param = "structured_outputs" if self._constraint else "tools"
-        return RequestError(f"the reply could not be kept to {param}: {failure.message}", param)
+        return RequestError.about(param, failure.message, wording="the reply could not be kept to {field}: {cause}")
 
     def snapshot(self) -> RequestOutput:
         """The output so far, which later tokens will not change."""
@@ -111,12 +113,12 @@ class Generation:
             ranked[top_id] = (logprob, rank)
         entries = {}
         for id_, (logprob, rank) in ranked.items():
-            token_bytes = self._vocabulary.token_bytes(id_)
+            token_bytes = self._tokenizer.token_bytes(id_)
             entries[id_] = Logprob(logprob, rank, token_bytes.decode(errors="replace"), token_bytes)
         return entries
 
     def _collect(self, delta: Delta) -> None:
-        """Outputs are built from deltas alone, so a stream and a whole reply cannot differ."""
+        """Append a delta to the output. Nothing else changes a choice, so a stream and a whole reply cannot differ."""
         choice = self._output.outputs[delta.index]
         choice.text += delta.text
         choice.token_ids += delta.token_ids

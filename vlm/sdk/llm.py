@@ -8,18 +8,16 @@ from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
-from PIL import Image
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from msgspec.structs import replace
 
-from vlm.chat.builder import RenderedPrompt
 from vlm.config import EngineConfig
 from vlm.errors import RequestError
 from vlm.outputs import RequestOutput
+from vlm.prompt import ChatInput, PromptInput, RawInput
 from vlm.sampling_params import SamplingParams
-from vlm.sdk.feeder import Job, Run
-from vlm.sdk.frontend import Frontend
-from vlm.sdk.shared_engine import Stepper
+from vlm.sdk.feeder import Feeder, Row
+from vlm.sdk.frontend import Frontend, RequestOptions
+from vlm.sdk.shared_engine import SharedEngine
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -33,8 +31,9 @@ class LLM:
 
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
         self._frontend = Frontend(EngineConfig.from_options(model=model, **options), inline=True)
+        self._processor = self._frontend.processor
         self._request_ids = itertools.count()
-        self._stepper = Stepper(self._frontend.engine)
+        self._engine = SharedEngine(self._frontend.engine)
         self._close_frontend = weakref.finalize(self, self._frontend.close)
 
     def chat(
@@ -53,9 +52,8 @@ class LLM:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, in order. Messages, tools and tool_choice are OpenAI's."""
-        many = isinstance(messages, list | tuple) and all(isinstance(item, list | tuple) for item in messages)
-        draft = partial(
-            self._frontend.prompts.render_chat,
+        options = ChatInput(
+            None,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
@@ -65,7 +63,9 @@ class LLM:
             continue_final_message=continue_final_message,
             mm_processor_kwargs=mm_processor_kwargs,
         )
-        return self._answer(messages if many else [messages], draft, sampling_params, use_tqdm)
+        many = isinstance(messages, list | tuple) and all(isinstance(item, list | tuple) for item in messages)
+        chats = [replace(options, messages=each) for each in (messages if many else [messages])]
+        return self._answer_all(chats, sampling_params, use_tqdm)
 
     def chat_iter(
         self,
@@ -85,7 +85,7 @@ class LLM:
 
         A bad one yields its `RequestError` in place of an output. Closing the iterator aborts the rest.
         """
-        self._stepper.check_open()
+        self._engine.check_open()
         _check_conversations(conversations)
         each_params: Iterable[object]
         if isinstance(sampling_params, Iterable) and not isinstance(sampling_params, str | Mapping):
@@ -93,9 +93,9 @@ class LLM:
             if isinstance(each_params, Sized) and isinstance(conversations, Sized):
                 _check_counts(len(each_params), len(conversations))
         else:
-            each_params = itertools.repeat(self._frontend.checked_params(sampling_params))
-        draft = partial(
-            self._frontend.prompts.render_chat,
+            each_params = itertools.repeat(self._processor.check_params(sampling_params))
+        options = ChatInput(
+            None,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
@@ -105,7 +105,9 @@ class LLM:
             continue_final_message=continue_final_message,
             mm_processor_kwargs=mm_processor_kwargs,
         )
-        return Run(self._frontend, self._stepper, self._lazy_jobs(conversations, draft, iter(each_params))).in_order()
+        return Feeder(
+            self._frontend, self._engine, self._lazy_rows(conversations, options, iter(each_params))
+        ).in_order()
 
     def generate(
         self,
@@ -115,15 +117,14 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continue one raw prompt or many, in order. No template is applied, and control tokens are obeyed."""
         many = isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping)
-        return self._answer(
-            list(prompts) if many else [prompts], self._frontend.prompts.render_raw, sampling_params, use_tqdm
-        )
+        inputs = [RawInput(each) for each in (prompts if many else [prompts])]
+        return self._answer_all(inputs, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
-        return self._frontend.tokenizer
+        return self._frontend.transformers_tokenizer
 
     def close(self) -> None:
-        self._stepper.closed = True
+        self._engine.closed = True
         self._close_frontend()
 
     def __enter__(self) -> Self:
@@ -132,52 +133,53 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _answer(
-        self, inputs: Sequence[object], draft: Callable[[object], RenderedPrompt], params: object, show_progress: bool
-    ) -> list[RequestOutput]:
-        self._stepper.check_open()
-        each_params = params if isinstance(params, list | tuple) else [params] * len(inputs)
-        _check_counts(len(each_params), len(inputs))
-        # Drafts are small, so the whole list is checked this far before any of it runs.
-        jobs = []
-        for index, (item, item_params) in enumerate(zip(inputs, each_params, strict=True)):
-            with _naming_request(index, len(inputs)):
-                checked = self._frontend.checked_params(item_params)
-                jobs.append(Job(draft(item), checked, str(next(self._request_ids))))
+    def _answer_all(self, prompts: Sequence[PromptInput], params: object, show_progress: bool) -> list[RequestOutput]:
+        self._engine.check_open()
+        each_params = params if isinstance(params, list | tuple) else [params] * len(prompts)
+        _check_counts(len(each_params), len(prompts))
+        # Rendered prompts are small, so the whole list is checked this far before any of it runs.
+        rows = []
+        for index, (prompt, prompt_params) in enumerate(zip(prompts, each_params, strict=True)):
+            try:
+                rows.append(Row(self._processor.render(prompt, prompt_params), self._next_options()))
+            except RequestError as error:
+                raise _located(error, index, len(prompts)) from None
         outputs = {}
-        results = Run(self._frontend, self._stepper, jobs).as_finished()
+        results = Feeder(self._frontend, self._engine, rows).as_finished()
         # Lists from several threads take turns, so that each can be repeated.
-        with self._stepper.lock, closing(results), _progress(len(jobs), show_progress) as tick:
+        with self._engine.lock, closing(results), _progress_bar(len(rows), show_progress) as advance:
             for index, result in results:
                 if isinstance(result, RequestError):
-                    with _naming_request(index, len(jobs)):
-                        raise result
+                    raise _located(result, index, len(rows)) from None
                 outputs[index] = result
-                tick()
-        return [outputs[index] for index in range(len(jobs))]
+                advance()
+        return [outputs[index] for index in range(len(rows))]
 
-    def _lazy_jobs(
-        self, inputs: Iterable[object], draft: Callable[[object], RenderedPrompt], each_params: Iterator[object]
-    ) -> Iterator[Job | RequestError]:
-        for index, item in enumerate(inputs):
+    def _lazy_rows(
+        self, conversations: Iterable[object], options: ChatInput, each_params: Iterator[object]
+    ) -> Iterator[Row | RequestError]:
+        for index, messages in enumerate(conversations):
             try:
                 params = next(each_params)
             except StopIteration:
-                raise RequestError(f"sampling_params ran out after {index} conversations", "sampling_params") from None
-            job: Job | RequestError
+                raise RequestError.about("sampling_params", f"ran out after {index} conversations") from None
+            row: Row | RequestError
             try:
-                checked, drafted = self._frontend.checked_params(params), draft(item)
-                job = Job(drafted, checked, str(next(self._request_ids)), _source_bytes(drafted))
+                request = self._processor.render(replace(options, messages=messages), params)
+                row = Row(request, self._next_options(), request.prompt.source_bytes)
             except RequestError as error:
-                job = error
-            yield job
+                row = error
+            yield row
+
+    def _next_options(self) -> RequestOptions:
+        return RequestOptions(str(next(self._request_ids)))
 
 
 def _check_conversations(given: object) -> None:
     is_one = isinstance(given, list | tuple) and given and all(isinstance(item, Mapping) for item in given)
     if is_one or isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         found = "one conversation" if is_one else type(given).__name__
-        raise RequestError(f"conversations must be an iterable of lists of messages, not {found}", "conversations")
+        raise RequestError.about("conversations", f"must be an iterable of lists of messages, not {found}")
 
 
 def _check_counts(params: int, prompts: int) -> None:
@@ -185,30 +187,22 @@ def _check_counts(params: int, prompts: int) -> None:
         raise RequestError(f"there are {params} sampling_params for {prompts} prompts", "sampling_params")
 
 
-def _source_bytes(draft: RenderedPrompt) -> int:
-    total = 0
-    for image in draft.images:
-        if isinstance(image.source, Image.Image):
-            total += 4 * image.source.width * image.source.height
-        elif isinstance(image.source, Sized):
-            total += len(image.source)
-    return total
+def _located(error: RequestError, index: int, count: int) -> RequestError:
+    return error.in_item(f"request {index}") if count > 1 else error
 
 
 @contextmanager
-def _naming_request(index: int, count: int) -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        raise RequestError(f"request {index}: {error}", error.param) if count > 1 else error from None
+def _progress_bar(total: int, wanted: bool) -> Iterator[Callable[[], None]]:
+    """Yields the function that advances it. The bar is shown only in a terminal or a notebook."""
+    if wanted:
+        from rich.console import Console  # slow to import, and often not needed
 
-
-@contextmanager
-def _progress(total: int, shown: bool) -> Iterator[Callable[[], None]]:
-    console = Console(stderr=True)
-    if not shown or not (console.is_terminal or console.is_jupyter):
+        console = Console(stderr=True)
+    if not wanted or not (console.is_terminal or console.is_jupyter):
         yield lambda: None
         return
+    from rich.progress import MofNCompleteColumn, Progress
+
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=False) as progress:
         yield partial(progress.advance, progress.add_task("Generating", total=total))

@@ -4,19 +4,21 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from contextlib import aclosing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vlm.engine.messages import Failure, Update
 from vlm.errors import EngineError, VLMError
 from vlm.outputs import Delta, RequestOutput
-from vlm.sdk.dispatcher import Dispatcher, News, Tracker
-from vlm.sdk.generation import Generation
+from vlm.sdk.dispatcher import Dispatcher, EngineOutput, Tracker
+
+if TYPE_CHECKING:
+    from vlm.sdk.generation import Generation
 
 
 class Reply:
     """Await it for the whole answer, or iterate over it or its `deltas()` to stream. Use it from one event loop."""
 
-    def __init__(self, request_id: str, prepare: Callable[[], Awaitable[Generation]], dispatcher: Dispatcher) -> None:
+    def __init__(self, request_id: str, prepare: Callable[[], Awaitable["Generation"]], dispatcher: Dispatcher) -> None:
         self.request_id = request_id
         self._prepare = prepare
         self._dispatcher = dispatcher
@@ -24,7 +26,7 @@ class Reply:
         self._tracker: Tracker | None = None
         self._starting = asyncio.Lock()
         self._unread: deque[Delta] = deque()
-        self._news = asyncio.Event()
+        self._progressed = asyncio.Event()  # set by each delta, and by the end
         self._ended = asyncio.Event()
         self._aborted = False
         self._error: VLMError | None = None
@@ -49,7 +51,7 @@ class Reply:
             if generation.constrained:
                 # Only the engine can find a grammar too costly, and it has by the first token.
                 try:
-                    await self._news.wait()
+                    await self._progressed.wait()
                 except asyncio.CancelledError:
                     self.abort()
                     raise
@@ -57,15 +59,15 @@ class Reply:
                     raise self._error
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
-        """What is new, choice by choice. Leaving early aborts the request."""
+        """Each new piece of each choice. Leaving early aborts the request."""
         try:
             await self.start()
             while self._unread or not self._ended.is_set():
                 if self._unread:
                     yield self._unread.popleft()
                 else:
-                    self._news.clear()
-                    await self._news.wait()
+                    self._progressed.clear()
+                    await self._progressed.wait()
             if self._error:
                 raise self._error
         finally:
@@ -107,20 +109,20 @@ class Reply:
                 self._tracker.cut_short("abort")
             self._end()
 
-    def _receive(self, news: News) -> None:
+    def _receive(self, output: EngineOutput) -> None:
         assert self._generation
         if self._ended.is_set():
             return
-        if not isinstance(news, Update):
-            self._error = self._generation.error_for(news) if isinstance(news, Failure) else news
+        if not isinstance(output, Update):
+            self._error = self._generation.error_for(output) if isinstance(output, Failure) else output
             if self._tracker:
                 self._tracker.cut_short("error")
             self._end()
-        elif delta := self._generation.advance(news):
+        elif delta := self._generation.advance(output):
             if self._tracker:
-                self._tracker.token(news, delta)
+                self._tracker.token(output, delta)
             self._unread.append(delta)
-            self._news.set()
+            self._progressed.set()
             if self._generation.finished:
                 self._end()
 
@@ -128,4 +130,4 @@ class Reply:
         assert self._generation
         self._dispatcher.unsubscribe(self._generation.engine_id)
         self._ended.set()
-        self._news.set()
+        self._progressed.set()

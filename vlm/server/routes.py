@@ -2,22 +2,20 @@
 
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from fastapi import FastAPI, Request, Response
 
 from vlm.protocol import tokens
-from vlm.protocol.chat import ChatRequest, chat_chunks, chat_completion
+from vlm.protocol.chat import ChatRequest, ChatResponder
 from vlm.protocol.common import Json, check_model
-from vlm.protocol.completions import Completion, CompletionRequest
+from vlm.protocol.completions import CompletionRequest, CompletionResponder
+from vlm.protocol.responder import Responder
+from vlm.sdk.serving import ServingLLM
 from vlm.server.body import read_json
 from vlm.server.responses import AbortOnDisconnect, EventStream, json_response
 
-if TYPE_CHECKING:
-    from vlm.sdk.serving import ServingLLM
 
-
-def add_model_routes(app: FastAPI, llm: "ServingLLM", model_names: Sequence[str], model_root: str) -> None:
+def add_model_routes(app: FastAPI, llm: ServingLLM, model_names: Sequence[str], model_root: str) -> None:
     created = int(time.time())
 
     def card(name: str) -> Json:
@@ -27,35 +25,22 @@ def add_model_routes(app: FastAPI, llm: "ServingLLM", model_names: Sequence[str]
     @app.post("/v1/chat/completions")
     async def chat_completions(http_request: Request) -> Response:
         request = ChatRequest.parse(await read_json(http_request), model_names)
-        with request.own_words():
-            reply = request.send_to(llm)
-
-        async def respond() -> Response:
-            with request.own_words():
-                # A bad request must fail here, while the status can still say so.
-                await reply.start()
-                if request.stream:
-                    return EventStream(chat_chunks(request, reply, model_names[0]))
-                return json_response(chat_completion(request, await reply, model_names[0]))
-
-        return AbortOnDisconnect(respond, reply.abort)
+        return _respond(ChatResponder(request, llm, model_names[0]))
 
     @app.post("/v1/completions")
     async def completions(http_request: Request) -> Response:
         request = CompletionRequest.parse(await read_json(http_request), model_names)
-        with request.own_words():
-            completion = Completion(request, llm, model_names[0])
-
-        async def respond() -> Response:
-            with request.own_words():
-                await completion.start()
-                return EventStream(completion.chunks()) if request.stream else json_response(await completion.whole())
-
-        return AbortOnDisconnect(respond, completion.abort)
+        return _respond(CompletionResponder(request, llm, model_names[0]))
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        return json_response(await tokens.tokenize(await read_json(request), llm, model_names))
+        body = await read_json(request)
+
+        async def respond() -> Response:
+            return json_response(await tokens.tokenize(body, llm, model_names))
+
+        # The engine has nothing to abort, but a client that leaves ends the loading of its images.
+        return AbortOnDisconnect(respond, lambda: None)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
@@ -73,3 +58,12 @@ def add_model_routes(app: FastAPI, llm: "ServingLLM", model_names: Sequence[str]
     @app.get("/health")
     async def health() -> Response:
         return Response(status_code=503 if llm.error else 200)
+
+
+def _respond(responder: Responder) -> Response:
+    async def respond() -> Response:
+        if responder.request.stream:
+            return EventStream(await responder.stream())
+        return json_response(await responder.whole())
+
+    return AbortOnDisconnect(respond, responder.abort)

@@ -1,0 +1,119 @@
+"""Turns a caller's request into the engine's, and refuses whatever the engine could not serve."""
+
+import itertools
+import time
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from vlm.chat.builder import PromptBuilder, RenderedPrompt
+from vlm.chat.checks import as_text
+from vlm.chat.detokenizer import Detokenizer
+from vlm.chat.grammar.structured import text_rule
+from vlm.checkpoint.spec import ModelSpec
+from vlm.config import EngineConfig
+from vlm.engine.messages import Request
+from vlm.errors import RequestError
+from vlm.media.loader import RequestImages
+from vlm.prompt import ContextLimit, PromptInput
+from vlm.sampling_params import SamplingParams
+from vlm.sdk.frontend import RequestOptions
+from vlm.sdk.generation import Generation
+
+MAX_STOP_STRINGS = 256  # each is looked for after every token
+
+
+class RenderedRequest(NamedTuple):
+    prompt: RenderedPrompt
+    params: SamplingParams
+
+
+class InputProcessor:
+    """Thread-safe. Call `render`, then `new_generation`; with images, inside the builder's `load_images`."""
+
+    def __init__(self, config: EngineConfig, spec: ModelSpec, builder: PromptBuilder, max_model_len: int) -> None:
+        self._config = config
+        self._spec = spec
+        self._builder = builder
+        self._max_model_len = max_model_len
+        # The engine's ids are our own, so a caller may reuse a request id while its old tokens still arrive.
+        self._engine_ids = itertools.count()
+
+    def render(self, prompt: PromptInput, params: object) -> RenderedRequest:
+        """Apply the template and check the sampling parameters. No image is touched."""
+        return RenderedRequest(self._builder.render(prompt), self.check_params(params))
+
+    def new_generation(
+        self, request: RenderedRequest, options: RequestOptions, images: RequestImages | None = None
+    ) -> Generation:
+        """Make the grammar, tokenize the prompt and decode its images. This is the slow step."""
+        arrival_time = options.arrival_time or time.time()
+        rendered, params = request
+        _check_options(options)
+        grammar = _grammar(rendered, params)
+        tokenized = self._builder.tokenize(rendered, self._context_limit(params), images)
+
+        engine_id, engine_params = str(next(self._engine_ids)), self._engine_params(params)
+        tokenizer, calls = self._builder.tokenizer, rendered.calls
+        return Generation(
+            Request(engine_id, tokenized.prompt, engine_params, grammar, options.priority, options.cache_salt),
+            [Detokenizer(index, tokenizer, params, calls.new_parser() if calls else None) for index in range(params.n)],
+            tokenizer,
+            request_id=options.request_id,
+            prompt_text=self._builder.text_of(rendered),
+            arrival_time=arrival_time,
+            tokenized=tokenized,
+            constraint=params.structured_outputs,
+        )
+
+    def check_params(self, params: object) -> SamplingParams:
+        """`params` if they suit this model, or the checkpoint's defaults for None."""
+        if params is None:
+            return SamplingParams(**self._spec.sampling_defaults)
+        if not isinstance(params, SamplingParams):
+            raise RequestError.about("sampling_params", f"must be SamplingParams, not {type(params).__name__}")
+        self._builder.check_token_ids(list(params.stop_token_ids or ()), "stop_token_ids")
+        self._builder.check_token_ids(list(params.logit_bias or ()), "logit_bias")
+        if len([as_text(stop, "stop") for stop in params.stop or ()]) > MAX_STOP_STRINGS:
+            raise RequestError.about("stop", f"may hold at most {MAX_STOP_STRINGS} strings")
+        vocab_size = self._spec.vocab_size
+        limit = vocab_size if self._config.max_logprobs == -1 else min(self._config.max_logprobs, vocab_size)
+        for name in ("logprobs", "prompt_logprobs"):
+            count = getattr(params, name) or 0
+            if (vocab_size if count == -1 else count) > limit:
+                raise RequestError.about(name, f"is {count}, but max_logprobs allows at most {limit}")
+        return params
+
+    def _context_limit(self, params: SamplingParams) -> ContextLimit:
+        if params.max_tokens:
+            return ContextLimit(self._max_model_len, params.max_tokens, "max_tokens")
+        if params.min_tokens:
+            return ContextLimit(self._max_model_len, params.min_tokens, "min_tokens")
+        return ContextLimit(self._max_model_len)
+
+    def _engine_params(self, params: SamplingParams) -> SamplingParams:
+        """`params` without the constraint, which travels as a grammar, and under the checkpoint's cap on length."""
+        if params.structured_outputs:
+            params = replace(params, structured_outputs=None)
+        if cap := self._spec.max_new_tokens:
+            return replace(
+                params, max_tokens=min(cap, params.max_tokens or cap), min_tokens=min(cap, params.min_tokens)
+            )
+        return params
+
+
+def _check_options(options: RequestOptions) -> None:
+    if type(options.priority) is not int or not -(2**63) <= options.priority < 2**63:
+        raise RequestError.about("priority", "must be an integer that fits in 64 bits")
+    if options.cache_salt is not None and not as_text(options.cache_salt, "cache_salt"):
+        raise RequestError.about("cache_salt", "must not be empty")
+
+
+def _grammar(rendered: RenderedPrompt, params: SamplingParams) -> str | None:
+    """The one grammar for the request's tools and structured output, if it has either."""
+    if rendered.calls and params.ignore_eos:  # their grammar has nothing to allow after the end token
+        raise RequestError.about("ignore_eos", "cannot be used with tools, unless tool_choice is 'none'")
+    rule = text_rule(params.structured_outputs) if params.structured_outputs else None
+    if rendered.calls:
+        return rendered.calls.grammar(rule)
+    return rule and f"start: {rule}"
