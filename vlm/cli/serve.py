@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 from contextlib import suppress
+from importlib import import_module
 from itertools import chain
 
 from vlm.cli.engine_flags import add_engine_flags, engine_options
@@ -76,10 +77,11 @@ def run(args: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with listen(args.host, args.port) as listener:
         from vlm.sdk.serving import ServingLLM
-        from vlm.server.app import ServerOptions, create_app
-        from vlm.server.lifecycle import serve
 
-        with ServingLLM(**options) as llm:
+        with ServingLLM(**options, while_loading=_import_web_server) as llm:
+            from vlm.server.app import ServerOptions, create_app
+            from vlm.server.lifecycle import serve
+
             server_options = ServerOptions(
                 api_keys=api_keys,
                 allowed_origins=list(chain(*args.allowed_origins)),
@@ -90,6 +92,12 @@ def run(args: argparse.Namespace) -> None:
             )
             app = create_app(llm, args.served_model_name or [options["model"]], options["model"], server_options)
             serve(app, listener, llm, args.shutdown_timeout, tls)
+
+
+def _import_web_server() -> None:
+    """These imports would delay the engine's start if they came first, and the first reply if they came last."""
+    for module in ("vlm.server.app", "vlm.server.lifecycle"):
+        import_module(module)
 
 
 def _api_keys(args: argparse.Namespace) -> list[str]:
