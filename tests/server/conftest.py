@@ -10,7 +10,7 @@ def server(tiny_pixtral):
         "--served-model-name tiny org/alias --limit-mm-per-prompt image=2 --max-model-len 2K --max-image-edge 128 "
         "--max-num-seqs 1 --max-queued-requests 3 --allowed-media-domains never-generated-5f3a9c.invalid"
     )
-    with running_server(tiny_pixtral, *flags.split()) as server:
+    with running_server(tiny_pixtral, *flags.split(), trace_imports=True) as server:
         yield server
         assert "Traceback" not in server.log()
 

@@ -9,11 +9,17 @@ import pytest
 
 from vlm.errors import EngineError
 from vlm.outputs import CompletionOutput, Delta, ToolCallDelta
-from vlm.server import app as app_module
 from vlm.server import body as body_module
+from vlm.server.app import create_app
 
 CHAT = "/v1/chat/completions"
 REQUEST = {"messages": [{"role": "user", "content": "Hi"}]}
+# What releases have promised. Add to these lists, and never take from them.
+ROUTES = {
+    "POST": "/v1/chat/completions /v1/completions /tokenize /detokenize",
+    "GET": "/v1/models /v1/models/{model} /health /version /metrics /openapi.json /docs",
+    "GET, HEAD": "/ /playground.css /playground.js",
+}
 
 
 class ScriptedReply:
@@ -39,10 +45,20 @@ class ScriptedReply:
         pass
 
 
+def scripted_app(script=(), error=None):
+    llm = SimpleNamespace(
+        chat=lambda *_, **__: ScriptedReply(script),
+        watch=lambda observer: None,
+        sampling_defaults={},
+        max_model_len=8,
+        error=error,
+    )
+    llm._dispatcher = llm
+    return create_app(llm, ["m"], "m")
+
+
 def call(method, path, script=(), error=None, **request):
-    llm = SimpleNamespace(chat=lambda *_, **__: ScriptedReply(script), sampling_defaults={}, error=error)
-    llm._dispatcher = SimpleNamespace(watch=lambda recorder: None)
-    transport = httpx.ASGITransport(app_module.create_app(llm, ["m"], "m"), raise_app_exceptions=False)
+    transport = httpx.ASGITransport(scripted_app(script, error), raise_app_exceptions=False)
     return asyncio.run(httpx.AsyncClient(transport=transport, base_url="http://test").request(method, path, **request))
 
 
@@ -122,3 +138,24 @@ def test_limits_on_nesting_and_on_values(monkeypatch):
 def test_routing_errors_have_openais_shape(path, status):
     response = call("GET", path)
     assert response.status_code == response.json()["error"]["code"] == status
+
+
+def test_the_released_routes_take_the_released_methods():
+    released = {path: methods for methods, paths in ROUTES.items() for path in paths.split()}
+    assert {route.path_format for route in scripted_app().routes} == released.keys()
+    for path, methods in released.items():
+        for method in ("GET", "HEAD", "POST", "PUT"):
+            response = call(method, path.format(model="m"))
+            if method in methods:
+                assert response.status_code == (400 if method == "POST" else 200)
+            else:
+                assert (response.status_code, set(response.headers["allow"].split(", "))) == (
+                    405,
+                    set(methods.split(", ")),
+                )
+
+
+def test_a_trailing_slash_is_redirected():
+    response = call("POST", CHAT + "/")
+    assert (response.status_code, response.headers["location"]) == (307, f"http://test{CHAT}")
+    assert call("GET", "/v1/models/").json()["data"][0]["id"] == "m"

@@ -23,7 +23,7 @@ from tests.support.server import running_server
 pytestmark = pytest.mark.slow
 
 CHAT = "/v1/chat/completions"
-BLOCKS, SEATS = 130, 3
+BLOCKS, MAX_SEQS = 130, 3
 GAUGES = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "encoder_cache_rows_in_use"]
 ENDLESS = {"n": 64, "max_tokens": 1500}
 PER_CHOICE = ["time_to_first_token", "e2e_request_latency", "request_time_per_output_token"]
@@ -32,7 +32,7 @@ PHASES = ["request_queue_time", "request_prefill_time", "request_decode_time"]
 
 @pytest.fixture(scope="module")
 def server(tiny_pixtral):
-    flags = f"--served-model-name tiny -dp 2 --num-gpu-blocks-override {BLOCKS} --max-num-seqs {SEATS}"
+    flags = f"--served-model-name tiny -dp 2 --num-gpu-blocks-override {BLOCKS} --max-num-seqs {MAX_SEQS}"
     with running_server(tiny_pixtral, *flags.split(), "--allowed-media-domains", "127.0.0.1") as server:
         yield server
         assert "Traceback" not in server.log()
@@ -166,15 +166,17 @@ def test_preemptions_are_counted(http):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_what_it_held_running_or_queued(http, stream):
-    def wait_for(seated, choices):
-        wait_until(lambda: (total := scrape(http))(GAUGES[0]) == seated and seated + total(GAUGES[1]) == choices, 20)
+    def wait_for(scheduled, choices):
+        wait_until(
+            lambda: (total := scrape(http))(GAUGES[0]) == scheduled and scheduled + total(GAUGES[1]) == choices, 20
+        )
 
     since = growth(http)
     with closing(connect(http, **ENDLESS, stream=stream)), closing(connect(http, **ENDLESS, stream=stream)):
-        wait_for(2 * SEATS, 128)
+        wait_for(2 * MAX_SEQS, 128)
         with closing(connect(http, stream=stream)):
-            wait_for(2 * SEATS, 129)
-        wait_for(2 * SEATS, 128)
+            wait_for(2 * MAX_SEQS, 129)
+        wait_for(2 * MAX_SEQS, 128)
         assert 0 < scrape(http)("kv_cache_usage_perc", engine="0") <= 1
     wait_idle(http)
     grown = since()

@@ -1,18 +1,21 @@
 """The document against the real server. FUZZ_EXAMPLES=500 makes a longer run, with fresh random choices."""
 
 import json
+import math
 import os
 import re
 
 import httpx
 import hypothesis
 import jsonschema
+import msgspec
 import pytest
 import schemathesis
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
 from tests.server.asking import WEATHER_CALL, png, question
+from vlm import RequestError, SamplingParams
 from vlm.protocol.chat import ChatRequest
 from vlm.protocol.completions import CompletionRequest
 from vlm.protocol.sampling import SAMPLING_FIELDS
@@ -27,6 +30,10 @@ CHECKS = [
     checks.content_type_conformance,
     checks.response_headers_conformance,
     checks.response_schema_conformance,
+]
+BOUNDED = [
+    *("n", "temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("max_tokens", "min_tokens", "prompt_logprobs"),
 ]
 WORK = ["/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"]
 
@@ -98,6 +105,42 @@ def test_the_fullest_replies_fit_the_document(server, api, chat, stream):
 def test_every_field_is_documented(request_type):
     fields = {*request_type.__struct_fields__, *SAMPLING_FIELDS} - {"sampling", "constraint_field"}
     assert fields <= SCHEMAS[request_type.__name__]["properties"].keys()
+
+
+def alternatives(schema):
+    return [option for option in schema.get("anyOf", [schema]) if option.get("type") != "null"]
+
+
+@pytest.mark.parametrize("request_type", [ChatRequest, CompletionRequest])
+def test_types_bounds_and_defaults_are_those_of_the_request_types(request_type):
+    def kinds(schema):
+        return {(each.get("type", "object"), each.get("minimum"), each.get("maximum")) for each in alternatives(schema)}
+
+    name = request_type.__name__
+    derived, documented = (
+        msgspec.json.schema_components([request_type])[1][name]["properties"],
+        SCHEMAS[name]["properties"],
+    )
+    for field in derived.keys() & documented.keys():
+        assert kinds(documented[field]) == kinds(derived[field]), field
+        assert (documented[field].get("default") or None) == (derived[field].get("default") or None), field
+
+
+@pytest.mark.parametrize("field", BOUNDED)
+def test_bounds_are_those_of_sampling_params(field):
+    schema = alternatives(SCHEMAS["ChatRequest"]["properties"][field])[0]
+
+    def beyond(bound, direction):
+        return bound + direction if schema["type"] == "integer" else math.nextafter(bound, direction * math.inf)
+
+    edges = [(schema[key], beyond(schema[key], way)) for key, way in (("minimum", -1), ("maximum", 1)) if key in schema]
+    if (bound := schema.get("exclusiveMinimum")) is not None:
+        edges.append((beyond(bound, 1), bound))
+    assert edges
+    for allowed, refused in edges:
+        SamplingParams(**{field: allowed})
+        with pytest.raises(RequestError, match=field):
+            SamplingParams(**{field: refused})
 
 
 def test_the_page_shows_every_route_and_loads_nothing(server, api):

@@ -1,5 +1,6 @@
 """A real `vlm serve` process for tests."""
 
+import os
 import re
 import subprocess
 import sys
@@ -25,24 +26,33 @@ class RunningServer:
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=180)
 
     def log(self) -> str:
-        return self.log_file.read_text()
+        return _without_imports(self.log_file.read_text())
+
+    def imported_packages(self) -> set[str]:
+        """What the server and its descendants have imported so far. Needs `trace_imports`."""
+        return set(re.findall(r"^import time:.*\| +(\w+)", self.log_file.read_text(), re.MULTILINE))
 
 
 @contextmanager
-def running_server(model: str | Path, *flags: str) -> Iterator[RunningServer]:
+def running_server(model: str | Path, *flags: str, trace_imports: bool = False) -> Iterator[RunningServer]:
     """Serves on a free loopback port."""
-    with starting_server(model, *flags) as (process, log_file):
+    with starting_server(model, *flags, trace_imports=trace_imports) as (process, log_file):
         yield RunningServer(_announced_url(process, log_file), process, log_file)
 
 
 @contextmanager
-def starting_server(model: str | Path, *flags: str) -> Iterator[tuple[subprocess.Popen, Path]]:
+def starting_server(
+    model: str | Path, *flags: str, trace_imports: bool = False
+) -> Iterator[tuple[subprocess.Popen, Path]]:
     """The process and its log, which is printed at the end, for pytest to show on failure."""
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         log_file = Path(log.name)
         command = [*VLM, "serve", str(model), "--port", "0", *flags]
+        environment = os.environ | ({"PYTHONPROFILEIMPORTTIME": "1"} if trace_imports else {})
         # A session of its own lets a test signal the whole process group, as a terminal does.
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
+        )
         try:
             yield process, log_file
         finally:
@@ -51,7 +61,7 @@ def starting_server(model: str | Path, *flags: str) -> Iterator[tuple[subprocess
                 process.wait(60)
             finally:
                 process.kill()
-                print(log_file.read_text())
+                print(_without_imports(log_file.read_text()))
 
 
 def _announced_url(process: subprocess.Popen, log_file: Path) -> str:
@@ -60,4 +70,8 @@ def _announced_url(process: subprocess.Popen, log_file: Path) -> str:
         if match := re.search(r"Serving on (\S+)\n", log_file.read_text()):
             return match[1]
         time.sleep(0.05)
-    raise RuntimeError(f"vlm serve did not start:\n{log_file.read_text()}")
+    raise RuntimeError(f"vlm serve did not start:\n{_without_imports(log_file.read_text())}")
+
+
+def _without_imports(log: str) -> str:
+    return re.sub(r"import time:.*\n", "", log)
