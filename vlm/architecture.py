@@ -1,9 +1,14 @@
 """A model's sizes and choices as plain data, which can be read without torch."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import msgspec
 
 from vlm.errors import ConfigError
+from vlm.prompt import Tile
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
@@ -34,3 +39,109 @@ class Heads:
     @property
     def widths(self) -> tuple[int, int, int]:
         return self.query * self.size, self.kv * self.size, self.kv * self.size
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    """What the engine needs to know of a decoder. What is inside a layer is the family's business."""
+
+    width: int
+    mlp_width: int  # the inner columns that one token passes through
+    layers: int
+    heads: Heads
+    vocab_size: int
+    max_positions: int
+    norm_eps: float
+    tied: bool
+    image_layers: int = 0  # how many layers, from the first, have image features added to their output
+
+    @property
+    def feature_width(self) -> int:
+        """The width of a row of encoder output: the input's features, then those of each image layer."""
+        return self.width * (1 + self.image_layers)
+
+
+# The rotary scalings, each with the keys that it cannot do without.
+_ROPE_TYPES = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor",),
+    "longrope": ("short_factor", "long_factor"),
+}
+
+
+class RotaryConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """A config's `rope_parameters`, checked. Layers with equal ones share their angles."""
+
+    head_size: int
+    rope_type: str = "default"
+    rope_theta: float
+    factor: float = 1.0
+    original_max_position_embeddings: int = 1
+    attention_factor: float | None = None
+    llama_4_scaling_beta: float | None = None
+    axes: tuple[int, ...] | None = None  # where positions have several axes, the one that turns each pair
+    # llama3
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 1.0
+    # yarn
+    beta_fast: float | None = None
+    beta_slow: float | None = None
+    truncate: bool | None = True
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    # longrope: the short or the long factors, chosen once because a change would void every cached key
+    pair_factors: tuple[float, ...] = ()
+
+    @classmethod
+    def of(cls, head_size: int, parameters: dict[str, Any], max_positions: int, served_length: int) -> "RotaryConfig":
+        if parameters.get("partial_rotary_factor", 1) != 1:
+            raise ConfigError("partial_rotary_factor is not supported")
+        if (kind := parameters["rope_type"]) not in _ROPE_TYPES:
+            raise ConfigError(f"the rotary scaling {kind!r} is not supported; these are: {', '.join(_ROPE_TYPES)}")
+        if missing := [name for name in _ROPE_TYPES[kind] if name not in parameters]:
+            raise ConfigError(f"the rotary scaling {kind!r} needs {missing[0]} in rope_parameters")
+        if head_size % 2:
+            raise ConfigError(f"rotary positions need an even head_dim, not {head_size}")
+        trained = parameters.get("original_max_position_embeddings") or max_positions
+        derived = {
+            "head_size": head_size,
+            "original_max_position_embeddings": trained,
+            "factor": parameters.get("factor") or max_positions / trained,
+        }
+        if kind == "longrope":
+            name = "long_factor" if served_length > trained else "short_factor"
+            if len(parameters[name]) != head_size // 2:
+                raise ConfigError(f"{name} in rope_parameters must hold {head_size // 2} numbers")
+            derived["pair_factors"] = parameters[name]
+        return msgspec.convert(parameters | derived, cls)
+
+
+@dataclass(frozen=True)
+class TowerConfig:
+    width: int
+    mlp_width: int
+    layers: int
+    head_count: int
+    patch_edge: int
+    activation: Activation
+    norm_eps: float
+    # A channel's byte b enters the tower as (b - mean) / std.
+    pixel_mean: Sequence[float]
+    pixel_std: Sequence[float]
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(self.head_count, self.head_count, self.width // self.head_count)
+
+    @property
+    def mlp_widths(self) -> tuple[int, int, int]:
+        return self.width, self.mlp_width, self.width
+
+    def grid(self, tile: Tile) -> tuple[int, int]:
+        """Rows and columns of patches."""
+        return tile.height // self.patch_edge, tile.width // self.patch_edge
+
+    def patches(self, tile: Tile) -> int:
+        return math.prod(self.grid(tile))

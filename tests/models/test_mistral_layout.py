@@ -169,7 +169,7 @@ def test_pixtral_12b_from_its_published_settings(tmp_path):
     spec = spec_of(tmp_path, load_format="dummy")
     decoder = family_of(spec).decoder
     assert (spec.dtype, spec.stop_token_ids, spec.mistral_tokenizer) == ("bfloat16", [2], "tekken.json")
-    assert (decoder.max_positions, decoder.window, decoder.tied) == (128_000, None, False)
+    assert (decoder.max_positions, family_of(spec).text.config.sliding_window, decoder.tied) == (128_000, None, False)
     geometry = image_geometry(spec, None)
     assert isinstance(geometry, MistralPatchRows)
     assert (geometry.longest_edge, geometry.patch_edge) == (1024, 16)

@@ -201,7 +201,7 @@ def test_the_comparison_notices(model, oracle, monkeypatch, fault):
 
     faults = {
         "one axis": (qwen3_vl.Qwen3VL, "positions", lambda *_: None),
-        "swapped axes": (qwen3_vl, "_interleaved_axes", lambda *given: -axes(*given) % 3),
+        "swapped axes": (qwen3_vl, "_interleaved_axes", lambda *given: tuple(-axis % 3 for axis in axes(*given))),
         "no decode offset": (qwen3_vl.Qwen3VL, "positions", lambda *given: replace(positions(*given), offset=0)),
         "swapped levels": (qwen3_vl.Qwen3VL, "load_encoder", with_swapped_levels),
     }

@@ -1,24 +1,55 @@
 """A checkpoint's shapes and types, from the headers of its files on disk or on the hub."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from huggingface_hub import HfApi
+import huggingface_hub
 
 from vlm.checkpoint.files import weight_files, weights_format
-from vlm.checkpoint.tensors import Entry, StoredTensors, file_entries
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
 from vlm.user_files import user_path
 
 _HUB_TIMEOUT = 10
+_LONGEST_HEADER = 100_000_000  # the format's own limit
+
+
+class Entry(NamedTuple):
+    file: str
+    name: str  # as it is stored
+    shape: tuple[int, ...]
+    kind: str  # as safetensors spells it
+
+
+def refuse_unread(unread: set[str]) -> None:
+    if unread:
+        count, first = len(unread), min(unread)
+        raise ConfigError(f"the checkpoint has {count} tensors that its config does not call for, such as {first}")
+
+
+def file_entries(folder: Path, file: str) -> list[Entry]:
+    path = folder / file
+    try:
+        with path.open("rb") as stream:
+            length = int.from_bytes(stream.read(8), "little")
+            if length > _LONGEST_HEADER:
+                raise ValueError("it is not a safetensors file")
+            header = json.loads(stream.read(length))
+        header.pop("__metadata__", None)
+        return [Entry(file, name, tuple(entry["shape"]), entry["dtype"]) for name, entry in header.items()]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ConfigError(f"cannot read the header of {path}: {error}") from None
 
 
 class NoHeadersError(ConfigError):
     """The weight files are neither on disk nor within reach."""
 
 
-def stored_shapes(config: EngineConfig, folder: Path) -> StoredTensors:
+def stored_shapes(config: EngineConfig, folder: Path) -> Any:
+    from vlm.checkpoint.tensors import StoredTensors
+
     layout = weights_format(config, folder)
     with ThreadPoolExecutor(8) as pool:
         files = list(pool.map(lambda name: _entries(config, folder, name), weight_files(folder, layout)))
@@ -32,7 +63,9 @@ def _entries(config: EngineConfig, folder: Path, name: str) -> list[Entry]:
         raise NoHeadersError(f"there is no {name}")
     try:
         # A snapshot's folder is named after its commit.
-        file = HfApi().parse_safetensors_file_metadata(config.model, name, revision=folder.name, timeout=_HUB_TIMEOUT)
+        file = huggingface_hub.HfApi().parse_safetensors_file_metadata(
+            config.model, name, revision=folder.name, timeout=_HUB_TIMEOUT
+        )
     except Exception as error:  # the hub's and its HTTP client's share no base class
         raise NoHeadersError(f"the hub did not give the header of {name}: {' '.join(str(error).split())}") from None
     return [Entry(name, key, tuple(tensor.shape), tensor.dtype) for key, tensor in file.tensors.items()]

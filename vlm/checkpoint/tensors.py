@@ -1,9 +1,7 @@
 """The tensors that a checkpoint's headers list, and the checks that every reader of them makes."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from rich.console import Console
@@ -12,6 +10,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vlm.checkpoint.files import weight_files
+from vlm.checkpoint.headers import Entry, file_entries
+from vlm.checkpoint.headers import refuse_unread as refuse_unread
 from vlm.checkpoint.mistral import renamer
 from vlm.checkpoint.spec import CheckpointFormat
 from vlm.errors import ConfigError
@@ -19,16 +19,8 @@ from vlm.kernels import FP8
 from vlm.parallel.scales import OPTIONAL_SCALES
 
 _TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": FP8}
-_LONGEST_HEADER = 100_000_000  # the format's own limit
 # Old checkpoints store rotary frequencies, which the config decides.
 _OPTIONAL = frozenset(["inv_freq", *OPTIONAL_SCALES])
-
-
-class Entry(NamedTuple):
-    file: str
-    name: str  # as it is stored
-    shape: tuple[int, ...]
-    kind: str  # as safetensors spells it
 
 
 class StoredTensors:
@@ -53,26 +45,6 @@ class StoredTensors:
             raise ConfigError(f"the tensor {entry.name} has shape {list(entry.shape)}, but the config needs {needed}")
         self.unread.discard(entry.name)
         return torch.empty(entry.shape, dtype=_TYPES[entry.kind], device="meta")
-
-
-def refuse_unread(unread: set[str]) -> None:
-    if unread:
-        count, first = len(unread), min(unread)
-        raise ConfigError(f"the checkpoint has {count} tensors that its config does not call for, such as {first}")
-
-
-def file_entries(folder: Path, file: str) -> list[Entry]:
-    path = folder / file
-    try:
-        with path.open("rb") as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            if length > _LONGEST_HEADER:
-                raise ValueError("it is not a safetensors file")
-            header = json.loads(stream.read(length))
-        header.pop("__metadata__", None)
-        return [Entry(file, name, tuple(entry["shape"]), entry["dtype"]) for name, entry in header.items()]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ConfigError(f"cannot read the header of {path}: {error}") from None
 
 
 class Checkpoint(StoredTensors):

@@ -1,4 +1,4 @@
-"""Model families, one file each, and the reading of their checkpoints."""
+"""Model families, one file each, and the finding of a checkpoint's family."""
 
 from vlm.models.discovery import describe
 from vlm.models.registry import family_of, image_geometry

@@ -1,6 +1,5 @@
 """Turns a model's name into its spec."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +16,14 @@ from vlm.checkpoint.files import (
     weight_files,
     weights_format,
 )
+from vlm.checkpoint.headers import file_entries
 from vlm.checkpoint.mistral import translate
 from vlm.checkpoint.quantization import rounding, scale_blocks
 from vlm.checkpoint.spec import CheckpointFormat, ModelSpec
-from vlm.checkpoint.tensors import file_entries
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
-from vlm.models.registry import FAMILIES, family_of
+from vlm.models.config import overridden
+from vlm.models.registry import family_of, filled_config
 from vlm.sampling_params import SamplingParams
 from vlm.tokenizer.mistral import ImageSizes, tokenizer_facts
 
@@ -74,7 +74,7 @@ def _spec(config: EngineConfig, folder: Path, layout: CheckpointFormat) -> Model
         "dtype": stored_dtype(settings) if config.dtype == "auto" else _DTYPE_ALIASES.get(config.dtype, config.dtype),
         "vocab_size": text["vocab_size"],
         "stop_token_ids": [token for token in dict.fromkeys(ends) if 0 <= token < text["vocab_size"]],
-        **generation_fields(config, generation),
+        **_generation_fields(config, generation),
         "max_model_len": None if config.max_model_len in ("auto", -1) else config.max_model_len,
         "scale_blocks": scale_blocks(quantization),
         "rounding": rounding(config, quantization),
@@ -144,14 +144,9 @@ def _dtype_of_norms(folder: Path, layout: CheckpointFormat) -> str:
 
 
 def _filled_config(stored: dict[str, Any], origin: str) -> dict[str, Any]:
-    if (kind := str(stored.get("model_type"))) not in FAMILIES:
-        raise ConfigError(f"the model type {kind!r} is not supported; these are: {', '.join(FAMILIES)}")
-
-    from transformers import CONFIG_MAPPING
-
     try:
-        return json.loads(CONFIG_MAPPING[kind].from_dict(stored).to_json_string(use_diff=False))
-    except Exception as error:  # transformers' validators share no base class
+        return filled_config(stored)
+    except msgspec.ValidationError as error:
         raise ConfigError(f"{origin} is not valid: {error}") from None
 
 
@@ -184,34 +179,7 @@ _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 _OVERRIDABLE = (*_SAMPLING_KEYS, "presence_penalty", "frequency_penalty", "max_new_tokens")
 
 
-def overridden(settings: dict[str, Any], overrides: dict[str, Any], path: str = "") -> dict[str, Any]:
-    """`settings` has its defaults filled in, so a name that it lacks would have no effect."""
-    settings = dict(settings)
-    for name, value in overrides.items():
-        if name in ("rope_theta", "rope_scaling", "rope_parameters") and "rope_parameters" in settings:
-            settings["rope_parameters"] = settings["rope_parameters"] | _rotary(name, value)
-        elif name.endswith("_config") and isinstance(value, dict) and isinstance(settings.get(name), dict):
-            settings[name] = overridden(settings[name], value, f"{path}{name}.")
-        elif name in settings or name in ("architectures", "quantization_config"):
-            settings[name] = value
-        elif "text_config" in settings:
-            settings["text_config"] = overridden(settings["text_config"], {name: value}, path)
-        else:
-            raise ConfigError(f"hf_overrides sets {path}{name}, which this model's config does not have")
-    return settings
-
-
-def _rotary(name: str, value: Any) -> dict[str, Any]:
-    if name == "rope_theta":
-        return {name: value}
-    if value is None:
-        return {"rope_type": "default"}
-    if not isinstance(value, dict):
-        raise ConfigError(f"in hf_overrides, {name} must be an object")
-    return {"rope_type": value["type"]} | value if "type" in value else value
-
-
-def generation_fields(config: EngineConfig, stored: dict[str, Any]) -> dict[str, Any]:
+def _generation_fields(config: EngineConfig, stored: dict[str, Any]) -> dict[str, Any]:
     """The spec's fields that come from generation_config.json and its override."""
     defaults = {name: stored[name] for name in _SAMPLING_KEYS if stored.get(name) is not None}
     given = dict(config.override_generation_config or {})

@@ -20,15 +20,12 @@ class DummyTensors:
 
     def __init__(self, spec: ModelSpec, device: str = "cpu") -> None:
         self._dtype, self._device = getattr(torch, stored_dtype(spec.config)), device
-        self._tied = family_of(spec).decoder.tied
-        if spec.config["model_type"] == "mistral3":
-            # Its outer config defaults to tied, though Mistral Small stores a head.
-            self._tied = bool(spec.config["text_config"].get("tie_word_embeddings"))
+        self._has_head = family_of(spec).stores_head
         self._noise = torch.empty(0)
         self.unread: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
-        return not name.endswith(OPTIONAL_SCALES) and not (self._tied and name.endswith("lm_head"))
+        return not name.endswith(OPTIONAL_SCALES) and (self._has_head or not name.endswith("lm_head"))
 
     def read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
         assert shape

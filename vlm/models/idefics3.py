@@ -1,63 +1,110 @@
 """SmolVLM and Idefics3: a SigLIP tower over square tiles, whose patches are merged in squares and projected."""
 
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from PIL import Image
-from torch import Tensor
 
+from vlm.architecture import TowerConfig, activation_named
 from vlm.checkpoint.spec import ModelSpec
+from vlm.config import Positive
 from vlm.media.geometry import ImageGeometry, SquareTiles
-from vlm.models.family import Encoder, VisionFamily, decoder_config, require, tower_config
-from vlm.parallel.layers import RowParallelLinear, own_range
-from vlm.parallel.loader import Loader
-from vlm.prompt import Tile
-from vlm.vision.siglip import SiglipTower
+from vlm.models.config import Config, Json, MultimodalConfig, require
+from vlm.models.family import Encoder, Family, ReferenceImages, VisionFamily
 
-_IMAGE_DEFAULTS: dict[str, Any] = {
-    "size": {"longest_edge": 1456},
-    "max_image_size": {"longest_edge": 364},
-    "do_image_splitting": True,
-    "resample": Image.Resampling.LANCZOS,
-    "image_mean": 0.5,
-    "image_std": 0.5,
-}
+if TYPE_CHECKING:
+    from vlm.parallel.loader import Loader
+
+
+class SiglipConfig(Config, kw_only=True):
+    hidden_size: Positive = 1152
+    intermediate_size: Positive = 3072
+    num_hidden_layers: Positive = 12
+    num_attention_heads: Positive = 16
+    num_channels: int = 3
+    image_size: Positive = 224
+    patch_size: Positive = 32
+    hidden_act: str = "gelu_pytorch_tanh"
+    layer_norm_eps: float = 1e-6
+    # These change no answer.
+    attention_dropout: Any = 0.0
+    initializer_range: Any = 0.02
+
+
+class Idefics3Config(MultimodalConfig, kw_only=True):
+    scale_factor: Positive = 2
+    # These change no answer: the tokenizer gives the image token.
+    image_token_id: Any = 128257
+    use_cache: Any = True
+
+    @classmethod
+    def modernize(cls, settings: Json) -> Json:
+        settings.pop("pad_token_id", None)  # the decoder's own counts
+        text = {"model_type": "llama", "rms_norm_eps": 1e-5}
+        return cls.with_parts(super().modernize(settings), text, SiglipConfig, {"model_type": "idefics3_vision"})
 
 
 class Idefics3(VisionFamily):
+    config_class = Idefics3Config
     body_names = ("model.text_model",)
+    image_defaults: ClassVar[Json] = {
+        "size": {"longest_edge": 1456},
+        "max_image_size": {"longest_edge": 364},
+        "do_image_splitting": True,
+        "resample": Image.Resampling.LANCZOS,
+        "image_mean": 0.5,
+        "image_std": 0.5,
+    }
 
-    def __init__(self, spec: ModelSpec) -> None:
-        config = spec.config
-        self._images = _IMAGE_DEFAULTS | spec.image_config
-        self.decoder = decoder_config(spec)
-        self.tower = tower_config(config["vision_config"], self._images)
-        self._tile_edge = config["vision_config"]["image_size"]
-        require(self._images, max_image_size={"longest_edge": self._tile_edge})
-        self._side = self._tile_edge // self.tower.patch_edge
-        self._merge = config["scale_factor"]
+    def __init__(self, spec: ModelSpec, text: Family) -> None:
+        super().__init__(spec, text)
+        vision = SiglipConfig.read(spec.config["vision_config"])
+        require(spec.config["vision_config"], num_channels=3)
+        require(self.image_config, max_image_size={"longest_edge": vision.image_size})
+        self._tile_edge, self._merge = vision.image_size, spec.config["scale_factor"]
+        self._side = vision.image_size // vision.patch_size
+        mean, std = self.pixel_statistics()
+        self.tower = TowerConfig(
+            width=vision.hidden_size,
+            mlp_width=vision.intermediate_size,
+            layers=vision.num_hidden_layers,
+            head_count=vision.num_attention_heads,
+            patch_edge=vision.patch_size,
+            activation=activation_named(vision.hidden_act),
+            norm_eps=vision.layer_norm_eps,
+            pixel_mean=mean,
+            pixel_std=std,
+        )
 
     def geometry(self, max_edge: int | None) -> ImageGeometry:
-        edge = self._images["size"]["longest_edge"]
+        edge = self.image_config["size"]["longest_edge"]
         return SquareTiles(
             longest_edge=min(edge, max_edge or edge),
             tile_edge=self._tile_edge,
             tokens_per_tile=(self._side // self._merge) ** 2,
-            split=self._images["do_image_splitting"],
-            resample=Image.Resampling(self._images["resample"]),
+            split=self.image_config["do_image_splitting"],
+            resample=Image.Resampling(self.image_config["resample"]),
         )
 
     def load_encoder(self, loader: Loader) -> Encoder:
+        from vlm.vision.siglip import PixelShuffleEncoder, SiglipTower
+
         tower = SiglipTower(loader.at("model.vision_model"), self.tower, self._side)
-        merge, squares = self._merge, self._side // self._merge
-        merged_width = self.tower.width * merge**2
-        mine = own_range(loader, merged_width)
-        shape = (self.decoder.width, merged_width)
-        projector = RowParallelLinear(loader.at("model.connector.modality_projection.proj"), shape, mine, bias=False)
+        projector = loader.at("model.connector.modality_projection.proj")
+        return PixelShuffleEncoder(tower, projector, self._merge, self.decoder.width)
 
-        def encode(tiles: Sequence[Tile]) -> Sequence[Tensor]:
-            patches = tower(tiles).view(len(tiles) * squares, merge, squares, -1)
-            merged = patches.transpose(1, 2).reshape(-1, merged_width)
-            return projector(merged[:, mine.start : mine.stop].contiguous()).chunk(len(tiles))
+    @staticmethod
+    def reference_images(
+        folder: str, config: Any, text: str, images: list[Image.Image], max_edge: int | None
+    ) -> ReferenceImages:
+        import transformers
 
-        return encode
+        processor = transformers.Idefics3Processor.from_pretrained(folder, trust_remote_code=False)
+        processor.image_processor = transformers.Idefics3ImageProcessorPil.from_pretrained(folder)
+        edge = processor.image_processor.size["longest_edge"]
+        size = {"longest_edge": min(edge, max_edge or edge)}
+        batch = processor(text=text, images=images, size=size, add_special_tokens=False, return_tensors="pt")
+        text = processor.tokenizer.decode(batch["input_ids"][0], clean_up_tokenization_spaces=False)
+        arguments = {name: batch[name] for name in ("pixel_values", "pixel_attention_mask")}
+        return ReferenceImages(text, list(batch["pixel_values"][0]), arguments)

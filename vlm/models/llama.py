@@ -1,11 +1,61 @@
-"""The text-only models: Llama and its relatives, which differ only in what `decoder_config` reads."""
+"""Llama. Its relatives are subclasses that choose another attention or feed-forward."""
 
-from vlm.checkpoint.spec import ModelSpec
-from vlm.models.family import Family, decoder_config
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from vlm.architecture import DecoderConfig, Heads, RotaryConfig, activation_named
+from vlm.models.config import Json, TextConfig
+from vlm.models.family import Family
+
+if TYPE_CHECKING:
+    from vlm.parallel.loader import Loader
+    from vlm.text.layers import Attention, FeedForward, Layer
+
+
+class LlamaConfig(TextConfig, kw_only=True):
+    pretraining_tp: Any = 1
 
 
 class Llama(Family):
-    body_names = ("model",)
+    config_class: ClassVar[type[TextConfig]] = LlamaConfig
 
-    def __init__(self, spec: ModelSpec) -> None:
-        self.decoder = decoder_config(spec)
+    def __init__(self, settings: Json, max_model_len: int | None) -> None:
+        self.config = config = self.config_class.read(settings)
+        assert config.num_key_value_heads and config.head_dim is not None
+        self.width, positions = config.hidden_size, config.max_position_embeddings
+        self.heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
+        self.activation = activation_named(config.hidden_act)
+        self.rotary = RotaryConfig.of(self.heads.size, config.rope_parameters, positions, max_model_len or positions)
+        self.decoder = DecoderConfig(
+            width=self.width,
+            mlp_width=config.intermediate_size,
+            layers=config.num_hidden_layers,
+            heads=self.heads,
+            vocab_size=config.vocab_size,
+            max_positions=positions,
+            norm_eps=config.rms_norm_eps,
+            tied=bool(config.tie_word_embeddings),
+        )
+
+    def build_layer(self, loader: Loader, index: int) -> Layer:
+        from vlm.text.layers import DecoderLayer
+
+        attention, mlp = self.build_attention(loader.at("self_attn"), index), self.build_mlp(loader, index)
+        return DecoderLayer(loader, attention, mlp, self.width, self.config.rms_norm_eps)
+
+    def build_attention(self, loader: Loader, index: int, **choices: Any) -> Attention:
+        """A relative passes the keywords of `Attention` in which it differs."""
+        from vlm.text.layers import Attention
+
+        usual: Json = {"rotary": self.rotary, "bias": bool(self.config.attention_bias)}
+        return Attention(loader, self.width, self.heads, **usual | choices)
+
+    def build_mlp(self, loader: Loader, index: int) -> FeedForward:
+        return self.gated_mlp(loader.at("mlp"), "gate_proj", "up_proj")
+
+    def gated_mlp(self, loader: Loader, gate: str, up: str) -> FeedForward:
+        from vlm.parallel.layers import MLP
+
+        widths = self.width, self.config.intermediate_size, self.width
+        return MLP(loader, (gate, up, "down_proj"), widths, self.activation, bias=bool(self.config.mlp_bias))

@@ -1,42 +1,69 @@
 """Mistral 3: Pixtral with a token for each square of patches, which a learned layer merges."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
-
-from vlm.errors import ConfigError
-from vlm.models.family import Encoder
-from vlm.models.pixtral import PROJECTOR_NAMES, Pixtral
-from vlm.parallel.layers import Norm, RowParallelLinear, own_range
-from vlm.parallel.loader import Loader
+from vlm.checkpoint.spec import ModelSpec
+from vlm.config import Positive
+from vlm.models.config import Json, MultimodalConfig
+from vlm.models.family import Encoder, Family
+from vlm.models.pixtral import PROJECTOR_NAMES, Pixtral, PixtralVisionConfig
 from vlm.prompt import Tile
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from vlm.parallel.loader import Loader
+
+# A config that leaves a part out means Mistral Small 3.1's.
+_SMALL_TEXT = {
+    "model_type": "mistral",
+    "vocab_size": 131072,
+    "hidden_size": 5120,
+    "intermediate_size": 32768,
+    "num_hidden_layers": 40,
+    "head_dim": 128,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e9,
+    "sliding_window": None,
+}
+_SMALL_VISION = {"model_type": "pixtral", "patch_size": 14, "image_size": 1540}
+
+
+class Mistral3Config(MultimodalConfig, kw_only=True):
+    projector_hidden_act: str = "gelu"
+    multimodal_projector_bias: bool = False
+    vision_feature_layer: int | list[int] = -1
+    spatial_merge_size: Positive = 2
+    tie_word_embeddings: bool = True
+    image_token_index: Any = 10  # changes no answer: the tokenizer gives the image token
+
+    @classmethod
+    def modernize(cls, settings: Json) -> Json:
+        return cls.with_parts(super().modernize(settings), _SMALL_TEXT, PixtralVisionConfig, _SMALL_VISION)
 
 
 class Mistral3(Pixtral):
-    def _patches_per_token_edge(self) -> int:
-        if (merge := self._config["spatial_merge_size"]) < 1:
-            raise ConfigError(f"spatial_merge_size is {merge}, and must be positive")
-        return merge
+    config_class = Mistral3Config
+
+    def __init__(self, spec: ModelSpec, text: Family) -> None:
+        super().__init__(spec, text, merge=spec.config["spatial_merge_size"])
+
+    @property
+    def stores_head(self) -> bool:
+        # The outer config defaults to tied, though Mistral Small stores a head.
+        return self.text.stores_head
 
     def load_encoder(self, loader: Loader) -> Encoder:
-        width, merge, at = self.tower.width, self._merge, loader.at(*PROJECTOR_NAMES)
+        from vlm.vision.pixtral import PatchMerger
+
         tower, projector = self._load_tower(loader), self._load_projector(loader)
-        norm = Norm(at.at("norm"), width, self.decoder.norm_eps)
-        mine = own_range(loader, width * merge**2)
-        merger = RowParallelLinear(at.at("patch_merger.merging_layer"), (width, width * merge**2), mine, bias=False)
+        merger = PatchMerger(loader.at(*PROJECTOR_NAMES), self.tower, self._merge, self.decoder.norm_eps)
 
         def encode(tiles: Sequence[Tile]) -> Sequence[Tensor]:
-            grids = [self.tower.grid(tile) for tile in tiles]
-            images = norm(tower(tiles)).split([rows * columns for rows, columns in grids])
-            squares = [_squares(image, columns, merge) for image, (_, columns) in zip(images, grids, strict=True)]
-            merged = merger(torch.cat([part[:, mine.start : mine.stop] for part in squares]))
-            return projector(merged).split([len(part) for part in squares])
+            tokens = [self.tower.patches(tile) // self._merge**2 for tile in tiles]
+            return projector(merger(tower(tiles), tiles)).split(tokens)
 
         return encode
-
-
-def _squares(patches: Tensor, columns: int, merge: int) -> Tensor:
-    """A row for each square of patches, ordered by channel, then by the patch's place in the square."""
-    grid = patches.reshape(-1, merge, columns // merge, merge, patches.shape[1])
-    return grid.permute(0, 2, 4, 1, 3).flatten(2).flatten(0, 1)

@@ -1,72 +1,112 @@
 """Pixtral, which transformers calls `llava`: a token for every patch, through a two-layer MLP."""
 
-import math
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from PIL import Image
-from torch import Tensor
 
-from vlm.architecture import activation_named
+from vlm.architecture import TowerConfig, activation_named
 from vlm.checkpoint.spec import ModelSpec
+from vlm.config import Positive
 from vlm.errors import ConfigError
 from vlm.media.geometry import ImageGeometry, MistralPatchRows, PatchRows
-from vlm.models.family import Encoder, VisionFamily, decoder_config, require, tower_config
-from vlm.parallel.layers import MLP
-from vlm.parallel.loader import Loader
-from vlm.prompt import Tile
-from vlm.text.rotary import frequencies
-from vlm.vision.pixtral import PixtralTower
+from vlm.models.config import Json, MultimodalConfig, RopeConfig, require
+from vlm.models.family import Encoder, Family, ReferenceImages, VisionFamily, expand_placeholders
+
+if TYPE_CHECKING:
+    from vlm.parallel.layers import MLP
+    from vlm.parallel.loader import Loader
+    from vlm.vision.pixtral import PixtralTower
 
 PROJECTOR_NAMES = ("multi_modal_projector", "model.multi_modal_projector")
-_IMAGE_DEFAULTS: dict[str, Any] = {
-    "size": {"longest_edge": 1024},
-    "resample": Image.Resampling.BICUBIC,
-    "image_mean": [0.48145466, 0.4578275, 0.40821073],
-    "image_std": [0.26862954, 0.26130258, 0.27577711],
-}
+
+
+class PixtralVisionConfig(RopeConfig, kw_only=True):
+    hidden_size: Positive = 1024
+    intermediate_size: Positive = 4096
+    num_hidden_layers: Positive = 24
+    num_attention_heads: Positive = 16
+    num_channels: int = 3
+    patch_size: Positive = 16
+    hidden_act: str = "gelu"
+    # These change no answer.
+    image_size: Any = 1024
+    head_dim: Any = None
+    attention_dropout: Any = 0.0
+    initializer_range: Any = 0.02
+
+
+class LlavaConfig(MultimodalConfig, kw_only=True):
+    projector_hidden_act: str = "gelu"
+    multimodal_projector_bias: bool = True
+    vision_feature_layer: int | list[int] = -2
+    vision_feature_select_strategy: str = "default"
+    # These change no answer: the tokenizer gives the image token.
+    image_token_index: Any = 32000
+    image_seq_length: Any = 576
+
+    @classmethod
+    def modernize(cls, settings: Json) -> Json:
+        text, vision = {"model_type": "llama"}, {"model_type": "clip_vision_model"}
+        return cls.with_parts(super().modernize(settings), text, PixtralVisionConfig, vision)
 
 
 class Pixtral(VisionFamily):
+    config_class: ClassVar[type[MultimodalConfig]] = LlavaConfig
     body_names = ("language_model.model", "model.language_model")
     head_names = ("language_model.lm_head", "lm_head")
+    image_defaults: ClassVar[Json] = {
+        "size": {"longest_edge": 1024},
+        "resample": Image.Resampling.BICUBIC,
+        "image_mean": [0.48145466, 0.4578275, 0.40821073],
+        "image_std": [0.26862954, 0.26130258, 0.27577711],
+    }
 
-    def __init__(self, spec: ModelSpec) -> None:
-        self._config = config = spec.config
-        require(config["vision_config"], model_type="pixtral")
-        require(config, vision_feature_layer=-1, vision_feature_select_strategy="full")
-        self._images = _IMAGE_DEFAULTS | spec.image_config
-        self.decoder = decoder_config(spec)
-        self.tower = tower_config(config["vision_config"], self._images)
-        self._merge = self._patches_per_token_edge()
-        self._token_edge = self.tower.patch_edge * self._merge
-        self._rows = MistralPatchRows if spec.mistral_tokenizer else PatchRows
-        if (edge := self._images.get("token_edge", self._token_edge)) != self._token_edge:
+    def __init__(self, spec: ModelSpec, text: Family, merge: int = 1) -> None:
+        """A token stands for a square of `merge` by `merge` patches."""
+        super().__init__(spec, text)
+        self._config = spec.config
+        require(spec.config["vision_config"], model_type="pixtral", num_channels=3)
+        require(spec.config, vision_feature_layer=-1, vision_feature_select_strategy="full")
+        vision = PixtralVisionConfig.read(spec.config["vision_config"])
+        mean, std = self.pixel_statistics()
+        self.tower = TowerConfig(
+            width=vision.hidden_size,
+            mlp_width=vision.intermediate_size,
+            layers=vision.num_hidden_layers,
+            head_count=vision.num_attention_heads,
+            patch_edge=vision.patch_size,
+            activation=activation_named(vision.hidden_act),
+            norm_eps=spec.config["vision_config"].get("layer_norm_eps", 1e-5),
+            pixel_mean=mean,
+            pixel_std=std,
+        )
+        self._rope_theta = vision.rope_parameters["rope_theta"]
+        self._merge, self._token_edge = merge, vision.patch_size * merge
+        self._geometry = MistralPatchRows if spec.mistral_tokenizer else PatchRows
+        if (edge := self.image_config.get("token_edge", self._token_edge)) != self._token_edge:
             raise ConfigError(
                 f"{spec.mistral_tokenizer} has an image token for every {edge} pixels, but the model for every "
                 f"{self._token_edge}; it is the tokenizer of another model"
             )
 
     def geometry(self, max_edge: int | None) -> ImageGeometry:
-        edge = self._images["size"]["longest_edge"]
-        return self._rows(min(edge, max_edge or edge), self._token_edge, Image.Resampling(self._images["resample"]))
+        edge, resample = self.image_config["size"]["longest_edge"], Image.Resampling(self.image_config["resample"])
+        return self._geometry(min(edge, max_edge or edge), self._token_edge, resample)
 
     def load_encoder(self, loader: Loader) -> Encoder:
         tower, projector = self._load_tower(loader), self._load_projector(loader)
-
-        def encode(tiles: Sequence[Tile]) -> Sequence[Tensor]:
-            return projector(tower(tiles)).split([math.prod(self.tower.grid(tile)) for tile in tiles])
-
-        return encode
-
-    def _patches_per_token_edge(self) -> int:
-        return 1
+        return lambda tiles: projector(tower(tiles)).split([self.tower.patches(tile) for tile in tiles])
 
     def _load_tower(self, loader: Loader) -> PixtralTower:
-        rotary = frequencies(self.tower.heads.size, self._config["vision_config"]["rope_parameters"]["rope_theta"])
-        return PixtralTower(loader.at("vision_tower", "model.vision_tower"), self.tower, rotary)
+        from vlm.vision.pixtral import PixtralTower
+
+        return PixtralTower(loader.at("vision_tower", "model.vision_tower"), self.tower, self._rope_theta)
 
     def _load_projector(self, loader: Loader) -> MLP:
+        from vlm.parallel.layers import MLP
+
         return MLP(
             loader.at(*PROJECTOR_NAMES),
             ("linear_1", "linear_2"),
@@ -74,3 +114,20 @@ class Pixtral(VisionFamily):
             activation_named(self._config["projector_hidden_act"]),
             bias=self._config["multimodal_projector_bias"],
         )
+
+    @staticmethod
+    def reference_images(
+        folder: str, config: Any, text: str, images: list[Image.Image], max_edge: int | None
+    ) -> ReferenceImages:
+        import transformers
+
+        processor: Any = transformers.PixtralImageProcessorPil.from_pretrained(folder)
+        edge = config.vision_config.patch_size * getattr(config, "spatial_merge_size", 1)
+        longest = processor.size["longest_edge"]
+        size = {"longest_edge": min(longest, max_edge or longest)}
+        batch = processor(images, size=size, patch_size=edge, return_tensors="pt")
+        runs, tiles = [], []
+        for padded, (height, width) in zip(batch["pixel_values"], batch["image_sizes"].tolist(), strict=True):
+            runs.append("[IMG_BREAK]".join(["[IMG]" * (width // edge)] * (height // edge)) + "[IMG_END]")
+            tiles.append(padded[:, :height, :width])
+        return ReferenceImages(expand_placeholders(text, "[IMG]", runs), tiles, dict(batch))

@@ -1,58 +1,145 @@
-"""Dense Qwen3-VL, for images: positions on three axes, and features for the input and for the first layers."""
+"""Dense Qwen3-VL, for images: positions on three axes, and image features for the input and for the first layers."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import torch
+import msgspec
 from PIL import Image
-from torch import Tensor
 
+from vlm.architecture import TowerConfig, activation_named
 from vlm.checkpoint.spec import ModelSpec
+from vlm.config import Positive
 from vlm.errors import ConfigError
 from vlm.media.geometry import BoundedArea, ImageGeometry
-from vlm.models.family import Encoder, PlacedTile, VisionFamily, decoder_config, require, tower_config
-from vlm.parallel.loader import Loader
-from vlm.prompt import Tile
+from vlm.models.config import Json, MultimodalConfig, RopeConfig, TextConfig, require
+from vlm.models.family import Encoder, Family, PlacedTile, ReferenceImages, VisionFamily, expand_placeholders
+from vlm.models.llama import Llama
 from vlm.text.positions import Positions
-from vlm.text.rotary import frequencies
-from vlm.vision.qwen3 import Merger, Qwen3Tower
 
-_IMAGE_DEFAULTS: dict[str, Any] = {
-    "size": {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280},  # areas, whatever the names say
-    "resample": Image.Resampling.BICUBIC,
-    "image_mean": [0.48145466, 0.4578275, 0.40821073],
-    "image_std": [0.26862954, 0.26130258, 0.27577711],
-}
+if TYPE_CHECKING:
+    from vlm.parallel.loader import Loader
+    from vlm.text.layers import Attention
+
+
+class Qwen3VLTextConfig(TextConfig, kw_only=True):
+    default_theta = 5e5
+
+    vocab_size: Positive = 151936
+    intermediate_size: Positive = 22016
+    num_key_value_heads: Positive | None = 32
+    head_dim: Positive | None = 128
+    max_position_embeddings: Positive = 128000
+    eos_token_id: int | list[int] | None = None
+    bos_token_id: Any = None
+
+
+class Qwen3VLVisionConfig(RopeConfig, kw_only=True):
+    depth: Positive = 27
+    hidden_size: Positive = 1152
+    intermediate_size: Positive = 4304
+    num_heads: Positive = 16
+    in_channels: int = 3
+    patch_size: Positive = 16
+    spatial_merge_size: Positive = 2
+    temporal_patch_size: Positive = 2
+    out_hidden_size: Positive = 3584
+    num_position_embeddings: Positive = 2304
+    deepstack_visual_indexes: list[int] = msgspec.field(default_factory=lambda: [8, 16, 24])
+    hidden_act: str = "gelu_pytorch_tanh"
+    initializer_range: Any = 0.02  # changes no answer
+
+    @classmethod
+    def modernize(cls, settings: Json) -> Json:
+        for alias, name in (("num_attention_heads", "num_heads"), ("num_hidden_layers", "depth")):
+            if alias in settings:
+                settings[name] = settings.pop(alias)
+        return super().modernize(settings)
+
+
+class Qwen3VLConfig(MultimodalConfig, kw_only=True):
+    # These change no answer: the tokenizer and the template give the tokens.
+    image_token_id: Any = 151655
+    video_token_id: Any = 151656
+    vision_start_token_id: Any = 151652
+    vision_end_token_id: Any = 151653
+
+    @classmethod
+    def modernize(cls, settings: Json) -> Json:
+        text, vision = {"model_type": "qwen3_vl_text"}, {"model_type": "qwen3_vl_vision"}
+        settings = cls.with_parts(super().modernize(settings), text, Qwen3VLVisionConfig, vision)
+        # Published configs give a part the whole model's type.
+        return settings | {"text_config": settings["text_config"] | text}
+
+
+class Qwen3VLText(Llama):
+    """Llama with a norm on each head of queries and keys, and with M-RoPE."""
+
+    config_class = Qwen3VLTextConfig
+
+    def __init__(self, settings: Json, max_model_len: int | None) -> None:
+        super().__init__(settings, max_model_len)
+        rope = self.config.rope_parameters
+        require(rope, mrope_interleaved=True)
+        axes = _interleaved_axes(self.heads.size // 2, rope.get("mrope_section", (24, 20, 20)))
+        self.rotary = msgspec.structs.replace(self.rotary, axes=axes)
+
+    def build_attention(self, loader: Loader, index: int, **choices: Any) -> Attention:
+        return super().build_attention(loader, index, qk_norm_eps=self.config.rms_norm_eps, **choices)
+
+
+def _interleaved_axes(pairs: int, sections: Sequence[int]) -> tuple[int, ...]:
+    """Time, row and column take turns, and time gets the pairs that are left."""
+    axes = [0] * pairs
+    for axis, count in enumerate(sections):
+        for pair in range(axis, min(pairs, 3 * count), 3):
+            axes[pair] = axis
+    return tuple(axes)
 
 
 class Qwen3VL(VisionFamily):
+    config_class = Qwen3VLConfig
     body_names = ("model.language_model",)
+    image_defaults: ClassVar[Json] = {
+        "size": {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280},  # areas, whatever the names say
+        "resample": Image.Resampling.BICUBIC,
+        "image_mean": [0.48145466, 0.4578275, 0.40821073],
+        "image_std": [0.26862954, 0.26130258, 0.27577711],
+    }
 
-    def __init__(self, spec: ModelSpec) -> None:
-        self._vision = vision = spec.config["vision_config"]
-        self._images = images = _IMAGE_DEFAULTS | spec.image_config
-        self._merge, self._taps = vision["spatial_merge_size"], list(vision["deepstack_visual_indexes"])
-        self._token_edge = vision["patch_size"] * self._merge
+    def __init__(self, spec: ModelSpec, text: Family) -> None:
+        super().__init__(spec, text)
+        self._vision = vision = Qwen3VLVisionConfig.read(spec.config["vision_config"])
+        images, taps, layers = self.image_config, vision.deepstack_visual_indexes, self.decoder.layers
+        require(spec.config["vision_config"], in_channels=3, out_hidden_size=self.decoder.width)
+        require(images, patch_size=vision.patch_size, merge_size=vision.spatial_merge_size)
+        if taps != sorted(set(taps) & set(range(vision.depth))) or len(taps) > layers:
+            raise ConfigError(
+                f"deepstack_visual_indexes is {taps}, but must be at most {layers} "
+                f"ascending blocks of the tower's {vision.depth}"
+            )
+        self.decoder = replace(self.decoder, image_layers=len(taps))
+        self._token_edge = vision.patch_size * vision.spatial_merge_size
         self._min_pixels = images.get("min_pixels") or images["size"]["shortest_edge"]
         self._max_pixels = images.get("max_pixels") or images["size"]["longest_edge"]
-        decoder, rope = decoder_config(spec), spec.config["text_config"]["rope_parameters"]
-        require(rope, mrope_interleaved=True)
-        require(vision, in_channels=3, out_hidden_size=decoder.width)
-        require(images, patch_size=vision["patch_size"], merge_size=self._merge)
-        if self._taps != sorted(set(self._taps) & set(range(vision["depth"]))) or len(self._taps) > decoder.layers:
-            raise ConfigError(
-                f"deepstack_visual_indexes is {self._taps}, but must be at most {decoder.layers} "
-                f"ascending blocks of the tower's {vision['depth']}"
-            )
-        axes = _interleaved_axes(decoder.heads.size // 2, rope.get("mrope_section", (24, 20, 20)))
-        self.decoder = replace(decoder, rotary=replace(decoder.rotary, axes=axes), image_layers=len(self._taps))
-        sizes = {"num_hidden_layers": vision["depth"], "num_attention_heads": vision["num_heads"]}
-        self.tower = tower_config(vision | sizes | {"layer_norm_eps": 1e-6}, images)
+        mean, std = self.pixel_statistics()
+        self.tower = TowerConfig(
+            width=vision.hidden_size,
+            mlp_width=vision.intermediate_size,
+            layers=vision.depth,
+            head_count=vision.num_heads,
+            patch_edge=vision.patch_size,
+            activation=activation_named(vision.hidden_act),
+            norm_eps=1e-6,
+            pixel_mean=mean,
+            pixel_std=std,
+        )
 
     def geometry(self, max_edge: int | None) -> ImageGeometry:
-        resample = Image.Resampling(self._images["resample"])
+        resample = Image.Resampling(self.image_config["resample"])
         return BoundedArea(self._min_pixels, self._max_pixels, max_edge, self._token_edge, resample)
 
     def positions(self, tiles: Sequence[PlacedTile]) -> Positions:
@@ -60,28 +147,40 @@ class Qwen3VL(VisionFamily):
         return Positions.around_grids((tile.first_slot, tile.height // edge, tile.width // edge) for tile in tiles)
 
     def load_encoder(self, loader: Loader) -> Encoder:
-        loader, vision, merge = loader.at("model.visual"), self._vision, self._merge
-        rotary = frequencies(self.tower.heads.size // 2, vision["rope_parameters"]["rope_theta"])
-        frames, side = vision["temporal_patch_size"], math.isqrt(vision["num_position_embeddings"])
-        tower = Qwen3Tower(loader, self.tower, rotary, frames=frames, side=side, merge=merge)
+        from vlm.vision.qwen3 import DeepStackEncoder, Qwen3Tower
 
-        def merger(name: str, joined_norm: bool) -> Merger:
-            return Merger(loader.at(name), self.tower, merge, self.decoder.width, joined_norm=joined_norm)
+        loader, vision = loader.at("model.visual"), self._vision
+        tower = Qwen3Tower(
+            loader,
+            self.tower,
+            vision.rope_parameters["rope_theta"],
+            frames=vision.temporal_patch_size,
+            side=math.isqrt(vision.num_position_embeddings),
+            merge=vision.spatial_merge_size,
+        )
+        return DeepStackEncoder(tower, loader, vision.deepstack_visual_indexes, self.decoder.width)
 
-        mergers = [merger(f"deepstack_merger_list.{level}", True) for level in range(len(self._taps))]
-        mergers.append(merger("merger", False))
+    @staticmethod
+    def reference_images(
+        folder: str, config: Any, text: str, images: list[Image.Image], max_edge: int | None
+    ) -> ReferenceImages:
+        import torch
+        import transformers
 
-        def encode(tiles: Sequence[Tile]) -> Sequence[Tensor]:
-            *levels, final = (join(x) for join, x in zip(mergers, tower(tiles, self._taps), strict=True))
-            rows = torch.cat([final, *levels], 1)
-            return rows.split([math.prod(self.tower.grid(tile)) // merge**2 for tile in tiles])
-
-        return encode
-
-
-def _interleaved_axes(pairs: int, sections: Sequence[int]) -> Tensor:
-    """Time, row and column take turns, and time gets the pairs that are left."""
-    axes = torch.zeros(pairs, dtype=torch.int64)
-    for axis, count in enumerate(sections):
-        axes[axis : 3 * count : 3] = axis
-    return axes
+        processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+        merge, edge = processor.merge_size, processor.patch_size
+        batches, runs, tiles = [], [], []
+        for image in images:
+            batch = processor(image, return_tensors="pt")
+            if max_edge and batch["image_grid_thw"].max() * edge > max_edge:  # transformers can bound only the area
+                most = max_edge // (edge * merge)
+                width, height = (max(1, round(side * most / max(image.size))) * edge * merge for side in image.size)
+                resized = image.resize((width, height), processor.resample)
+                batch = processor(resized, do_resize=False, return_tensors="pt")
+            batches.append(batch)
+            patches, (_, rows, columns) = batch["pixel_values"], batch["image_grid_thw"][0].tolist()
+            runs.append("<|image_pad|>" * (len(patches) // merge**2))
+            frame = patches.view(rows // merge, columns // merge, merge, merge, 3, -1, edge, edge)[..., 0, :, :]
+            tiles.append(frame.permute(4, 0, 2, 5, 1, 3, 6).reshape(3, rows * edge, columns * edge))
+        arguments = {name: torch.cat([batch[name] for batch in batches]) for name in ("pixel_values", "image_grid_thw")}
+        return ReferenceImages(expand_placeholders(text, "<|image_pad|>", runs), tiles, arguments)

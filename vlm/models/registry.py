@@ -1,31 +1,61 @@
 """The supported families, by the `model_type` of their config."""
 
 from vlm.checkpoint.spec import ModelSpec
+from vlm.errors import ConfigError
 from vlm.media.geometry import ImageGeometry
+from vlm.models.config import Json
 from vlm.models.family import Family, VisionFamily
 from vlm.models.idefics3 import Idefics3
 from vlm.models.llama import Llama
+from vlm.models.mistral import Ministral3, Mistral, Mixtral
 from vlm.models.mistral3 import Mistral3
+from vlm.models.phi3 import Phi3
 from vlm.models.pixtral import Pixtral
-from vlm.models.qwen3_vl import Qwen3VL
+from vlm.models.qwen3_vl import Qwen3VL, Qwen3VLText
 
-FAMILIES: dict[str, type[Family]] = {
+VISION_FAMILIES: dict[str, type[VisionFamily]] = {
     "idefics3": Idefics3,
     "llava": Pixtral,
     "mistral3": Mistral3,
     "qwen3_vl": Qwen3VL,
-    "llama": Llama,
-    "mistral": Llama,
-    "ministral3": Llama,
-    "mixtral": Llama,
-    "phi3": Llama,
 }
+TEXT_FAMILIES: dict[str, type[Llama]] = {
+    "llama": Llama,
+    "mistral": Mistral,
+    "ministral3": Ministral3,
+    "mixtral": Mixtral,
+    "phi3": Phi3,
+}
+# These are served only behind a tower, as every text family may be.
+_DECODERS_ONLY: dict[str, type[Llama]] = {"qwen3_vl_text": Qwen3VLText}
+
+
+def filled_config(stored: Json) -> Json:
+    """A config.json with its family's defaults filled in. A bad field is a `msgspec.ValidationError`."""
+    if (kind := str(stored.get("model_type"))) in TEXT_FAMILIES:
+        return TEXT_FAMILIES[kind].config_class.fill(stored)
+    if kind not in VISION_FAMILIES:
+        served = ", ".join([*VISION_FAMILIES, *TEXT_FAMILIES])
+        raise ConfigError(f"the model type {kind!r} is not supported; these are: {served}")
+    settings = VISION_FAMILIES[kind].config_class.fill(stored)
+    text = settings["text_config"]
+    return settings | {"text_config": _decoder_family(text).config_class.fill(text)}
 
 
 def family_of(spec: ModelSpec) -> Family:
-    return FAMILIES[spec.config["model_type"]](spec)
+    if (kind := spec.config["model_type"]) in TEXT_FAMILIES:
+        return TEXT_FAMILIES[kind](spec.config, spec.max_model_len)
+    text = spec.config["text_config"]
+    return VISION_FAMILIES[kind](spec, _decoder_family(text)(text, spec.max_model_len))
 
 
 def image_geometry(spec: ModelSpec, max_edge: int | None) -> ImageGeometry | None:
     family = family_of(spec)
     return family.geometry(max_edge) if isinstance(family, VisionFamily) else None
+
+
+def _decoder_family(text_config: Json) -> type[Llama]:
+    decoders = TEXT_FAMILIES | _DECODERS_ONLY
+    if (kind := str(text_config["model_type"])) not in decoders:
+        raise ConfigError(f"the decoder {kind!r} is not supported; these are: {', '.join(decoders)}")
+    return decoders[kind]

@@ -16,7 +16,8 @@ from vlm.parallel.partition import HeadShard, share
 _CUT = 16
 
 
-def own_range(loader: Loader, total: int) -> range:
+def rank_range(loader: Loader, total: int) -> range:
+    """This rank's part of `total` rows or columns."""
     return share(total, loader.group.size, loader.group.rank, _CUT)
 
 
@@ -42,7 +43,7 @@ def _sections(loader: Loader, names: Sequence[str], totals: Sequence[int], chose
     return [(loader.at(names[0]), sum(totals), range(at + rows.start, at + rows.stop)) for at, rows in starts]
 
 
-def summed(y: Tensor, kernels: Kernels, group: Group) -> Tensor:
+def all_reduce(y: Tensor, kernels: Kernels, group: Group) -> Tensor:
     """The sum of every rank's `y`, in place."""
     if group.size > 1:
         kernels.call(lambda: group.sum(y))
@@ -51,7 +52,7 @@ def summed(y: Tensor, kernels: Kernels, group: Group) -> Tensor:
 
 @dataclass(frozen=True)
 class Residual:
-    """The residual stream. A layer's output may wait beside it, for the next norm to add. It can be read once."""
+    """The residual stream. A layer's output may be kept as `update`, for the next norm to add. Read it only once."""
 
     base: Tensor
     update: Tensor | None = None
@@ -72,11 +73,11 @@ class Norm:
     def __call__(self, x: Tensor) -> Tensor:
         return self._kernels.norm(x, self._scale, self._shift, self._eps)
 
-    def read(self, stream: Residual) -> tuple[Tensor, Tensor]:
-        """The stream's total, and the norm of that."""
-        if stream.update is None:
-            return stream.base, self(stream.base)
-        return self._kernels.add_norm(stream.base, stream.update, self._scale, self._shift, self._eps)
+    def read(self, residual: Residual) -> tuple[Tensor, Tensor]:
+        """The residual with its update added, and the norm of that."""
+        if residual.update is None:
+            return residual.base, self(residual.base)
+        return self._kernels.add_norm(residual.base, residual.update, self._scale, self._shift, self._eps)
 
 
 class RowParallelLinear:
@@ -90,13 +91,13 @@ class RowParallelLinear:
         self._weight = loader.pack(matrix, biases if self._group.leads else None, summed=True)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return summed(self._kernels.linear(x, self._weight), self._kernels, self._group)
+        return all_reduce(self._kernels.linear(x, self._weight), self._kernels, self._group)
 
     def add_to(self, residual: Tensor, x: Tensor) -> Residual:
         if self._kernels.adds_in_norm:
             return Residual(residual, self(x))
         y = self._kernels.linear(x, self._weight, residual=residual if self._group.leads else None)
-        return Residual(summed(y, self._kernels, self._group))
+        return Residual(all_reduce(y, self._kernels, self._group))
 
 
 class AttentionWeights:
@@ -130,13 +131,13 @@ class MLP:
         self, loader: Loader, names: Sequence[str], widths: tuple[int, int, int], activation: Activation, *, bias: bool
     ) -> None:
         width, inner, output = widths
-        mine = own_range(loader, inner)
+        columns = rank_range(loader, inner)
         *ups, down = names
         self._kernels = loader.kernels
         self._activation = activation
-        parts = _sections(loader, ups, [inner] * len(ups), [mine] * len(ups))
+        parts = _sections(loader, ups, [inner] * len(ups), [columns] * len(ups))
         self._up = stack_rows(parts, width, bias=bias, gated=len(ups) == 2)
-        self._down = RowParallelLinear(loader.at(down), (output, inner), mine, bias)
+        self._down = RowParallelLinear(loader.at(down), (output, inner), columns, bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._down(self._inner(x))

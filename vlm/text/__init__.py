@@ -1,1 +1,1 @@
-"""The language model: one decoder for every family."""
+"""The language model: the parts that families build their layers from, and the decoder that runs them."""

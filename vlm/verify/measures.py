@@ -7,10 +7,10 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
+from vlm.architecture import TowerConfig
 from vlm.prompt import Tile
 from vlm.verify.answers import Answer
 from vlm.verify.report import Gap
-from vlm.vision.vit import TowerConfig
 
 
 def ids_gap(ours: Sequence[int], theirs: Sequence[int]) -> Gap:

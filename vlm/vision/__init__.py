@@ -1,1 +1,1 @@
-"""Images: decoding, resizing and tiling, and the towers that encode them."""
+"""Vision towers and their projectors, which turn tiles into rows of the decoder's input."""

@@ -5,17 +5,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from vlm.architecture import TowerConfig
 from vlm.kernels import Rotation
-from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual
+from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual, RowParallelLinear, rank_range
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
-from vlm.vision.vit import Block, PatchEmbedding, TowerConfig
+from vlm.text.rotary import frequencies
+from vlm.vision.vit import Block, PatchEmbedding
 
 
 class PixtralTower:
-    def __init__(self, loader: Loader, config: TowerConfig, frequencies: Tensor) -> None:
+    def __init__(self, loader: Loader, config: TowerConfig, rope_theta: float) -> None:
         self._config = config
-        self._frequencies = frequencies.to(loader.kernels.device)
+        self._frequencies = frequencies(config.heads.size, rope_theta).to(loader.kernels.device)
         self.patches = PatchEmbedding(loader.at("patch_conv"), config, bias=False)
         self.norm = _norm(loader.at("ln_pre"), config)
         self.blocks = [_block(loader.at(f"transformer.layers.{index}"), config) for index in range(config.layers)]
@@ -24,10 +26,10 @@ class PixtralTower:
         grids = [self._config.grid(tile) for tile in tiles]
         angles = torch.cat([self._angles(*grid) for grid in grids])
         rotation = Rotation(angles.cos(), angles.sin())
-        stream = Residual(self.norm(self.patches(tiles)))
+        residual = Residual(self.norm(self.patches(tiles)))
         for block in self.blocks:
-            stream = block(stream, [rows * columns for rows, columns in grids], rotation)
-        return stream.total()
+            residual = block(residual, [rows * columns for rows, columns in grids], rotation)
+        return residual.total()
 
     def _angles(self, rows: int, columns: int) -> Tensor:
         """A patch's row takes the even frequencies, and its column the odd ones."""
@@ -47,3 +49,25 @@ def _block(loader: Loader, config: TowerConfig) -> Block:
         AttentionWeights(loader.at("attention"), config.width, config.heads, bias=False),
         MLP(loader.at("feed_forward"), names, config.mlp_widths, config.activation, bias=False),
     )
+
+
+class PatchMerger:
+    """Mistral 3's step from tower to projector: a norm, then a learned layer over each square of patches."""
+
+    def __init__(self, loader: Loader, config: TowerConfig, merge: int, norm_eps: float) -> None:
+        self._config, self._merge = config, merge
+        self._norm = Norm(loader.at("norm"), config.width, norm_eps)
+        shape = config.width, config.width * merge**2
+        self._columns = rank_range(loader, shape[1])
+        self._linear = RowParallelLinear(loader.at("patch_merger.merging_layer"), shape, self._columns, bias=False)
+
+    def __call__(self, patches: Tensor, tiles: Sequence[Tile]) -> Tensor:
+        grids = [self._config.grid(tile) for tile in tiles]
+        images = self._norm(patches).split([rows * columns for rows, columns in grids])
+        squares = [self._squares(image, columns) for image, (_, columns) in zip(images, grids, strict=True)]
+        return self._linear(torch.cat([part[:, self._columns.start : self._columns.stop] for part in squares]))
+
+    def _squares(self, patches: Tensor, columns: int) -> Tensor:
+        """A row for each square of patches, ordered by channel, then by the patch's place in the square."""
+        grid = patches.reshape(-1, self._merge, columns // self._merge, self._merge, patches.shape[1])
+        return grid.permute(0, 2, 4, 1, 3).flatten(2).flatten(0, 1)

@@ -1,45 +1,48 @@
 """Qwen3-VL's tower: images of any shape, with learned and rotary positions, read out after several blocks."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vlm.architecture import TowerConfig
 from vlm.kernels import Rotation
 from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
-from vlm.vision.vit import Block, PatchEmbedding, TowerConfig
+from vlm.text.rotary import frequencies
+from vlm.vision.vit import Block, PatchEmbedding
 
 _MLP_NAMES = ("linear_fc1", "linear_fc2")
 
 
 class Qwen3Tower:
     def __init__(
-        self, loader: Loader, config: TowerConfig, frequencies: Tensor, *, frames: int, side: int, merge: int
+        self, loader: Loader, config: TowerConfig, rope_theta: float, *, frames: int, side: int, merge: int
     ) -> None:
         """The position table is `side` by `side`. Patches come out in squares of `merge` by `merge`."""
-        self._config, self._merge = config, merge
-        self._frequencies = frequencies.to(loader.kernels.device)
+        self.config, self.merge = config, merge
+        self._frequencies = frequencies(config.heads.size // 2, rope_theta).to(loader.kernels.device)
         self.patches = PatchEmbedding(loader.at("patch_embed.proj"), config, bias=True, frames=frames)
         self.positions = loader.keep(loader.read("pos_embed.weight", (side * side, config.width))).view(side, side, -1)
         self.blocks = [_block(loader.at(f"blocks.{index}"), config) for index in range(config.layers)]
 
     def __call__(self, tiles: Sequence[Tile], taps: Sequence[int]) -> Iterator[Tensor]:
         """The outputs of the blocks in `taps`, then that of the last."""
-        grids = [self._config.grid(tile) for tile in tiles]
+        grids = [self.config.grid(tile) for tile in tiles]
         lengths = [rows * columns for rows, columns in grids]
         x = self.patches(tiles, residual=torch.cat([self._learned(*grid) for grid in grids]))
         x = torch.cat([self._in_squares(part, *grid) for part, grid in zip(x.split(lengths), grids, strict=True)])
         angles = torch.cat([self._in_squares(self._angles(*grid), *grid) for grid in grids])
         rotation = Rotation(angles.cos(), angles.sin())
-        stream = Residual(x)
+        residual = Residual(x)
         for index, block in enumerate(self.blocks):
-            stream = block(stream, lengths, rotation)
+            residual = block(residual, lengths, rotation)
             if index in taps:
-                yield stream.total()
-        yield stream.total()
+                yield residual.total()
+        yield residual.total()
 
     def _learned(self, rows: int, columns: int) -> Tensor:
         table = self.positions.float().permute(2, 0, 1)[None]
@@ -52,11 +55,26 @@ class Qwen3Tower:
         return torch.cat([patch // columns * self._frequencies, patch % columns * self._frequencies], 1)
 
     def _in_squares(self, x: Tensor, rows: int, columns: int) -> Tensor:
-        merge = self._merge
+        merge = self.merge
         return x.view(rows // merge, merge, columns // merge, merge, -1).transpose(1, 2).reshape(x.shape)
 
 
-class Merger:
+class DeepStackEncoder:
+    """A token's row is the tower's merged output, then that of each block in `taps`, for the decoder's first layers."""
+
+    def __init__(self, tower: Qwen3Tower, loader: Loader, taps: Sequence[int], output_width: int) -> None:
+        self._tower, self._taps = tower, taps
+        merger = partial(_Merger, config=tower.config, merge=tower.merge, output=output_width)
+        self._mergers = [merger(loader.at(f"deepstack_merger_list.{i}"), joined_norm=True) for i in range(len(taps))]
+        self._mergers.append(merger(loader.at("merger"), joined_norm=False))
+
+    def __call__(self, tiles: Sequence[Tile]) -> Sequence[Tensor]:
+        tower = self._tower
+        *levels, final = (merger(x) for merger, x in zip(self._mergers, tower(tiles, self._taps), strict=True))
+        return torch.cat([final, *levels], 1).split([tower.config.patches(tile) // tower.merge**2 for tile in tiles])
+
+
+class _Merger:
     """Makes one row of each square of patches. The norm is over a whole square if `joined_norm`, else over a patch."""
 
     def __init__(self, loader: Loader, config: TowerConfig, merge: int, output: int, *, joined_norm: bool) -> None:

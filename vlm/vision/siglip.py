@@ -1,19 +1,21 @@
-"""SigLIP: square tiles of one size, with learned positions."""
+"""SigLIP: square tiles of one size, with learned positions, and the pixel shuffle that follows it."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual
+from vlm.architecture import TowerConfig
+from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual, RowParallelLinear, rank_range
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
-from vlm.vision.vit import Block, PatchEmbedding, TowerConfig
+from vlm.vision.vit import Block, PatchEmbedding
 
 
 class SiglipTower:
     def __init__(self, loader: Loader, config: TowerConfig, side: int) -> None:
         """`side` is the number of patches along a tile's edge."""
+        self.side, self.width = side, config.width
         self.patches = PatchEmbedding(loader.at("embeddings.patch_embedding"), config, bias=True)
         table = loader.read("embeddings.position_embedding.weight", (side * side, config.width))
         self.positions = loader.keep(table[_position_ids(side)])
@@ -21,10 +23,10 @@ class SiglipTower:
         self.norm = _norm(loader.at("post_layernorm"), config)
 
     def __call__(self, tiles: Sequence[Tile]) -> Tensor:
-        stream = Residual(self.patches(tiles, residual=self.positions.repeat(len(tiles), 1)))
+        residual = Residual(self.patches(tiles, residual=self.positions.repeat(len(tiles), 1)))
         for block in self.blocks:
-            stream = block(stream, [len(self.positions)] * len(tiles))
-        return self.norm.read(stream)[1]
+            residual = block(residual, [len(self.positions)] * len(tiles))
+        return self.norm.read(residual)[1]
 
 
 def _position_ids(side: int) -> Tensor:
@@ -45,3 +47,19 @@ def _block(loader: Loader, config: TowerConfig) -> Block:
         AttentionWeights(loader.at("self_attn"), config.width, config.heads, bias=True, output="out_proj"),
         MLP(loader.at("mlp"), ("fc1", "fc2"), config.mlp_widths, config.activation, bias=True),
     )
+
+
+class PixelShuffleEncoder:
+    """A tower whose patches are joined in squares of `merge` by `merge`, then projected to one token each."""
+
+    def __init__(self, tower: SiglipTower, projector: Loader, merge: int, output_width: int) -> None:
+        self._tower, self._merge = tower, merge
+        self._merged_width = tower.width * merge**2
+        self._columns = rank_range(projector, self._merged_width)
+        self._projector = RowParallelLinear(projector, (output_width, self._merged_width), self._columns, bias=False)
+
+    def __call__(self, tiles: Sequence[Tile]) -> Sequence[Tensor]:
+        squares, columns = self._tower.side // self._merge, self._columns
+        patches = self._tower(tiles).view(len(tiles) * squares, self._merge, squares, -1)
+        merged = patches.transpose(1, 2).reshape(-1, self._merged_width)
+        return self._projector(merged[:, columns.start : columns.stop].contiguous()).chunk(len(tiles))

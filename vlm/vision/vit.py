@@ -1,43 +1,17 @@
 """The parts that vision transformers share: patches in, and blocks of attention within each tile."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vlm.kernels import Activation, Heads, Rotation
+from vlm.architecture import TowerConfig
+from vlm.kernels import Rotation
 from vlm.kernels.staging import to_device
 from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
-
-
-@dataclass(frozen=True)
-class TowerConfig:
-    width: int
-    mlp_width: int
-    layers: int
-    head_count: int
-    patch_edge: int
-    activation: Activation
-    norm_eps: float
-    # A channel's byte b enters the tower as (b - mean) / std.
-    pixel_mean: Sequence[float]
-    pixel_std: Sequence[float]
-
-    @property
-    def heads(self) -> Heads:
-        return Heads(self.head_count, self.head_count, self.width // self.head_count)
-
-    @property
-    def mlp_widths(self) -> tuple[int, int, int]:
-        return self.width, self.mlp_width, self.width
-
-    def grid(self, tile: Tile) -> tuple[int, int]:
-        """Rows and columns of patches."""
-        return tile.height // self.patch_edge, tile.width // self.patch_edge
 
 
 class PatchEmbedding:
@@ -81,8 +55,8 @@ class Block:
         self.attention = attention
         self.mlp = mlp
 
-    def __call__(self, stream: Residual, lengths: Sequence[int], rotation: Rotation | None = None) -> Residual:
-        x, normed = self.attention_norm.read(stream)
+    def __call__(self, residual: Residual, lengths: Sequence[int], rotation: Rotation | None = None) -> Residual:
+        x, normed = self.attention_norm.read(residual)
         qkv = self._kernels.linear(normed, self.attention.qkv)
         attended = self._kernels.packed_attention(qkv, self.attention.heads, lengths, rotation)
         x, normed = self.mlp_norm.read(self.attention.output.add_to(x, attended))

@@ -1,6 +1,5 @@
 """Builds one rank's part of a model."""
 
-import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -27,6 +26,11 @@ from vlm.text.decoder import Decoder
 
 
 @dataclass(frozen=True)
+class _Loader(Loader):
+    fp8_cache: bool = False
+
+
+@dataclass(frozen=True)
 class Shard:
     decoder: Decoder
     encode: Encoder | None  # on the first stage of a vision model
@@ -37,16 +41,19 @@ def load_shard(
     config: EngineConfig, spec: ModelSpec, source: TensorSource, kernels: Kernels, group: Group, stage: int
 ) -> Shard:
     family, fp8_cache = family_of(spec), config.kv_cache_dtype != "auto"
-    loader = Loader(
+    loader = _Loader(
         source,
         kernels,
         group,
         rounding=spec.rounding,
         scale_blocks=spec.scale_blocks,
         adjacent_pairs=spec.layout == "mistral",
+        fp8_cache=fp8_cache,
     )
     layers = _layers_by_stage(config, family)[stage]
-    decoder = Decoder(loader, family.decoder, family.body_names, family.head_names, layers, fp8_cache=fp8_cache)
+    decoder = Decoder(
+        loader, family.decoder, family.build_layer, layers, body_names=family.body_names, head_names=family.head_names
+    )
     encode, tower_heads = None, 0
     if isinstance(family, VisionFamily) and stage == 0:
         tower_group = Group() if config.mm_encoder_tp_mode == "data" else group
@@ -55,7 +62,7 @@ def load_shard(
             encode = _sharing_out_tiles(encode, kernels, group, family)
         count = family.tower.head_count
         tower_heads = len(HeadShard.of(count, count, tower_group.size, tower_group.rank).query)
-    heads = decoder.layers[0].attention.heads
+    heads = decoder.layers[0].state.heads
     report = RankReport(
         stage=stage,
         layers=(layers.start, layers.stop),
@@ -63,10 +70,7 @@ def load_shard(
         kv_heads=heads.kv,
         tower_heads=tower_heads,
         weight_bytes=loader.held_bytes,
-        block_bytes=len(layers)
-        * sum(heads.widths[1:])
-        * config.block_size
-        * (1 if fp8_cache else kernels.dtype.itemsize),
+        block_bytes=sum(layer.state.block_bytes(kernels, config.block_size) for layer in decoder.layers),
         feature_bytes=family.decoder.feature_width * kernels.activation_dtype.itemsize if encode else 0,
     )
     return Shard(decoder, encode, report)
@@ -75,8 +79,7 @@ def load_shard(
 def _layers_by_stage(config: EngineConfig, family: Family) -> list[range]:
     """The tower and the head are weighed in decoder layers, by their multiply-adds for one token or patch."""
     decoder, tower = family.decoder, 0
-    inner = decoder.mlp_width * (decoder.routing.chosen if decoder.routing else 1)
-    layer = decoder.width * (sum(decoder.heads.widths) + decoder.heads.widths[0] + 3 * inner)
+    layer = decoder.width * (sum(decoder.heads.widths) + decoder.heads.widths[0] + 3 * decoder.mlp_width)
     if isinstance(family, VisionFamily):
         tower = family.tower.layers * family.tower.width * (4 * family.tower.width + 2 * family.tower.mlp_width)
     head = decoder.vocab_size * decoder.width
@@ -87,13 +90,13 @@ def _sharing_out_tiles(whole: Encoder, kernels: Kernels, group: Group, family: V
     """Each rank encodes some of the tiles with its own copy of the tower, and every rank gets all the rows."""
     # Rows are in proportion to patches. Asking the other ranks for their counts would make a GPU's host wait.
     geometry, width = family.geometry(None).low_detail(), family.decoder.feature_width
-    some_patches = math.prod(family.tower.grid(geometry.cut(Image.new("RGB", (64, 64)))[0]))
+    some_patches = family.tower.patches(geometry.cut(Image.new("RGB", (64, 64)))[0])
     their_rows = sum(piece.count for piece in geometry.layout(64, 64) if isinstance(piece, Slots) and piece.tile == 0)
 
     def encode(tiles: Sequence[Tile]) -> Sequence[Tensor]:
         mine = deal([tile.width * tile.height for tile in tiles], group.size)[group.rank]
         encodings = dict(zip(mine, whole([tiles[index] for index in mine]) if mine else (), strict=True))
-        counts = [math.prod(family.tower.grid(tile)) * their_rows // some_patches for tile in tiles]
+        counts = [family.tower.patches(tile) * their_rows // some_patches for tile in tiles]
         rows = torch.zeros(sum(counts), width, dtype=kernels.activation_dtype, device=kernels.device)
         parts = rows.split(counts)
         for index, encoding in encodings.items():

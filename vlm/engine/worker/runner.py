@@ -27,10 +27,7 @@ class Runner:
     ) -> None:
         self._decoder, self._first_stage = decoder, first_stage
         self._padded = not (eager or isinstance(kernels, CpuKernels))
-        self._caches = [
-            kernels.new_kv_cache(blocks + self._padded, block_size, layer.attention.heads, layer.kv_scales)
-            for layer in decoder.layers
-        ]
+        self._caches = [layer.state.allocate(kernels, blocks + self._padded, block_size) for layer in decoder.layers]
         self.last_sampled = torch.zeros(table_shape[0], dtype=torch.int64, device=kernels.device)  # by batch row
         # Not a method: a cycle through the captured step would keep the cache alive.
         self._embed_awaited = partial(_embed_awaited, decoder, self.last_sampled)
@@ -59,7 +56,7 @@ class Runner:
             self._fixed.fill(step, inputs)
             return self._replay(rows)
         inputs = self.embed(step) if inputs is None else inputs
-        return self._decoder(inputs, self._decoder.rotation(step.positions), self._caches, step.batch, features)
+        return self._decoder(inputs, self._decoder.rotations(step.positions), self._caches, step.batch, features)
 
 
 def _embed_awaited(decoder: Decoder, last_sampled: Tensor, token_ids: Tensor, batch_rows: Tensor) -> Tensor:
@@ -87,12 +84,12 @@ class _CapturedDecode:
         self._batch.context_lengths[:rows] = batch.context_lengths
         self._batch.block_tables[:rows, :blocks] = batch.block_tables
 
-    def _run(self, inputs: Tensor, rotation: Rotation) -> Tensor:
+    def _run(self, inputs: Tensor, rotations: list[Rotation]) -> Tensor:
         fixed, rows = self._batch, len(inputs)
         batch = PagedBatch(
             fixed.slots[:rows], fixed.query_starts[: rows + 1], fixed.context_lengths[:rows], fixed.block_tables[:rows]
         )
-        return self._decoder(inputs, rotation, self._caches, batch)
+        return self._decoder(inputs, rotations, self._caches, batch)
 
 
 class CapturedLayers(_CapturedDecode):
@@ -100,18 +97,19 @@ class CapturedLayers(_CapturedDecode):
 
     def __init__(self, decoder: Decoder, kernels: Kernels, caches: list[KVCache], table_shape: tuple[int, int]) -> None:
         super().__init__(decoder, kernels, caches, table_shape)
-        self._rotation = _parts(decoder.rotation(self._batch.slots))
+        self._rotations = [_parts(rotation) for rotation in decoder.rotations(self._batch.slots)]
 
     def fill(self, step: StepInputs, inputs: Tensor | None) -> None:
         assert inputs is not None
         rows = len(inputs)
         self._inputs[:rows] = inputs
-        for fixed, part in zip(self._rotation, _parts(self._decoder.rotation(step.positions)), strict=True):
-            fixed[:rows] = part
+        for buffers, rotation in zip(self._rotations, self._decoder.rotations(step.positions), strict=True):
+            for buffer, part in zip(buffers, _parts(rotation), strict=True):
+                buffer[:rows] = part
         self._fill_batch(step.batch)
 
     def __call__(self, rows: int) -> Tensor:
-        return self._run(self._inputs[:rows], Rotation(*(part[:rows] for part in self._rotation)))
+        return self._run(self._inputs[:rows], [Rotation(*(part[:rows] for part in parts)) for parts in self._rotations])
 
 
 def _parts(rotation: Rotation) -> list[Tensor]:
@@ -153,7 +151,7 @@ class PaddedDecode(_CapturedDecode):
 
     def __call__(self, rows: int) -> Tensor:
         inputs = self._embed(self._token_ids[:rows], self._batch_rows[:rows]) if self._embed else self._inputs[:rows]
-        return self._run(inputs, self._decoder.rotation(self._positions[:rows]))
+        return self._run(inputs, self._decoder.rotations(self._positions[:rows]))
 
     def _pad_from(self, rows: int) -> None:
         """A row left as it was would write to a block that may now be another sequence's."""

@@ -1,0 +1,111 @@
+"""The parts from which a family builds each layer of its decoder."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from vlm.architecture import Activation, Heads, RotaryConfig
+from vlm.kernels import Experts, Kernels, KVCache, PagedBatch, Rotation
+from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual, all_reduce, rank_range, stack_rows
+from vlm.parallel.loader import Loader
+
+
+@dataclass(frozen=True)
+class PagedKV:
+    """The state that an attention layer needs on this rank: keys and values for every token, in blocks."""
+
+    heads: Heads
+    scales: Tensor | None  # of an FP8 cache
+
+    def block_bytes(self, kernels: Kernels, block_size: int) -> int:
+        item_bytes = kernels.dtype.itemsize if self.scales is None else 1
+        return 2 * self.heads.kv * self.heads.size * block_size * item_bytes
+
+    def allocate(self, kernels: Kernels, blocks: int, block_size: int) -> KVCache:
+        return kernels.new_kv_cache(blocks, block_size, self.heads, self.scales)
+
+
+class Layer(Protocol):
+    """What the decoder asks of a layer."""
+
+    rotary: RotaryConfig
+    state: PagedKV
+
+    def __call__(self, residual: Residual, rotation: Rotation, cache: KVCache, batch: PagedBatch) -> Residual: ...
+
+
+class Attention:
+    """Causal attention over the paged KV cache, for this rank's heads."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        width: int,
+        heads: Heads,
+        rotary: RotaryConfig,
+        *,
+        window: int | None = None,
+        bias: bool = False,
+        fused: str | None = None,
+        qk_norm_eps: float | None = None,
+    ) -> None:
+        """`fused` names a module that holds q, k and v. With `qk_norm_eps`, queries and keys get an RMSNorm by head."""
+        self._kernels, self._window, self._qk_norm_eps = loader.kernels, window, qk_norm_eps
+        self._weights = weights = AttentionWeights(loader, width, heads, bias=bias, fused=fused)
+        if qk_norm_eps is not None:
+            self._q_norm, self._k_norm = (loader.keep(loader.read(f"{x}_norm.weight", (heads.size,))) for x in "qk")
+        self.rotary = rotary
+        fp8_cache = getattr(loader, "fp8_cache", False)
+        self.state = PagedKV(weights.heads, loader.kv_scales(heads.kv, weights.shard.kv) if fp8_cache else None)
+
+    def add_to(self, residual: Tensor, x: Tensor, rotation: Rotation, cache: KVCache, batch: PagedBatch) -> Residual:
+        weights = self._weights
+        qkv = self._kernels.linear(x, weights.qkv)
+        if self._qk_norm_eps is not None:
+            self._kernels.norm_heads(qkv, weights.heads, self._q_norm, self._k_norm, self._qk_norm_eps)
+        attended = self._kernels.paged_attention(qkv, weights.heads, rotation, cache, batch, self._window)
+        return weights.output.add_to(residual, attended)
+
+
+class MixtureOfExperts:
+    """Each rank holds some inner columns of every expert, so the load is level under any routing."""
+
+    def __init__(
+        self, loader: Loader, width: int, inner: int, activation: Activation, *, experts: int, top_k: int
+    ) -> None:
+        self._kernels, self._group = loader.kernels, loader.group
+        self._activation, self._top_k = activation, top_k
+        # A rounded router would send tokens to other experts, and save next to nothing.
+        router = loader.at("gate").unquantized("int8", "fp8")
+        self._router = router.pack(router.matrix((experts, width)))
+        columns = rank_range(loader, inner)
+        ups, downs = [], []
+        for index in range(experts):
+            gate, down, up = (loader.at(f"experts.{index}.{name}") for name in ("w1", "w2", "w3"))
+            ups.append(stack_rows([(gate, inner, columns), (up, inner, columns)], width, bias=False, gated=True))
+            downs.append(down.pack(down.matrix((width, inner), columns=columns), summed=True))
+        self._experts = Experts(ups, downs)
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Residual:
+        scores, added = self._kernels.linear(x, self._router), residual if self._group.leads else None
+        y = self._kernels.experts(x, scores, self._experts, self._top_k, self._activation, added)
+        return Residual(all_reduce(y, self._kernels, self._group))
+
+
+FeedForward = MLP | MixtureOfExperts
+
+
+class DecoderLayer:
+    """Attention, then a feed-forward. Each reads an RMSNorm of the residual, and adds to it."""
+
+    def __init__(self, loader: Loader, attention: Attention, mlp: FeedForward, width: int, norm_eps: float) -> None:
+        self._attention, self._mlp = attention, mlp
+        self._attention_norm = Norm(loader.at("input_layernorm"), width, norm_eps)
+        self._mlp_norm = Norm(loader.at("post_attention_layernorm"), width, norm_eps)
+        self.rotary, self.state = attention.rotary, attention.state
+
+    def __call__(self, residual: Residual, rotation: Rotation, cache: KVCache, batch: PagedBatch) -> Residual:
+        x, normed = self._attention_norm.read(residual)
+        x, normed = self._mlp_norm.read(self._attention.add_to(x, normed, rotation, cache, batch))
+        return self._mlp.add_to(x, normed)
