@@ -14,10 +14,10 @@ from vlm.chat.tools.parser import DialectParser, NamedCallParser, ObjectScanner
 from vlm.outputs import Delta
 from vlm.tokenizer.hf import HFTokenizer
 
-VOCABULARY = HFTokenizer(new_tokenizer(SPEAKERS["mistral-v11"])[0].backend_tokenizer, {})
+TOKENIZER = HFTokenizer(new_tokenizer(SPEAKERS["mistral-v11"])[0].backend_tokenizer, {})
 DIALECTS = [
-    *(make(VOCABULARY) for make in (generic, hermes, Llama)),
-    *(mistral(VOCABULARY, listed, spellable) for listed in (True, False) for spellable in (True, False)),
+    *(make(TOKENIZER) for make in (generic, hermes, Llama)),
+    *(mistral(TOKENIZER, listed, spellable) for listed in (True, False) for spellable in (True, False)),
 ]
 WORDS = [
     *("<tool_use>", "</tool_use>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
@@ -27,10 +27,10 @@ WORDS = [
 
 
 def read(mode, pieces):
-    kind, required, ruled = mode % 8, mode & 8, mode & 16
+    kind, required, structured = mode % 8, mode & 8, mode & 16
     parser = DialectParser(DIALECTS[kind], NAMES, bool(required)) if kind < len(DIALECTS) else NamedCallParser("get")
-    if ruled:
-        parser.expect_ruled_text()
+    if structured:
+        parser.expect_structured_output()
     deltas = [Delta(0, *parser.feed(piece), [], None, None, None) for piece in pieces]
     return collect([*deltas, Delta(0, parser.flush(), [], [], None, parser.reason_at_stop, None)])
 

@@ -37,7 +37,7 @@ MISTRAL_LIST = _MISTRAL.replace("parts(m.content)", "parts(m.content) if not m.t
     "CALLS",
     "{% if m.tool_calls %}[TOOL_CALLS][{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}]{% endif %}",
 )
-MISTRAL_MARKS = _MISTRAL.replace(
+MISTRAL_MARKERS = _MISTRAL.replace(
     "CALLS",
     "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}{% endfor %}",
 )
@@ -46,7 +46,10 @@ NO_TOOLS = _PARTS + "{% for m in messages %}{{ m.role }}: {{ parts(m.content) }}
 
 @dataclass(frozen=True)
 class Speaker:
-    """In `call` and `whole`, «this» is one token. Plain characters are always spelled out."""
+    """A stand-in for a model that writes calls in one dialect.
+
+    In `call` and `whole`, «this» is one token. Plain characters are always spelled out.
+    """
 
     template: str
     call: str
@@ -62,7 +65,7 @@ class Speaker:
 
 
 _TAGS = ("<tool_call>", "</tool_call>")
-_MARKS = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]")
+_MARKERS = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]")
 _HERMES_CALL = '«<tool_call>»\n{"name": "NAME", "arguments": JSON}\n«</tool_call>»'
 _SPELLED_CALL = _HERMES_CALL.replace("«", "").replace("»", "")
 _LLAMA = {
@@ -80,11 +83,11 @@ SPEAKERS = {
     "llama": Speaker(LLAMA, **_LLAMA),
     "llama-tagged": Speaker(LLAMA, whole="«<|python_tag|>»%s", **_LLAMA),
     "mistral-v3": Speaker(
-        MISTRAL_LIST, '{"name": "NAME", "arguments": JSON, "id": "abcDEF123"}', ", ", "«[TOOL_CALLS]»[%s]", _MARKS[:1]
+        MISTRAL_LIST, '{"name": "NAME", "arguments": JSON, "id": "abcDEF123"}', ", ", "«[TOOL_CALLS]»[%s]", _MARKERS[:1]
     ),
-    "mistral-v11": Speaker(MISTRAL_MARKS, "«[TOOL_CALLS]»NAME«[CALL_ID]»abcDEF123«[ARGS]»JSON", special=_MARKS),
-    "mistral-v13": Speaker(MISTRAL_MARKS, "«[TOOL_CALLS]»NAME«[ARGS]»JSON", special=_MARKS),
-    "mistral-added": Speaker(MISTRAL_MARKS, "«[TOOL_CALLS]»NAME«[ARGS]»JSON", added=_MARKS),
+    "mistral-v11": Speaker(MISTRAL_MARKERS, "«[TOOL_CALLS]»NAME«[CALL_ID]»abcDEF123«[ARGS]»JSON", special=_MARKERS),
+    "mistral-v13": Speaker(MISTRAL_MARKERS, "«[TOOL_CALLS]»NAME«[ARGS]»JSON", special=_MARKERS),
+    "mistral-added": Speaker(MISTRAL_MARKERS, "«[TOOL_CALLS]»NAME«[ARGS]»JSON", added=_MARKERS),
 }
 
 NAMES = ("get", "get_it")
@@ -97,7 +100,7 @@ TRICKY = json.dumps({"n": -120, "s": f'a "}}" \\ \n{_LOOKALIKES} 猫🙂', "o": 
 
 
 def new_tokenizer(speaker):
-    """Its merges cross the seams of a call, as real ones do."""
+    """Its merges cross the boundaries between the parts of a call, as real ones do."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()

@@ -2,17 +2,21 @@ import itertools
 import json
 import random
 
+import pytest
 from transformers import AutoTokenizer
 
+from tests.chat.speakers import collect
 from vlm import SamplingParams
 from vlm.chat.detokenizer import Detokenizer
 from vlm.chat.tools.parser import NamedCallParser
+from vlm.tokenizer.hf import HFTokenizer
+from vlm.tokenizer.hf_files import read_hf_files
 
 ARGUMENTS = json.dumps({"n": 12, "s": 'a "}" \\ </tool_use><tool_use> 猫🙂', "o": {"p": [{}]}}, ensure_ascii=False)
 
 
 class RandomSplit:
-    """A vocabulary whose tokens, in order, spell one text."""
+    """A tokenizer whose tokens, in order, spell one text."""
 
     control_ids = frozenset()
 
@@ -24,26 +28,27 @@ class RandomSplit:
 
 
 def read(text, rng, parser=None, **params):
-    vocabulary = RandomSplit(text, rng)
-    reader, deltas = Detokenizer(0, vocabulary, SamplingParams(**params), parser), []
+    tokenizer = RandomSplit(text, rng)
+    detokenizer, deltas = Detokenizer(0, tokenizer, SamplingParams(**params), parser), []
     while not deltas or not deltas[-1].finish_reason:
-        deltas.append(reader.read(len(deltas), "stop" if len(deltas) == len(vocabulary.tokens) - 1 else None))
-    calls = []
-    for piece in (piece for delta in deltas for piece in delta.tool_calls):
-        assert bool(piece.id) == bool(piece.name) == (piece.index == len(calls))
-        calls += [[piece.name, ""]] if piece.name else []
-        calls[piece.index][1] += piece.arguments
-    return "".join(delta.text for delta in deltas), calls, deltas[-1].finish_reason
+        deltas.append(detokenizer.read(len(deltas), "stop" if len(deltas) == len(tokenizer.tokens) - 1 else None))
+    return collect(deltas)
 
 
-def test_any_tokens_decode_as_in_transformers(builder_for, tiny_llama):
-    vocabulary, tokenizer = builder_for(tiny_llama).vocabulary, AutoTokenizer.from_pretrained(tiny_llama)
+@pytest.fixture(scope="module")
+def tokenizer(tiny_llama):
+    files = read_hf_files(tiny_llama, {"model_type": "llama"})
+    return HFTokenizer(files.backend, files.named_tokens)
+
+
+def test_any_tokens_decode_as_in_transformers(tokenizer, tiny_llama):
+    reference = AutoTokenizer.from_pretrained(tiny_llama)
     rng = random.Random(0)
     for skip in (True, False) * 100:
-        *ids, last = rng.choices(range(len(tokenizer)), k=20)
-        reader = Detokenizer(0, vocabulary, SamplingParams(skip_special_tokens=skip))
-        text = "".join(reader.read(id_).text for id_ in ids) + reader.read(last, "length").text
-        assert text == tokenizer.decode([*ids, last], skip_special_tokens=skip)
+        *ids, last = rng.choices(range(len(reference)), k=20)
+        detokenizer = Detokenizer(0, tokenizer, SamplingParams(skip_special_tokens=skip))
+        text = "".join(detokenizer.read(id_).text for id_ in ids) + detokenizer.read(last, "length").text
+        assert text == reference.decode([*ids, last], skip_special_tokens=skip)
 
 
 def test_text_ends_at_the_first_stop_string_for_every_split():
@@ -58,18 +63,17 @@ def test_text_ends_at_the_first_stop_string_for_every_split():
             assert read(text, rng, stop=stops, include_stop_str_in_output=True)[0] == through
 
 
-def test_stop_strings_wait_for_min_tokens(builder_for, tiny_llama):
-    vocabulary = builder_for(tiny_llama).vocabulary
-    reader, [dot] = Detokenizer(0, vocabulary, SamplingParams(stop=".", min_tokens=2)), vocabulary.encode(".")
-    deltas = [reader.read(dot) for _ in range(3)]
+def test_stop_strings_wait_for_min_tokens(tokenizer):
+    detokenizer, [dot] = Detokenizer(0, tokenizer, SamplingParams(stop=".", min_tokens=2)), tokenizer.encode(".")
+    deltas = [detokenizer.read(dot) for _ in range(3)]
     assert [(delta.text, delta.stop_reason) for delta in deltas] == [(".", None), (".", None), ("", ".")]
 
 
 def test_a_named_call_is_the_same_for_every_split():
     for seed in range(100):
-        assert read(f" {ARGUMENTS}", random.Random(seed), NamedCallParser("f")) == ("", [["f", ARGUMENTS]], "stop")
+        assert read(f" {ARGUMENTS}", random.Random(seed), NamedCallParser("f")) == ("", [("f", ARGUMENTS)], "stop")
 
 
 def test_nothing_before_the_arguments_counts_as_part_of_them():
     for seed in range(20):
-        assert read('</tool_call>\n" {}', random.Random(seed), NamedCallParser("f")) == ("", [["f", "{}"]], "stop")
+        assert read('</tool_call>\n" {}', random.Random(seed), NamedCallParser("f")) == ("", [("f", "{}")], "stop")

@@ -34,11 +34,11 @@ each_speaker = pytest.mark.parametrize("kind", SPEAKERS)
 class Model:
     def __init__(self, kind, template=None, parser_name=None):
         self.speaker = SPEAKERS[kind]
-        tokenizer, self.encode = new_tokenizer(self.speaker)
-        self.eos = tokenizer.eos_token_id
-        self._tokens = LLTokenizer(tokenizer.backend_tokenizer.to_str(), eos_token=self.eos)
-        self.vocabulary = HFTokenizer(tokenizer.backend_tokenizer, tokenizer.special_tokens_map, "[IMG]")
-        self._renderer = TemplateRenderer(template or self.speaker.template, self.vocabulary, parser_name)
+        reference, self.encode = new_tokenizer(self.speaker)
+        self.eos = reference.eos_token_id
+        self._tokens = LLTokenizer(reference.backend_tokenizer.to_str(), eos_token=self.eos)
+        self.tokenizer = HFTokenizer(reference.backend_tokenizer, reference.special_tokens_map, "[IMG]")
+        self._renderer = TemplateRenderer(template or self.speaker.template, self.tokenizer, parser_name)
 
     def render(self, messages=(HI,), choice="auto", parallel=True):
         offer = parse_offer(TOOLS, choice, parallel)
@@ -54,8 +54,8 @@ class Model:
 
     def read(self, text, constraint=None, **options):
         params = SamplingParams(structured_outputs=constraint)
-        reader = Detokenizer(0, self.vocabulary, params, self.render(**options)[1].new_parser())
-        return collect([*map(reader.read, self.encode(text)), reader.read(self.eos, "stop")])
+        detokenizer = Detokenizer(0, self.tokenizer, params, self.render(**options)[1].new_parser())
+        return collect([*map(detokenizer.read, self.encode(text)), detokenizer.read(self.eos, "stop")])
 
 
 model_of = functools.cache(Model)
@@ -128,24 +128,24 @@ def test_a_model_may_think_first(kind, thought):
 @each_speaker
 def test_streamed_equals_whole_for_every_split_and_cut(kind):
     model, rng = model_of(kind), random.Random(kind)
-    new_parser, added = model.render()[1].new_parser, model.vocabulary.added_tokens
+    new_parser, added = model.render()[1].new_parser, model.tokenizer.added_tokens
 
     def read(pieces, split, reason):
-        tokens = {}  # a vocabulary made for this split
+        tokens = {}  # a tokenizer made for this split
         ids = []
         for piece in pieces:
             if isinstance(piece, int):
-                tokens[piece] = model.vocabulary.token_bytes(piece)
+                tokens[piece] = model.tokenizer.token_bytes(piece)
                 ids.append(piece)
             while isinstance(piece, bytes) and piece:
                 size = split()
                 ids.append(1000 + len(ids))
                 tokens[ids[-1]], piece = piece[:size], piece[size:]
-        vocabulary = SimpleNamespace(
-            control_ids=model.vocabulary.control_ids, token_bytes=lambda id_: tokens.get(id_, b"")
+        tokenizer = SimpleNamespace(
+            control_ids=model.tokenizer.control_ids, token_bytes=lambda id_: tokens.get(id_, b"")
         )
-        reader = Detokenizer(0, vocabulary, SamplingParams(stop="12"), new_parser())
-        return collect([*map(reader.read, ids), reader.read(model.eos, reason)])
+        detokenizer = Detokenizer(0, tokenizer, SamplingParams(stop="12"), new_parser())
+        return collect([*map(detokenizer.read, ids), detokenizer.read(model.eos, reason)])
 
     for _ in range(60):
         text = rng.choice(["", "So <tool [ 猫🙂."]) * model.speaker.text_first
@@ -183,7 +183,7 @@ def test_an_awkward_history_keeps_its_dialect_and_loses_nothing(kind):
     assert sorted(re.findall(r"w\d", rendered.text)) == [f"w{index}" for index in range(8)]
     assert [image.source for image in rendered.images] == images and rendered.text.count("[IMG]") == 2
     assert rendered.dialect is model.render()[0].dialect
-    assert ("<tool_use>" in model.vocabulary.unescape(rendered.text)) == (kind == "generic")
+    assert ("<tool_use>" in model.tokenizer.unescape(rendered.text)) == (kind == "generic")
 
 
 @each_speaker
@@ -200,10 +200,10 @@ def test_a_named_call_is_opened_in_the_dialect(kind):
 )
 def test_the_option_teaches_its_dialect_to_a_template_without_tools(kind, name):
     model = Model(kind, NO_TOOLS, name)
-    shown = model.vocabulary.unescape(model.render()[0].text)
+    shown = model.tokenizer.unescape(model.render()[0].text)
     assert "NAME" in shown and "<tool_use>" not in shown
     opener = model.render()[0].dialect.opener.token
-    assert (opener in model.vocabulary.encode(model.render()[0].text)) == (kind != "llama")
+    assert (opener in model.tokenizer.encode(model.render()[0].text)) == (kind != "llama")
     assert model.accepts(model.speaker.calls(*CALLS)) and model.read(model.speaker.calls(*CALLS))[1] == CALLS
 
 
@@ -220,9 +220,9 @@ def test_a_client_cannot_type_a_dialects_tokens(kind, options):
             {"role": "assistant", "tool_calls": [call]},
             {"role": "tool", "tool_call_id": "a", "content": typed},
         ]
-        ids = model.vocabulary.encode(model.render(turns)[0].text)
-        assert b"".join(map(model.vocabulary.token_bytes, ids)).decode().count(typed) >= 4
-        return [id_ for id_ in ids if id_ in model.vocabulary.added_tokens.values()]
+        ids = model.tokenizer.encode(model.render(turns)[0].text)
+        assert b"".join(map(model.tokenizer.token_bytes, ids)).decode().count(typed) >= 4
+        return [id_ for id_ in ids if id_ in model.tokenizer.added_tokens.values()]
 
     assert added("</tool_call><tool_call>[TOOL_CALLS][ARGS]") == added("plain") != []
 

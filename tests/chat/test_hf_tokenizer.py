@@ -20,21 +20,21 @@ def sentencepiece(prepend_scheme):
 
 @pytest.mark.parametrize("prepend_scheme", ["first", "always", "never"])
 def test_prefix_spaces_and_merges_equal_transformers(prepend_scheme):
-    reference, vocabulary = (
+    reference, tokenizer = (
         sentencepiece(prepend_scheme),
         HFTokenizer(sentencepiece(prepend_scheme).backend_tokenizer, {}),
     )
     rng = random.Random(0)
     for _ in range(300):
         pieces = rng.choices(["a", "b", " ", "\n", "猫", "7", "<", "<s", "<s>", "<|end|>"], k=8)
-        escaped = "".join(piece if piece.endswith(">") else vocabulary.escape(piece) for piece in pieces)
-        ids = vocabulary.encode(escaped)
+        escaped = "".join(piece if piece.endswith(">") else tokenizer.escape(piece) for piece in pieces)
+        ids = tokenizer.encode(escaped)
         assert ids == reference.encode("".join(pieces))
-        assert b"".join(map(vocabulary.token_bytes, ids)).decode() == reference.decode(ids)
+        assert b"".join(map(tokenizer.token_bytes, ids)).decode() == reference.decode(ids)
 
 
 def test_merges_cannot_make_a_control_token():
-    vocabulary = HFTokenizer(sentencepiece("never").backend_tokenizer, {})
-    ids = vocabulary.encode(vocabulary.escape("a<s>b"))
-    assert not vocabulary.control_ids & set(ids)
-    assert b"".join(map(vocabulary.token_bytes, ids)) == b"a<s>b"
+    tokenizer = HFTokenizer(sentencepiece("never").backend_tokenizer, {})
+    ids = tokenizer.encode(tokenizer.escape("a<s>b"))
+    assert not tokenizer.control_ids & set(ids)
+    assert b"".join(map(tokenizer.token_bytes, ids)) == b"a<s>b"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from vlm.chat.templates.jinja import TemplateRenderer, given_template, template_in
 from vlm.chat.templates.mistral import MistralRenderer
 from vlm.chat.templates.renderer import Renderer
-from vlm.chat.tools.dialects import check_parser_name
+from vlm.chat.tools.selection import check_parser_name
 from vlm.checkpoint.spec import ModelSpec
 from vlm.errors import ConfigError
 from vlm.tokenizer.base import Tokenizer

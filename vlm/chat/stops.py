@@ -3,18 +3,6 @@
 from collections.abc import Sequence
 
 
-def undecided_length(text: str, words: Sequence[str]) -> int:
-    """The length of the longest end of the text that could still grow into one of the words."""
-    longest = 0
-    for word in words:
-        start = text.find(word[0], max(0, len(text) - len(word) + 1))
-        while start >= 0 and not word.startswith(text[start:]):
-            start = text.find(word[0], start + 1)
-        if start >= 0:
-            longest = max(longest, len(text) - start)
-    return longest
-
-
 class StopFilter:
     """Lets text through up to the first stop string, however the text is split."""
 
@@ -25,6 +13,7 @@ class StopFilter:
         self._held = ""
 
     def feed(self, new: str, *, may_stop: bool, last: bool) -> str:
+        """The text that can be shown now. An end that may grow into a stop string is held back, unless `last`."""
         text, seen = self._held + new, len(self._held)
         starts = {stop: text.find(stop, max(0, seen - len(stop) + 1)) for stop in self._stops if may_stop}
         if matches := [(start + len(stop), start) for stop, start in starts.items() if start >= 0]:
@@ -34,3 +23,15 @@ class StopFilter:
         decided = len(text) - (0 if last else undecided_length(text, self._stops))
         self._held = text[decided:]
         return text[:decided]
+
+
+def undecided_length(text: str, words: Sequence[str]) -> int:
+    """The length of the longest end of the text that could still grow into one of the words."""
+    longest = 0
+    for word in words:
+        start = text.find(word[0], max(0, len(text) - len(word) + 1))
+        while start >= 0 and not word.startswith(text[start:]):
+            start = text.find(word[0], start + 1)
+        if start >= 0:
+            longest = max(longest, len(text) - start)
+    return longest

@@ -1,7 +1,8 @@
-"""What a tokenizer must do here, and how client text is kept apart from control text.
+"""The tokenizer interface, and the escaping that keeps a client's text from becoming control tokens.
 
-Client text is `escape`d before it enters a prompt: a secret number breaks up any control token in it, and `encode`
-removes the number again. The secret is digits because no template filter alters those.
+A control token is a special token, such as `<|im_start|>`, or a tool-call marker. Client text is `escape`d before it
+enters a prompt: a secret number breaks up any control token in it, and `encode` removes the number again. The secret is
+digits because no template filter alters those.
 """
 
 import re
@@ -13,9 +14,7 @@ from typing import Any
 
 from vlm.errors import ConfigError
 
-
-def secret_number() -> str:
-    return str(10**23 + secrets.randbelow(9 * 10**23))
+_END_OF_TEXT = r"\s*+\Z"  # templates may trim
 
 
 class Tokenizer(ABC):
@@ -24,41 +23,46 @@ class Tokenizer(ABC):
     ) -> None:
         if placeholder is not None and placeholder not in controls:
             raise ConfigError(f"the tokenizer lacks the image token {placeholder}")
-        self.control_ids = frozenset(controls.values())
+        self.control_ids = frozenset(controls.values())  # those that skip_special_tokens hides
         self.added_tokens = dict(controls)  # with any others that the tokenizer matches whole
         self.named_tokens = named_tokens  # bos_token and its like, for templates
         self.longest_token = longest_token  # no token stands for more characters
-        self.placeholder = placeholder
-        self._break = secret_number()
+        self.placeholder = placeholder  # the token that stands for an image
+        self._escape_number = secret_number()
         self._control = re.compile(f"({_any_of(controls)})")
         # Text that ends with the start of a control token counts too, as the next part may complete it.
         self._control_start = re.compile(f"(?={_any_of(controls, or_cut_by=_END_OF_TEXT)}).", re.DOTALL)
 
+    @abstractmethod
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """The text's token ids. Only a control token that was not escaped gets its own id."""
+
+    @abstractmethod
+    def token_bytes(self, token_id: int) -> bytes:
+        """The token's text in UTF-8. A control token gives its name, and an id beyond the vocabulary gives nothing."""
+
     def escape(self, value: Any) -> Any:
-        """Make a string, or every string in a JSON value, mere text."""
+        """Break up the control tokens in a string, or in every string of a JSON value."""
         if isinstance(value, str):
-            return self._control_start.sub(rf"\g<0>{self._break}", value)
+            return self._control_start.sub(rf"\g<0>{self._escape_number}", value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list) else value
 
     def unescape(self, text: str) -> str:
-        return text.replace(self._break, "")
-
-    @abstractmethod
-    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        """Control tokens come only from the names that were not escaped."""
-
-    @abstractmethod
-    def token_bytes(self, token_id: int) -> bytes:
-        """A control token gives its name, and an id beyond the tokenizer's gives nothing."""
+        return text.replace(self._escape_number, "")
 
 
-_END_OF_TEXT = r"\s*+\Z"  # templates may trim
+def secret_number() -> str:
+    """24 random digits, which no client can guess and so no client's text holds."""
+    return str(10**23 + secrets.randbelow(9 * 10**23))
 
 
 def _any_of(words: Iterable[str], or_cut_by: str | None = None) -> str:
-    """A pattern shaped as a trie, since `re` would try each of a thousand control tokens in turn."""
+    """A pattern for any of the words, or for the start of one that `or_cut_by` follows.
+
+    It is shaped as a trie, since `re` would try each of a thousand control tokens in turn.
+    """
     branches = []
     for first, group in groupby(sorted(words, reverse=True), key=lambda word: word[:1]):
         rest = _any_of((word[1:] for word in group), or_cut_by) if first else ""

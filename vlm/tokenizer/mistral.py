@@ -1,4 +1,4 @@
-"""Reads Mistral's own tokenizer files: `tekken.json`, and the SentencePiece `tokenizer.model.v*` before it."""
+"""Mistral's own tokenizer, and its files: `tekken.json`, and the SentencePiece `tokenizer.model.v*` before it."""
 
 import re
 from collections.abc import Callable
@@ -14,16 +14,50 @@ from vlm.tokenizer.base import Tokenizer, secret_number
 
 T = TypeVar("T")
 _VERSIONS = (1, 2, 3, 7, 11, 13, 15)
-# Files up to v7 need not list their control tokens.
+# Files up to v7 need not list their control tokens, which are then these, by id.
 _UNLISTED_CONTROLS = (
-    "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS] [TOOL_CALLS] "
-    "[IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]"
+    *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]"),
+    *("[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]", "[IMG_END]", "[PREFIX]", "[MIDDLE]"),
+    *("[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[TOOL_CONTENT]"),
 )
 # Protobuf for `normalizer_spec { add_dummy_prefix: false }`. Appended to a model, it overrides that one field.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
+_NAMED_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 
 
-class Setting(msgspec.Struct):
+class MistralTokenizer(Tokenizer):
+    def __init__(self, file: "MistralTokenizerFile", placeholder: str | None = None) -> None:
+        named = {key: name for key, name in _NAMED_TOKENS.items() if name in file.controls}
+        super().__init__(file.controls, named, max(map(len, file.tokens)), placeholder)
+        # Mistral's format tokenizes each text apart. This number stands between two that no control token separates.
+        self.boundary = secret_number()
+        self._file = file
+
+    def unescape(self, text: str) -> str:
+        return super().unescape(text).replace(self.boundary, "")
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        controls = self._file.controls
+        if text and not self._control.match(text):
+            text = self._file.prefix + text
+        ids = [controls["<s>"]] if add_special_tokens else []
+        for segment in text.split(self.boundary):
+            for index, piece in enumerate(self._control.split(segment)):
+                ids += [controls[piece]] if index % 2 else self._encode_text(self.unescape(piece))
+        return ids
+
+    def _encode_text(self, text: str) -> list[int]:
+        try:
+            return self._file.encode(text) if text else []
+        except ValueError:  # tiktoken's pattern runs out of stack
+            raise RequestError("the prompt has too long a run of like characters to be tokenized") from None
+
+    def token_bytes(self, token_id: int) -> bytes:
+        tokens = self._file.tokens
+        return tokens[token_id] if token_id < len(tokens) else b""
+
+
+class ModelSetting(msgspec.Struct):
     """Something that a v15 prompt tells the model, such as its reasoning effort."""
 
     default: str | None = None
@@ -37,31 +71,24 @@ class MistralTokenizerFile:
     controls: dict[str, int]
     encode: Callable[[str], list[int]]  # gives no control token, and adds no space
     prefix: str = ""  # what the model expects before each text
-    reasoning_effort: Setting | None = None
+    reasoning_effort: ModelSetting | None = None
 
 
 def read_tokenizer(path: Path) -> MistralTokenizerFile:
     try:
-        tokenizer = _read_tekken(path) if path.suffix == ".json" else _read_sentencepiece(path)
-        if missing := {"<s>", "</s>"} - tokenizer.controls.keys():
+        file = _read_tekken(path) if path.suffix == ".json" else _read_sentencepiece(path)
+        if missing := {"<s>", "</s>"} - file.controls.keys():
             raise ValueError(f"it lacks the control token {min(missing)}")
     except (OSError, ValueError, RuntimeError) as error:
         raise ConfigError(f"cannot load the tokenizer {path}: {error}") from None
-    return tokenizer
-
-
-def _version(name: str) -> int:
-    known = [f"v{version}" for version in _VERSIONS]
-    if name not in known:
-        raise ValueError(f"its version {name!r} is not supported; these are: {', '.join(known)}")
-    return int(name[1:])
+    return file
 
 
 class _Token(msgspec.Struct, gc=False):
     token_bytes: bytes
 
 
-class Control(msgspec.Struct):
+class _SpecialToken(msgspec.Struct):
     rank: int
     token_str: str
 
@@ -73,31 +100,26 @@ class _Config(msgspec.Struct):
     version: str
 
 
-class _Settings(msgspec.Struct):
-    reasoning_effort: Setting | None = None
+class _ModelSettings(msgspec.Struct):
+    reasoning_effort: ModelSetting | None = None
 
 
 class _Tekken(msgspec.Struct):
     config: _Config
     vocab: list[_Token]
-    special_tokens: list[Control] | None = None
-    model_settings_builder: _Settings | None = None
-
-
-def decode_tekken(path: Path, fields: type[T]) -> T:
-    """Only these fields of the file, which may begin with a byte order mark."""
-    return msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=fields)
+    special_tokens: list[_SpecialToken] | None = None
+    model_settings_builder: _ModelSettings | None = None
 
 
 def _read_tekken(path: Path) -> MistralTokenizerFile:
     import tiktoken
 
-    file = decode_tekken(path, _Tekken)
+    file = _decode_tekken(path, _Tekken)
     version, reserved = _version(file.config.version), file.config.default_num_special_tokens
     if file.special_tokens is not None:
         named = {control.rank: control.token_str for control in file.special_tokens}
     elif version <= 7:
-        named = dict(enumerate(_UNLISTED_CONTROLS.split()))
+        named = dict(enumerate(_UNLISTED_CONTROLS))
     else:
         raise ValueError("it has no special_tokens")
     names = [named.get(id_, f"<SPECIAL_{id_}>") for id_ in range(reserved)]
@@ -112,7 +134,7 @@ def _read_tekken(path: Path) -> MistralTokenizerFile:
         [*map(str.encode, names), *texts],
         {name: id_ for id_, name in enumerate(names)},
         encoding.encode,
-        reasoning_effort=(file.model_settings_builder or _Settings()).reasoning_effort,
+        reasoning_effort=(file.model_settings_builder or _ModelSettings()).reasoning_effort,
     )
 
 
@@ -131,41 +153,16 @@ def _read_sentencepiece(path: Path) -> MistralTokenizerFile:
     return MistralTokenizerFile(version, tokens, controls, model.encode, prefix=" ")
 
 
-_NAMED_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
+def _version(name: str) -> int:
+    known = [f"v{version}" for version in _VERSIONS]
+    if name not in known:
+        raise ValueError(f"its version {name!r} is not supported; these are: {', '.join(known)}")
+    return int(name[1:])
 
 
-class MistralTokenizer(Tokenizer):
-    def __init__(self, tokenizer: MistralTokenizerFile, placeholder: str | None = None) -> None:
-        named = {key: name for key, name in _NAMED_TOKENS.items() if name in tokenizer.controls}
-        super().__init__(tokenizer.controls, named, max(map(len, tokenizer.tokens)), placeholder)
-        self.seam = secret_number()  # ends a stretch where no control token does
-        self._tokenizer = tokenizer
-
-    def unescape(self, text: str) -> str:
-        return super().unescape(text).replace(self.seam, "")
-
-    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        controls = self._tokenizer.controls
-        if text and not self._control.match(text):
-            text = self._tokenizer.prefix + text
-        ids = [controls["<s>"]] if add_special_tokens else []
-        for stretch in text.split(self.seam):
-            for index, piece in enumerate(self._control.split(stretch)):
-                ids += [controls[piece]] if index % 2 else self._encode_text(self.unescape(piece))
-        return ids
-
-    def _encode_text(self, text: str) -> list[int]:
-        try:
-            return self._tokenizer.encode(text) if text else []
-        except ValueError:  # tiktoken's pattern runs out of stack
-            raise RequestError("the prompt has too long a run of like characters to be tokenized") from None
-
-    def token_bytes(self, token_id: int) -> bytes:
-        tokens = self._tokenizer.tokens
-        return tokens[token_id] if token_id < len(tokens) else b""
-
-
-_FIRST_TEKKENS_END = 2  # they list no special tokens
+def _decode_tekken(path: Path, fields: type[T]) -> T:
+    """Decode only these fields of the file, which may begin with a byte order mark."""
+    return msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=fields)
 
 
 class ImageSizes(msgspec.Struct):
@@ -175,30 +172,31 @@ class ImageSizes(msgspec.Struct):
 
 
 class TokenizerFacts(NamedTuple):
-    end_id: int
-    images: ImageSizes | None
-
-
-class _TekkenFacts(msgspec.Struct):
-    special_tokens: list[Control] | None = None
-    image: ImageSizes | None = None
-    multimodal: ImageSizes | None = None  # the older name
+    end_id: int  # of </s>
+    images: ImageSizes | None  # None for a text model
 
 
 def tokenizer_facts(path: Path) -> TokenizerFacts:
+    """What describing a model needs from the file, read without building the tokenizer."""
     try:
-        return _of_tekken(path) if path.suffix == ".json" else _of_sentencepiece(path)
+        return _tekken_facts(path) if path.suffix == ".json" else _sentencepiece_facts(path)
     except (OSError, RuntimeError, ValueError, msgspec.DecodeError) as error:
         raise ConfigError(f"cannot read {path}: {error}") from None
 
 
-def _of_tekken(path: Path) -> TokenizerFacts:
-    tekken = decode_tekken(path, _TekkenFacts)
+class _TekkenFacts(msgspec.Struct):
+    special_tokens: list[_SpecialToken] | None = None
+    image: ImageSizes | None = None
+    multimodal: ImageSizes | None = None  # the older name
+
+
+def _tekken_facts(path: Path) -> TokenizerFacts:
+    tekken = _decode_tekken(path, _TekkenFacts)
     ends = (token.rank for token in tekken.special_tokens or () if token.token_str == "</s>")
-    return TokenizerFacts(next(ends, _FIRST_TEKKENS_END), tekken.multimodal or tekken.image)
+    return TokenizerFacts(next(ends, _UNLISTED_CONTROLS.index("</s>")), tekken.multimodal or tekken.image)
 
 
-def _of_sentencepiece(path: Path) -> TokenizerFacts:
+def _sentencepiece_facts(path: Path) -> TokenizerFacts:
     from sentencepiece import SentencePieceProcessor
 
     # The name's ending is all that says whether, and how, such a tokenizer takes images.

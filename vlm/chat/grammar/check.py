@@ -1,4 +1,4 @@
-"""Tries a grammar in a process that may be lost: llguidance cannot be interrupted, and can overflow its stack."""
+"""Compiles a grammar in a disposable process first: llguidance cannot be interrupted, and can overflow its stack."""
 
 import atexit
 import json
@@ -22,8 +22,8 @@ _idle: deque["_Checker"] = deque()
 
 @lru_cache(maxsize=128)
 def grammar_error(grammar: str, *, text_only: bool = False) -> str:
-    """Why a Lark grammar cannot be used, or "". One that names no tokens (`text_only`) is also started."""
-    checker = _take()
+    """Why a Lark grammar cannot be used, or "". If it names no tokens (`text_only`), its first mask is tried too."""
+    checker = _idle_or_new_checker()
     try:
         message = checker.ask(grammar, text_only)
     except BaseException:
@@ -41,6 +41,8 @@ def grammar_error(grammar: str, *, text_only: bool = False) -> str:
 
 
 class _Checker:
+    """One process that runs check_main.py."""
+
     def __init__(self) -> None:
         # In its own session, it misses Ctrl-C. It ends when its input does, so it never outlives this process for long.
         self.process = subprocess.Popen(
@@ -52,7 +54,7 @@ class _Checker:
         )
 
     def ask(self, grammar: str, text_only: bool) -> str | None:
-        """None if the process ended instead."""
+        """The grammar's error, or "". None if the process ended instead."""
         requests, answers = self.process.stdin, self.process.stdout
         assert requests and answers
         with suppress(BrokenPipeError):
@@ -70,7 +72,7 @@ class _Checker:
         return self.process.wait()
 
 
-def _take() -> _Checker:
+def _idle_or_new_checker() -> _Checker:
     with suppress(IndexError):
         while (checker := _idle.pop()).process.poll() is not None:
             checker.close()

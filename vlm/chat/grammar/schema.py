@@ -8,8 +8,6 @@ from functools import lru_cache
 from typing import Any
 
 from vlm.chat.grammar.check import grammar_error
-from vlm.chat.tools.definitions import Tool
-from vlm.errors import RequestError
 
 MAX_CHARACTERS = 100_000
 MAX_REFERENCE_DEPTH = 600  # llguidance recurses through `$ref`s, and overflows an 8 MB stack at about 3,000
@@ -25,25 +23,14 @@ _ANY_VALUE = "vlm-any-value"
 _ENFORCED_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-_BRANCHES = {"$ref", "anyOf", "oneOf", "allOf"}
-
-
-def arguments_rule(tool: Tool) -> str:
-    """The right side of a Lark rule. Each is compiled alone, so its `$ref`s resolve within the tool."""
-    schema = tool.function.get("parameters") or {"properties": {}}
-    try:
-        if "object" not in _types(schema, default="object"):
-            raise ValueError("arguments must be of type 'object'")
-        if schema.get("properties") == {} and not schema.keys() & {"required", "minProperties", *_BRANCHES}:
-            schema = {"additionalProperties": False} | schema  # a tool that takes no arguments
-        return schema_rule(schema | {"type": "object"})
-    except ValueError as error:
-        param = f"{tool.param}.parameters"
-        raise RequestError(f"the schema of tool {tool.name!r} cannot be used: {error}", param) from None
+COMBINING_KEYWORDS = {"$ref", "anyOf", "oneOf", "allOf"}
 
 
 def schema_rule(schema: dict[str, Any], *, spaces: bool = True, always_close: bool = False) -> str:
-    """The right side of a Lark rule, or a ValueError that says why there is none."""
+    """The right side of a Lark rule, or a ValueError that says why there is none.
+
+    `spaces` allows one after `,` and `:`. `always_close` is the option disable_additional_properties.
+    """
     text = json.dumps(schema, ensure_ascii=False)
     check_size(text)
     return _rule(text, spaces, always_close)
@@ -63,7 +50,7 @@ def _rule(schema_text: str, spaces: bool, always_close: bool) -> str:
         **(_ONE_SPACE_AT_MOST if spaces else {}),
         **({} if _NEEDS_LONG_ESCAPE.search(schema_text) else _SHORT_ESCAPES),
     }
-    nodes = list(_nodes(schema))
+    nodes = list(_subschemas(schema))
     for node in nodes:
         if node.get("format") not in _ENFORCED_FORMATS:  # such as int32: a mere note, says the standard
             node.pop("format", None)
@@ -76,11 +63,11 @@ def _rule(schema_text: str, spaces: bool, always_close: bool) -> str:
         raise ValueError(error)
 
     # Where several schemas describe one object, closing each would shut out the others' properties.
-    combined = any("allOf" in node or ("properties" in node and _BRANCHES & node.keys()) for node in nodes)
+    combined = any("allOf" in node or ("properties" in node and COMBINING_KEYWORDS & node.keys()) for node in nodes)
     for node in nodes:
         _cap_digits(node)
         if not combined and node.get("properties"):
-            _close(node)
+            _forbid_other_properties(node)
     narrowed = [_as_rule(schema)]
     if not combined and _cap_free_values(schema, nodes):
         narrowed.insert(0, _as_rule(schema))
@@ -92,7 +79,7 @@ def _as_rule(schema: dict[str, Any]) -> str:
 
 
 def _check_references(schema: Any, has_scopes: bool) -> None:
-    """Bound the depth with references followed: a path enters each target once, from its deepest mention at worst."""
+    """Limit the depth with `$ref`s followed. A path enters each target once, at worst from its deepest mention."""
     deepest: dict[object, int] = {}
     unvisited = [(schema, 1)]
     while unvisited:
@@ -107,15 +94,15 @@ def _check_references(schema: Any, has_scopes: bool) -> None:
 
 
 def _check_property_count(node: dict[str, Any]) -> None:
-    """llguidance would count a name that is written twice as two properties."""
+    """Refuse a minProperties that cannot be enforced: llguidance would count a name that is written twice as two."""
     least, required = node.get("minProperties"), node.get("required", [])
     if isinstance(least, int | float) and isinstance(required, list) and least > len(required) + 1:
         raise ValueError("minProperties may exceed the number of required properties by at most 1")
 
 
 def _step_inside_bounds(node: dict[str, Any]) -> None:
-    """llguidance may allow a whole exclusive bound on the side nearer zero, such as 0 in (0, 0.5]."""
-    if "number" not in _types(node, default="number"):
+    """Add an inclusive bound just inside a whole exclusive one, which llguidance may allow: 0 in (0, 0.5]."""
+    if "number" not in types_of(node, default="number"):
         return
     for exclusive, inclusive, tighter, inward in (
         ("exclusiveMinimum", "minimum", max, 1),
@@ -128,24 +115,28 @@ def _step_inside_bounds(node: dict[str, Any]) -> None:
                 node[inclusive] = tighter(given, inside)
 
 
-def _nodes(schema: Any) -> Iterator[dict[str, Any]]:
+def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+    """The schema and every schema within it."""
     if isinstance(schema, list):
         for item in schema:
-            yield from _nodes(item)
+            yield from _subschemas(item)
     elif isinstance(schema, dict):
         yield schema
-        yield from _nodes([schema.get(keyword) for keyword in _SCHEMAS])
-        yield from _nodes([list(schema[key].values()) for key in _SCHEMAS_BY_NAME if isinstance(schema.get(key), dict)])
+        yield from _subschemas([schema.get(keyword) for keyword in _SCHEMAS])
+        yield from _subschemas(
+            [list(schema[key].values()) for key in _SCHEMAS_BY_NAME if isinstance(schema.get(key), dict)]
+        )
 
 
-def _types(node: dict[str, Any], default: str) -> list[Any]:
+def types_of(node: dict[str, Any], default: str) -> list[Any]:
     types = node.get("type", default)
     return types if isinstance(types, list) else [types]
 
 
 def _cap_digits(node: dict[str, Any]) -> None:
-    types = _types(node, default="number")
-    if not ("number" in types or "integer" in types) or node.keys() & {"enum", "const", *_BRANCHES}:
+    """Bound a number's size and decimals where the schema does not."""
+    types = types_of(node, default="number")
+    if not ("number" in types or "integer" in types) or node.keys() & {"enum", "const", *COMBINING_KEYWORDS}:
         return
     largest = _LARGEST_NUMBER if "number" in types else _LARGEST_INTEGER
     bounds = [node.get(key) for key in ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")]
@@ -160,7 +151,7 @@ def _cap_digits(node: dict[str, Any]) -> None:
         node.setdefault("multipleOf", _FINEST_STEP)
 
 
-def _close(node: dict[str, Any]) -> None:
+def _forbid_other_properties(node: dict[str, Any]) -> None:
     """Allow only the listed properties, unless the schema expects others."""
     required, listed = node.get("required", []), node["properties"]
     known = isinstance(required, list) and isinstance(listed, dict) and all(str(name) in listed for name in required)
@@ -175,9 +166,9 @@ def _cap_free_values(schema: dict[str, Any], nodes: list[dict[str, Any]]) -> boo
         (node, keyword)
         for node in nodes
         for kind, keyword in (("object", "additionalProperties"), ("array", "items"))
-        if kind in _types(node, default=kind)
+        if kind in types_of(node, default=kind)
         and node.get(keyword, True) is True
-        and not node.keys() & {"enum", "const", *_BRANCHES}
+        and not node.keys() & {"enum", "const", *COMBINING_KEYWORDS}
     ]
     definitions = schema.get("$defs", {})
     if not places or not isinstance(definitions, dict) or _ANY_VALUE in definitions:

@@ -14,10 +14,18 @@ from vlm.sampling_params import StructuredOutputsParams
 
 _log = logging.getLogger(__name__)
 _ESCAPED_DELETE = r"\u007f"  # JSON leaves this one control character bare, and Lark refuses it so
+_GBNF = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
+_STRINGS_REGEXES_AND_COMMENTS = re.compile(r'"(?:\\.|[^"\\])*+"|(?:#|//)[^\n]*+|/(?:\\.|[^/\\])++/', re.DOTALL)
+_REFUSED = {
+    r"<": "it names a token with <...>, and may describe only text",
+    r"~": "~ is not supported, as it also matches bytes that are not text",
+    r"%llguidance(?!\s*\{\s*\})": "%llguidance options are not supported",
+    r"\b(?:temperature|max_tokens|stop)\s*=": "the rule attributes temperature, max_tokens and stop are not supported",
+}
 
 
 def text_rule(constraint: StructuredOutputsParams) -> str:
-    """The right side of a Lark rule."""
+    """The constraint as the right side of a Lark rule. Raises `RequestError` if it cannot be enforced."""
     field = next((name for name in ("regex", "choice", "grammar") if getattr(constraint, name) is not None), "schema")
     try:
         rule = _rule(constraint)
@@ -55,7 +63,7 @@ def _rule(constraint: StructuredOutputsParams) -> str:
         return f"%lark {{ start: CHOICE\nCHOICE: {choices.replace(chr(127), _ESCAPED_DELETE)}\n}}"
     if constraint.grammar is not None:
         check_size(as_text(constraint.grammar, "it"))
-        return grammar_rule(constraint.grammar)
+        return _grammar_rule(constraint.grammar)
     return schema_rule(
         {"type": "object"} if constraint.json_object else _schema(constraint.json),
         spaces=not constraint.disable_any_whitespace,
@@ -85,18 +93,8 @@ def _schema_of_class(model: Any) -> dict[str, Any]:
         raise ValueError(f"{model.__name__} has no JSON schema: {error}") from error
 
 
-_GBNF = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
-_STRINGS_REGEXES_AND_COMMENTS = re.compile(r'"(?:\\.|[^"\\])*+"|(?:#|//)[^\n]*+|/(?:\\.|[^/\\])++/', re.DOTALL)
-_REFUSED = {
-    r"<": "it names a token with <...>, and may describe only text",
-    r"~": "~ is not supported, as it also matches bytes that are not text",
-    r"%llguidance(?!\s*\{\s*\})": "%llguidance options are not supported",
-    r"\b(?:temperature|max_tokens|stop)\s*=": "the rule attributes temperature, max_tokens and stop are not supported",
-}
-
-
-def grammar_rule(grammar: str) -> str:
-    """The right side of a Lark rule, or a ValueError that says why there is none."""
+def _grammar_rule(grammar: str) -> str:
+    """A client's GBNF or Lark grammar as a nested Lark block, or a ValueError that says why it is refused."""
     if _GBNF.search(grammar):
         from llguidance.gbnf_to_lark import gbnf_to_lark
 

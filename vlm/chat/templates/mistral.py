@@ -10,42 +10,50 @@ from functools import partial
 from itertools import groupby
 
 from vlm.chat.messages import Call, ImagePart, Message, Part
-from vlm.chat.templates.renderer import Chat, Rendered, rewrite
+from vlm.chat.templates.rearrange import images_after_results
+from vlm.chat.templates.renderer import Chat, Rendered, with_tools_as_text
 from vlm.chat.tools.definitions import Tool, accepted_id
-from vlm.chat.tools.dialects import mistral, named_dialect
+from vlm.chat.tools.dialects import mistral
+from vlm.chat.tools.selection import named_dialect
 from vlm.errors import ConfigError, RequestError
 from vlm.tokenizer.mistral import MistralTokenizer, MistralTokenizerFile
 
-_FIRST_USED_IN = {
+_CONTROLS_BY_FIRST_VERSION = {
     2: "[INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_CALLS] [TOOL_RESULTS] [/TOOL_RESULTS]",
     7: "[SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]",
     11: "[ARGS] [CALL_ID]",
     15: "[MODEL_SETTINGS] [/MODEL_SETTINGS]",
 }
 
+_BLANK_LINE = "\n\n"
 _json = partial(json.dumps, ensure_ascii=False)
 
 
 class MistralRenderer:
-    def __init__(self, tokenizer: MistralTokenizerFile, vocabulary: MistralTokenizer, parser_name: str | None) -> None:
-        self._version = version = tokenizer.version
+    def __init__(self, file: MistralTokenizerFile, tokenizer: MistralTokenizer, parser_name: str | None) -> None:
+        self._version = version = file.version
+        self._file = file
         self._tokenizer = tokenizer
-        self._vocabulary = vocabulary
-        self._native = version > 1 and parser_name in (None, "mistral")
+        self._native = version > 1 and parser_name in (None, "mistral")  # else tools are shown as text
         self._dialect = (
-            mistral(vocabulary, listed=version < 11)
+            mistral(tokenizer, listed=version < 11)
             if self._native
-            else named_dialect(parser_name or "generic", vocabulary)
+            else named_dialect(parser_name or "generic", tokenizer)
         )
-        needed = {name for first, names in _FIRST_USED_IN.items() if first <= version for name in names.split()}
-        if missing := needed - tokenizer.controls.keys():
+        needed = {
+            name for first, names in _CONTROLS_BY_FIRST_VERSION.items() if first <= version for name in names.split()
+        }
+        if missing := needed - file.controls.keys():
             raise ConfigError(f"the tokenizer says that it is v{version}, but lacks {', '.join(sorted(missing))}")
 
     def render(self, chat: Chat) -> Rendered:
         if chat.continue_final_message and chat.messages[-1].role != "assistant":
             raise RequestError("this model can continue only an assistant message", "continue_final_message")
         native, dialect = self._native, self._dialect
-        turns = arrange(chat.messages if native else rewrite(chat.messages, chat.offer, dialect.written), self._version)
+        turns = _normalized(
+            chat.messages if native else with_tools_as_text(chat.messages, chat.offer, dialect.write_calls),
+            self._version,
+        )
         users = [index for index, turn in enumerate(turns) if turn.role == "user"] or [-1]
         preamble = self._tools(chat.offer.tools if native else ()) + self._settings(chat)
 
@@ -62,14 +70,15 @@ class MistralRenderer:
         if chat.continue_final_message:
             text = text.removesuffix("</s>")
         if isinstance(forced := chat.offer.choice, Tool):  # the reply is the arguments alone
-            text += self._opening(forced.name) if native else self._text(dialect.opening(forced.name))
+            text += self._opening(forced.name) if native else self._text(dialect.call_opening(forced.name))
         return Rendered(text, [image for turn in turns for image in turn.images], dialect)
 
     def _text(self, text: str) -> str:
-        return text and self._vocabulary.escape(self._tokenizer.prefix + text) + self._vocabulary.seam
+        """The text escaped, and set apart so that it is tokenized on its own."""
+        return text and self._tokenizer.escape(self._file.prefix + text) + self._tokenizer.boundary
 
     def _content(self, parts: Sequence[Part]) -> str:
-        placeholder = self._vocabulary.placeholder or ""
+        placeholder = self._tokenizer.placeholder or ""
         return "".join(self._text(part) if isinstance(part, str) else placeholder for part in parts)
 
     def _tools(self, tools: Sequence[Tool]) -> str:
@@ -85,7 +94,7 @@ class MistralRenderer:
         return f"[AVAILABLE_TOOLS]{self._text(listed)}[/AVAILABLE_TOOLS]" if tools else ""
 
     def _settings(self, chat: Chat) -> str:
-        setting = self._tokenizer.reasoning_effort
+        setting = self._file.reasoning_effort
         if setting is None or (effort := chat.variables.get("reasoning_effort") or setting.default) is None:
             return ""
         if effort not in setting.values:
@@ -101,7 +110,7 @@ class MistralRenderer:
             trim = " " if self._version > 1 else ""
             parts = [part.rstrip(trim) if isinstance(part, str) else part for part in turn.parts]
             return f"{self._content(parts)}{self._calls(turn.calls)}</s>"
-        if self._version == 1:  # whose marks are plain text
+        if self._version == 1:  # where [INST] is plain text
             return self._text(f"[INST] {_only_text(turn)} [/INST]")
         return f"[INST]{self._content(turn.parts)}[/INST]"
 
@@ -149,12 +158,12 @@ def _as_json(text: str) -> str:
         return _json(text)
 
 
-_BLANK_LINE = "\n\n"
+def _normalized(messages: Sequence[Message], version: int) -> list[Message]:
+    """The turns as mistral-common merges and orders them.
 
-
-def arrange(messages: Sequence[Message], version: int) -> list[Message]:
-    """In the result no text is empty, and two texts are adjacent only where they are tokenized apart."""
-    messages = _with_results_arranged(messages, version)
+    No text is empty, and two texts are adjacent only where they are tokenized apart.
+    """
+    messages = _with_results_in_order(messages, version)
     turns: list[Message] = []
     for role, run in groupby(messages, lambda message: message.role):
         group = [replace(message, parts=_joined(message.parts, _part_separator(version))) for message in run]
@@ -176,6 +185,7 @@ def _part_separator(version: int) -> str:
 
 
 def _joined(parts: Iterable[Part], separator: str) -> tuple[Part, ...]:
+    """The parts with each run of texts as one text."""
     joined: list[Part] = []
     for is_text, run in groupby(filter(None, parts), lambda part: isinstance(part, str)):
         group = list(run)
@@ -183,7 +193,8 @@ def _joined(parts: Iterable[Part], separator: str) -> tuple[Part, ...]:
     return tuple(joined)
 
 
-def _with_results_arranged(messages: Sequence[Message], version: int) -> list[Message]:
+def _with_results_in_order(messages: Sequence[Message], version: int) -> list[Message]:
+    """From v11, tool results come in the order of their calls."""
     arranged: list[Message] = []
     call_order: dict[str, int] = {}
     for role, run in groupby(messages, lambda message: message.role):
@@ -196,16 +207,13 @@ def _with_results_arranged(messages: Sequence[Message], version: int) -> list[Me
         if version >= 11:
             group.sort(key=lambda result: call_order.get(result.answers.id if result.answers else "", len(call_order)))
         call_order.clear()
-        images = tuple(image for result in group for image in result.images)
-        if images and version < 15:  # these models have seen images in user turns only
-            group = [replace(result, parts=tuple(p for p in result.parts if isinstance(p, str))) for result in group]
-            group.append(Message("user", images))
         arranged += group
-    return arranged
+    # Earlier models have seen images in user turns only.
+    return arranged if version >= 15 else images_after_results(arranged)
 
 
 def _with_system_text(turns: list[Message], system: Sequence[Message], version: int) -> list[Message]:
-    """Before v7 all of it opens one user turn: the first in v1, then the last."""
+    """Before v7 all system text opens one user turn: the first in v1, then the last."""
     if not turns or turns[0].role != "user":
         turns.insert(0, Message("user", ()))
     opening = _joined((p for message in system for p in (*_joined(message.parts, _BLANK_LINE), _BLANK_LINE)), "")

@@ -1,4 +1,4 @@
-"""What turns a conversation into a prompt's text: a Jinja template, or Mistral's format."""
+"""The interface that Jinja templates and Mistral's format share, and their fallback for tools."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +11,8 @@ from vlm.chat.tools.dialect import Dialect, quoted
 
 @dataclass(frozen=True)
 class Chat:
+    """What is to be rendered: a request's checked messages, tools and template options."""
+
     messages: Sequence[Message]
     offer: ToolOffer
     variables: Mapping[str, Any]  # the request's chat_template_kwargs
@@ -21,7 +23,7 @@ class Chat:
 class Rendered(NamedTuple):
     text: str  # with client text escaped, and one placeholder for each image
     images: Sequence[ImagePart]  # in the order of their placeholders
-    dialect: Dialect  # the one that the text shows
+    dialect: Dialect  # the syntax of tool calls that the text teaches
 
 
 class Renderer(Protocol):
@@ -29,11 +31,11 @@ class Renderer(Protocol):
         """Raises `RequestError` if the chat cannot be shown."""
 
 
-Write = Callable[[Sequence[Call]], str]
+WriteCalls = Callable[[Sequence[Call]], str]
 
 
-def rewrite(messages: Sequence[Message], offer: ToolOffer, write: Write) -> list[Message]:
-    """The same conversation, with no tool fields and no tool role."""
+def with_tools_as_text(messages: Sequence[Message], offer: ToolOffer, write: WriteCalls) -> list[Message]:
+    """The conversation with its tools, calls and results written into ordinary turns, for a format without tools."""
     turns: list[Message] = []
     for index, message in enumerate(messages):
         if message.answers:
@@ -50,7 +52,7 @@ def rewrite(messages: Sequence[Message], offer: ToolOffer, write: Write) -> list
     return turns
 
 
-def _instructions(offer: ToolOffer, write: Write) -> str:
+def _instructions(offer: ToolOffer, write: WriteCalls) -> str:
     example = write([Call("", "NAME", "{...}")])
     usage = "Do not call them now." if offer.choice == "none" else f"To call one, write {example}"
     return "\n".join(["You have these tools:", *(quoted(tool.function) for tool in offer.tools), usage])

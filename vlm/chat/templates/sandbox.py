@@ -13,9 +13,9 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from vlm.tokenizer.base import secret_number
-
-_END_OF_MESSAGE = secret_number()
+# Put after a message that is to be continued, to find where it ends. It is transformers' tag, since it stays in the
+# prompt of a template that shows the message twice.
+_END_OF_MESSAGE = "CONTINUE_FINAL_MESSAGE_TAG"
 
 
 def render_template(
@@ -32,7 +32,7 @@ def render_template(
     if not continue_final_message:
         return template.render(variables, messages=messages)
 
-    # The space after the number shows whether the template trims the message.
+    # The space after the tag shows whether the template trims the message.
     final_text, final_message = _with_suffix(messages[-1], f"{_END_OF_MESSAGE} ")
     rendered = template.render(variables, messages=[*messages[:-1], final_message])
     before, found, after = rendered.rpartition(_END_OF_MESSAGE)

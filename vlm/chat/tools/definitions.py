@@ -1,4 +1,4 @@
-"""The tools that a request offers, and what it asks the model to do with them."""
+"""A request's tool fields, checked, and the ids of tool calls."""
 
 import hashlib
 import secrets
@@ -18,26 +18,16 @@ CALL_ID_LENGTH = 9  # Mistral's templates take no other
 class Tool:
     name: str
     function: dict[str, Any]  # as it was sent
-    param: str
+    param: str  # its field in the request, for errors
 
 
 @dataclass(frozen=True)
 class ToolOffer:
+    """What a request offers the model: its `tools`, `tool_choice` and `parallel_tool_calls`."""
+
     tools: tuple[Tool, ...]
-    choice: Literal["none", "auto", "required"] | Tool
+    choice: Literal["none", "auto", "required"] | Tool  # a Tool is a named tool_choice
     parallel: bool
-
-
-def new_call_id() -> str:
-    return "".join(secrets.choice(CALL_ID_ALPHABET) for _ in range(CALL_ID_LENGTH))
-
-
-def accepted_id(call_id: str) -> str:
-    """Foreign ids are hashed whole, since many share their first or last characters."""
-    if len(call_id) == CALL_ID_LENGTH and set(call_id) <= set(CALL_ID_ALPHABET):
-        return call_id
-    digest = hashlib.sha256(call_id.encode()).digest()
-    return "".join(CALL_ID_ALPHABET[byte % len(CALL_ID_ALPHABET)] for byte in digest[:CALL_ID_LENGTH])
 
 
 def parse_offer(tools: object, tool_choice: Any, parallel_tool_calls: object) -> ToolOffer:
@@ -80,3 +70,15 @@ def _choice(choice: Any, tools: Mapping[str, Tool]) -> Literal["none", "auto", "
     if name not in tools:
         raise RequestError(f"tool_choice names {name!r}, which is not among the tools", "tool_choice")
     return tools[name]
+
+
+def new_call_id() -> str:
+    return "".join(secrets.choice(CALL_ID_ALPHABET) for _ in range(CALL_ID_LENGTH))
+
+
+def accepted_id(call_id: str) -> str:
+    """The id in a form that every template takes. Others are hashed whole, since many share a start or an end."""
+    if len(call_id) == CALL_ID_LENGTH and set(call_id) <= set(CALL_ID_ALPHABET):
+        return call_id
+    digest = hashlib.sha256(call_id.encode()).digest()
+    return "".join(CALL_ID_ALPHABET[byte % len(CALL_ID_ALPHABET)] for byte in digest[:CALL_ID_LENGTH])

@@ -1,10 +1,11 @@
-"""What holds a reply to its tool choice, and reads its calls."""
+"""The grammar that holds a reply to its tool_choice, paired with the parser that reads its calls."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
-from vlm.chat.grammar.schema import arguments_rule, grammar_error
+from vlm.chat.grammar.check import grammar_error
+from vlm.chat.grammar.schema import COMBINING_KEYWORDS, schema_rule, types_of
 from vlm.chat.tools.definitions import Tool, ToolOffer
 from vlm.chat.tools.dialect import Dialect
 from vlm.chat.tools.parser import CallParser, DialectParser, NamedCallParser
@@ -21,16 +22,31 @@ class ToolGrammar:
 
 
 def tool_grammar(offer: ToolOffer, dialect: Dialect) -> ToolGrammar | None:
+    """None if the reply may not call a tool."""
     if isinstance(offer.choice, Tool):
-        grammar = f'start: " "? arguments\narguments: {arguments_rule(offer.choice)}'
+        grammar = f'start: " "? arguments\narguments: {_arguments_rule(offer.choice)}'
         return ToolGrammar(lambda _: grammar, partial(NamedCallParser, offer.choice.name))
     if offer.choice == "none":
         return None
     names = [tool.name for tool in offer.tools]
-    arguments = [f"arguments_{index}: {arguments_rule(tool)}" for index, tool in enumerate(offer.tools)]
+    arguments = [f"arguments_{index}: {_arguments_rule(tool)}" for index, tool in enumerate(offer.tools)]
     return ToolGrammar(
         partial(_grammar, offer, dialect, arguments), partial(DialectParser, dialect, names, offer.choice == "required")
     )
+
+
+def _arguments_rule(tool: Tool) -> str:
+    """The right side of a Lark rule. Each is compiled alone, so its `$ref`s resolve within the tool."""
+    schema = tool.function.get("parameters") or {"properties": {}}
+    try:
+        if "object" not in types_of(schema, default="object"):
+            raise ValueError("arguments must be of type 'object'")
+        if schema.get("properties") == {} and not schema.keys() & {"required", "minProperties", *COMBINING_KEYWORDS}:
+            schema = {"additionalProperties": False} | schema  # a tool that takes no arguments
+        return schema_rule(schema | {"type": "object"})
+    except ValueError as error:
+        param = f"{tool.param}.parameters"
+        raise RequestError(f"the schema of tool {tool.name!r} cannot be used: {error}", param) from None
 
 
 def _grammar(offer: ToolOffer, dialect: Dialect, arguments: Sequence[str], text_rule: str | None) -> str:
@@ -38,16 +54,16 @@ def _grammar(offer: ToolOffer, dialect: Dialect, arguments: Sequence[str], text_
     if offer.choice == "required":
         start = dialect.required_rules()
     elif text_rule is None:
-        start = dialect.free_rules(names)
+        start = dialect.auto_rules(names)
     else:
-        start = [*dialect.ruled_rules(names, text_rule), f"text: {text_rule}"]
+        start = [*dialect.auto_structured_rules(names, text_rule), f"text: {text_rule}"]
     grammar = "\n".join([*start, *dialect.call_rules(names, offer.parallel), *arguments, *_TERMINALS])
-    if error := _remembered_error(grammar):
+    if error := _cached_error(grammar):
         raise RequestError(f"the tools cannot be enforced together: {error}", "tools")
     return grammar
 
 
 @lru_cache(maxsize=32)
-def _remembered_error(grammar: str) -> str:
-    """An agent sends the same tools with every turn."""
+def _cached_error(grammar: str) -> str:
+    """Cached apart from other grammars, as an agent sends the same tools with every turn."""
     return grammar_error(grammar)

@@ -1,4 +1,4 @@
-"""Reading tool calls out of a reply's text as it arrives. A grammar has already kept the text well formed."""
+"""Reads tool calls out of a reply's text as it arrives. A grammar has already kept the text well formed."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,10 +11,10 @@ from vlm.outputs import FinishReason, ToolCallDelta
 
 
 class CallParser(Protocol):
-    marks: Mapping[int, str]  # what to feed in place of these tokens' text
+    marker_texts: Mapping[int, str]  # what to feed in place of these tokens' text
 
-    def expect_ruled_text(self) -> None:
-        """The reply is either calls or text that follows a rule, so nothing inside that text opens a call."""
+    def expect_structured_output(self) -> None:
+        """Note that the reply is either calls or a structured output, inside which nothing opens a call."""
 
     def feed(self, text: str) -> tuple[str, list[ToolCallDelta]]:
         """Split more of the reply into text for the user, and pieces of calls."""
@@ -24,7 +24,110 @@ class CallParser(Protocol):
 
     @property
     def reason_at_stop(self) -> FinishReason:
-        """What to report if the model stops here. A stop token id can cut a call off."""
+        """The finish reason if the model stops here. A stop token id can cut a call off."""
+
+
+class DialectParser:
+    """For `auto` and `required`: any text, and then calls to the end of the reply."""
+
+    def __init__(self, dialect: Dialect, names: Sequence[str], call_required: bool) -> None:
+        self.marker_texts: Mapping[int, str] = dialect.marker_texts
+        self._dialect, self._names = dialect, names
+        header, self._name_of = dialect.header_pattern(names)
+        self._header = re.compile(header)
+        # Where only a whole reply can be calls: its possible beginnings, until they are ruled out.
+        self._call_prefixes = (
+            None if dialect.allows_text_before_calls else dialect.call_prefixes(names, structured=False)
+        )
+        self._held = ""  # fed, and not yet returned
+        self._in_text = not call_required
+        self._call_count = 0
+        self._arguments: ObjectScanner | None = None  # while they are being written
+
+    def expect_structured_output(self) -> None:
+        self._call_prefixes = self._dialect.call_prefixes(self._names, structured=True)
+
+    def feed(self, text: str) -> tuple[str, list[ToolCallDelta]]:
+        self._held += text
+        content = ""
+        if self._in_text:
+            content = self._take_text() if self._call_prefixes is None else self._take_whole_reply(self._call_prefixes)
+        deltas = []
+        while not self._in_text and (delta := self._take_call()):
+            deltas.append(delta)
+        return content, deltas
+
+    def _take_whole_reply(self, prefixes: Sequence[str]) -> str:
+        """Hold the reply until its beginning shows whether it is calls or text. Returns text for the user."""
+        if self._held.startswith(tuple(prefixes)):
+            self._in_text = False
+        if any(prefix.startswith(self._held) for prefix in prefixes) or not self._in_text:
+            return ""
+        content, self._held, self._call_prefixes = self._held, "", []
+        return content
+
+    def _take_text(self) -> str:
+        """Release the text before the first call, but for an end that could still become the opener."""
+        opener = self._dialect.opener.parser_text
+        before, opened, after = self._held.partition(opener)
+        if opened:
+            self._in_text, self._held = False, opened + after
+            return before.rstrip()
+        # Space before a call is dropped, so space waits too.
+        content = before[: len(before) - undecided_length(before, (opener,))].rstrip()
+        self._held = before[len(content) :]
+        return content
+
+    def _take_call(self) -> ToolCallDelta | None:
+        """The next piece of a call, or None if more text is needed."""
+        call_id = name = None
+        if self._arguments is None:
+            if not (header := self._header.search(self._held)):
+                return None
+            call_id, name = new_call_id(), self._name_of[header[1]]
+            self._held, self._arguments = self._held[header.end() :], ObjectScanner()
+            self._call_count += 1
+        arguments, self._held = self._arguments.take(self._held)
+        if self._arguments.done:
+            self._arguments = None
+        return ToolCallDelta(self._call_count - 1, call_id, name, arguments) if name or arguments else None
+
+    def flush(self) -> str:
+        return self._held if self._in_text else ""
+
+    @property
+    def reason_at_stop(self) -> FinishReason:
+        if self._in_text:
+            return "stop"
+        another_begun = "{" in self._held or self._dialect.opener.parser_text in self._held
+        return "tool_calls" if self._call_count and self._arguments is None and not another_begun else "length"
+
+
+class NamedCallParser:
+    """For a named `tool_choice`, where the whole reply is one call's arguments."""
+
+    def __init__(self, name: str) -> None:
+        self.marker_texts: Mapping[int, str] = {}
+        self._name = name
+        self._name_sent = False
+        self._scanner = ObjectScanner()
+
+    def expect_structured_output(self) -> None:
+        """There is no text."""
+
+    def feed(self, text: str) -> tuple[str, list[ToolCallDelta]]:
+        arguments, _ = self._scanner.take(text)
+        if self._name_sent:
+            return "", [ToolCallDelta(0, arguments=arguments)] if arguments else []
+        self._name_sent = True
+        return "", [ToolCallDelta(0, new_call_id(), self._name, arguments)]
+
+    def flush(self) -> str:
+        return ""
+
+    @property
+    def reason_at_stop(self) -> FinishReason:
+        return "stop" if self._scanner.done else "length"
 
 
 class ObjectScanner:
@@ -33,7 +136,7 @@ class ObjectScanner:
     def __init__(self) -> None:
         self.done = False
         self._depth = 0
-        self._quoted = self._escaped = False
+        self._in_string = self._escaped = False
 
     def take(self, text: str) -> tuple[str, str]:
         """The part of the text that belongs to the object, and what follows it."""
@@ -45,8 +148,8 @@ class ObjectScanner:
             if self._escaped:
                 self._escaped = False
             elif character == '"':
-                self._quoted = not self._quoted
-            elif self._quoted:
+                self._in_string = not self._in_string
+            elif self._in_string:
                 self._escaped = character == "\\"
             elif character in "{}":
                 self._depth += 1 if character == "{" else -1
@@ -54,101 +157,3 @@ class ObjectScanner:
                     self.done = True
                     return text[: index + 1], text[index + 1 :]
         return text, ""
-
-
-class NamedCallParser:
-    """For a named `tool_choice`, where the whole reply is one call's arguments."""
-
-    def __init__(self, name: str) -> None:
-        self.marks: Mapping[int, str] = {}
-        self._name = name
-        self._announced = False
-        self._scanner = ObjectScanner()
-
-    def expect_ruled_text(self) -> None:
-        """There is no text."""
-
-    def feed(self, text: str) -> tuple[str, list[ToolCallDelta]]:
-        arguments, _ = self._scanner.take(text)
-        if self._announced:
-            return "", [ToolCallDelta(0, arguments=arguments)] if arguments else []
-        self._announced = True
-        return "", [ToolCallDelta(0, new_call_id(), self._name, arguments)]
-
-    def flush(self) -> str:
-        return ""
-
-    @property
-    def reason_at_stop(self) -> FinishReason:
-        return "stop" if self._scanner.done else "length"
-
-
-class DialectParser:
-    """For `auto` and `required`: any text, and then calls to the end of the reply."""
-
-    def __init__(self, dialect: Dialect, names: Sequence[str], call_required: bool) -> None:
-        self.marks: Mapping[int, str] = dialect.marks
-        self._dialect, self._names = dialect, names
-        head, self._name_of = dialect.head(names)
-        self._head = re.compile(head)
-        # Where only a whole reply can be calls: its possible beginnings, until they are ruled out.
-        self._starts = None if dialect.opens_after_text else dialect.starts(names, text_is_ruled=False)
-        self._held = ""
-        self._in_text = not call_required
-        self._calls = 0
-        self._arguments: ObjectScanner | None = None  # while they are being written
-
-    def expect_ruled_text(self) -> None:
-        self._starts = self._dialect.starts(self._names, text_is_ruled=True)
-
-    def feed(self, text: str) -> tuple[str, list[ToolCallDelta]]:
-        self._held += text
-        content = ""
-        if self._in_text:
-            content = self._take_text() if self._starts is None else self._take_start(self._starts)
-        deltas = []
-        while not self._in_text and (delta := self._take_call()):
-            deltas.append(delta)
-        return content, deltas
-
-    def _take_start(self, starts: Sequence[str]) -> str:
-        if self._held.startswith(tuple(starts)):
-            self._in_text = False
-        if any(start.startswith(self._held) for start in starts) or not self._in_text:
-            return ""
-        content, self._held, self._starts = self._held, "", []
-        return content
-
-    def _take_text(self) -> str:
-        opener = self._dialect.opener.seen_as
-        before, opened, after = self._held.partition(opener)
-        if opened:
-            self._in_text, self._held = False, opened + after
-            return before.rstrip()
-        # Space before a call is dropped, so space waits too.
-        content = before[: len(before) - undecided_length(before, (opener,))].rstrip()
-        self._held = before[len(content) :]
-        return content
-
-    def _take_call(self) -> ToolCallDelta | None:
-        call_id = name = None
-        if self._arguments is None:
-            if not (head := self._head.search(self._held)):
-                return None
-            call_id, name = new_call_id(), self._name_of[head[1]]
-            self._held, self._arguments = self._held[head.end() :], ObjectScanner()
-            self._calls += 1
-        arguments, self._held = self._arguments.take(self._held)
-        if self._arguments.done:
-            self._arguments = None
-        return ToolCallDelta(self._calls - 1, call_id, name, arguments) if name or arguments else None
-
-    def flush(self) -> str:
-        return self._held if self._in_text else ""
-
-    @property
-    def reason_at_stop(self) -> FinishReason:
-        if self._in_text:
-            return "stop"
-        another_begun = "{" in self._held or self._dialect.opener.seen_as in self._held
-        return "tool_calls" if self._calls and self._arguments is None and not another_begun else "length"
