@@ -11,11 +11,11 @@ from starlette.requests import ClientDisconnect
 
 from vlm.errors import VLMError
 from vlm.protocol.common import describe_error, error_body
+from vlm.server.asgi import json_response
 from vlm.server.metrics import add_metrics
 from vlm.server.middleware import LimitQueue, RequireKey
 from vlm.server.openapi import add_openapi_routes
 from vlm.server.playground import PLAYGROUND_PATHS, add_playground
-from vlm.server.responses import json_response
 from vlm.server.routes import add_model_routes
 
 if TYPE_CHECKING:

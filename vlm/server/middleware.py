@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vlm.protocol.common import error_body
-from vlm.server.responses import json_response
+from vlm.server.asgi import json_response
 
 
 class RequireKey:

@@ -13,7 +13,7 @@ from fastapi import FastAPI, Response
 from starlette.responses import HTMLResponse
 
 import vlm
-from vlm.server.responses import json_response
+from vlm.server.asgi import json_response
 from vlm.server.schemas import SCHEMAS, Schema, ref
 
 _ERRORS = {

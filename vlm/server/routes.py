@@ -11,8 +11,8 @@ from vlm.protocol.common import Json, check_model
 from vlm.protocol.completions import CompletionRequest, CompletionResponder
 from vlm.protocol.responder import Responder
 from vlm.sdk.serving import ServingLLM
+from vlm.server.asgi import AbortOnDisconnect, EventStream, json_response
 from vlm.server.body import read_json
-from vlm.server.responses import AbortOnDisconnect, EventStream, json_response
 
 
 def add_model_routes(app: FastAPI, llm: ServingLLM, model_names: Sequence[str], model_root: str) -> None:
