@@ -9,7 +9,7 @@ import pytest
 
 from vlm.errors import EngineError
 from vlm.outputs import CompletionOutput, Delta, ToolCallDelta
-from vlm.server import body as body_module
+from vlm.server import asgi
 from vlm.server.app import create_app
 
 CHAT = "/v1/chat/completions"
@@ -53,7 +53,6 @@ def scripted_app(script=(), error=None):
         max_model_len=8,
         error=error,
     )
-    llm._dispatcher = llm
     return create_app(llm, ["m"], "m")
 
 
@@ -119,7 +118,7 @@ def test_an_oversized_body_is_a_413_with_or_without_a_declared_length(monkeypatc
         while True:
             yield b" " * 100
 
-    monkeypatch.setattr(body_module, "MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr(asgi, "MAX_BODY_BYTES", 1000)
     for content in (b" " * 1001, endless()):
         response = call("POST", CHAT, content=content)
         assert response.status_code == response.json()["error"]["code"] == 413
@@ -130,7 +129,7 @@ def test_limits_on_nesting_and_on_values(monkeypatch):
         return call("POST", CHAT, content='{"a":' * depth + "1" + "}" * depth).json()["error"]["message"]
 
     assert (refusal(128), refusal(129)) == ("messages is required", "the request body is nested more than 128 deep")
-    monkeypatch.setattr(body_module, "MAX_VALUES", 100)
+    monkeypatch.setattr(asgi, "MAX_VALUES", 100)
     assert call("POST", CHAT, json={"a": [[]] * 50}).status_code == 413
 
 

@@ -2,24 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from fastapi import FastAPI, Request, Response
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 
 from vlm.errors import VLMError
 from vlm.protocol.common import describe_error, error_body
+from vlm.sdk.serving import ServingLLM
 from vlm.server.asgi import json_response
-from vlm.server.metrics import add_metrics
+from vlm.server.metrics import metrics_route
 from vlm.server.middleware import LimitQueue, RequireKey
-from vlm.server.openapi import add_openapi_routes
-from vlm.server.playground import PLAYGROUND_PATHS, add_playground
-from vlm.server.routes import add_model_routes
-
-if TYPE_CHECKING:
-    from vlm.sdk.serving import ServingLLM
+from vlm.server.openapi import openapi_routes
+from vlm.server.playground import PLAYGROUND_PATHS, playground_routes
+from vlm.server.routes import model_routes
 
 _PUBLIC_PATHS = PLAYGROUND_PATHS | {"/health", "/metrics", "/version", "/docs", "/openapi.json"}
 
@@ -37,17 +35,18 @@ class ServerOptions:
 
 
 def create_app(
-    llm: "ServingLLM", model_names: Sequence[str], model_root: str, options: ServerOptions | None = None
-) -> FastAPI:
+    llm: ServingLLM, model_names: Sequence[str], model_root: str, options: ServerOptions | None = None
+) -> Starlette:
     """Requests may use any of `model_names`, and replies carry the first."""
     options = options or ServerOptions()
-    app = FastAPI(openapi_url=None)
-    for kind in (VLMError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _error_response)
-    add_model_routes(app, llm, model_names, model_root)
-    add_metrics(app, llm, model_names[0])
-    add_playground(app)
-    add_openapi_routes(app, needs_key=bool(options.api_keys))
+    routes = [
+        *model_routes(llm, model_names, model_root),
+        metrics_route(llm, model_names[0]),
+        *playground_routes(),
+        *openapi_routes(needs_key=bool(options.api_keys)),
+    ]
+    errors = (VLMError, HTTPException, ClientDisconnect, Exception)
+    app = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _error_response))
 
     # The last one added runs first. A CORS preflight carries no key, and a request without a key must not be queued.
     if options.max_open_requests is not None:

@@ -1,4 +1,4 @@
-"""Responses written straight to ASGI, so that a token costs one encoding and one write."""
+"""What routes are built from: reading a request's JSON within limits, and sending a reply or a stream."""
 
 import asyncio
 import logging
@@ -7,13 +7,68 @@ from contextlib import aclosing
 from typing import Any
 
 import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from vlm.errors import VLMError
+from vlm.errors import RequestError, VLMError
 from vlm.protocol.common import describe_error
 
 logger = logging.getLogger("vlm")
+
+MAX_BODY_BYTES = 100 * 2**20
+MAX_NESTING = 128
+# Three bytes of JSON can take sixty once decoded, and decoding blocks the event loop.
+MAX_VALUES = 2**22
+# Every byte but those that begin a value in an array or an object. Deleting these counts values without decoding.
+_NOT_STRUCTURAL = bytes(set(range(256)) - set(b",[{"))
+
+
+def route(method: str, path: str, endpoint: Callable[[Request], Awaitable[Response]]) -> Route:
+    """A route for exactly one method. Starlette would add HEAD to GET, and the OpenAPI document has no HEAD."""
+    result = Route(path, endpoint)
+    result.methods = {method}
+    return result
+
+
+async def read_json(request: Request) -> Any:
+    headers = request.headers
+    # A browser sends other content types across sites without a CORS preflight.
+    if "origin" in headers and not headers.get("content-type", "").lower().startswith("application/json"):
+        raise RequestError("a request from a web page must have the Content-Type application/json")
+    too_large = HTTPException(413, f"the request body is over the limit of {MAX_BODY_BYTES} bytes")
+    if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    if len(body) > MAX_VALUES and len(body.translate(None, _NOT_STRUCTURAL)) > MAX_VALUES:
+        raise HTTPException(413, f"the request body has more than {MAX_VALUES} commas and opening brackets")
+    try:
+        value = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
+    except ValueError as error:
+        raise RequestError(f"the request body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise _too_deep() from None
+    _check_nesting(value)
+    return value
+
+
+def _check_nesting(value: Any) -> None:
+    level = [[value]]
+    for _ in range(MAX_NESTING + 1):
+        children = (item.values() if type(item) is dict else item for item in level)
+        if not (level := [child for group in children for child in group if type(child) in (dict, list)]):
+            return
+    raise _too_deep()
+
+
+def _too_deep() -> RequestError:
+    return RequestError(f"the request body is nested more than {MAX_NESTING} deep")
 
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -21,7 +76,10 @@ def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | Non
 
 
 class EventStream(Response):
-    """Server-sent events: each chunk, then an error if there is one, then [DONE]."""
+    """Server-sent events: each chunk, then an error if there is one, then [DONE].
+
+    It writes straight to ASGI, so that a token costs one encoding and one write.
+    """
 
     def __init__(self, chunks: AsyncGenerator[Any, None]) -> None:
         self._chunks = chunks

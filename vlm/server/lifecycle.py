@@ -8,16 +8,13 @@ import socket
 import ssl
 import time
 from types import FrameType
-from typing import TYPE_CHECKING
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from vlm.errors import EngineError
+from vlm.sdk import AsyncLLM
 from vlm.server.middleware import Drain
-
-if TYPE_CHECKING:
-    from vlm.sdk import AsyncLLM
 
 logger = logging.getLogger("vlm")
 
@@ -28,7 +25,7 @@ _KEEP_ALIVE_SECONDS = 75
 
 
 def serve(
-    app: ASGIApp, listener: socket.socket, llm: "AsyncLLM", shutdown_timeout: float, tls: ssl.SSLContext | None = None
+    app: ASGIApp, listener: socket.socket, llm: AsyncLLM, shutdown_timeout: float, tls: ssl.SSLContext | None = None
 ) -> None:
     """Run until Ctrl-C, or until SIGTERM and the end of the open requests. Raises the engine's error if it dies."""
     drain = Drain(app)
@@ -52,7 +49,7 @@ def serve(
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, llm: "AsyncLLM", drain: Drain, shutdown_timeout: float) -> None:
+    def __init__(self, config: uvicorn.Config, llm: AsyncLLM, drain: Drain, shutdown_timeout: float) -> None:
         super().__init__(config)
         self._llm = llm
         self._drain = drain

@@ -8,20 +8,20 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
-from fastapi import FastAPI, Response
 from msgspec.structs import replace
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from vlm.engine.messages import Stats, Update
 from vlm.outputs import Delta
-
-if TYPE_CHECKING:
-    from vlm.sdk import AsyncLLM
-    from vlm.sdk.generation import Generation
+from vlm.sdk.generation import Generation
+from vlm.sdk.serving import ServingLLM
+from vlm.server.asgi import route
 
 # For each field of `Stats`: its metric's name and help text.
 _GAUGES = {
@@ -63,13 +63,15 @@ _HISTOGRAMS = {
 }
 
 
-def add_metrics(app: FastAPI, llm: "AsyncLLM", model_name: str) -> None:
+def metrics_route(llm: ServingLLM, model_name: str) -> Route:
+    """Begins to record the metrics of `llm`."""
     registry = CollectorRegistry()
-    llm._dispatcher.watch(_Observer(registry, model_name))
+    llm.watch(_Observer(registry, model_name))
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    return route("GET", "/metrics", metrics)
 
 
 class _Observer:
@@ -80,7 +82,7 @@ class _Observer:
         registry.register(self._engines)
         self._series_of = cache(partial(_RequestMetrics(registry).series, model_name))
 
-    def track(self, generation: "Generation") -> "_RequestTracker":
+    def track(self, generation: Generation) -> "_RequestTracker":
         return _RequestTracker(self._series_of(generation.replica), generation)
 
     def note(self, stats: Stats) -> None:
@@ -183,7 +185,7 @@ class _Choice:
 class _RequestTracker:
     """Records the metrics of one request, token by token."""
 
-    def __init__(self, series: _Series, generation: "Generation") -> None:
+    def __init__(self, series: _Series, generation: Generation) -> None:
         output = generation.snapshot()
         self._series = series
         self._observe_gap = series.histograms["inter_token_latency_seconds"].observe

@@ -9,11 +9,12 @@ from functools import cache
 from html import escape
 from typing import Any
 
-from fastapi import FastAPI, Response
-from starlette.responses import HTMLResponse
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
 
 import vlm
-from vlm.server.asgi import json_response
+from vlm.server.asgi import json_response, route
 from vlm.server.schemas import SCHEMAS, Schema, ref
 
 _ERRORS = {
@@ -36,23 +37,26 @@ td:last-child { width: 40% }
 _BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most"}
 
 
-def add_openapi_routes(app: FastAPI, needs_key: bool) -> None:
+def openapi_routes(needs_key: bool) -> list[Route]:
     """The document and the page are built on first use, since most servers are never asked for them."""
     version = cache(lambda: vlm.__version__)
     document = cache(lambda: _document(version(), needs_key))
     page = cache(lambda: _page(document()))
 
-    @app.get("/version")
-    async def get_version() -> Response:
+    async def get_version(request: Request) -> Response:
         return json_response({"version": version()})
 
-    @app.get("/openapi.json")
-    async def get_document() -> Response:
+    async def get_document(request: Request) -> Response:
         return json_response(document())
 
-    @app.get("/docs")
-    async def get_page() -> Response:
+    async def get_page(request: Request) -> Response:
         return HTMLResponse(page(), headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    return [
+        route("GET", "/version", get_version),
+        route("GET", "/openapi.json", get_document),
+        route("GET", "/docs", get_page),
+    ]
 
 
 def _document(version: str, needs_key: bool) -> dict[str, Any]:

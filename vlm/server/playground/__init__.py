@@ -1,8 +1,10 @@
 """The playground: a static page that talks to the chat route."""
 
-from importlib.resources import files
+from pathlib import Path
 
-from fastapi import FastAPI, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 _FILES = {
     "/": ("playground.html", "text/html"),
@@ -32,13 +34,14 @@ _HEADERS = {
 PLAYGROUND_PATHS = frozenset(_FILES)
 
 
-def add_playground(app: FastAPI) -> None:
-    for path, (name, media_type) in _FILES.items():
-        _add_file(app, path, files(__name__).joinpath(name).read_bytes(), media_type)
+def playground_routes() -> list[Route]:
+    return [_file_route(path, name, media_type) for path, (name, media_type) in _FILES.items()]
 
 
-def _add_file(app: FastAPI, path: str, content: bytes, media_type: str) -> None:
+def _file_route(path: str, name: str, media_type: str) -> Route:
+    content = Path(__file__).with_name(name).read_bytes()
+
     async def serve(request: Request) -> Response:
         return Response(content, media_type=media_type, headers=_HEADERS)
 
-    app.add_route(path, serve, methods=["GET"])
+    return Route(path, serve, methods=["GET", "HEAD"])
