@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
+DEMO_PHOTO := .venv/demo/skimage/data/chelsea.png
 # Tests share the cores, so their threads must not spin while they wait.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
@@ -9,20 +11,36 @@ GPU_PYTHON := PYTHONPATH="$(CURDIR):$$PYTHONPATH" HF_HUB_OFFLINE=1 \
 # These pretend to have a GPU, and learn nothing from a real one.
 GPU_STAND_INS := $(foreach name,compile devices static_decode,--ignore tests/gpu/test_$(name).py)
 
-.PHONY: install demo test test-fast test-gpu bench-gpu asan-library test-asan full-size soak fuzz lint format
+.PHONY: install demo check-pins test test-fast test-gpu bench-gpu asan-library test-asan full-size soak fuzz lint format
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt $(NATIVE)
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt $(NATIVE) | $(BIN)/python
+	$(PIP_INSTALL) -e '.[dev]'
+	touch .venv/installed-package $@
+
+.venv/installed-package: pyproject.toml constraints.txt $(NATIVE) | $(BIN)/python
+	$(PIP_INSTALL) -e .
 	touch $@
 
+# scikit-image ships public-domain photos. Nothing of it is imported, so it needs none of its dependencies.
+$(DEMO_PHOTO): | $(BIN)/python
+	$(PIP_INSTALL) --no-deps --upgrade --target .venv/demo scikit-image
+
 # A wide photo at 1024 pixels is five tiles; the model's own resolution would be thirteen.
-demo: install
-	$(BIN)/vlm chat HuggingFaceTB/SmolVLM-256M-Instruct --max-image-edge 1024 \
-		--image "$$($(BIN)/python -c 'import skimage.data as d; print(d.data_dir)')/chelsea.png" \
+demo: .venv/installed-package $(DEMO_PHOTO)
+	$(BIN)/vlm chat HuggingFaceTB/SmolVLM-256M-Instruct --max-image-edge 1024 --image $(DEMO_PHOTO) \
 		"What animal is this, and what does it look like?"
+
+# From PyPI's metadata alone: a CPU-only build of torch in .venv would hide a clash with the one that users get.
+check-pins: install
+	for platform in x86_64 aarch64; do \
+		$(BIN)/uv pip compile --quiet --no-config pyproject.toml --extra dev -c constraints.txt \
+			--python-version 3.11 --python-platform $$platform-manylinux_2_28 >/dev/null || exit; \
+	done
 
 test: lint
 	$(PYTEST)
@@ -58,7 +76,7 @@ soak: install
 	$(BIN)/python -m benchmarks.soak
 
 fuzz: install
-	$(BIN)/python -m pip install --quiet atheris
+	$(PIP_INSTALL) atheris
 	for target in fuzz/*.py; do $(BIN)/python $$target -max_total_time=120 -len_control=0 || exit; done
 
 # Needs 20 GB of free memory.
