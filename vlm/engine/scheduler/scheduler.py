@@ -2,7 +2,7 @@
 
 import heapq
 from bisect import bisect_left, insort
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from vlm.engine.commands import LAST_SAMPLED, Features, NewSequence, Scoring, StepPlan, has_penalties
 from vlm.engine.scheduler.budgets import Budgets as Budgets
@@ -16,9 +16,9 @@ from vlm.prompt import ImageSpan
 class Step:
     """A plan for the workers, and the sequences behind its rows."""
 
-    plan: StepPlan = field(default_factory=StepPlan)
-    sequences: list[Sequence] = field(default_factory=list)  # one for each row of the plan
-    sampling: list[Sequence] = field(default_factory=list)  # one for each of its `sampling_rows`
+    plan: StepPlan
+    sequences: list[Sequence]  # one for each row of the plan
+    sampling: list[Sequence]  # one for each of its `sampling_rows`
 
 
 class Scheduler:
@@ -176,8 +176,9 @@ class StepBuilder:
     """Fills one step with rows, within its budgets of tokens, pixels and prompt logprobs."""
 
     def __init__(self, budgets: Budgets, encodings: EncoderCache) -> None:
-        self._step = Step()
-        self._plan = self._step.plan
+        self._plan = StepPlan()
+        self._sequences: list[Sequence] = []
+        self._sampling: list[Sequence] = []
         self.tokens_left = budgets.step_tokens
         self._pixels_left, self._scores_left = budgets.step_pixels, budgets.step_scores
         self._encodings = encodings
@@ -194,21 +195,24 @@ class StepBuilder:
             return
         if sequence.num_sent_blocks < len(sequence.blocks):
             self._add_blocks(sequence)
-        plan.token_ids += [LAST_SAMPLED] if sequence.num_pending else sequence.tokens[start : start + count]
+        if count == 1:
+            plan.token_ids.append(LAST_SAMPLED if sequence.num_pending else sequence.tokens[start])
+        else:
+            plan.token_ids.extend(sequence.tokens[start : start + count])
         if sequence.schedule(count):
             plan.sampling_rows.append(len(plan.batch_rows))
-            self._step.sampling.append(sequence)
+            self._sampling.append(sequence)
         plan.batch_rows.append(sequence.batch_row)
         plan.starts.append(start)
         plan.counts.append(count)
-        self._step.sequences.append(sequence)
+        self._sequences.append(sequence)
         self.tokens_left -= count
 
     def build(self) -> Step | None:
         # Workers take plans in order, so a later plan may evict what this one reads.
         for key in self._finished_tiles:
             self._encodings.release(key)
-        return self._step if self._step.sequences else None
+        return Step(self._plan, self._sequences, self._sampling) if self._sequences else None
 
     def _add_blocks(self, sequence: Sequence) -> None:
         """Tell the workers of the sequence's new blocks, and of the sequence itself if it has just been admitted."""

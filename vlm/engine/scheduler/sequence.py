@@ -132,6 +132,7 @@ class Sequence:
         for start in range(len(self.block_hashes) * block_size, len(self.tokens) - block_size + 1, block_size):
             digest = hashlib.sha256(self.block_hashes[-1] if self.block_hashes else self.root_hash)
             digest.update(array("q", self.tokens[start : start + block_size]))
-            for span in self.spans_between(start, start + block_size):
-                digest.update(span.tile.key + (span.slots[0] - start).to_bytes(8, signed=True))
+            if start < self.prompt_length and self.request.prompt.spans:
+                for span in self.spans_between(start, start + block_size):
+                    digest.update(span.tile.key + (span.slots[0] - start).to_bytes(8, signed=True))
             self.block_hashes.append(digest.digest())
