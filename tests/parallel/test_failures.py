@@ -11,12 +11,11 @@ from http.client import HTTPConnection
 import httpx
 import pytest
 
-from tests.support.processes import assert_gone, descendants_of, running, wait_until
+from tests.support.processes import ENGINE, RANK, assert_gone, descendants_of, running, wait_until
 from tests.support.server import running_server, starting_server
 
 pytestmark = pytest.mark.slow
 
-ENGINE, RANK = "vlm.engine.core", "vlm.engine.worker.worker"
 CHAT = "/v1/chat/completions"
 SHORT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20, "ignore_eos": True}
 ENDLESS = SHORT | {"n": 128, "max_tokens": None}

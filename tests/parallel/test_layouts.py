@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from tests.support import checkpoints
 from tests.support.oracle import Oracle
 from tests.support.photos import noise, user
+from tests.support.processes import forked_ranks
 from tests.support.same import TOLERANCE, assert_all_same, traced
 from vlm import LLM, SamplingParams
 from vlm.engine.commands import StepPlan
@@ -36,6 +37,12 @@ SETTINGS = [
     traced(64, temperature=1, top_p=0.9),
 ]
 TIGHT = {"max_num_batched_tokens": 23, "block_size": 4, "num_gpu_blocks_override": 56, "max_model_len": "auto"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_ranks():
+    with forked_ranks():
+        yield
 
 
 def layout(tp, pp, **more):

@@ -9,14 +9,13 @@ import signal
 import pytest
 
 from tests.support.photos import noise, user
-from tests.support.processes import assert_gone, descendants_of, running, wait_until
+from tests.support.processes import ENGINE, assert_gone, descendants_of, running, wait_until
 from tests.support.same import assert_all_same, traced
 from vlm import LLM, AsyncLLM, SamplingParams
 from vlm.errors import ConfigError, EngineError
 
 pytestmark = pytest.mark.slow
 
-ENGINE = "vlm.engine.core"
 CONVERSATIONS = [
     [user(noise(100, 70), "What is this?")],
     [user("Compare ", noise(33, 120, 1), noise(64, 64, 2))],

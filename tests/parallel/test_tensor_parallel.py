@@ -1,4 +1,4 @@
-"""Ranks in real processes."""
+"""What each rank of a tensor-parallel group holds and reports. Ranks are real processes."""
 
 import logging
 import re
@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from tests.support import checkpoints
 from tests.support.oracle import Oracle
 from tests.support.photos import noise, user
+from tests.support.processes import forked_ranks
 from tests.support.same import traced
 from vlm import LLM
 from vlm.config import EngineConfig
@@ -21,6 +22,12 @@ from vlm.models import describe
 pytestmark = pytest.mark.slow
 
 CONVERSATION = [user(noise(100, 70), "What is this?")]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_ranks():
+    with forked_ranks():
+        yield
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

@@ -1,10 +1,21 @@
-"""Processes, as Linux shows them."""
+"""Processes, as Linux shows them, and ranks that start quickly."""
 
+import multiprocessing
 import os
 import signal
+import socket
+import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest import mock
+
+from vlm.engine.commands import Answer
+from vlm.engine.executor import child as child_program
+from vlm.engine.executor.ipc import Peer
+from vlm.engine.executor.launch import LOOPBACK, Launch, local_placement
+
+ENGINE, RANK = "vlm.engine.core", "vlm.engine.worker.worker"  # as their command lines show them
 
 
 def _living():
@@ -57,3 +68,45 @@ def assert_gone(pids, seconds=10):
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
     assert not left, f"processes {left} are still there after {seconds} s"
+
+
+@contextmanager
+def forked_ranks():
+    """An `LLM`'s ranks are forks of one process that has imported torch, which saves each of them over a second.
+
+    They run the usual program in real processes. Tests of how ranks are started or found should not use this.
+    """
+    with mock.patch("vlm.engine.executor.executor.launch_locally", _fork_ranks):
+        yield
+
+
+def _fork_ranks(config, replica):
+    folder, ranks = tempfile.TemporaryDirectory(), range(config.ranks)
+    places = [local_placement(config, replica, rank, f"{folder.name}/rendezvous") for rank in ranks]
+    return Launch([_ForkedRank(f"rank {rank}", config.rank_timeout) for rank in ranks], places, folder.cleanup)
+
+
+class _ForkedRank(Peer):
+    def __init__(self, name, timeout):
+        forks = multiprocessing.get_context("forkserver")
+        forks.set_forkserver_preload([RANK, __name__])
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = forks.Process(target=_run_rank, args=(theirs, LOOPBACK | os.environ), daemon=True)
+            self._process.start()
+        super().__init__(name, ours, Answer, timeout)
+
+    def kill(self):
+        self._process.kill()
+        super().kill()
+
+    def close(self):
+        super().close()
+        self._process.join()
+
+
+def _run_rank(connection, environment):
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(environment)
+    child_program.run(RANK, connection)

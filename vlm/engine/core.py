@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from vlm.checkpoint.headers import refuse_unread
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.engine.capacity.report import summary
@@ -53,10 +54,7 @@ class Engine:
         self._executor = executor
         try:
             ranks = executor.load(config, spec)
-            if unread := set.intersection(*(rank.unread for rank in ranks)):
-                from vlm.checkpoint.tensors import refuse_unread  # imports torch
-
-                refuse_unread(unread)
+            refuse_unread(set.intersection(*(rank.unread for rank in ranks)))
             budgets, length = choose_budgets(config, family_of(spec), ranks)
             executor.allocate(Allocate(budgets.blocks, length))
         except BaseException:
