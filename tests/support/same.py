@@ -15,6 +15,7 @@ TOLERANCE = {"float32": 5e-4, "int16": 5e-3, "fp8_cache": 0.15, "float16": 0.05,
 class Trace:
     token_ids: list[int]
     logprobs: list  # for each position, logprobs that can be indexed by token id
+    forced: bool = False  # whether each position was given the other reply's tokens before it, and not its own
 
 
 def traced(max_tokens=32, **settings):
@@ -43,7 +44,8 @@ def assert_same(actual, expected, dtype="float32"):
         assert gap <= tolerance, f"logprobs at token {position} differ by {gap}"
         if token != wanted:
             assert abs(theirs[wanted] - theirs[token]) <= tolerance, f"token {position} is {token}, not {wanted}"
-            return  # after a tie, the two continue from different text
+            if not expected.forced:
+                return  # after a tie, the two continue from different text
     assert len(actual.token_ids) == len(expected.token_ids)
 
 
