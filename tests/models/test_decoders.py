@@ -32,6 +32,10 @@ MODELS = {
     },
     "yarn": {"rope_parameters": rotary("yarn", factor=2048 / 48)},
     "yarn, tuned": {"rope_parameters": rotary("yarn", factor=2048 / 48, beta_fast=4, truncate=False)},
+    "yarn, with the trained length beside it": {
+        "original_max_position_embeddings": 32,
+        "rope_parameters": rotary("yarn", factor=2048 / 48),
+    },
 }
 
 
