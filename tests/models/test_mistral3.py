@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 
-from tests.support.mistral import TRAINED_LENGTH, YARN_PARAMS, Mistral3Oracle, save_mistral3, save_mistral_layout
+from tests.support.mistral import TRAINED_LENGTH, YARN_PARAMS, save_mistral3, save_mistral_layout
+from tests.support.oracle import Oracle
 from tests.support.photos import noise, user
 from tests.support.same import traced
 from vlm import LLM
@@ -17,7 +18,7 @@ CHAT = [user("Compare ", *IMAGES, " the images.")]
 @pytest.fixture(scope="module")
 def ministral(tmp_path_factory):
     folder = save_mistral3(tmp_path_factory.mktemp("ministral3"), ministral=True)
-    return folder, Mistral3Oracle(folder)
+    return folder, Oracle(folder)
 
 
 def check(folder, oracle, **options):
@@ -31,7 +32,7 @@ def check(folder, oracle, **options):
 def test_mistral_small(tmp_path, old_names):
     folder = save_mistral3(tmp_path, save_original_format=old_names)
     assert (b'"model.vision_tower' not in (tmp_path / "model.safetensors").read_bytes()) == old_names
-    assert len(set(check(folder, Mistral3Oracle(folder)).outputs[0].token_ids)) > 8
+    assert len(set(check(folder, Oracle(folder)).outputs[0].token_ids)) > 8
 
 
 @pytest.mark.parametrize("kernels", ["native", "reference"])
@@ -54,7 +55,7 @@ def test_mistrals_layout(ministral, tmp_path, ranks):
 @pytest.mark.parametrize("fault", ["query growth", "amplitude", "order of merged patches"])
 def test_the_comparison_notices_a_wrong(ministral, tmp_path, fault):
     folder, oracle = ministral
-    params, model = json.loads(json.dumps(YARN_PARAMS)), Mistral3Oracle(folder).model
+    params, model = json.loads(json.dumps(YARN_PARAMS)), Oracle(folder).model
     if fault == "query growth":
         del params["llama_4_scaling"]
     elif fault == "amplitude":

@@ -11,8 +11,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from tests.support.oracle import Oracle
 from tests.support.photos import noise, user
-from tests.support.qwen import IMAGE_SETTINGS, QwenOracle, save_qwen3_vl
+from tests.support.qwen import IMAGE_SETTINGS, save_qwen3_vl
 from tests.support.same import Trace, assert_same, traced
 from vlm import LLM
 from vlm.config import EngineConfig
@@ -43,7 +44,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def oracle(model):
-    return QwenOracle(model)
+    return Oracle(model)
 
 
 def check_all(llm, oracle, tokens=16):
@@ -100,7 +101,7 @@ def test_one_rank(model, oracle, kernels):
 
 def test_tied_bfloat16_weights_with_the_large_towers_head_size(tmp_path):
     folder = save_qwen3_vl(tmp_path, tied=True, tower_width=4 * 72, tower_heads=4, dtype=torch.bfloat16)
-    oracle = QwenOracle(folder)
+    oracle = Oracle(folder)
     for dtype in ("float32", "bfloat16"):
         with LLM(folder, dtype=dtype) as llm:
             oracle.check(llm.chat(CONVERSATIONS[0], traced(8))[0], CONVERSATIONS[0], dtype)
@@ -123,7 +124,7 @@ def test_fp8_weights_match_their_dequantized_copy(model, tmp_path):
     save_file(stored, folder / "model.safetensors")
     save_file(dequantized, wide / "model.safetensors", {"format": "pt"})
     with LLM(folder) as llm:
-        QwenOracle(wide).check(llm.chat(CONVERSATIONS[0], traced(8))[0], CONVERSATIONS[0])
+        Oracle(wide).check(llm.chat(CONVERSATIONS[0], traced(8))[0], CONVERSATIONS[0])
 
 
 @pytest.mark.parametrize("chunk", [1, 5])

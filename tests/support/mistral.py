@@ -9,7 +9,6 @@ import transformers
 from safetensors.torch import save_file
 
 from tests.support import checkpoints
-from tests.support.oracle import Oracle, _as_templates_read
 
 TRAINED_LENGTH = 32
 YARN = {
@@ -48,23 +47,6 @@ def save_mistral3(folder, ministral=False, **save_options):
     )
     transformers.PixtralImageProcessorPil(size={"longest_edge": 140}, patch_size=14).save_pretrained(folder)
     return checkpoints._save(transformers.Mistral3ForConditionalGeneration(config), folder, **save_options)
-
-
-class Mistral3Oracle(Oracle):
-    def __init__(self, model):
-        self.model = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32).eval()
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-        self.processor = transformers.PixtralImageProcessorPil.from_pretrained(model)
-
-    def inputs(self, messages, max_edge=None):
-        images = [part["image_pil"] for turn in messages for part in turn["content"] if "image_pil" in part]
-        text = self.tokenizer.apply_chat_template(_as_templates_read(messages), tokenize=False)
-        # As PixtralProcessor does, which needs torchvision.
-        pixels = dict(self.processor(images, patch_size=28, return_tensors="pt"))
-        expanded, *rest = text.split("[IMG]")
-        for (height, width), after in zip(pixels["image_sizes"].tolist(), rest, strict=True):
-            expanded += "[IMG_BREAK]".join(["[IMG]" * (width // 28)] * (height // 28)) + "[IMG_END]" + after
-        return self.tokenizer.encode(expanded, add_special_tokens=False), pixels
 
 
 def save_mistral_layout(model, source, folder, *, fp8=False, shards=1, **params):

@@ -1,4 +1,4 @@
-"""A random-weight Qwen3-VL in the published layout, with the 2B model's head counts, and transformers' answers."""
+"""A random-weight Qwen3-VL in the published layout, with the 2B model's head counts."""
 
 import json
 
@@ -6,7 +6,6 @@ import torch
 import transformers
 
 from tests.support.checkpoints import _decoder, _save, _save_tokenizer
-from tests.support.oracle import Oracle
 
 _CONTROLS = [
     *("<|endoftext|>", "<|im_start|>", "<|im_end|>"),
@@ -56,38 +55,3 @@ def save_qwen3_vl(folder, tied=False, tower_width=128, tower_heads=16, dtype=tor
     classes = {"processor_class": "Qwen3VLProcessor", "image_processor_type": "Qwen2VLImageProcessorFast"}
     (folder / "preprocessor_config.json").write_text(json.dumps(IMAGE_SETTINGS | classes))
     return str(folder)
-
-
-class QwenOracle(Oracle):
-    def __init__(self, model):
-        self.model = transformers.Qwen3VLForConditionalGeneration.from_pretrained(model, dtype=torch.float32).eval()
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-        self.processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(model)
-
-    def logprobs(self, prompt, reply, pixels):
-        self.model.model.rope_deltas = None  # else a prompt without images gets the previous one's
-        return super().logprobs(prompt, reply, pixels)
-
-    def inputs(self, messages, max_edge=None):
-        """Qwen3VLProcessor needs torchvision, so the placeholders are expanded here."""
-        assert max_edge is None, "transformers bounds the area alone"
-        parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
-        images = [part["image_pil"] for part in parts if part["type"] == "image_pil"]
-        shown = [message | {"content": _shown(message["content"])} for message in messages]
-        text = self.tokenizer.apply_chat_template(shown, tokenize=False, add_generation_prompt=True)
-        if not images:
-            return self.tokenizer.encode(text, add_special_tokens=False), {}
-        pixels = dict(self.processor(images, return_tensors="pt"))
-        expanded, *rest = text.split("<|image_pad|>")
-        for patches, after in zip(pixels["image_grid_thw"].prod(1).tolist(), rest, strict=True):
-            expanded += "<|image_pad|>" * (patches // 4) + after
-        prompt = self.tokenizer.encode(expanded, add_special_tokens=False)
-        return prompt, pixels | {
-            "mm_token_type_ids": (torch.tensor([prompt]) == self.model.config.image_token_id).int()
-        }
-
-
-def _shown(content):
-    if isinstance(content, str):
-        return content
-    return [{"type": "image"} if part["type"] == "image_pil" else part for part in content]

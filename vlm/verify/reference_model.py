@@ -1,23 +1,103 @@
-"""transformers' forward pass, on the CPU."""
+"""transformers' forward pass on the CPU, on weights that are widened and rounded as the engine's are.
 
+None of the loader's arithmetic is used here, since that is what is being checked.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from torch import Tensor
 
+from vlm.checkpoint.files import weight_files
 from vlm.checkpoint.spec import ModelSpec
 from vlm.engine.worker.device import available_memory
 from vlm.errors import ConfigError
-from vlm.verify.answers import Answer
-from vlm.verify.reference_images import PREPARERS
-from vlm.verify.reference_weights import dequantized, parameter_count, round_weights
+from vlm.kernels import FP8, FP8_LARGEST
+from vlm.models.registry import VISION_FAMILIES
+from vlm.parallel.scales import OPTIONAL_SCALES, WEIGHT_SCALES
+from vlm.verify.cases import Answer
 
 _MEMORY_SHARE = 0.7  # for weights; the rest is for loading and activations
 
 
+_NEVER_ROUNDED = re.compile(r"position_embedding|pos_embed|\.gate\.weight")
+
+
+_DECODER_LAYER = re.compile(r"^model\.((language|text)_model\.)?layers\.")
+
+
+class ReferenceModel:
+    """`settings` is transformers' config. `weights` replace the folder's."""
+
+    def __init__(self, folder: str, settings: Any, dtype: str, weights: dict[str, Tensor] | None = None) -> None:
+        has_images = settings.model_type in VISION_FAMILIES
+        classes = (
+            transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            if has_images
+            else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        )
+        source: dict[str, Any] = {"state_dict": weights} if weights else {"use_safetensors": True}
+        model_class: Any = classes[type(settings)]
+        self.model, loading = model_class.from_pretrained(
+            None if weights else folder,
+            **source,
+            config=settings,
+            dtype=getattr(torch, dtype),
+            experts_implementation="eager",
+            output_loading_info=True,
+        )
+        if missing := loading["missing_keys"]:
+            raise ConfigError(f"transformers finds no {min(missing)} in {folder}, and would make it up")
+        self.image_embeddings: Tensor | None = None  # of the latest forward pass
+        if has_images:
+            self._record_image_embeddings(self.model.model)
+
+    @classmethod
+    def like_the_engines(cls, spec: ModelSpec, settings: Any, dtype: str, rounding: str | None) -> "ReferenceModel":
+        """With stored FP8 widened, and rounded where the engine was asked to round."""
+        quantized = [vars(part).pop("quantization_config", None) for part in (settings, settings.get_text_config())]
+        weights = _dequantized(spec, getattr(torch, dtype)) if any(quantized) else None
+        reference = cls(spec.folder, settings, dtype, weights)
+        if rounding:
+            _round_weights(reference.model, rounding)
+        return reference
+
+    @torch.no_grad()
+    def forward(self, token_ids: list[int], image_arguments: dict[str, Any], **options: Any) -> Any:
+        """transformers' output for one sequence."""
+        ids, self.image_embeddings = torch.tensor([token_ids]), None
+        if hasattr(self.model.model, "rope_deltas"):  # M-RoPE's state, which would outlive its prompt
+            self.model.model.rope_deltas = None
+            image_arguments = image_arguments | {"mm_token_type_ids": (ids == self.model.config.image_token_id).int()}
+        return self.model(input_ids=ids, **image_arguments, **options)
+
+    def logprobs_at(self, answer: Answer, image_arguments: dict[str, Any]) -> Tensor:
+        """At the answer's positions, given the engine's own reply."""
+        positions = torch.tensor([*answer.logprobs])
+        output = self.forward(answer.token_ids, image_arguments, use_cache=False, logits_to_keep=positions)
+        return output.logits[0].float().log_softmax(1)
+
+    def _record_image_embeddings(self, body: Any) -> None:
+        """Keep what the forward pass itself uses, so that the tower runs once."""
+        encode = body.get_image_features
+
+        def recording(*arguments: Any, **options: Any) -> Any:
+            output = encode(*arguments, **options)
+            levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+            self.image_embeddings = torch.cat([torch.cat(list(images)) for images in levels], 1).float()
+            return output
+
+        body.get_image_features = recording
+
+
 def reference_dtype(spec: ModelSpec) -> str:
-    count, available = parameter_count(spec), available_memory()
+    count, available = _parameter_count(spec), available_memory()
     if 4 * count <= _MEMORY_SHARE * available:
         return "float32"
     if 2 * count > available:
@@ -43,49 +123,51 @@ def pin_longrope(settings: Any, max_model_len: int | None) -> str | None:
     return kept
 
 
-class ReferenceModel:
-    def __init__(self, spec: ModelSpec, settings: Any, dtype: str, rounding: str | None) -> None:
-        has_images = settings.model_type in PREPARERS
-        classes = (
-            transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-            if has_images
-            else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        )
-        source: dict[str, Any] = {"pretrained_model_name_or_path": spec.folder, "use_safetensors": True}
-        for part in (settings, settings.get_text_config()):
-            if vars(part).pop("quantization_config", None) and "state_dict" not in source:
-                source = {"pretrained_model_name_or_path": None, "state_dict": dequantized(spec, getattr(torch, dtype))}
-        model_class: Any = classes[type(settings)]
-        self._model, loading = model_class.from_pretrained(
-            **source, config=settings, dtype=getattr(torch, dtype), output_loading_info=True
-        )
-        if missing := loading["missing_keys"]:
-            raise ConfigError(f"transformers finds no {min(missing)} in {spec.folder}, and would make it up")
-        if rounding:
-            round_weights(self._model, rounding)
-        self._features: Tensor | None = None
-        if has_images:
-            self._record_features(self._model.model)
+def _parameter_count(spec: ModelSpec) -> int:
+    return sum(math.prod(file.get_slice(name).get_shape()) for file, name in _stored(spec))
 
-    @torch.inference_mode()
-    def run(self, answer: Answer, image_arguments: dict[str, Any]) -> tuple[Tensor | None, Tensor]:
-        """The images' embeddings, and logprobs at the answer's positions, given the engine's own reply."""
-        ids, self._features = torch.tensor([answer.token_ids]), None
-        if hasattr(self._model.model, "rope_deltas"):  # Qwen's positions, which outlive a prompt
-            self._model.model.rope_deltas = None
-            image_arguments = image_arguments | {"mm_token_type_ids": (ids == self._model.config.image_token_id).int()}
-        positions = torch.tensor([*answer.logprobs])
-        logits = self._model(input_ids=ids, **image_arguments, use_cache=False, logits_to_keep=positions).logits
-        return self._features, logits[0].float().log_softmax(1)
 
-    def _record_features(self, body: Any) -> None:
-        """Keep what the forward pass itself uses, so that the tower runs once."""
-        encode = body.get_image_features
+def _dequantized(spec: ModelSpec, dtype: torch.dtype) -> dict[str, Tensor]:
+    """transformers' own FP8 paths need more packages, and round activations too."""
+    tensors = {name: file.get_tensor(name) for file, name in _stored(spec)}
+    weights = {}
+    for name, tensor in tensors.items():
+        module, _, leaf = name.rpartition(".")
+        if leaf in WEIGHT_SCALES or leaf in OPTIONAL_SCALES:
+            continue
+        if tensor.dtype == FP8:
+            scales = next((tensors[key] for kind in WEIGHT_SCALES if (key := f"{module}.{kind}") in tensors), None)
+            if scales is None:
+                raise ConfigError(f"the reference has no scale for its FP8 tensor {name}")
+            tensor = tensor.float() * _spread(scales.float(), tensor.shape, spec.scale_blocks)
+        weights[name] = tensor.to(dtype)
+    return weights
 
-        def recording(*arguments: Any, **options: Any) -> Any:
-            output = encode(*arguments, **options)
-            levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-            self._features = torch.cat([torch.cat(list(images)) for images in levels], 1).float()
-            return output
 
-        body.get_image_features = recording
+def _round_weights(model: torch.nn.Module, rounding: str) -> None:
+    """Each row has its own scale. int8 rounds every matrix, and fp8 those in the decoder's layers."""
+    for name, parameter in model.named_parameters():
+        if parameter.ndim < 2 or _NEVER_ROUNDED.search(name) or (rounding == "fp8" and not _DECODER_LAYER.match(name)):
+            continue
+        if parameter.ndim == 5:  # a video's convolution, whose frames the engine adds up before it rounds
+            parameter.data = parameter.data.mean(2, keepdim=True).expand_as(parameter)
+        rows = (parameter.data.flatten(0, 1) if ".experts." in name else parameter.data.flatten(1)).float()
+        steps = rows.abs().amax(1, keepdim=True).clamp(min=1e-30) / (FP8_LARGEST if rounding == "fp8" else 127)
+        levels = (rows / steps).to(FP8).float() if rounding == "fp8" else (rows / steps).round()
+        parameter.data = (levels * steps).to(parameter.dtype).reshape(parameter.shape)
+
+
+def _stored(spec: ModelSpec) -> Iterator[tuple[Any, str]]:
+    for name in weight_files(Path(spec.folder)):
+        with safe_open(Path(spec.folder, name), "pt") as file:
+            yield from ((file, key) for key in file.keys())  # noqa: SIM118
+
+
+def _spread(scales: Tensor, shape: torch.Size, blocks: list[tuple[int, int]]) -> Tensor:
+    """Scales of a tensor, of rows or of blocks, in a shape that multiplies the matrix."""
+    if scales.numel() == 1 or scales.shape in ((shape[0],), (shape[0], 1)):
+        return scales.reshape(-1, 1)
+    for height, width in blocks:
+        if scales.shape == (math.ceil(shape[0] / height), math.ceil(shape[1] / width)):
+            return scales.repeat_interleave(height, 0).repeat_interleave(width, 1)[: shape[0], : shape[1]]
+    raise ConfigError(f"the reference has scales of shape {list(scales.shape)} for a matrix of {list(shape)}")

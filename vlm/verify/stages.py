@@ -14,6 +14,7 @@ import transformers
 from PIL import Image
 
 from vlm.chat.builder import ContextLimit, PromptBuilder
+from vlm.chat.templates.jinja import given_template
 from vlm.config import EngineConfig
 from vlm.engine.worker.device import release_loading_scratch
 from vlm.errors import ConfigError, VLMError
@@ -21,12 +22,10 @@ from vlm.models import describe, family_of, image_geometry
 from vlm.models.discovery import describe_settings
 from vlm.models.family import VisionFamily
 from vlm.prompt import Prompt
-from vlm.verify import measures, tolerances
-from vlm.verify.answers import engine_answers
-from vlm.verify.cases import Case, make_cases
-from vlm.verify.reference_inputs import Inputs, reference_inputs
-from vlm.verify.reference_mistral import mistral_inputs, tower_arguments
+from vlm.verify import measures
+from vlm.verify.cases import Case, engine_answers, make_cases
 from vlm.verify.reference_model import ReferenceModel, pin_longrope, reference_dtype
+from vlm.verify.reference_prompts import Inputs, ReferencePrompts, mistral_inputs, tower_arguments
 from vlm.verify.report import Report
 from vlm.verify.tower import engine_embeddings
 
@@ -86,7 +85,10 @@ class _Verification:
                     Path(spec.tokenizer_folder, spec.mistral_tokenizer), cases, config.max_image_edge
                 )
             else:
-                inputs = reference_inputs(config, self._reference.folder, self._settings, cases)
+                template = given_template(config.chat_template) if config.chat_template else None
+                reference = ReferencePrompts(self._reference.folder, self._settings, template)
+                chats = [case.as_parts if geometry else case.messages for case in cases]
+                inputs = [reference.inputs(messages, config.max_image_edge) for messages in chats]
         for compare in (self._compare_ids, self._compare_pixels, self._compare_models):
             if not report.first_difference:
                 compare(cases, prompts, inputs)
@@ -107,7 +109,7 @@ class _Verification:
                 gaps[case.name] = measures.pixels_gap(ours, theirs.tiles)
                 if self._spec.mistral_tokenizer:
                     theirs.arguments.update(tower_arguments(ours))
-        tolerance = tolerances.MISTRAL_PIXELS if self._spec.mistral_tokenizer else tolerances.PIXELS
+        tolerance = measures.MISTRAL_PIXELS if self._spec.mistral_tokenizer else measures.PIXELS
         self.report.add("pixels", gaps, tolerance)
 
     def _compare_models(self, cases: list[Case], prompts: list[Prompt], inputs: list[Inputs]) -> None:
@@ -128,18 +130,18 @@ class _Verification:
             report.notes.append(f"Both sides use LongRoPE's {kept} factors, which transformers would choose by length.")
         if spec.rounding:
             report.notes.append(f"The reference's weights are rounded to {spec.rounding} too.")
-        formats = tolerances.formats_in_play(config, spec, dtype)
-        tolerance = tolerances.tolerance_of(formats)
+        formats = measures.formats_in_play(config, spec, dtype)
+        tolerance = measures.tolerance_of(formats)
         embedding_gaps, logit_gaps = {}, {}
         with _in_transformers():
-            model = ReferenceModel(self._reference, self._settings, dtype, spec.rounding)
+            model = ReferenceModel.like_the_engines(self._reference, self._settings, dtype, spec.rounding)
             for case, prompt, theirs, answer in zip(cases, prompts, inputs, answers, strict=True):
-                features, logprobs = model.run(answer, theirs.arguments)
+                logprobs = model.logprobs_at(answer, theirs.arguments)
                 logit_gaps[case.name] = measures.logits_gap(answer, logprobs, tolerance.excused_share)
                 if case.images:
-                    assert features is not None
+                    assert model.image_embeddings is not None
                     ours = [embeddings[span.tile.key] for span in prompt.spans]
-                    embedding_gaps[case.name] = measures.embeddings_gap(ours, features)
+                    embedding_gaps[case.name] = measures.embeddings_gap(ours, model.image_embeddings)
 
         layout = f"TP {config.tensor_parallel_size} x PP {config.pipeline_parallel_size}"
         report.notes.insert(0, f"{layout} against transformers in {dtype}. Formats in play: {', '.join(formats)}.")
