@@ -24,7 +24,7 @@ from vlm.kernels.cpu import choose_isa
 from vlm.kernels.cpu.library import Library
 from vlm.kernels.cpu.memory import WeightArena
 from vlm.kernels.cpu.ops import ALL_FORMATS, BFLOAT16_TWINS, INT8_TWINS
-from vlm.kernels.fp8 import FP8, FP8_LARGEST, Fp8Matrix
+from vlm.kernels.formats import FP8, FP8_LARGEST, Fp8Matrix
 
 COLD_BYTES = 256 << 20  # weights and caches are cycled through this much memory, so they come from outside the caches
 BLOCK_SIZE = 16

@@ -1,7 +1,7 @@
 // 8-bit floats (E4M3), which weights and the KV cache may be stored in.
 #pragma once
 
-#include "twins.h"
+#include "dot.h"
 
 namespace vlm {
 

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "twins.h"
+#include "dot.h"
 
 namespace vlm {
 

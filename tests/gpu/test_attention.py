@@ -6,9 +6,9 @@ import torch
 from torch.testing import assert_close
 
 from vlm.kernels import Heads, PagedBatch, Rotation
-from vlm.kernels.fp8 import FP8
+from vlm.kernels.formats import FP8
 from vlm.kernels.reference import ReferenceKernels
-from vlm.kernels.triton import attention, paged
+from vlm.kernels.triton import attention, paged_attention
 from vlm.kernels.triton.target import A100, H100, Target
 
 REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
@@ -134,7 +134,7 @@ def test_long_contexts_match_the_reference(device, heads, dtype, window, process
 
 
 def test_more_splits_than_are_merged_at_once(device, monkeypatch):
-    monkeypatch.setattr(paged, "_MERGED_AT_ONCE", 16)
+    monkeypatch.setattr(paged_attention, "_MERGED_AT_ONCE", 16)
     rig = Rig(device, Heads(1, 1, 8), F16)
     rig.start(16, [261])
     rig.step([260])

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from vlm.kernels import Heads, PagedBatch, Rotation
-from vlm.kernels.fp8 import FP8
+from vlm.kernels.formats import FP8
 from vlm.kernels.reference import ReferenceKernels
 
 HEADS = [

@@ -4,7 +4,7 @@ from torch.nn.functional import silu
 from torch.testing import assert_close
 
 from vlm.kernels import row_scales
-from vlm.kernels.fp8 import FP8_LARGEST, Fp8Matrix, widened
+from vlm.kernels.formats import FP8_LARGEST, Fp8Matrix, widened
 from vlm.kernels.interface import Experts
 
 WIDTH, COUNT, CHOSEN, MAX_ROWS = 37, 5, 2, 40

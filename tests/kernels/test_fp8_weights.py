@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from vlm.errors import ConfigError
-from vlm.kernels.fp8 import FP8, Fp8Matrix
+from vlm.kernels.formats import FP8, Fp8Matrix
 from vlm.kernels.reference import ReferenceKernels
 
 CODES = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)

@@ -10,7 +10,7 @@ import torch
 from vlm.architecture import Activation, Heads
 from vlm.errors import ConfigError
 from vlm.kernels.cpu import CpuKernels, choose_isa
-from vlm.kernels.fp8 import FP8, FP8_LARGEST, Fp8Matrix, Matrix, join_rows
+from vlm.kernels.formats import FP8, FP8_LARGEST, Fp8Matrix, Matrix, join_rows
 from vlm.kernels.interface import Draw, Experts, Kernels, KVCache, PagedBatch, Rotation, Weight, row_scales
 from vlm.kernels.reference import ReferenceKernels
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vlm.architecture import Activation, Heads
-from vlm.kernels.fp8 import Matrix
+from vlm.kernels.formats import Matrix
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlm.architecture import Activation, Heads
-from vlm.kernels.fp8 import FP8, FP8_LARGEST, Fp8Matrix, Matrix
+from vlm.kernels.formats import FP8, FP8_LARGEST, Fp8Matrix, Matrix
 from vlm.kernels.interface import Draw, Kernels, KVCache, PagedBatch, Rotation, Weight
 
 _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {

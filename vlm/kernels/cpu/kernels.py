@@ -16,7 +16,7 @@ from vlm.kernels.cpu.capture import CapturedStep, Recording
 from vlm.kernels.cpu.library import Library, Program
 from vlm.kernels.cpu.memory import ActivationPool, WeightArena
 from vlm.kernels.cpu.ops import ACTIVATIONS, ALL_FORMATS, BFLOAT16_TWINS, FORMATS, INT8_TWINS, Kind
-from vlm.kernels.fp8 import FP8, Fp8Matrix, Matrix
+from vlm.kernels.formats import FP8, Fp8Matrix, Matrix
 from vlm.kernels.interface import Draw, Experts, Kernels, KVCache, PagedBatch, Rotation, Weight
 
 

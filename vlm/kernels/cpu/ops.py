@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vlm.kernels.fp8 import FP8
+from vlm.kernels.formats import FP8
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 # Matrices only. An element holds two input features, so these are the types of its storage.

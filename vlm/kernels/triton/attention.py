@@ -7,8 +7,8 @@ from torch import Tensor
 
 from vlm.architecture import Heads
 from vlm.kernels.interface import KVCache, PagedBatch, Rotation
-from vlm.kernels.triton.packed import attend_runs
-from vlm.kernels.triton.paged import attend_cache
+from vlm.kernels.triton.packed_attention import attend_runs
+from vlm.kernels.triton.paged_attention import attend_cache
 from vlm.kernels.triton.rotary import normalize, rotate
 from vlm.kernels.triton.target import Target
 

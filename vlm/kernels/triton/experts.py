@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vlm.architecture import Activation
 from vlm.kernels.interface import Experts, Weight
-from vlm.kernels.triton.activation import finish
+from vlm.kernels.triton.epilogue import finish
 from vlm.kernels.triton.linear import linear
 from vlm.kernels.triton.product import address_table, product
 from vlm.kernels.triton.routing import route

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vlm.kernels.triton.e4m3 import widen
+from vlm.kernels.triton.fp8 import widen
 from vlm.kernels.triton.target import Target
 
 LOWEST = tl.constexpr(-1e38)  # finite, so that a row that has seen no key yet takes no infinity from another

@@ -9,7 +9,7 @@ from torch import Tensor
 from vlm.architecture import Activation, Heads
 from vlm.errors import ConfigError
 from vlm.kernels import graphs
-from vlm.kernels.fp8 import Matrix
+from vlm.kernels.formats import Matrix
 from vlm.kernels.interface import Draw, Experts, Kernels, KVCache, PagedBatch, Rotation, Weight
 from vlm.kernels.triton import attention, sampling, weights
 from vlm.kernels.triton.experts import mix

@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlm.architecture import Activation
-from vlm.kernels.fp8 import FP8
+from vlm.kernels.formats import FP8
 from vlm.kernels.interface import Weight
-from vlm.kernels.triton.activation import finish
+from vlm.kernels.triton.epilogue import finish
 from vlm.kernels.triton.product import product
 from vlm.kernels.triton.rounding import round_rows
 from vlm.kernels.triton.target import Target

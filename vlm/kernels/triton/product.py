@@ -9,10 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from vlm.architecture import Activation
-from vlm.kernels.fp8 import FP8
+from vlm.kernels.formats import FP8
 from vlm.kernels.interface import Weight
-from vlm.kernels.triton.activation import activate, finish
-from vlm.kernels.triton.e4m3 import widen
+from vlm.kernels.triton.epilogue import activate, finish
+from vlm.kernels.triton.fp8 import widen
 from vlm.kernels.triton.rounding import round_rows
 from vlm.kernels.triton.routing import Routes, find_tile
 from vlm.kernels.triton.target import Target

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vlm.architecture import Heads
 from vlm.kernels.interface import KVCache, Rotation
-from vlm.kernels.triton.e4m3 import narrow
+from vlm.kernels.triton.fp8 import narrow
 from vlm.kernels.triton.target import Target
 
 _ELEMENTS = 4096  # of queries, that one program aims to take

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm.kernels.fp8 import FP8, FP8_LARGEST
-from vlm.kernels.triton.e4m3 import narrow
+from vlm.kernels.formats import FP8, FP8_LARGEST
+from vlm.kernels.triton.fp8 import narrow
 from vlm.kernels.triton.target import Target
 from vlm.kernels.triton.tiles import row_tile
 

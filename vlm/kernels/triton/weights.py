@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vlm.kernels.fp8 import FP8, Fp8Matrix, Matrix
+from vlm.kernels.formats import FP8, Fp8Matrix, Matrix
 from vlm.kernels.interface import Weight
 
 
