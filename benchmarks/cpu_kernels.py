@@ -19,18 +19,18 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from vlm.kernels import Activation, Draw, Heads, Kernels, PagedBatch, Rotation, Weight, row_scales, select_kernels
+from vlm.kernels import Activation, Draw, Heads, Kernels, PagedBatch, Rotation, Weight, select_kernels
 from vlm.kernels.cpu import choose_isa
 from vlm.kernels.cpu.library import Library
 from vlm.kernels.cpu.memory import WeightArena
-from vlm.kernels.cpu.ops import ALL_FORMATS, BFLOAT16_TWINS, INT8_TWINS
-from vlm.kernels.formats import FP8, FP8_LARGEST, Fp8Matrix
+from vlm.kernels.cpu.weights import FORMATS
+from vlm.kernels.formats import FP8, QuantizedMatrix
 
 COLD_BYTES = 256 << 20  # weights and caches are cycled through this much memory, so they come from outside the caches
 BLOCK_SIZE = 16
 DECODER_HEADS = Heads(9, 3, 64)
 
-Narrow = Literal["", "int8", "fp8"]  # the format of 8-bit weights; bfloat16 without one
+Quantization = Literal["", "int8", "fp8"]  # empty for bfloat16
 Run = Callable[[], object]
 
 
@@ -61,14 +61,14 @@ def machine_limits() -> tuple[float, float, float]:
     rounds, data = 5_000_000, WeightArena().empty((threads, COLD_BYTES // 4 // threads), torch.float32).fill_(1)
     with ThreadPoolExecutor(threads) as pool:
 
-        def peak(weights: torch.dtype) -> float:
-            compute = partial(multiply_adds, rounds, ALL_FORMATS[weights])
+        def peak(format: str) -> float:
+            compute = partial(multiply_adds, rounds, FORMATS[format].code)
             return compute() * threads / best_time(lambda: list(pool.map(lambda _: compute(), range(threads))), 2)
 
         reading = best_time(lambda: list(pool.map(lambda part: read(part.data_ptr(), len(part)), data)), 2)
         return (
-            peak(BFLOAT16_TWINS if library.multiplies_bfloat16 else torch.float32),
-            peak(INT8_TWINS),
+            peak("bfloat16x2" if library.has_bfloat16_dot else "float32"),
+            peak("int8"),
             data.nbytes / reading,
         )
 
@@ -78,11 +78,16 @@ def copies(size: int) -> range:
 
 
 def pack(
-    kernels: Kernels, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False, narrow: Narrow = ""
+    kernels: Kernels,
+    matrix: Tensor,
+    bias: Tensor | None = None,
+    *,
+    gated: bool = False,
+    quantization: Quantization = "",
 ) -> Weight:
-    if narrow == "fp8":
-        return kernels.pack(Fp8Matrix.rounded(matrix, row_scales(matrix, FP8_LARGEST)), bias, gated=gated)
-    return kernels.pack(matrix, bias, gated=gated, scales=row_scales(matrix) if narrow else None)
+    return kernels.pack(
+        QuantizedMatrix.from_floats(quantization, matrix) if quantization else matrix, bias, gated=gated
+    )
 
 
 def linear(
@@ -93,19 +98,23 @@ def linear(
     activation: Activation | None = None,
     *,
     bias: bool = False,
-    narrow: Narrow = "",
+    quantization: Quantization = "",
 ) -> Case:
     gated = activation == "silu"
     height = outputs * (1 + gated)
-    work, size = rows * inputs * height, (1 if narrow else 2) * inputs * height
+    work, size = rows * inputs * height, (1 if quantization else 2) * inputs * height
 
     def prepare(kernels: Kernels) -> Run:
         matrix, x = torch.empty(height, inputs).uniform_(-0.05, 0.05).bfloat16(), torch.randn(rows, inputs)
-        offsets = torch.randn(height) if bias else None
-        weights = itertools.cycle([pack(kernels, matrix, offsets, gated=gated, narrow=narrow) for _ in copies(size)])
+        biases = torch.randn(height) if bias else None
+        weights = itertools.cycle(
+            [pack(kernels, matrix, biases, gated=gated, quantization=quantization) for _ in copies(size)]
+        )
         return lambda: kernels.linear(x, next(weights), activation=activation)
 
-    return Case(f"{narrow} {name} {rows}x{inputs}x{height}".strip(), work, size, prepare, work * (narrow == "int8"))
+    return Case(
+        f"{quantization} {name} {rows}x{inputs}x{height}".strip(), work, size, prepare, work * (quantization == "int8")
+    )
 
 
 def tower_attention(name: str, tokens: int, heads: Heads) -> Case:
@@ -145,17 +154,18 @@ def paged_attention(name: str, heads: Heads, sequences: int, tokens: int, contex
     return Case(f"{name} attention {sequences}x{tokens} of {context}", 2 * pairs * heads.widths[0], size, prepare)
 
 
-def decode_step(rows: int, context: int, *, narrow: Narrow) -> Case:
+def decode_step(rows: int, context: int, *, quantization: Quantization) -> Case:
     """SmolVLM-256M's 30 layers and head, captured. Beside FP8 layers the head is of bfloat16."""
     layers, shapes, vocabulary = 30, [(960, 576), (576, 576), (3072, 576), (576, 1536)], 49280
-    head_format: Narrow = "" if narrow == "fp8" else narrow
+    head_format: Quantization = "" if quantization == "fp8" else quantization
 
     def prepare(k: Kernels) -> Run:
         matrices = [(torch.randn(shape) / 50).bfloat16() for shape in shapes]
         weights = [
-            [pack(k, matrix, gated=len(matrix) == 3072, narrow=narrow) for matrix in matrices] for _ in range(layers)
+            [pack(k, matrix, gated=len(matrix) == 3072, quantization=quantization) for matrix in matrices]
+            for _ in range(layers)
         ]
-        head = pack(k, matrices[1][:1].expand(vocabulary, -1), narrow=head_format)
+        head = pack(k, matrices[1][:1].expand(vocabulary, -1), quantization=head_format)
         paged = Paged(k, DECODER_HEADS, rows, 1, context, layers)
         hidden, scale = torch.randn(rows, 576), torch.ones(576)
 
@@ -173,14 +183,14 @@ def decode_step(rows: int, context: int, *, narrow: Narrow) -> Case:
     parameters = layers * sum(height * width for height, width in shapes) + vocabulary * 576
     keys = layers * rows * context
     multiply_adds = rows * parameters + 2 * keys * DECODER_HEADS.widths[0]
-    size = (1 if narrow else 2) * parameters + 4 * keys * DECODER_HEADS.widths[1]
-    size += vocabulary * 576 * (narrow == "fp8")
+    size = (1 if quantization else 2) * parameters + 4 * keys * DECODER_HEADS.widths[1]
+    size += vocabulary * 576 * (quantization == "fp8")
     return Case(
-        f"{narrow} decode step {rows} of {context}".strip(),
+        f"{quantization} decode step {rows} of {context}".strip(),
         multiply_adds,
         size,
         prepare,
-        rows * parameters * (narrow == "int8"),
+        rows * parameters * (quantization == "int8"),
     )
 
 
@@ -190,16 +200,16 @@ def other_cases() -> Iterator[Case]:
     yield Case("norm 1024x768", 0, 0, lambda k: partial(k.norm, x, x[0], x[1], 1e-6))
     embedding = torch.ones(49280, 576, dtype=torch.bfloat16)
     yield Case("pack 49280x576", 0, 0, lambda k: partial(pack, k, embedding))
-    yield Case("int8 pack 49280x576", 0, 0, lambda k: partial(pack, k, embedding, narrow="int8"))
-    codes = Fp8Matrix(embedding.to(FP8), torch.ones(len(embedding), 1))
+    yield Case("int8 pack 49280x576", 0, 0, lambda k: partial(pack, k, embedding, quantization="int8"))
+    codes = QuantizedMatrix("fp8", embedding.to(FP8), torch.ones(len(embedding), 1))
     yield Case("fp8 pack 49280x576", 0, 0, lambda k: partial(k.pack, codes))
     draws = {"greedy": Draw(0, 0, 1, 0, 1), "plain": Draw(1, 0, 1, 0, 1), "top-p": Draw(1, 0, 0.9, 0, 1)}
     for name, draw in draws.items():
         yield Case(f"sample {name}", 0, 0, lambda k, draw=draw: partial(k.sample, logits, [draw]))
 
 
-def products(narrow: Narrow) -> Iterator[Case]:
-    product = partial(linear, narrow=narrow)
+def products(quantization: Quantization) -> Iterator[Case]:
+    product = partial(linear, quantization=quantization)
     yield product("tower qkv", 1024, 768, 2304, bias=True)
     yield product("tower out", 1024, 768, 768, bias=True)
     yield product("tower up", 1024, 768, 3072, "gelu_tanh", bias=True)
@@ -210,15 +220,15 @@ def products(narrow: Narrow) -> Iterator[Case]:
     for rows in (1, 16):
         yield product("decoder head", rows, 576, 49280)
     for rows, context in ((1, 50), (1, 500), (1, 8000), (4, 100), (8, 250), (16, 100)):
-        yield decode_step(rows, context, narrow=narrow)
+        yield decode_step(rows, context, quantization=quantization)
     for rows in (1, 16, 256):
         yield product("pixtral qkv", rows, 5120, 6144)
         yield product("pixtral down", rows, 14336, 5120)
 
 
 def cases() -> Iterator[Case]:
-    for narrow in get_args(Narrow):
-        yield from products(narrow)
+    for quantization in get_args(Quantization):
+        yield from products(quantization)
     yield tower_attention("tower", 1024, Heads(12, 12, 64))
     for shape in ((1, 512, 512), (1, 256, 4000), (1, 1, 8000), (16, 1, 500)):
         yield paged_attention("decoder", DECODER_HEADS, *shape)

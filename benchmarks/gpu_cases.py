@@ -7,7 +7,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from vlm.kernels import FP8, Draw, Experts, Fp8Matrix, Heads, Kernels, PagedBatch, Rotation, Weight, row_scales
+from vlm.kernels import FP8, Draw, Experts, Heads, Kernels, PagedBatch, QuantizedMatrix, Rotation, Weight
 
 HIDDEN, MLP, VOCABULARY, HEADS = 5120, 14336, 131072, Heads(32, 8, 128)
 BLOCK_SIZE = 16
@@ -27,13 +27,13 @@ def random(kernels: Kernels, *shape: int, dtype: torch.dtype | None = None) -> T
 
 @cache
 def weight(kernels: Kernels, form: str, rows: int, columns: int, gated: bool = False, bias: bool = False) -> Weight:
-    matrix, offsets = random(kernels, rows, columns), random(kernels, rows) if bias else None
+    matrix, biases = random(kernels, rows, columns), random(kernels, rows) if bias else None
     if form.startswith("fp8"):
         group = 128 if form == "fp8-block" else 0
         scales = random(kernels, rows, columns // (group or columns), dtype=torch.float32).sigmoid() * columns**-0.5
-        return kernels.pack(Fp8Matrix(matrix.to(FP8), scales, group), offsets, gated=gated)
+        return kernels.pack(QuantizedMatrix("fp8", matrix.to(FP8), scales, group), biases, gated=gated)
     matrix *= columns**-0.5
-    return kernels.pack(matrix, offsets, gated=gated, scales=row_scales(matrix) if form == "int8" else None)
+    return kernels.pack(QuantizedMatrix.from_floats(form, matrix) if form == "int8" else matrix, biases, gated=gated)
 
 
 def decoder_linears(form: str, kernels: Kernels, tokens: int) -> Call:

@@ -8,8 +8,9 @@ from torch.testing import assert_close
 from vlm.kernels import Heads, PagedBatch, Rotation
 from vlm.kernels.formats import FP8
 from vlm.kernels.reference import ReferenceKernels
-from vlm.kernels.triton import attention, paged_attention
-from vlm.kernels.triton.target import A100, H100, Target
+from vlm.kernels.triton import paged_attention
+from vlm.kernels.triton.kernels import TritonKernels
+from vlm.kernels.triton.target import A100, H100
 
 REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
 F32, F16 = torch.float32, torch.float16
@@ -22,7 +23,7 @@ class Rig:
 
     def __init__(self, device, heads, dtype, target=H100):
         self.device, self.heads, self.dtype = device, heads, dtype
-        self.target = target if device.type == "cpu" else Target.of(device)
+        self.kernels = TritonKernels(device, dtype, target if device.type == "cpu" else None)
 
     def inputs(self, tokens, gain=False):
         """Coarse enough to rotate exactly in any type, as a last bit could decide how a cached key is rounded."""
@@ -44,7 +45,7 @@ class Rig:
         """Scatter sequences over a pool that is full of NaN."""
         counts = [-(-length // block_size) for length in lengths]
         shape = (sum(counts) + 1, block_size, self.heads, scales)
-        self.cache = attention.new_kv_cache(self.target, self.device, self.dtype, *shape)
+        self.cache = self.kernels.new_kv_cache(*shape)
         self.expected_cache = REFERENCE.new_kv_cache(*shape)
         self.cache.keys.view(torch.uint8).fill_(255)
         self.cache.values.view(torch.uint8).fill_(255)
@@ -64,7 +65,7 @@ class Rig:
 
     def attend(self, qkv, rotation, batch, window=None):
         qkv, rotation, batch = map(self.place, (qkv, rotation, batch))
-        return attention.paged_attention(self.target, qkv, self.heads, rotation, self.cache, batch, window)
+        return self.kernels.paged_attention(qkv, self.heads, rotation, self.cache, batch, window)
 
     def step(self, counts, window=None, inputs=None):
         (qkv, rotation), batch = inputs or self.inputs(sum(counts)), self.batch(counts)
@@ -95,7 +96,7 @@ def test_packed_attention_matches_the_reference(device, heads, dtype, lengths, r
     rig = Rig(device, heads, dtype)
     qkv, rotation = rig.inputs(sum(lengths), gain=heads.size == 80)
     rotation = rotation if rotated else None
-    actual = attention.packed_attention(rig.target, rig.place(qkv), heads, lengths, rig.place(rotation))
+    actual = rig.kernels.packed_attention(rig.place(qkv), heads, lengths, rig.place(rotation))
     rig.check(actual, REFERENCE.packed_attention(qkv, heads, lengths, rotation))
 
 
@@ -127,7 +128,7 @@ def test_paged_attention_matches_the_reference(device, heads, dtype, target, blo
 )
 def test_long_contexts_match_the_reference(device, heads, dtype, window, processors):
     rig = Rig(device, heads, dtype)
-    rig.target = replace(rig.target, processors=processors)
+    rig.kernels.target = replace(rig.kernels.target, processors=processors)
     rig.start(16, [301, 3])
     for counts in [[300, 0], [1, 3]]:
         rig.step(counts, window)
@@ -150,7 +151,7 @@ def test_a_group_wider_than_the_smallest_tile(device):
 
 def test_padded_rows_and_a_wide_table_change_nothing(device):
     rig = Rig(device, Heads(3, 1, 8), F32)
-    rig.target = replace(rig.target, processors=1)
+    rig.kernels.target = replace(rig.kernels.target, processors=1)
     rig.start(4, [10])
     rig.step([9])
     (qkv, rotation), batch = rig.inputs(4), rig.batch([1])
@@ -167,7 +168,7 @@ def test_offsets_into_the_pool_pass_32_bits(device):
     """The pool is reserved, but only its last block is touched."""
     rig, blocks = Rig(device, Heads(1, 1, 16), F32), 2**23 + 1
     rig.start(16, [3], torch.ones(2, 1))
-    rig.cache = attention.new_kv_cache(rig.target, device, F32, blocks, 16, rig.heads, torch.ones(2, 1))
+    rig.cache = rig.kernels.new_kv_cache(blocks, 16, rig.heads, torch.ones(2, 1))
     for count in (2, 1):
         (qkv, rotation), batch = rig.inputs(count), rig.batch([count])
         far = replace(batch, slots=batch.slots + (blocks - 2) * 16, block_tables=batch.block_tables + blocks - 2)
@@ -195,7 +196,7 @@ def test_an_fp8_cache_rounds_as_torch_does(device, scale, native):
     sizes = torch.cat([exact, ties, ties.nextafter(exact[1:]), ties.nextafter(exact[:-1]), special])
     values = torch.cat([sizes, -sizes])[None] * scale
     rig = Rig(device, Heads(8, 8, 128), F32)
-    rig.target = rig.target if native else replace(rig.target, arch=80)
+    rig.kernels.target = rig.kernels.target if native else replace(rig.kernels.target, arch=80)
     rig.start(4, [1], torch.full((2, 8), float(scale)))
     # With one key, attention returns its value.
     actual = rig.attend(torch.cat([torch.zeros(1, 2048), values], 1), rig.inputs(1)[1], rig.batch([1]))
@@ -210,6 +211,6 @@ def test_norm_heads_matches_the_reference(device, heads, dtype):
     rig = Rig(device, heads, dtype)
     expected, scales = rig.inputs(9)[0], torch.randn(2, heads.size).to(dtype).float()
     actual = rig.place(expected)
-    attention.norm_heads(rig.target, actual, heads, *map(rig.place, scales), 1e-5)
+    rig.kernels.norm_heads(actual, heads, *map(rig.place, scales), 1e-5)
     REFERENCE.norm_heads(expected, heads, *scales, 1e-5)
     rig.check(actual, expected)

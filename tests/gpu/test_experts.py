@@ -19,8 +19,7 @@ def packed(back_ends, forms, width, inner, dtype, bias=False):
         matrices = [random_matrix(form, rows, columns, dtype) for form in forms]
         biases = [torch.randn(rows).to(dtype) if bias else None for _ in forms]
         return [
-            [kernels.pack(m, b, gated=gated, **options) for (m, options), b in zip(matrices, biases, strict=True)]
-            for kernels in back_ends
+            [kernels.pack(m, b, gated=gated) for m, b in zip(matrices, biases, strict=True)] for kernels in back_ends
         ]
 
     return map(Experts, layer(2 * inner, width, True), layer(width, inner, False))

@@ -14,7 +14,6 @@ from tests.support.matrices import (
     triton_kernels,
 )
 from vlm.errors import ConfigError
-from vlm.kernels import Fp8Matrix
 
 PATHS = [
     ("H100", "float"),
@@ -29,18 +28,18 @@ EVERYTHING = {"gated": True, "bias": True, "activation": "silu", "residual": Tru
 
 def check(kernels, form, shape, gated=False, bias=False, activation=None, residual=False):
     (rows, outputs, inputs), dtype, device, reference = shape, kernels.dtype, kernels.device, reference_kernels()
-    matrix, options = random_matrix(form, outputs * (1 + gated), inputs, dtype)
+    matrix = random_matrix(form, outputs * (1 + gated), inputs, dtype)
     biases = torch.randn(outputs * (1 + gated)).to(dtype) if bias else None
     x, added = (torch.randn(rows, inputs) * (0.5 + torch.rand(rows, 1))).to(dtype), torch.randn(rows, outputs).to(dtype)
     x[1:2] = 0
-    rounds = kernels.fp8_activations and isinstance(matrix, Fp8Matrix) and x.numel()
+    rounds = kernels.fp8_activations and form not in ("float", "int8") and x.numel()
     expected = reference.linear(
         rounded_by_token(x) if rounds else x.float(),
-        reference.pack(matrix, biases, gated=gated, **options),
+        reference.pack(matrix, biases, gated=gated),
         activation=activation,
         residual=added.float() if residual else None,
     )
-    weight, given = kernels.pack(matrix, biases, gated=gated, **options), added.to(device, copy=True)
+    weight, given = kernels.pack(matrix, biases, gated=gated), added.to(device, copy=True)
     actual = kernels.linear(x.to(device), weight, activation=activation, residual=given if residual else None)
     assert (actual.dtype, weight.data.itemsize) == (dtype, dtype.itemsize if form == "float" else 1)
     assert torch.equal(given.cpu(), added)
@@ -101,9 +100,9 @@ def test_empty_sizes(device, form, shape):
 @pytest.mark.parametrize("form", ["float", "int8", "fp8", "odd blocks"])
 def test_lookup(device, form):
     kernels, reference, rows = triton_kernels(device, torch.float32), reference_kernels(), torch.tensor([8, 0, 8, 3])
-    matrix, options = random_matrix(form, 9, 50, torch.float32)
-    actual = kernels.lookup(kernels.pack(matrix, **options), rows.to(device))
-    torch.testing.assert_close(actual.cpu(), reference.lookup(reference.pack(matrix, **options), rows))
+    matrix = random_matrix(form, 9, 50, torch.float32)
+    actual = kernels.lookup(kernels.pack(matrix), rows.to(device))
+    torch.testing.assert_close(actual.cpu(), reference.lookup(reference.pack(matrix), rows))
 
 
 def test_activations_can_be_kept_exact(device, monkeypatch):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from vlm.kernels import Draw, Heads, PagedBatch, Rotation
+from vlm.kernels import Draw, Heads, PagedBatch, QuantizedMatrix, Rotation
 from vlm.kernels.reference import ReferenceKernels
 
 
@@ -36,7 +36,8 @@ def test_mismatched_operands_are_refused(kernels):
         "residual must": lambda: kernels.linear(x, kernels.pack(matrix), residual=x),
         "activation": lambda: kernels.linear(x, kernels.pack(matrix), activation="relu"),
         "bias must": lambda: kernels.pack(matrix, torch.ones(4)),
-        "scales must": lambda: kernels.pack(matrix, scales=torch.ones(4)),
+        "scales must": lambda: kernels.pack(QuantizedMatrix.from_floats("int8", matrix, torch.ones(4))),
+        "one scale for each row": lambda: kernels.pack(QuantizedMatrix("int8", matrix.char(), torch.ones(3, 2), 2)),
         "even number": lambda: kernels.pack(matrix, gated=True),
         "scale must": lambda: kernels.norm(x, torch.ones(3), None, 1e-5),
         "lengths": lambda: kernels.packed_attention(torch.ones(2, 6), Heads(1, 1, 2), [3, -1], None),

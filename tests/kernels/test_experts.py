@@ -3,8 +3,7 @@ import torch
 from torch.nn.functional import silu
 from torch.testing import assert_close
 
-from vlm.kernels import row_scales
-from vlm.kernels.formats import FP8_LARGEST, Fp8Matrix, widened
+from vlm.kernels.formats import QuantizedMatrix, as_floats
 from vlm.kernels.interface import Experts
 
 WIDTH, COUNT, CHOSEN, MAX_ROWS = 37, 5, 2, 40
@@ -12,7 +11,7 @@ WIDTH, COUNT, CHOSEN, MAX_ROWS = 37, 5, 2, 40
 
 def random_matrix(rows, columns, fp8):
     matrix = torch.randn(rows, columns) / max(columns, 1) ** 0.5
-    return Fp8Matrix.rounded(matrix, row_scales(matrix, FP8_LARGEST)) if fp8 else matrix
+    return QuantizedMatrix.from_floats("fp8", matrix).rounded() if fp8 else matrix
 
 
 def token_by_token(x, router, ups, downs, residual):
@@ -20,8 +19,8 @@ def token_by_token(x, router, ups, downs, residual):
     for row, token in zip(out, x.double(), strict=True):
         best, choices = (router.double() @ token).topk(CHOSEN)
         for share, expert in zip(best.softmax(0), choices, strict=True):
-            gate, up = (widened(ups[expert]).double() @ token).tensor_split(2)
-            row += share * (widened(downs[expert]).double() @ (silu(gate) * up))
+            gate, up = (as_floats(ups[expert]).double() @ token).tensor_split(2)
+            row += share * (as_floats(downs[expert]).double() @ (silu(gate) * up))
     return out.float()
 
 

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from vlm.errors import ConfigError
-from vlm.kernels.formats import FP8, Fp8Matrix
+from vlm.kernels.formats import FP8, QuantizedMatrix
 from vlm.kernels.reference import ReferenceKernels
 
 CODES = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)
@@ -16,7 +16,7 @@ REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
 def random_matrix(rows, columns, group=0, offset=0):
     values = CODES[torch.randint(len(CODES), (rows, columns))].view(FP8)
     scales = torch.rand(rows, -(-(columns + offset) // group) if group else 1) + 0.1
-    return Fp8Matrix(values, scales / 100 / max(columns, 1) ** 0.5, group, offset)
+    return QuantizedMatrix("fp8", values, scales / 100 / max(columns, 1) ** 0.5, group, offset)
 
 
 def random_matrices():
@@ -50,21 +50,21 @@ def test_linear_matches_the_reference(kernels):
 def test_lookup_is_exact(kernels):
     for _, matrix, _ in random_matrices():
         rows = torch.randperm(matrix.shape[0])
-        assert torch.equal(kernels.lookup(kernels.pack(matrix), rows), matrix.widened()[rows])
+        assert torch.equal(kernels.lookup(kernels.pack(matrix), rows), matrix.dequantize()[rows])
 
 
 @pytest.mark.parametrize("rows", [1, 2, 6, 7])
 @pytest.mark.parametrize("size", [0, 2.0**-100, 2.0**-70, 1, 2.0**31, 2.0**32, 2.0**100])
 @pytest.mark.parametrize("flush", [False, True])
 def test_every_code_is_multiplied_exactly(native, rows, size, flush):
-    matrix = Fp8Matrix(CODES.view(FP8)[:, None], torch.ones(len(CODES), 1))
+    matrix = QuantizedMatrix("fp8", CODES.view(FP8)[:, None], torch.ones(len(CODES), 1))
     weight, x = native.pack(matrix), torch.full((rows, 1), float(size))
     torch.set_flush_denormal(flush)
     try:
         actual = native.linear(x, weight)
     finally:
         torch.set_flush_denormal(False)
-    assert torch.equal(actual, x * matrix.widened().T)
+    assert torch.equal(actual, x * matrix.dequantize().T)
 
 
 @pytest.mark.parametrize("groups", [(0, 0), (128, 37)])
@@ -97,10 +97,10 @@ def test_nan_is_refused(kernels, code, place):
 def test_a_malformed_matrix_is_refused(kernels):
     matrix = random_matrix(4, 16, 8)
     for message, change in [
-        ("scales must", {"offset": 1}),
-        ("scales must", {"group": 0}),
+        ("scales must", {"group_offset": 1}),
+        ("scales must", {"group_size": 0}),
         ("scales must", {"scales": matrix.scales[1:]}),
-        ("negative", {"offset": -1}),
+        ("negative", {"group_offset": -1}),
         ("float8_e4m3fn", {"values": torch.ones(4, 16)}),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from vlm.kernels import row_scales
+from vlm.kernels import QuantizedMatrix
 from vlm.kernels.cpu import CpuKernels
 from vlm.kernels.reference import ReferenceKernels
 
@@ -25,8 +25,12 @@ def random_products(repeats):
         yield x, matrix, bias, gated, activation, residual
 
 
+def as_int8(matrix):
+    return QuantizedMatrix.from_floats("int8", matrix)
+
+
 def product(kernels, x, matrix, bias=None, gated=False, activation=None, residual=None, *, int8=False):
-    weight = kernels.pack(matrix, bias, gated=gated, scales=row_scales(matrix) if int8 else None)
+    weight = kernels.pack(as_int8(matrix) if int8 else matrix, bias, gated=gated)
     return kernels.linear(x, weight, activation=activation, residual=residual)
 
 
@@ -52,7 +56,7 @@ def test_int8_sums_never_overflow_and_inputs_move_by_half_a_step(kernels, inputs
     matrix = torch.stack([signs, -signs, torch.ones(inputs), torch.randn(inputs)])
     outlier = torch.randn(inputs).index_fill(0, torch.tensor([0]), 1e4)
     x = torch.stack([signs, signs * 1e30, signs * 1e-30, -torch.ones(inputs), torch.randn(inputs), outlier])
-    weight = kernels.pack(matrix, scales=row_scales(matrix))
+    weight = kernels.pack(as_int8(matrix))
     rounded, magnitudes = kernels.lookup(weight, torch.arange(4)).double(), x.double().abs()
     steps = torch.maximum(magnitudes.amax(1) / 32767, magnitudes.sum(1) / 2**23)
     error = kernels.linear(x, weight) - x.double() @ rounded.T
@@ -71,15 +75,17 @@ def test_int8_keeps_an_empty_or_broken_row_to_itself(kernels, value):
 
 def test_int8_weights_are_those_of_the_reference(native, reference):
     for _, matrix, *_ in random_products(1):
-        rows, scales = torch.randperm(len(matrix)), row_scales(matrix)
-        actual, expected = (k.lookup(k.pack(matrix, scales=scales), rows) for k in (native, reference))
+        rows, quantized = torch.randperm(len(matrix)), as_int8(matrix)
+        actual, expected = (k.lookup(k.pack(quantized), rows) for k in (native, reference))
         assert torch.equal(actual, expected)
-        assert ((actual - matrix[rows]).abs() <= 0.501 * scales[rows, None]).all()
+        assert ((actual - matrix[rows]).abs() <= 0.501 * quantized.scales[rows]).all()
+        # As a checkpoint would give them.
+        assert torch.equal(native.lookup(native.pack(quantized.rounded()), rows), expected)
 
 
 def test_int8_weights_take_a_byte_each_and_a_scale_for_each_row(native):
     matrix = torch.randn(64, 10)
-    assert native.pack(matrix, scales=row_scales(matrix)).nbytes == 640 + 64 * 4
+    assert native.pack(as_int8(matrix)).nbytes == 640 + 64 * 4
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -95,7 +101,7 @@ def test_activations_are_good_to_rounding(kernels, activation):
 @pytest.mark.parametrize("int8", [False, True])
 def test_a_row_does_not_depend_on_its_batch_or_the_threads(native, int8):
     matrix = torch.randn(2 * 75, 700)
-    weight = native.pack(matrix, torch.randn(2 * 75), gated=True, scales=row_scales(matrix) if int8 else None)
+    weight = native.pack(as_int8(matrix) if int8 else matrix, torch.randn(2 * 75), gated=True)
     x = torch.randn(200, 700)
     whole = native.linear(x, weight, activation="silu")
     for threads, rows in enumerate([1, 2, 3, 4, 7, 16, 200]):

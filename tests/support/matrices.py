@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from vlm.kernels import FP8, FP8_LARGEST, Fp8Matrix, row_scales
+from vlm.kernels import FP8, FP8_LARGEST, QuantizedMatrix
 from vlm.kernels.reference import ReferenceKernels
 
 # Of the largest result. In 16 bits, a few roundings of the result or of what leads to it.
@@ -16,17 +16,16 @@ _GROUPS = {"blocks": (128, 0), "cut blocks": (128, 48), "odd blocks": (40, 7)}
 
 
 def random_matrix(form, rows, columns, dtype):
-    """A matrix, and the options that pack it. `form` is float, int8, fp8, or a kind of blocks."""
+    """`form` is float, int8, fp8, or FP8 with one of the kinds of blocks in `_GROUPS`."""
     # Rows of unlike sizes, so that a misplaced scale shows.
     matrix = (torch.randn(rows, columns) * (0.5 + torch.rand(rows, 1)) / max(1, columns) ** 0.5).to(dtype)
-    if form in ("float", "int8"):
-        return matrix, {"scales": row_scales(matrix) if form == "int8" else None}
-    rounded = Fp8Matrix.rounded(matrix.float(), row_scales(matrix, FP8_LARGEST))
-    if form == "fp8":
-        return rounded, {}
-    group, offset = _GROUPS[form]
+    if form == "float":
+        return matrix
+    if form in ("int8", "fp8"):
+        return QuantizedMatrix.from_floats(form, matrix)
+    rounded, (group, offset) = QuantizedMatrix.from_floats("fp8", matrix).rounded(), _GROUPS[form]
     scales = rounded.scales * (0.5 + torch.rand(rows, -(-(columns + offset) // group)))
-    return Fp8Matrix(rounded.values, scales, group, offset), {}
+    return QuantizedMatrix("fp8", rounded.values, scales, group, offset)
 
 
 def rounded_by_token(x):

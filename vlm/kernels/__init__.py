@@ -10,8 +10,8 @@ import torch
 from vlm.architecture import Activation, Heads
 from vlm.errors import ConfigError
 from vlm.kernels.cpu import CpuKernels, choose_isa
-from vlm.kernels.formats import FP8, FP8_LARGEST, Fp8Matrix, Matrix, join_rows
-from vlm.kernels.interface import Draw, Experts, Kernels, KVCache, PagedBatch, Rotation, Weight, row_scales
+from vlm.kernels.formats import FP8, FP8_LARGEST, Matrix, QuantizedMatrix, join_rows, row_scales
+from vlm.kernels.interface import Draw, Experts, Kernels, KVCache, PagedBatch, Rotation, Weight
 from vlm.kernels.reference import ReferenceKernels
 
 __all__ = [
@@ -20,12 +20,12 @@ __all__ = [
     "Activation",
     "Draw",
     "Experts",
-    "Fp8Matrix",
     "Heads",
     "KVCache",
     "Kernels",
     "Matrix",
     "PagedBatch",
+    "QuantizedMatrix",
     "Rotation",
     "Weight",
     "join_rows",

@@ -8,21 +8,22 @@ import torch
 from torch import Tensor
 
 from vlm.architecture import Activation, Heads
-from vlm.kernels.formats import Matrix
+from vlm.kernels.formats import Matrix, dtype_name
 
 
 @dataclass(frozen=True)
 class Weight:
     """A matrix in a back end's own layout, beside its logical shape."""
 
+    format: str  # such as "bfloat16" or "int8": a row of the back end's table of formats
     out_features: int  # for a gated weight, the width after gating
     in_features: int
     gated: bool
     data: Tensor
-    bias: Tensor | None
-    scales: Tensor | None = None  # if `data` holds 8-bit numbers
-    group: int = 0  # these two as in Fp8Matrix
-    offset: int = 0
+    bias: Tensor | None = None
+    scales: Tensor | None = None  # these three belong to a quantized format, as in QuantizedMatrix
+    group_size: int = 0
+    group_offset: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -50,6 +51,7 @@ class Rotation:
 class KVCache:
     """One layer's keys and values, in a back end's own layout. Slots not yet written hold garbage."""
 
+    format: str  # "fp8", or the name of the back end's `dtype`
     keys: Tensor
     values: Tensor
     block_size: int
@@ -78,14 +80,6 @@ class Draw:
     key: int  # 64 bits that decide the noise
 
 
-def row_scales(matrix: Tensor, limit: float = 127) -> Tensor:
-    """Float32 divisors that bring each row within `limit`. None is zero; one is infinite if its row is not finite."""
-    if matrix.is_meta:
-        return matrix.new_empty(len(matrix), dtype=torch.float32)
-    largest = torch.maximum(matrix.amax(1), -matrix.amin(1)) if matrix.shape[1] else matrix.new_zeros(len(matrix))
-    return (largest.float() / limit).nan_to_num(torch.inf, torch.inf).clamp(min=torch.finfo(torch.float32).tiny)
-
-
 class Kernels(ABC):
     """A back end. Activations are contiguous [tokens, width] tensors of `activation_dtype`.
 
@@ -102,18 +96,26 @@ class Kernels(ABC):
         """A few words for the start-up log."""
 
     @abstractmethod
-    def pack(
-        self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False, scales: Tensor | None = None
-    ) -> Weight:
-        """Copy an [out, in] matrix of any float type and stride. A gated one has its gate rows, then its up rows.
+    def pack(self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
+        """Copy an [out, in] matrix of any type and stride. A gated one has its gate rows, then its up rows.
 
-        With `scales` from `row_scales`, each row is rounded to multiples of its scale, from -127 to 127.
-        An Fp8Matrix keeps its exact values.
+        Floats are rounded to `dtype`. A QuantizedMatrix keeps the exact values that it stands for.
         """
 
     @abstractmethod
+    def packed_bytes(self, matrix: Matrix) -> int:
+        """The memory that `pack` would give a matrix, apart from padding. It may be on the meta device."""
+
     def new_kv_cache(self, blocks: int, block_size: int, heads: Heads, scales: Tensor | None = None) -> KVCache:
-        """Reserve a layer's cache without touching its memory. With `scales`, it is of FP8."""
+        """Reserve a layer's cache without touching its memory. Giving `scales` asks for an FP8 cache."""
+        format = dtype_name(self.dtype) if scales is None else "fp8"
+        keys = self._empty_cache(format, blocks, block_size, heads)
+        scales = None if scales is None else scales.to(self.device, torch.float32).contiguous()
+        return KVCache(format, keys, torch.empty_like(keys), block_size, scales)
+
+    @abstractmethod
+    def _empty_cache(self, format: str, blocks: int, block_size: int, heads: Heads) -> Tensor:
+        """Uninitialised memory for one layer's keys, or for its values."""
 
     @abstractmethod
     def lookup(self, weight: Weight, rows: Tensor) -> Tensor:

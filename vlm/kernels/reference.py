@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlm.architecture import Activation, Heads
-from vlm.kernels.formats import FP8, FP8_LARGEST, Fp8Matrix, Matrix
+from vlm.kernels.formats import FP8, FP8_LARGEST, Matrix, QuantizedMatrix, dtype_name
 from vlm.kernels.interface import Draw, Kernels, KVCache, PagedBatch, Rotation, Weight
 
 _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
@@ -31,27 +31,27 @@ class ReferenceKernels(Kernels):
     def describe(self) -> str:
         return f"PyTorch reference on {self.device}"
 
-    def pack(
-        self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False, scales: Tensor | None = None
-    ) -> Weight:
+    def pack(self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
+        """Every matrix is held as floats, so this back end serves any format that `dequantize` does."""
+
         def place(tensor: Tensor) -> Tensor:
             return tensor.to(self.device, self.activation_dtype, copy=True).contiguous()
 
-        if isinstance(matrix, Fp8Matrix):
-            matrix = matrix.widened()
-        elif scales is None:
-            matrix = matrix.to(self.dtype)
+        if isinstance(matrix, QuantizedMatrix):
+            matrix = matrix.rounded(self.device).dequantize()
         else:
-            steps = scales.to(self.device)[:, None]
-            matrix = (matrix.to(self.device).float() / steps).round_().clamp_(-127, 127).mul_(steps)
+            matrix = matrix.to(self.dtype)
         rows, columns = matrix.shape
         bias = None if bias is None else place(bias.to(self.dtype))
-        return Weight(rows // 2 if gated else rows, columns, gated, place(matrix), bias)
+        outputs = rows // 2 if gated else rows
+        return Weight(dtype_name(self.activation_dtype), outputs, columns, gated, place(matrix), bias)
 
-    def new_kv_cache(self, blocks: int, block_size: int, heads: Heads, scales: Tensor | None = None) -> KVCache:
-        dtype = self.dtype if scales is None else FP8
-        keys = torch.empty(blocks * block_size, heads.kv, heads.size, dtype=dtype, device=self.device)
-        return KVCache(keys, torch.empty_like(keys), block_size, scales)
+    def packed_bytes(self, matrix: Matrix) -> int:
+        return matrix.shape.numel() * self.activation_dtype.itemsize
+
+    def _empty_cache(self, format: str, blocks: int, block_size: int, heads: Heads) -> Tensor:
+        dtype = FP8 if format == "fp8" else self.dtype
+        return torch.empty(blocks * block_size, heads.kv, heads.size, dtype=dtype, device=self.device)
 
     def lookup(self, weight: Weight, rows: Tensor) -> Tensor:
         return weight.data[rows]
@@ -85,19 +85,14 @@ class ReferenceKernels(Kernels):
         if heads.query == 0:
             return qkv
         queries, keys, values = _split_heads(qkv, heads, rotation)
-        key_scales, value_scales = (None, None) if cache.scales is None else cache.scales[:, :, None]
-        _store(cache.keys, batch.slots, keys, key_scales)
-        _store(cache.values, batch.slots, values, value_scales)
+        _write_cache(cache, batch.slots, keys, values)
         starts, outputs = batch.query_starts.tolist(), []
         for sequence, length in enumerate(batch.context_lengths.tolist()):
             q = queries[starts[sequence] : starts[sequence + 1]]
             context = torch.arange(length, device=self.device)
             blocks = batch.block_tables[sequence, context // cache.block_size].long()
             slots = blocks * cache.block_size + context % cache.block_size
-            k, v = (
-                _fetch(cache.keys, slots, key_scales).to(q.dtype),
-                _fetch(cache.values, slots, value_scales).to(q.dtype),
-            )
+            k, v = (part.to(q.dtype) for part in _read_cache(cache, slots))
             piece = max(1, _MOST_SCORES // (heads.query * max(1, length)))
             for part, positions in zip(q.split(piece), context[length - len(q) :].split(piece), strict=True):
                 distance = positions[:, None] - context
@@ -108,15 +103,26 @@ class ReferenceKernels(Kernels):
         return torch.stack([_scores(row, draw).argmax() for row, draw in zip(logits, draws, strict=True)])
 
 
-def _store(cache: Tensor, slots: Tensor, x: Tensor, scales: Tensor | None) -> None:
-    if scales is None:
-        cache[slots] = x.to(cache.dtype)
-    else:
-        cache.view(torch.uint8)[slots] = (x / scales).clamp(-FP8_LARGEST, FP8_LARGEST).to(FP8).view(torch.uint8)
+def _write_cache(cache: KVCache, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+    for index, (pool, new) in enumerate([(cache.keys, keys), (cache.values, values)]):
+        if cache.format == "fp8":
+            rounded = (new / _head_scales(cache)[index]).clamp(-FP8_LARGEST, FP8_LARGEST).to(FP8)
+            pool.view(torch.uint8)[slots] = rounded.view(torch.uint8)
+        else:
+            pool[slots] = new.to(pool.dtype)
 
 
-def _fetch(cache: Tensor, slots: Tensor, scales: Tensor | None) -> Tensor:
-    return cache[slots] if scales is None else cache.view(torch.uint8)[slots].view(FP8).float() * scales
+def _read_cache(cache: KVCache, slots: Tensor) -> list[Tensor]:
+    """The keys and the values in these slots."""
+    if cache.format != "fp8":
+        return [cache.keys[slots], cache.values[slots]]
+    pools = zip((cache.keys, cache.values), _head_scales(cache), strict=True)
+    return [pool.view(torch.uint8)[slots].view(FP8).float() * scales for pool, scales in pools]
+
+
+def _head_scales(cache: KVCache) -> Tensor:
+    assert cache.scales is not None
+    return cache.scales[:, :, None]
 
 
 def _split_heads(qkv: Tensor, heads: Heads, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from vlm.errors import ConfigError
-from vlm.kernels import FP8, FP8_LARGEST, Fp8Matrix, Kernels, Matrix, Weight, row_scales
+from vlm.kernels import FP8, Kernels, Matrix, QuantizedMatrix, Weight, row_scales
 from vlm.parallel.group import Group
-from vlm.parallel.scales import KV_SCALES, WEIGHT_SCALES, Block, scaled_part
+from vlm.parallel.scales import KV_SCALES, WEIGHT_SCALES, Block, fp8_slice
 
 
 class TensorSource(Protocol):
@@ -23,28 +23,28 @@ class TensorSource(Protocol):
 
 @dataclass(frozen=True)
 class Loader:
-    """A place in the checkpoint's tree of names, and the rank that reads there."""
+    """Reads the tensors under one prefix of a checkpoint, for one rank. `at` gives the loader of a child module."""
 
     source: TensorSource
     kernels: Kernels
     group: Group
     prefix: str = ""
-    rounding: Literal["int8", "fp8"] | None = None
+    rounding: Literal["int8", "fp8"] | None = None  # the format that float matrices are quantized to
     scale_blocks: Sequence[Block] = ()  # the rows and columns that may share one stored scale
     adjacent_pairs: bool = False  # whether queries and keys are stored with each rotary pair side by side
-    _sizes: list[int] = field(default_factory=list)
+    _sizes: list[int] = field(default_factory=list)  # one list, shared with every derived loader
 
-    def at(self, *spellings: str) -> "Loader":
-        """A child module, under the first of its spellings that the checkpoint uses."""
-        if name := self._first(spellings):
+    def at(self, *aliases: str) -> "Loader":
+        """A child module, under the first of these names that the checkpoint uses."""
+        if name := self._first(aliases):
             return replace(self, prefix=f"{self.prefix}{name}.")
-        raise ConfigError("the checkpoint has no tensors for " + " or ".join(self.prefix + name for name in spellings))
+        raise ConfigError("the checkpoint has no tensors for " + " or ".join(self.prefix + name for name in aliases))
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.source
 
     def unquantized(self, *formats: str) -> "Loader":
-        """The same place, where weights are not rounded to these formats."""
+        """The same loader, without its `rounding` if that is one of these formats."""
         return replace(self, rounding=None) if self.rounding in formats else self
 
     def read(self, name: str, shape: tuple[int, ...], *parts: range) -> Tensor:
@@ -63,29 +63,30 @@ class Loader:
         if not (name := self._first(WEIGHT_SCALES)):
             raise ConfigError(f"the checkpoint has no tensor {self.prefix}weight_scale for its FP8 weight")
         name = self.prefix + name
-        return scaled_part(name, values, self.source.read(name, None), shape, rows, columns, self.scale_blocks)
+        return fp8_slice(name, values, self.source.read(name, None), shape, rows, columns, self.scale_blocks)
 
-    def kv_scales(self, heads: int, mine: range) -> Tensor:
+    def kv_scales(self, heads: int, own_heads: range) -> Tensor:
         """This attention module's [2, own heads] scales of keys and values, which are 1 where none are stored."""
         scales = torch.ones(2, heads)
-        for row, spellings in zip(scales, KV_SCALES, strict=True):
-            if (name := self._first(spellings)) and not (stored := self.source.read(self.prefix + name, None)).is_meta:
+        for row, aliases in zip(scales, KV_SCALES, strict=True):
+            if (name := self._first(aliases)) and not (stored := self.source.read(self.prefix + name, None)).is_meta:
                 stored = stored.float().flatten()
                 if len(stored) not in (1, heads) or not (stored.isfinite() & (stored > 0)).all():
                     raise ConfigError(f"the tensor {self.prefix}{name} must hold 1 or {heads} positive scales")
                 row.copy_(stored)
-        return scales[:, mine.start : mine.stop].contiguous().to(self.kernels.device)
+        return scales[:, own_heads.start : own_heads.stop].contiguous().to(self.kernels.device)
 
     def pack(self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False, summed: bool = False) -> Weight:
-        """`summed` says that the other ranks are packing the rest of these rows."""
-        scales = None
+        """Give a matrix to the back end, quantized first if `rounding` says so.
+
+        `summed` marks a row-parallel matrix. The other ranks hold the rest of its rows, so all agree on each scale.
+        """
         if self.rounding and isinstance(matrix, Tensor):
-            scales = row_scales(matrix, FP8_LARGEST if self.rounding == "fp8" else 127).to(self.kernels.device)
+            scales = row_scales(matrix, self.rounding).to(self.kernels.device)
             if summed:
                 self.group.max(scales)
-            if self.rounding == "fp8":
-                matrix, scales = Fp8Matrix.rounded(matrix.to(self.kernels.device), scales), None
-        weight = self.kernels.pack(matrix, bias, gated=gated, scales=scales)
+            matrix = QuantizedMatrix.from_floats(self.rounding, matrix, scales)
+        weight = self.kernels.pack(matrix, bias, gated=gated)
         self._sizes.append(weight.nbytes)
         return weight
 
@@ -97,11 +98,11 @@ class Loader:
 
     @property
     def held_bytes(self) -> int:
-        """The size of all that this loader and its relatives have packed or kept."""
+        """The size of everything packed or kept so far, by the root loader and all that derive from it."""
         return sum(self._sizes)
 
-    def _first(self, spellings: Sequence[str]) -> str | None:
-        return next(filter(self.has, spellings), None)
+    def _first(self, aliases: Sequence[str]) -> str | None:
+        return next(filter(self.has, aliases), None)
 
     def _slice(self, name: str, shape: tuple[int, ...], parts: Sequence[range]) -> Tensor:
         return self.source.read(self.prefix + name, shape)[tuple(slice(part.start, part.stop) for part in parts)]

@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from vlm.errors import ConfigError
-from vlm.kernels import Fp8Matrix
+from vlm.kernels import QuantizedMatrix
 
-# Each multiplies, whatever its name says.
+# Values are multiplied by each of these, even by `weight_scale_inv`.
 WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "qscale_weight")
+# The names of the keys' scale, then of the values'.
 KV_SCALES = [
     (f"{part}_scale", f"{part}_proj.output_scale", f"{part}_fake_quantizer.qscale_act", "kv_scale") for part in "kv"
 ]
-# Activations are never rounded to a stored scale, and the KV cache only on request.
+# These may go unread: activations never use a stored scale, and the KV cache does only if it is FP8.
 OPTIONAL_SCALES = (
     *("input_scale", "activation_scale", "qscale_act", "output_scale"),
     *("q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"),
@@ -21,13 +22,16 @@ OPTIONAL_SCALES = (
     *("input_zero_point", "q_zero_point", "k_zero_point", "v_zero_point"),
 )
 
-Block = tuple[int, int]
+Block = tuple[int, int]  # rows and columns
 
 
-def scaled_part(
+def fp8_slice(
     name: str, values: Tensor, scales: Tensor, shape: Block, rows: range, columns: range, blocks: Sequence[Block]
-) -> Fp8Matrix:
-    """`values` are some rows and columns of a matrix of `shape`, and `scales`, called `name`, are all of its scales."""
+) -> QuantizedMatrix:
+    """One rank's `rows` and `columns` of an FP8 matrix of `shape`, with the scales that apply to them.
+
+    `values` are already sliced. `scales` is the whole of the tensor `name`: one for the matrix, each row or each block.
+    """
     stored = tuple(scales.shape)
     table = scales.float().reshape(-1, 1) if scales.dim() < 2 else scales.float()
     for height, width in (shape, (1, shape[1]), *blocks):
@@ -42,5 +46,7 @@ def scaled_part(
         raise ConfigError(f"the tensor {name} holds a scale that is not finite")
     first = min(columns.start // width, table.shape[1] - 1)
     end = max(first + 1, -(-columns.stop // width))
-    mine = table[torch.arange(rows.start, rows.stop, device=table.device) // height, first:end]
-    return Fp8Matrix(values, mine) if end - first == 1 else Fp8Matrix(values, mine, width, columns.start % width)
+    own = table[torch.arange(rows.start, rows.stop, device=table.device) // height, first:end]
+    if end - first == 1:
+        return QuantizedMatrix("fp8", values, own)
+    return QuantizedMatrix("fp8", values, own, group_size=width, group_offset=columns.start % width)

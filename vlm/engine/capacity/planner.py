@@ -18,21 +18,24 @@ from vlm.engine.scheduler.budgets import choose_budgets, wanted_length
 from vlm.engine.worker.device import available_memory, spendable
 from vlm.engine.worker.load import load_shard
 from vlm.errors import ConfigError
-from vlm.kernels import Fp8Matrix, Kernels, Matrix, Weight, select_kernels
-from vlm.kernels.cpu import CpuKernels
+from vlm.kernels import Kernels, Matrix, Weight, select_kernels
 from vlm.kernels.reference import ReferenceKernels
-from vlm.kernels.triton import weights
+from vlm.kernels.triton import weights as triton_weights
 from vlm.models import family_of
 from vlm.models.discovery import describe_settings
 from vlm.models.dummy import DummyTensors
 from vlm.parallel.group import Group
 from vlm.parallel.loader import TensorSource
 
+_MAX_RANKS = 64
+
 
 class Machine(msgspec.Struct, frozen=True):
+    """The kind of device that is planned for, and its memory."""
+
     device: str
     memory_bytes: int
-    shared: bool = False  # all ranks draw on the one memory, where otherwise each has this much
+    shared: bool = False  # whether all ranks share `memory_bytes`; otherwise each has that much
     taken_bytes: int = 0  # by other programs, and by the GPU's driver
 
     @classmethod
@@ -54,7 +57,7 @@ class Machine(msgspec.Struct, frozen=True):
         return [self.memory_bytes - self.taken_bytes - size for size in held]
 
     def free_bytes(self, config: EngineConfig, weights: list[int]) -> list[int]:
-        """What `free_bytes` would tell ranks that have loaded these weights."""
+        """The free memory that each rank would report after loading weights of these sizes."""
         spares = self.spare_bytes(config, weights)
         return [spendable(config, self.device, spare, self.memory_bytes, self.taken_bytes) for spare in spares]
 
@@ -65,19 +68,20 @@ class Machine(msgspec.Struct, frozen=True):
         return f"a {'CPU' if self.device == 'cpu' else 'GPU'} with {size} for each rank"
 
 
-_MOST_RANKS = 64
-
-
 class Layout(msgspec.Struct, frozen=True):
+    """How a replica's ranks divide the model: TP x PP."""
+
     tensor_parallel_size: int
     pipeline_parallel_size: int
 
 
 class Forecast(msgspec.Struct, frozen=True):
+    """The answer of `vlm plan`. Its fields are those of `--json`."""
+
     model: str
     layout: Layout
     machine: Machine
-    from_headers: bool
+    from_headers: bool  # whether shapes came from the safetensors headers, or from the config alone
     notes: list[str]
     capacity: Capacity
     fits: bool
@@ -92,7 +96,7 @@ class Forecast(msgspec.Struct, frozen=True):
 
 
 def forecast(config: EngineConfig, device_memory: int | None = None) -> Forecast:
-    """`device_memory` is the size of each rank's device. Without it, the devices are this machine's."""
+    """Plan for devices of `device_memory` bytes each, or without it for this machine's."""
     return _Planner(config, device_memory).forecast()
 
 
@@ -120,8 +124,8 @@ class _Planner:
         config = self._config
         reports = [self._measure(config, rank) for rank in range(config.ranks)]
         refuse_unread(self._source.unread)
-        _, longest = self._sized(replace(config, max_model_len="auto"), reports) or (0, 0)
-        sized = self._sized(config, reports)
+        _, longest = self._cache_size(replace(config, max_model_len="auto"), reports) or (0, 0)
+        sized = self._cache_size(config, reports)
         # A length that does not fit is shown beside the cache that there is room for.
         blocks, length = sized or (longest // config.block_size, self._length or self._family.decoder.max_positions)
         smallest = None if sized else self._smallest_layout()
@@ -146,13 +150,13 @@ class _Planner:
         device, kernels = self._machine.device, self._kernels.describe()
         return [Loaded(report, device, kernels, size) for report, size in zip(reports, free, strict=True)]
 
-    def _sized(self, config: EngineConfig, reports: list[RankReport]) -> tuple[int, int] | None:
-        """The blocks and the length that a server would choose, if it could start."""
+    def _cache_size(self, config: EngineConfig, reports: list[RankReport]) -> tuple[int, int] | None:
+        """The KV blocks and `max_model_len` that a server would choose, or None if it could not start."""
         try:
             budgets, length = choose_budgets(config, self._family, self._loaded(config, reports))
         except ConfigError:
             return None
-        # A server takes a cache size that it is given on trust, and would run out of memory.
+        # A server does not check an explicit cache size, and would run out of memory later.
         held = [report.weight_bytes + budgets.blocks * report.block_bytes for report in reports]
         return (budgets.blocks, length) if min(self._machine.spare_bytes(config, held)) >= 0 else None
 
@@ -162,26 +166,26 @@ class _Planner:
             reports = []
             for rank in range(config.ranks):
                 reports.append(self._measure(config, rank))
-                if not self._sized(config, reports):  # no later rank can make room
+                if not self._cache_size(config, reports):  # no later rank can make room
                     break
             else:
                 return layout
         return None
 
     def _layouts(self) -> Iterator[Layout]:
-        """Fewest ranks first, then fewest stages. Those that plainly cannot fit are left out, to save time."""
+        """Layouts to try, by fewest ranks and then fewest stages. Those that plainly cannot fit are left out."""
         config, decoder = self._config, self._family.decoder
         if config.num_gpu_blocks_override and config.num_gpu_blocks_override * config.block_size < (self._length or 2):
             return
         whole = self._measure(replace(config, tensor_parallel_size=1, pipeline_parallel_size=1), 0)
         # Ranks that share one memory gain no room from being more, unless each is given a cache of its own.
-        most = 1 if self._machine.shared and not config.kv_cache_memory_bytes else _MOST_RANKS
+        most = 1 if self._machine.shared and not config.kv_cache_memory_bytes else _MAX_RANKS
         for ranks in range(1, most + 1):
             # The fullest rank holds at least an even share.
             weights, block = whole.weight_bytes // ranks, whole.block_bytes // ranks or 1
             even = replace(whole, weight_bytes=weights, block_bytes=block, feature_bytes=0)
             best_case = replace(config, tensor_parallel_size=ranks, pipeline_parallel_size=1, mm_encoder_cache_gb=0)
-            if not self._sized(best_case, [even]):
+            if not self._cache_size(best_case, [even]):
                 continue
             for stages in range(1, min(ranks, decoder.layers) + 1):
                 if ranks % stages == 0 and ranks // stages <= decoder.heads.query:
@@ -204,64 +208,52 @@ class _Planner:
             return f"The smallest layout that fits is --tensor-parallel-size {tp} --pipeline-parallel-size {pp}"
         if self._machine.shared:
             return "No layout fits in this machine's memory; --device-memory plans for other devices"
-        return f"No layout of up to {_MOST_RANKS} ranks fits"
+        return f"No layout of up to {_MAX_RANKS} ranks fits"
 
 
 def planned_kernels(device: torch.device, dtype: torch.dtype, choice: str) -> Kernels:
-    """As `select_kernels`, but only to be measured, so the machine needs neither Triton nor a GPU."""
+    """As `select_kernels`, but only to be asked for sizes, so the machine needs neither Triton nor a GPU."""
     if choice == "triton" or (choice == "auto" and device.type == "cuda"):
-        return _TritonMeter(torch.device("meta"), dtype)
+        return _TritonSizes(torch.device("meta"), dtype)
     return select_kernels(device, dtype, choice)
 
 
 def measure_rank(
     config: EngineConfig, spec: ModelSpec, source: TensorSource, kernels: Kernels, rank: int
 ) -> RankReport:
-    """What `rank` would report on these kernels, but for the native ones' padding."""
-    stage, member = divmod(rank, config.tensor_parallel_size)
-    meter = kernels if isinstance(kernels, _TritonMeter) else _Meter(kernels)
-    return load_shard(config, spec, source, meter, _Alone(member, config.tensor_parallel_size), stage).report
+    """Load a rank on the meta device, and return what it would report on `kernels`, apart from their padding."""
+    stage, tp_rank = divmod(rank, config.tensor_parallel_size)
+    group = _StubGroup(tp_rank, config.tensor_parallel_size)
+    return load_shard(config, spec, source, _MetaKernels(kernels), group, stage).report
 
 
-class _Meter(ReferenceKernels):
-    """Packs meta tensors in the types that another back end would store."""
+class _MetaKernels(ReferenceKernels):
+    """Packs each matrix into a meta tensor of the size that another back end would give it."""
 
     def __init__(self, real: Kernels) -> None:
         super().__init__(torch.device("meta"), real.dtype)
         self.activation_dtype = real.activation_dtype
-        self._native = isinstance(real, CpuKernels)
+        self._real = real
 
-    def pack(
-        self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False, scales: Tensor | None = None
-    ) -> Weight:
+    def pack(self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
         rows, columns = matrix.shape
-        if not self._native:
-            storage, scales = self.activation_dtype, None
-        elif isinstance(matrix, Fp8Matrix):
-            storage, scales = matrix.values.dtype, matrix.scales
-        elif scales is not None:
-            storage = torch.int8
-        else:
-            storage = min(self.dtype, matrix.dtype, key=lambda dtype: dtype.itemsize)
-        data = torch.empty(rows, columns, dtype=storage, device=self.device)
-        bias = None if bias is None else bias.to(self.activation_dtype)
-        return Weight(rows // 2 if gated else rows, columns, gated, data, bias, scales)
+        size = self._real.packed_bytes(matrix) + (0 if bias is None else rows * self.activation_dtype.itemsize)
+        data = torch.empty(size, dtype=torch.uint8, device=self.device)
+        return Weight("meta", rows // 2 if gated else rows, columns, gated, data)
 
 
-class _TritonMeter(ReferenceKernels):
-    """Packs meta tensors with the GPU back end's own code."""
+class _TritonSizes(ReferenceKernels):
+    """Gives the GPU back end's name and sizes without importing Triton."""
 
     def describe(self) -> str:
         return "Triton"
 
-    def pack(
-        self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False, scales: Tensor | None = None
-    ) -> Weight:
-        return weights.pack(self.device, self.dtype, matrix, bias, gated, scales)
+    def packed_bytes(self, matrix: Matrix) -> int:
+        return triton_weights.packed_bytes(self.dtype, matrix)
 
 
-class _Alone(Group):
-    """A member of a group whose other ranks are not there."""
+class _StubGroup(Group):
+    """One rank of a group whose collectives do nothing, since the other ranks do not exist."""
 
     def sum(self, tensor: Tensor) -> None:
         pass

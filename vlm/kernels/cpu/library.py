@@ -44,7 +44,7 @@ class Library:
         native.vlm_run.argtypes = [c_void_p, c_int64, c_void_p, c_int64]
         native.vlm_run.restype = c_char_p
         self.lanes: int = native.vlm_lanes()
-        self.multiplies_bfloat16 = "bf16" in isa
+        self.has_bfloat16_dot = "bf16" in isa
         self.native = native
         self._run = native.vlm_run
         self._parallel = _torch_openmp()

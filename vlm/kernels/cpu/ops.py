@@ -1,17 +1,12 @@
-"""The structures of `csrc/api.h`, field for field."""
+"""The structures of `csrc/api.h`, field for field, and the checks on the tensors that they point to."""
 
 from ctypes import Structure, c_double, c_int64, c_uint64, c_void_p
 from enum import IntEnum
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from vlm.kernels.formats import FP8
-
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-# Matrices only. An element holds two input features, so these are the types of its storage.
-INT8_TWINS, BFLOAT16_TWINS = torch.int16, torch.int32
-ALL_FORMATS = FORMATS | {INT8_TWINS: 3, BFLOAT16_TWINS: 4, FP8: 5}
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}
 
 
@@ -40,8 +35,8 @@ Matrix = _structure(
     in_features=Int,
     gated=Int,
     scales=Pointer,
-    group=Int,
-    offset=Int,
+    group_size=Int,
+    group_offset=Int,
 )
 Pack = _structure(
     "Pack", kind=Int, source=Pointer, format=Int, row_stride=Int, column_stride=Int, matrix=Matrix, found_nan=Pointer
@@ -95,3 +90,29 @@ PagedAttention = _structure(
 )
 Draw = _structure("Draw", temperature=c_double, top_k=Int, top_p=c_double, min_p=c_double, key=c_uint64)
 Sample = _structure("Sample", kind=Int, logits=Pointer, rows=Int, vocabulary=Int, draws=Pointer, out=Pointer)
+
+
+def matrix_shape(name: str, tensor: Tensor) -> torch.Size:
+    if tensor.dim() != 2:
+        raise ValueError(f"{name} must have two dimensions, not shape {tuple(tensor.shape)}")
+    return tensor.shape
+
+
+def pointer(
+    name: str,
+    tensor: Tensor | None,
+    shape: tuple[int, ...],
+    dtype: torch.dtype = torch.float32,
+    *,
+    spaced_rows: bool = False,
+) -> int | None:
+    """The address of a tensor, after checking that it has the shape, type and strides that the library assumes."""
+    if tensor is None:
+        return None
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {tuple(tensor.shape)}")
+    if tensor.dtype != dtype or not tensor.is_cpu:
+        raise ValueError(f"{name} must be {dtype} on the CPU, not {tensor.dtype} on {tensor.device}")
+    if not (tensor.is_contiguous() or (spaced_rows and tensor.stride(-1) == 1)):
+        raise ValueError(f"{name} must be contiguous, but has strides {tensor.stride()}")
+    return tensor.data_ptr()

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from vlm.architecture import Heads
@@ -11,22 +10,6 @@ from vlm.kernels.triton.packed_attention import attend_runs
 from vlm.kernels.triton.paged_attention import attend_cache
 from vlm.kernels.triton.rotary import normalize, rotate
 from vlm.kernels.triton.target import Target
-
-
-def new_kv_cache(
-    target: Target,
-    device: torch.device,
-    dtype: torch.dtype,
-    blocks: int,
-    block_size: int,
-    heads: Heads,
-    scales: Tensor | None = None,
-) -> KVCache:
-    """Each head's part of a block is contiguous. An FP8 cache holds its codes as uint8."""
-    if scales is not None:
-        dtype, scales = torch.uint8, scales.to(device).contiguous()
-    keys = torch.empty(blocks, heads.kv, block_size, heads.size, dtype=dtype, device=device)
-    return KVCache(keys, torch.empty_like(keys), block_size, scales)
 
 
 def norm_heads(target: Target, qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float) -> None:

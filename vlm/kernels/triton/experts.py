@@ -51,4 +51,6 @@ def _tables(experts: Experts) -> tuple[Tensor, Tensor] | None:
 
 
 def _alike(weights: Sequence[Weight]) -> bool:
-    return len({(weight.data.dtype, weight.group, weight.offset, weight.bias is None) for weight in weights}) == 1
+    return (
+        len({(weight.format, weight.group_size, weight.group_offset, weight.bias is None) for weight in weights}) == 1
+    )

@@ -35,13 +35,17 @@ class TritonKernels(Kernels):
     def describe(self) -> str:
         return f"Triton on {self.device}" if self.device.type == "cuda" else "Triton's interpreter"
 
-    def pack(
-        self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False, scales: Tensor | None = None
-    ) -> Weight:
-        return weights.pack(self.device, self.dtype, matrix, bias, gated, scales)
+    def pack(self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
+        return weights.pack(self.device, self.dtype, matrix, bias, gated)
 
-    def new_kv_cache(self, blocks: int, block_size: int, heads: Heads, scales: Tensor | None = None) -> KVCache:
-        return attention.new_kv_cache(self.target, self.device, self.dtype, blocks, block_size, heads, scales)
+    def packed_bytes(self, matrix: Matrix) -> int:
+        return weights.packed_bytes(self.dtype, matrix)
+
+    def _empty_cache(self, format: str, blocks: int, block_size: int, heads: Heads) -> Tensor:
+        """Each head's part of a block is contiguous."""
+        stored = weights.FORMATS[format]
+        shape = blocks, heads.kv, block_size, heads.size
+        return torch.empty(shape, dtype=stored.raw_dtype or stored.dtype, device=self.device)
 
     def lookup(self, weight: Weight, rows: Tensor) -> Tensor:
         return weights.lookup(weight, rows, self.dtype)

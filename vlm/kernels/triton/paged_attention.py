@@ -39,7 +39,7 @@ def attend_cache(
     pool = (cache.keys, cache.values, cache.scales, batch.block_tables, batch.block_tables.stride(0))
     shape = {"GROUP": group, "KV": heads.kv, "BLOCK": cache.block_size, "NATIVE": target.has_fp8}
     if tokens > sequences:
-        tiles = tiling(target, qkv.dtype, heads.size, "prefill", fp8=cache.scales is not None)
+        tiles = tiling(target, qkv.dtype, heads.size, "prefill", fp8=cache.format == "fp8")
         programs = (tokens * group // tiles["ROWS"] + sequences) * heads.kv
         _prefill_attention[(programs,)](qkv, out, *pool, *layout, **shape, **tiles)
 

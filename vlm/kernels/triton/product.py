@@ -9,7 +9,6 @@ import triton.language as tl
 from torch import Tensor
 
 from vlm.architecture import Activation
-from vlm.kernels.formats import FP8
 from vlm.kernels.interface import Weight
 from vlm.kernels.triton.epilogue import activate, finish
 from vlm.kernels.triton.fp8 import widen
@@ -17,6 +16,7 @@ from vlm.kernels.triton.rounding import round_rows
 from vlm.kernels.triton.routing import Routes, find_tile
 from vlm.kernels.triton.target import Target
 from vlm.kernels.triton.tiles import FEWEST_ROWS, choose_tile, count_splits
+from vlm.kernels.triton.weights import FORMATS
 
 _BAND = tl.constexpr(8)  # tiles of rows that run side by side, so that they share weights in the L2 cache
 
@@ -42,11 +42,11 @@ def product(
     With `routes`, the result has a row for each pair, and `x` one for each pair or each token.
     The matrices are then those of `table`, which are all stored as `weight` is.
     """
-    dtype, x_scales, data = x.dtype, None, weight.data
-    if data.dtype == FP8 and fp8_activations:
+    dtype, x_scales, data, stored = x.dtype, None, weight.data, FORMATS[weight.format]
+    if stored.fp8_inputs and fp8_activations:
         x, x_scales = round_rows(target, x)
-    elif data.dtype == FP8:
-        data = data.view(torch.uint8)  # a GPU without FP8 cannot even name the type
+    elif stored.raw_dtype:
+        data = data.view(stored.raw_dtype)
     experts, tokens = (1, len(x)) if routes is None else routes.pairs.shape
     rows = tokens if routes is None else routes.choices.numel()
     rows_each = triton.cdiv(rows, experts)
@@ -55,8 +55,10 @@ def product(
     used = min(experts, rows)
     row_tiles = min(used + (rows - used) // tile.rows, experts * triton.cdiv(tokens, tile.rows))
     column_tiles = triton.cdiv(len(data), tile.columns)
-    if weight.group:
-        steps = triton.cdiv(weight.in_features + weight.offset, weight.group) * triton.cdiv(weight.group, tile.depth)
+    if weight.group_size:
+        steps = triton.cdiv(weight.in_features + weight.group_offset, weight.group_size) * triton.cdiv(
+            weight.group_size, tile.depth
+        )
     else:
         steps = triton.cdiv(weight.in_features, tile.depth)
     # Going by the class of the row count, not the count, keeps a class to one variant.
@@ -85,8 +87,8 @@ def product(
         steps,
         out.shape[-1],
         weight.in_features,
-        weight.offset,
-        GROUP=weight.group,
+        weight.group_offset,
+        GROUP=weight.group_size,
         ACTIVATION=activation if whole else None,
         GATED=weight.gated and whole,
         NATIVE=target.has_fp8,

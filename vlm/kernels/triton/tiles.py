@@ -36,9 +36,9 @@ def choose_tile(target: Target, rows: int, item_bytes: int, weight: Weight) -> T
     else:
         height, columns, depth, warps = 128, 128, 128 // item_bytes, 8
     # Unaligned elements are loaded one by one, each through an address of its own.
-    if item_bytes == 4 or weight.in_features % 16 or weight.offset % 16:
+    if item_bytes == 4 or weight.in_features % 16 or weight.group_offset % 16:
         depth = 32
-    while depth > 32 and weight.group % depth:  # a step has one scale for each column
+    while depth > 32 and weight.group_size % depth:  # a step has one scale for each column
         depth //= 2
     stage_bytes = depth * (height * item_bytes + columns * weight.data.itemsize)
     most = 4 if target.backend == "cuda" else 2  # deeper pipelines need asynchronous copies
