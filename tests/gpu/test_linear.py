@@ -69,10 +69,10 @@ def test_each_epilogue(device, form, options):
 @pytest.mark.parametrize(("like", "form"), [*PATHS[1:], ("H100", "odd blocks"), ("A100", "blocks")])
 @pytest.mark.parametrize("dtype", NARROW_DTYPES, ids=str)
 def test_few_rows_split_the_inner_dimension(device, like, form, dtype, monkeypatch):
-    from vlm.kernels.triton import product
+    from vlm.kernels.triton import linear
 
-    finish, splits = product.finish, []
-    monkeypatch.setattr(product, "finish", lambda *given: splits.append(len(given[1])) or finish(*given))
+    finish, splits = linear.finish, []
+    monkeypatch.setattr(linear, "finish", lambda *given: splits.append(len(given[1])) or finish(*given))
     check(triton_kernels(device, dtype, like), form, (2, 19, 400 if form == "odd blocks" else 2064), **EVERYTHING)
     assert splits[0] > 1
 
@@ -83,7 +83,7 @@ def test_many_tiles(device, form, shape):
 
 
 def test_a_row_wider_than_a_block_is_rounded_by_its_largest(device):
-    from vlm.kernels.triton.rounding import round_rows
+    from vlm.kernels.triton.fp8 import round_rows
 
     x = torch.randn(2, 17000)
     x[0, -1] = -50

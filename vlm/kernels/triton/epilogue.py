@@ -7,8 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vlm.architecture import Activation
-from vlm.kernels.triton.target import Target
-from vlm.kernels.triton.tiles import row_tile
+from vlm.kernels.triton.target import Target, row_tile
 
 
 def finish(

@@ -9,8 +9,7 @@ from torch import Tensor
 from vlm.architecture import Activation
 from vlm.kernels.interface import Experts, Weight
 from vlm.kernels.triton.epilogue import finish
-from vlm.kernels.triton.linear import linear
-from vlm.kernels.triton.product import address_table, product
+from vlm.kernels.triton.linear import address_table, linear, product
 from vlm.kernels.triton.routing import route
 from vlm.kernels.triton.target import Target
 

@@ -11,10 +11,12 @@ from vlm.errors import ConfigError
 from vlm.kernels import graphs
 from vlm.kernels.formats import Matrix
 from vlm.kernels.interface import Draw, Experts, Kernels, KVCache, PagedBatch, Rotation, Weight
-from vlm.kernels.triton import attention, sampling, weights
+from vlm.kernels.triton import rotary, sampling, weights
 from vlm.kernels.triton.experts import mix
 from vlm.kernels.triton.linear import linear
 from vlm.kernels.triton.norm import norm
+from vlm.kernels.triton.packed_attention import attend_runs
+from vlm.kernels.triton.paged_attention import attend_cache
 from vlm.kernels.triton.target import Target
 
 
@@ -64,7 +66,8 @@ class TritonKernels(Kernels):
         return norm(self.target, x, update, scale, shift, eps)
 
     def norm_heads(self, qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float) -> None:
-        attention.norm_heads(self.target, qkv, heads, query_scale, key_scale, eps)
+        if qkv.numel():
+            rotary.normalize(qkv, heads, query_scale, key_scale, eps)
 
     def experts(
         self, x: Tensor, scores: Tensor, experts: Experts, chosen: int, activation: Activation, residual: Tensor | None
@@ -72,12 +75,21 @@ class TritonKernels(Kernels):
         return mix(self.target, x, scores, experts, chosen, self.fp8_activations, activation, residual)
 
     def packed_attention(self, qkv: Tensor, heads: Heads, lengths: Sequence[int], rotation: Rotation | None) -> Tensor:
-        return attention.packed_attention(self.target, qkv, heads, lengths, rotation)
+        out = qkv.new_empty(qkv.shape[0], heads.query * heads.size)
+        if out.numel():
+            if rotation is not None:
+                rotary.rotate(self.target, qkv, heads, rotation)
+            attend_runs(self.target, qkv, out, heads, lengths)
+        return out
 
     def paged_attention(
         self, qkv: Tensor, heads: Heads, rotation: Rotation, cache: KVCache, batch: PagedBatch, window: int | None
     ) -> Tensor:
-        return attention.paged_attention(self.target, qkv, heads, rotation, cache, batch, window)
+        out = qkv.new_empty(qkv.shape[0], heads.query * heads.size)
+        if out.numel():
+            rotary.rotate(self.target, qkv, heads, rotation, cache, batch.slots)
+            attend_cache(self.target, qkv, out, heads, cache, batch, window)
+        return out
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         return sampling.sample(self.target, logits, draws)

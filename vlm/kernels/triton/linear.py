@@ -1,17 +1,27 @@
-"""A linear layer: picks the library or kernel for the product, and fuses what follows as far as that allows."""
+# mypy: allow-untyped-defs
+"""The products that cuBLAS lacks: by an 8-bit matrix, and by each row's own expert."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
 from vlm.architecture import Activation
 from vlm.kernels.interface import Weight
-from vlm.kernels.triton.epilogue import finish
-from vlm.kernels.triton.product import product
-from vlm.kernels.triton.rounding import round_rows
+from vlm.kernels.triton.epilogue import activate, finish
+from vlm.kernels.triton.fp8 import round_rows, widen
+from vlm.kernels.triton.routing import Routes, find_tile
 from vlm.kernels.triton.target import Target
-from vlm.kernels.triton.tiles import FEW_ROWS
 from vlm.kernels.triton.weights import FORMATS
+
+FEWEST_ROWS = 16
+FEW_ROWS = 64  # up to here a product is bound by reading its weights
+_LEAST_STEPS = 4  # in a split, or its pipeline of loads would never fill
+_BAND = tl.constexpr(8)  # tiles of rows that run side by side, so that they share weights in the L2 cache
 
 
 def linear(
@@ -48,3 +58,247 @@ def _suits_scaled_mm(x: Tensor, weight: Weight) -> bool:
         and all(size % 16 == 0 for size in weight.data.shape)
         and (x.dtype == torch.bfloat16 or x.is_cpu)
     )
+
+
+def product(
+    target: Target,
+    x: Tensor,
+    weight: Weight,
+    fp8_activations: bool,
+    activation: Activation | None = None,
+    residual: Tensor | None = None,
+    routes: Routes | None = None,
+    table: Tensor | None = None,
+) -> Tensor:
+    """As `Kernels.linear`, for sizes that are not zero.
+
+    With `routes`, the result has a row for each pair, and `x` one for each pair or each token.
+    The matrices are then those of `table`, which are all stored as `weight` is.
+    """
+    dtype, x_scales, data, stored = x.dtype, None, weight.data, FORMATS[weight.format]
+    if stored.fp8_inputs and fp8_activations:
+        x, x_scales = round_rows(target, x)
+    elif stored.raw_dtype:
+        data = data.view(stored.raw_dtype)
+    experts, tokens = (1, len(x)) if routes is None else routes.pairs.shape
+    rows = tokens if routes is None else routes.choices.numel()
+    rows_each = triton.cdiv(rows, experts)
+    tile = choose_tile(target, rows_each, x.itemsize, weight)
+    # The most that any routing needs: each expert in use may end with a tile that is not full.
+    used = min(experts, rows)
+    row_tiles = min(used + (rows - used) // tile.rows, experts * triton.cdiv(tokens, tile.rows))
+    column_tiles = triton.cdiv(len(data), tile.columns)
+    if weight.group_size:
+        steps = triton.cdiv(weight.in_features + weight.group_offset, weight.group_size) * triton.cdiv(
+            weight.group_size, tile.depth
+        )
+    else:
+        steps = triton.cdiv(weight.in_features, tile.depth)
+    # Going by the class of the row count, not the count, keeps a class to one variant.
+    busy = rows // tokens if rows_each <= FEWEST_ROWS else experts
+    splits = count_splits(target, rows_each, busy * column_tiles, steps)
+    whole = splits == 1
+    if whole:
+        out = x.new_empty(rows, weight.out_features, dtype=dtype)
+    else:
+        out = x.new_empty(splits, rows, len(data), dtype=torch.float32)
+    _product[(row_tiles * column_tiles, splits)](
+        x,
+        x_scales,
+        data,
+        weight.scales,
+        weight.bias,
+        residual if whole else None,
+        out,
+        table,
+        routes and routes.pairs,
+        routes and routes.counts,
+        len(x),
+        rows,
+        tokens,
+        row_tiles,
+        steps,
+        out.shape[-1],
+        weight.in_features,
+        weight.group_offset,
+        GROUP=weight.group_size,
+        ACTIVATION=activation if whole else None,
+        GATED=weight.gated and whole,
+        NATIVE=target.has_fp8,
+        EXPERTS=experts,
+        SPAN=triton.next_power_of_2(experts),
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        DEPTH=tile.depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    # A second pass, as atomic additions would round in an order that varies.
+    return out if whole else finish(target, out, dtype, activation, weight.gated, residual)
+
+
+def address_table(weights: Sequence[Weight]) -> Tensor:
+    """Where each matrix, its scales and its bias lie. Experts are thus never copied into one tensor."""
+    rows = [[0 if part is None else part.data_ptr() for part in (w.data, w.scales, w.bias)] for w in weights]
+    return torch.tensor(rows, dtype=torch.int64, device=weights[0].data.device)
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def choose_tile(target: Target, rows: int, item_bytes: int, weight: Weight) -> Tile:
+    """`item_bytes` is the width of an activation as it is multiplied."""
+    if rows <= FEWEST_ROWS:
+        height, columns, depth, warps = FEWEST_ROWS, 64, 256 // item_bytes, 4
+    elif rows <= FEW_ROWS or item_bytes == 4:  # exact float32 has no tensor cores, and needs more registers
+        height, columns, depth, warps = FEW_ROWS, 64, 128 // item_bytes, 4
+    else:
+        height, columns, depth, warps = 128, 128, 128 // item_bytes, 8
+    # Unaligned elements are loaded one by one, each through an address of its own.
+    if item_bytes == 4 or weight.in_features % 16 or weight.group_offset % 16:
+        depth = 32
+    while depth > 32 and weight.group_size % depth:  # a step has one scale for each column
+        depth //= 2
+    stage_bytes = depth * (height * item_bytes + columns * weight.data.itemsize)
+    most = 4 if target.backend == "cuda" else 2  # deeper pipelines need asynchronous copies
+    return Tile(height, columns, depth, warps, max(1, min(most, target.shared_bytes // stage_bytes)))
+
+
+def count_splits(target: Target, rows: int, programs: int, steps: int) -> int:
+    """Into how many parts to cut the inner dimension, so that every processor has loads in flight."""
+    if rows > FEW_ROWS:
+        return 1
+    return max(1, min(-(-2 * target.processors // programs), steps // _LEAST_STEPS))
+
+
+@triton.jit(do_not_specialize=["x_rows", "rows", "tokens", "row_tiles", "steps"])
+def _product(
+    x,
+    x_scales,
+    matrix,
+    scales,
+    bias,
+    residual,
+    out,
+    table,
+    pairs,
+    counts,
+    x_rows,
+    rows,
+    tokens,
+    row_tiles,
+    steps,
+    width,
+    inner,
+    offset,
+    GROUP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    NATIVE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    SPAN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    OUTPUTS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
+    in_band = _BAND * tl.cdiv(width, OUTPUTS)
+    band, place, split = tl.program_id(0) // in_band, tl.program_id(0) % in_band, tl.program_id(1)
+    height = tl.minimum(row_tiles - band * _BAND, _BAND)
+    row_tile, first_output = band * _BAND + place % height, place // height * OUTPUTS
+    if table is None:
+        row = row_tile * ROWS + tl.arange(0, ROWS)
+        real = row < rows
+        source = row
+    else:
+        expert, row, real = find_tile(row_tile, pairs, counts, tokens, EXPERTS, SPAN, ROWS)
+        if expert >= EXPERTS:
+            return
+        source = row % x_rows
+        matrix = tl.multiple_of(tl.load(table + 3 * expert).to(matrix.dtype), 16)
+        if scales is not None:
+            scales = tl.load(table + 3 * expert + 1).to(scales.dtype)
+        if bias is not None:
+            bias = tl.load(table + 3 * expert + 2).to(bias.dtype)
+
+    # Lines of the matrix. Past its end the last is repeated, which saves a mask. A gate lies beside its up line.
+    lane = tl.arange(0, COLUMNS)
+    if GATED:
+        line = tl.minimum(first_output + lane // 2, width - 1) + lane % 2 * width
+    else:
+        line = tl.minimum(first_output + lane, width - 1)
+    each = tl.cdiv(steps, tl.num_programs(1))
+    start, stop = split * each, tl.minimum(split * each + each, steps)
+    x += source.to(tl.int64) * inner
+    y = _accumulate(x, real, matrix, scales, line, start, stop, inner, offset, GROUP, NATIVE, DEPTH)
+
+    if x_scales is not None:
+        y *= tl.load(x_scales + source, real, 0.0)[None, :]
+    if bias is not None:
+        y += tl.where(split == 0, tl.load(bias + line).to(tl.float32), 0.0)[:, None]
+    y = tl.trans(y)
+    if GATED:
+        gate, up = tl.split(tl.reshape(y, [ROWS, OUTPUTS, 2]))
+        y = activate(gate, ACTIVATION) * up
+    else:
+        y = activate(y, ACTIVATION)
+    column = first_output + tl.arange(0, OUTPUTS)
+    at = (split * rows + row).to(tl.int64)[:, None] * width + column[None, :]
+    inside = real[:, None] & (column < width)[None, :]
+    if residual is not None:
+        y += tl.load(residual + at, inside, 0.0).to(tl.float32)
+    tl.store(out + at, y, inside)
+
+
+@triton.jit
+def _accumulate(
+    x,
+    real,
+    matrix,
+    scales,
+    line,
+    start,
+    stop,
+    inner,
+    offset,
+    GROUP: tl.constexpr,
+    NATIVE: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    """Float32 [lines, rows]. The matrix is the left operand, which tensor cores take from registers once widened."""
+    matrix += line.to(tl.int64) * inner
+    if GROUP:
+        scales += line.to(tl.int64) * tl.cdiv(inner + offset, GROUP)
+    y = tl.zeros([line.shape[0], x.shape[0]], tl.float32)
+    for step in range(start, stop):
+        if GROUP:
+            # Steps begin on the edges of groups, the first of which may lie before this rank's columns.
+            group = step // ((GROUP + DEPTH - 1) // DEPTH)
+            within = step % ((GROUP + DEPTH - 1) // DEPTH) * DEPTH + tl.arange(0, DEPTH)
+            k = group * GROUP - offset + within
+            inside = (k >= 0) & (k < inner) & (within < GROUP)
+        else:
+            k = step * DEPTH + tl.arange(0, DEPTH)
+            inside = k < inner
+        left = tl.load(matrix[:, None] + k[None, :], inside[None, :], 0.0)
+        right = tl.load(x[None, :] + k[:, None], inside[:, None] & real[None, :], 0.0)
+        left = widen(left, right.dtype, NATIVE) if left.dtype == tl.uint8 else left.to(right.dtype)
+        if GROUP:
+            y += tl.dot(left, right, input_precision="ieee") * tl.load(scales + group)[:, None]
+        elif right.dtype.is_fp8():
+            y = tl.dot(left, right, y, max_num_imprecise_acc=DEPTH)  # Hopper's own FP8 sums drop low bits
+        else:
+            y = tl.dot(left, right, y, input_precision="ieee")
+            if matrix.dtype != x.dtype:
+                # Reading the sum makes the step wait for it. Left in flight on Hopper, the product would read
+                # its widened weights from registers that ptxas before 13.3 has already given to the next step.
+                y += 0.0
+    if scales is not None and not GROUP:
+        y *= tl.load(scales + line)[:, None]
+    return y

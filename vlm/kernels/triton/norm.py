@@ -6,8 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm.kernels.triton.target import Target
-from vlm.kernels.triton.tiles import row_tile
+from vlm.kernels.triton.target import Target, row_tile
 
 
 def norm(

@@ -34,3 +34,12 @@ class Target:
 A100 = Target("cuda", 80, 108, 166_912, 32)
 H100 = Target("cuda", 90, 132, 232_448, 32)
 MI300X = Target("hip", "gfx942", 304, 65_536, 64)
+
+_LEAST_ELEMENTS = 1024
+
+
+def row_tile(target: Target, width: int, widest: int | None = None) -> tuple[int, int, int]:
+    """Rows, columns and warps of a program that passes once over its rows. Narrow rows share a program."""
+    columns = 1 << (min(width, widest or width) - 1).bit_length()
+    rows = max(1, _LEAST_ELEMENTS // columns)
+    return rows, columns, min(16, max(4, columns // (16 * target.warp_size)))
