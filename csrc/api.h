@@ -1,5 +1,5 @@
 // The C interface, mirrored field for field by vlm/kernels/cpu/ops.py. Every field is eight bytes wide.
-// The caller vouches for shapes; the library checks the indices that tensors hold.
+// The caller checks shapes; the library checks the indices that tensors hold.
 #pragma once
 
 #include <cstdint>
@@ -9,8 +9,8 @@ namespace vlm {
 using Int = int64_t;
 
 enum class Kind : Int { pack, lookup, linear, norm, packed_attention, paged_attention, sample, norm_heads };
-// Twins are for matrices only.
-enum class Format : Int { float32, bfloat16, float16, int8_twins, bfloat16_twins, fp8 };
+// The x2 formats, for matrices only, keep two adjacent input features together for dot-product instructions.
+enum class Format : Int { float32, bfloat16, float16, int8x2, bfloat16x2, fp8 };
 enum class Activation : Int { none, silu, gelu, gelu_tanh };
 
 // A matrix in panels; see panels.h.
@@ -18,8 +18,8 @@ struct Matrix {
   void* data;
   Format format;
   Int out_features, in_features, gated;
-  const float* scales;  // of an 8-bit matrix, packed as a matrix with one input feature for each group
-  Int group, offset;    // as in Fp8Matrix, with the offset less than the group
+  const float* scales;           // of a quantized matrix, packed as a matrix with one input feature for each group
+  Int group_size, group_offset;  // as in QuantizedMatrix, with the offset less than the size
 };
 
 struct Pack {

@@ -76,7 +76,7 @@ std::vector<Span> divide_contexts(const PagedAttention& op) {
     if (token_count(op.attention, sequence) != 1) continue;
     const Visibility visible = causal(op, sequence);
     const Int keys = visible.length - visible.first(0);
-    const Int size = std::clamp(round_up(keys / 8, 64), kFewestSpanKeys, kMostSpanKeys);
+    const Int size = std::clamp(round_up(keys / 8, 64), kMinSpanKeys, kMaxSpanKeys);
     for (Int first = visible.first(0); first < visible.length; first += size)
       spans.push_back({sequence, first, std::min(visible.length, first + size), ceil_div(keys, size)});
   }

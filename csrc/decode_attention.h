@@ -11,7 +11,7 @@
 namespace vlm {
 
 // A span starts with a wait for memory, so a context long enough to keep threads busy has longer ones.
-constexpr Int kFewestSpanKeys = 256, kMostSpanKeys = 512;
+constexpr Int kMinSpanKeys = 256, kMaxSpanKeys = 512;
 constexpr int kSpanHeads = 4;  // query heads that share one widening of a key or value
 constexpr int kStreams = 4;
 constexpr Int kRowsAhead = 16;  // how far ahead to prefetch
@@ -24,7 +24,7 @@ struct Span {
 // A partial result is the weighted sum of values, then the largest score, then the sum of weights.
 inline Int partial_size(const Attention& a) { return padded_size(a) + kLanes; }
 
-constexpr Int kScores = kMostSpanKeys + kPair;  // from one head's scores to the next's
+constexpr Int kScores = kMaxSpanKeys + kPair;  // from one head's scores to the next's
 
 // In each group of four lanes: the sums of neighbours in `a`, then in `b`.
 VLM_INLINE Vec fold(Vec a, Vec b) { return shuffle<0, 2, 4, 6>(a, b) + shuffle<1, 3, 5, 7>(a, b); }
@@ -126,7 +126,7 @@ void attend_span(const PagedContext<T>& context, Span span, float* partials) {
   const Attention& a = context.op.attention;
   const Int size = padded_size(a), group = group_size(a), out_stride = partial_size(a);
   const Int count = span.end - span.first, padded = round_up(count, 4);
-  const T* rows[2 * kMostSpanKeys + kRowsAhead];
+  const T* rows[2 * kMaxSpanKeys + kRowsAhead];
   list_rows(context, span, rows);
   for (Int row = 0; row < kRowsAhead; ++row) prefetch_all(rows[row], size);
 

@@ -1,5 +1,5 @@
-// Dot-product instructions, which take two adjacent input features in each lane: twins. With vec.h and fp8.h, this is
-// all that depends on the instruction set.
+// Dot-product instructions, which take two adjacent input features in each lane, and the x2 types that hold those two.
+// With vec.h and fp8.h, this is all that depends on the instruction set.
 #pragma once
 
 #include "vec.h"
@@ -12,9 +12,9 @@
 
 namespace vlm {
 
-enum class Int8Twins : uint16_t {};
-enum class Int16Twins : uint32_t {};
-enum class BFloat16Twins : uint32_t {};
+enum class Int8x2 : uint16_t {};
+enum class Int16x2 : uint32_t {};
+enum class BFloat16x2 : uint32_t {};
 
 using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
@@ -24,25 +24,25 @@ using Register = long long __attribute__((vector_size(4 * kLanes)));
 VLM_INLINE Bits to_int16(Vec x) { return Bits(x + 0x1.8p23f) & Bits(x == x) & 0xFFFF; }
 VLM_INLINE Bits to_int8(Vec x) { return to_int16(max(splat(-127), min(splat(127), x))) & 0xFF; }
 
-VLM_INLINE void store(Int8Twins* to, Vec first, Vec second) {
+VLM_INLINE void store(Int8x2* to, Vec first, Vec second) {
   write(to, __builtin_convertvector(to_int8(first) | to_int8(second) << 8, Halves));
 }
 
-VLM_INLINE void store(BFloat16Twins* to, Vec first, Vec second) {
+VLM_INLINE void store(BFloat16x2* to, Vec first, Vec second) {
   write(to, to_bfloat16(first) | to_bfloat16(second) << 16);
 }
 
-VLM_INLINE float twin(Int8Twins both, Int which) { return int8_t(uint16_t(both) >> 8 * which); }
-VLM_INLINE float twin(BFloat16Twins both, Int which) {
+VLM_INLINE float element(Int8x2 both, Int which) { return int8_t(uint16_t(both) >> 8 * which); }
+VLM_INLINE float element(BFloat16x2 both, Int which) {
   const uint32_t bits = uint32_t(both) >> 16 * which << 16;
   return read<float>(&bits);
 }
 
-VLM_INLINE Shorts splat(Int16Twins x) { return Shorts(uint32_t(x) + Bits{}); }
-VLM_INLINE Bits splat(BFloat16Twins x) { return uint32_t(x) + Bits{}; }
-VLM_INLINE Bits load(const BFloat16Twins* from) { return read<Bits>(from); }
+VLM_INLINE Shorts splat(Int16x2 x) { return Shorts(uint32_t(x) + Bits{}); }
+VLM_INLINE Bits splat(BFloat16x2 x) { return uint32_t(x) + Bits{}; }
+VLM_INLINE Bits load(const BFloat16x2* from) { return read<Bits>(from); }
 
-VLM_INLINE Shorts load(const Int8Twins* from) {
+VLM_INLINE Shorts load(const Int8x2* from) {
 #if defined(VLM_X86)
   return Shorts(VLM_X86(cvtepi8_epi16)(read<HalfRegister>(from)));
 #elif defined(__aarch64__)
@@ -52,12 +52,12 @@ VLM_INLINE Shorts load(const Int8Twins* from) {
 #endif
 }
 
-VLM_INLINE void load_pair(const Int8Twins* from, Shorts* pair) { pair[0] = load(from), pair[1] = load(from + kLanes); }
-VLM_INLINE void load_pair(const BFloat16Twins* from, Bits* pair) {
+VLM_INLINE void load_pair(const Int8x2* from, Shorts* pair) { pair[0] = load(from), pair[1] = load(from + kLanes); }
+VLM_INLINE void load_pair(const BFloat16x2* from, Bits* pair) {
   pair[0] = load(from), pair[1] = load(from + kLanes);
 }
 
-// Adds the products of both twins to each lane, exactly.
+// Adds the products of both features to each lane, exactly.
 VLM_INLINE Ints fma(Shorts x, Shorts weights, Ints sums) {
 #if defined(__AVX512VNNI__)
   return Ints(_mm512_dpwssd_epi32(Register(sums), Register(x), Register(weights)));

@@ -11,7 +11,7 @@ template <class T>
 constexpr bool kIsFp8 = std::is_same_v<T, Fp8>;
 
 // A code is widened as if it were a float16, whose exponent has another bias. This factor makes up for that.
-constexpr float kFp8Shortfall = 256;
+constexpr float kFp8BiasFactor = 256;
 
 // Clamps to the largest finite code and rounds to the nearest even. NaN stays NaN.
 VLM_INLINE Bits to_fp8(Vec x) {
@@ -27,7 +27,8 @@ VLM_INLINE void store_pair(Fp8* to, const Vec* pair) {
   for (int v = 0; v < 2; ++v) write(to + v * kLanes, __builtin_convertvector(to_fp8(pair[v]), Codes));
 }
 
-// Widens a pair of vectors, short by kFp8Shortfall. No subnormal float32 arises, which Intel's CPUs are slow on.
+// Widens a pair of vectors, to 1 / kFp8BiasFactor of their values.
+// No subnormal float32 arises, which Intel's CPUs are slow on.
 template <bool MayBeNan>
 VLM_INLINE void widen_fp8(const Fp8* from, Vec* pair) {
   using Words = uint16_t __attribute__((vector_size(4 * kLanes)));
@@ -59,17 +60,17 @@ VLM_INLINE void widen_fp8(const Fp8* from, Vec* pair) {
 
 VLM_INLINE void load_pair(const Fp8* from, Vec* pair) { widen_fp8<true>(from, pair); }
 
-// The ways in which a product may read FP8 weights, which hold no NaN. `load` gives one step of a panel. `restore`
-// turns a pair of sums of its products into what they would be with the weights' true values.
+// Decoders: the ways in which a product may read FP8 weights, which hold no NaN. `load` gives one step of a panel.
+// `restore` turns a pair of sums of its products into what they would be with the weights' true values.
 struct ThroughFloat16 {
   VLM_INLINE static void load(const Fp8* from, Vec* pair) { widen_fp8<false>(from, pair); }
-  VLM_INLINE static void restore(Vec* sums) { sums[0] *= kFp8Shortfall, sums[1] *= kFp8Shortfall; }
+  VLM_INLINE static void restore(Vec* sums) { sums[0] *= kFp8BiasFactor, sums[1] *= kFp8BiasFactor; }
 };
 
 // From floats that `widen` has left in memory, for unchanged inputs.
-template <class Way>
-struct Widened : Way {
-  VLM_INLINE static void widen(const Fp8* from, Vec* pair) { Way::load(from, pair); }
+template <class Decoder>
+struct Widened : Decoder {
+  VLM_INLINE static void widen(const Fp8* from, Vec* pair) { Decoder::load(from, pair); }
   VLM_INLINE static void load(const float* from, Vec* pair) { load_pair(from, pair); }
 };
 
@@ -115,7 +116,7 @@ struct Widened<ByShifts> : ByShifts {
   VLM_INLINE static void restore(Vec* sums) { ThroughFloat16::restore(sums), reorder(sums); }
 
  private:
-  static constexpr float kWeightFactor = 0x1p120f / kFp8Shortfall;
+  static constexpr float kWeightFactor = 0x1p120f / kFp8BiasFactor;
 };
 #endif
 

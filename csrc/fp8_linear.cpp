@@ -10,29 +10,30 @@ constexpr Int kWidenedSteps = 4096 / (kPanelWidth * kTileVectors / 2);  // 16 Ki
 // Calls body(features, group) for each run of input features that share their scales.
 VLM_INLINE void each_group(const Matrix& matrix, auto body) {
   for (Int first = 0, group = 0; first < matrix.in_features; ++group) {
-    const Int end = matrix.group ? std::min(matrix.in_features, (group + 1) * matrix.group - matrix.offset)
-                                 : matrix.in_features;
+    const Int end = matrix.group_size
+                        ? std::min(matrix.in_features, (group + 1) * matrix.group_size - matrix.group_offset)
+                        : matrix.in_features;
     body(Range{std::exchange(first, end), end}, group);
   }
 }
 
 // Adds a pair of one group's sums to `totals`.
-template <class Way>
+template <class Decoder>
 VLM_INLINE void add_group(const float* scales, Vec first, Vec second, Vec* totals) {
   Vec sums[] = {first, second};
-  Way::restore(sums);
+  Decoder::restore(sums);
   VLM_UNROLL for (int v = 0; v < 2; ++v) totals[v] = fma(sums[v], load(scales + v * kLanes), totals[v]);
 }
 
-template <class Way, int Rows, int Vectors>
+template <class Decoder, int Rows, int Vectors>
 VLM_INLINE void add_step(Tile<Rows, Vectors>& tile, const float* x, Int stride, const auto* const* weights, Int k) {
   Vec vectors[Vectors];
-  VLM_UNROLL for (int p = 0; p < Vectors / 2; ++p) Way::load(weights[p] + k * kPanelWidth, vectors + 2 * p);
+  VLM_UNROLL for (int p = 0; p < Vectors / 2; ++p) Decoder::load(weights[p] + k * kPanelWidth, vectors + 2 * p);
   tile.add(x + k, stride, vectors);
 }
 
 // Widens in registers. The tile's panels are `spacing` apart.
-template <class Way, int Rows, int Panels>
+template <class Decoder, int Rows, int Panels>
 [[gnu::noinline]] void multiply_tile(const Linear& op, const float* x, Int panel, Int spacing) {
   const Matrix& matrix = op.matrix;
   const Fp8* weights[Panels];
@@ -51,27 +52,27 @@ template <class Way, int Rows, int Panels>
       VLM_UNROLL for (int p = 0; p < Panels; ++p) prefetch(weights[p], k * kPanelWidth + kNearBytes);
       // Unrolled, this makes GCC spill.
       _Pragma("GCC unroll 1") for (int i = 0; i < kLineSteps; ++i)
-        add_step<Way>(tile, x, matrix.in_features, weights, k + i);
+          add_step<Decoder>(tile, x, matrix.in_features, weights, k + i);
     }
-    for (; k < steps.end; ++k) add_step<Way>(tile, x, matrix.in_features, weights, k);
+    for (; k < steps.end; ++k) add_step<Decoder>(tile, x, matrix.in_features, weights, k);
     VLM_UNROLL for (int p = 0; p < Panels; ++p) {
       const float* factors = scales[p] + group * kPanelWidth;
       VLM_UNROLL for (int r = 0; r < Rows; ++r)
-        add_group<Way>(factors, tile.sums[r][2 * p], tile.sums[r][2 * p + 1], totals[p] + 2 * r);
+          add_group<Decoder>(factors, tile.sums[r][2 * p], tile.sums[r][2 * p + 1], totals[p] + 2 * r);
     }
   });
-  for (int p = 0; p < Panels; ++p) finish(op, totals[p], nullptr, {0, Rows}, panel + p * spacing);
+  for (int p = 0; p < Panels; ++p) epilogue(op, totals[p], nullptr, {0, Rows}, panel + p * spacing);
 }
 
 // All rows fit in one tile, which takes a panel from each of several long streams.
-template <class Way>
+template <class Decoder>
 void multiply_few(const Linear& op, const float* x, Range panels) {
   with_constant<kTileRows>(op.rows, [&]<class Rows>(Rows) {
     constexpr int kPanels = Rows::value == 1 ? 4 : Rows::value == 2 ? 2 : kTileVectors / 2;
     const Int spacing = ceil_div(panels.size(), kPanels);
     for (Int panel = panels.first; panel < panels.first + spacing; ++panel) {
       with_constant<kPanels>(ceil_div(panels.end - panel, spacing), [&](auto width) {
-        multiply_tile<Way, Rows::value, width.value>(op, x, panel, spacing);
+        multiply_tile<Decoder, Rows::value, width.value>(op, x, panel, spacing);
       });
     }
   });
@@ -108,7 +109,7 @@ template <int Rows, int Panels>
 }
 
 // Widens a stretch of adjacent panels once, for all the tiles of a block of rows.
-template <class Way, int Panels>
+template <class Decoder, int Panels>
 void multiply_widened(const Linear& op, Range rows, Int panel) {
   const Matrix& matrix = op.matrix;
   const Int height = rows.size(), stride = matrix.in_features, passes = ceil_div(height, kTileRows);
@@ -125,7 +126,7 @@ void multiply_widened(const Linear& op, Range rows, Int panel) {
       for (int p = 0; p < Panels; ++p) {
         const Fp8* from = weights + (p * stride + first) * kPanelWidth;
         Vec* to = reinterpret_cast<Vec*>(widened) + 2 * p * kWidenedSteps;
-        VLM_UNROLL_FOUR for (Int k = 0; k < steps; ++k) Widened<Way>::widen(from + k * kPanelWidth, to + 2 * k);
+        VLM_UNROLL_FOUR for (Int k = 0; k < steps; ++k) Widened<Decoder>::widen(from + k * kPanelWidth, to + 2 * k);
       }
       const Fp8* next = weights + (first + steps < stride ? first + steps : Panels * stride) * kPanelWidth;
       Int pass = 0;
@@ -138,16 +139,16 @@ void multiply_widened(const Linear& op, Range rows, Int panel) {
     for (int p = 0; p < Panels; ++p) {
       const float* scales = group_scales(matrix, panel + p) + group * kPanelWidth;
       for (Int r = 0; r < height; ++r)
-        add_group<Widened<Way>>(scales, sums[r][2 * p], sums[r][2 * p + 1], totals + 2 * (p * height + r));
+        add_group<Widened<Decoder>>(scales, sums[r][2 * p], sums[r][2 * p + 1], totals + 2 * (p * height + r));
     }
   });
-  for (int p = 0; p < Panels; ++p) finish(op, totals + 2 * p * height, nullptr, rows, panel + p);
+  for (int p = 0; p < Panels; ++p) epilogue(op, totals + 2 * p * height, nullptr, rows, panel + p);
 }
 
-template <class Way>
+template <class Decoder>
 void multiply_many(const Linear& op, Range rows, Range panels) {
   in_pieces<kTileVectors / 2>(panels.size(), [&](Int first, auto width) {
-    multiply_widened<Way, width.value>(op, rows, panels.first + first);
+    multiply_widened<Decoder, width.value>(op, rows, panels.first + first);
   });
 }
 

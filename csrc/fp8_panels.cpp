@@ -66,7 +66,7 @@ void unpack_fp8_row(const Matrix& matrix, Int row, float* out) {
     Vec pair[2];
     ThroughFloat16::load(panel + k * kPanelWidth, pair);
     ThroughFloat16::restore(pair);
-    const Int group = matrix.group ? (k + matrix.offset) / matrix.group : 0;
+    const Int group = matrix.group_size ? (k + matrix.group_offset) / matrix.group_size : 0;
     out[k] = pair[lane / kLanes][lane % kLanes] * scales[group * kPanelWidth];
   }
 }

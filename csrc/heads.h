@@ -72,7 +72,7 @@ struct PagedContext {
   Int sequence, head;
 
   // What the result of `load_pair` must be multiplied by.
-  VLM_INLINE float factor(Side side) const { return kIsFp8<T> ? cache_scale(op, side, head) * kFp8Shortfall : 1; }
+  VLM_INLINE float factor(Side side) const { return kIsFp8<T> ? cache_scale(op, side, head) * kFp8BiasFactor : 1; }
 
   VLM_INLINE void widen(Side side, const T* from, Int at, Vec* pair) const {
     load_pair(from + at, pair);

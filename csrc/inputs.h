@@ -13,8 +13,8 @@ struct Inputs {
   const float* scales;  // of integer rows
 };
 
-// The floats that a row of twins takes up.
-inline Int twins_stride(const Linear& op) { return round_up(op.matrix.in_features, kLanes) / 2; }
+// The room, in floats, that an input row takes once it is rounded to 16 bits.
+inline Int rounded_row_floats(const Linear& op) { return round_up(op.matrix.in_features, kLanes) / 2; }
 
 // Rounds a row to 16-bit integers and returns their scale, which is not finite if the row is not.
 // The scale also holds the sum of magnitudes to 2^23. Rounding at most doubles that and a weight is at most 127,
@@ -34,23 +34,23 @@ inline float quantize(const float* x, Int width, float* to) {
   return scale;
 }
 
-// Every thread calls this. Twins are left in the team's workspace.
+// Every thread calls this. Rounded rows are left in the team's workspace.
 template <class W>
 Inputs<W> prepare(const Linear& op, Worker& worker) {
   const Int width = op.matrix.in_features;
-  if constexpr (kTwins<W>) {
-    const Int stride = twins_stride(op);
-    float *twins = worker.team.workspace, *scales = twins + op.rows * stride;
+  if constexpr (kDotProduct<W>) {
+    const Int stride = rounded_row_floats(op);
+    float *rounded = worker.team.workspace, *scales = rounded + op.rows * stride;
     worker.share(op.rows, 8, [&](Int row) {
       const float* x = op.x + row * width;
-      float* to = twins + row * stride;
+      float* to = rounded + row * stride;
       if constexpr (kScaled<W>) {
         scales[row] = quantize(x, width, to);
       } else {
         for (Int k = 0; k < width; k += kLanes) store(reinterpret_cast<BFloat16*>(to + k / 2), load(x + k, width - k));
       }
     });
-    return {reinterpret_cast<const typename Product<W>::Input*>(twins), stride, kScaled<W> ? scales : nullptr};
+    return {reinterpret_cast<const typename Product<W>::Input*>(rounded), stride, kScaled<W> ? scales : nullptr};
   } else {
     return {op.x, width, nullptr};
   }

@@ -9,7 +9,7 @@ namespace {
 // A block of input rows should stay in the L2 cache while the panels stream past it, but be tall enough that
 // they stream slowly.
 constexpr Int kBlockBytes = 128 << 10;
-constexpr Int kFewestBlockRows = 48;
+constexpr Int kMinBlockRows = 48;
 
 // What a tile prefetches: at step k, the byte `offset + k * step` from the start of each of its panels.
 struct Lookahead {
@@ -44,20 +44,20 @@ template <class W, int Rows, int Panels>
 
   Vec sums[Panels][2 * Rows];
   tile.each([&](auto sum, int r, int v) { sums[v / 2][2 * r + v % 2] = __builtin_convertvector(sum, Vec); });
-  for (int p = 0; p < Panels; ++p) finish(op, sums[p], inputs.scales, {row, row + Rows}, panel + p * spacing);
+  for (int p = 0; p < Panels; ++p) epilogue(op, sums[p], inputs.scales, {row, row + Rows}, panel + p * spacing);
 }
 
 // A tile takes one panel from each of several long streams, since a core reads several faster than one.
 // With many rows, each tile prefetches its share of the next panels, so that memory is read at an even pace.
-template <class W, int MostRows, int MostPanels>
+template <class W, int MaxRows, int MaxPanels>
 void multiply_block(const Linear& op, const Inputs<W>& inputs, Range rows, Range panels) {
   constexpr Int kStepBytes = kPanelWidth * sizeof(W);
-  const Int passes = ceil_div(rows.size(), MostRows), spacing = ceil_div(panels.size(), MostPanels);
+  const Int passes = ceil_div(rows.size(), MaxRows), spacing = ceil_div(panels.size(), MaxPanels);
   const Int panel_bytes = panel_steps<W>(op.matrix) * kStepBytes, share = panel_bytes / passes;
   for (Int panel = panels.first; panel < panels.first + spacing; ++panel) {
-    Lookahead ahead{MostRows < kTileRows ? kNearBytes : panel_bytes, ceil_div(kStepBytes, passes)};
-    with_constant<MostPanels>(ceil_div(panels.end - panel, spacing), [&](auto width) {
-      in_pieces<MostRows>(rows.size(), [&](Int first, auto height) {
+    Lookahead ahead{MaxRows < kTileRows ? kNearBytes : panel_bytes, ceil_div(kStepBytes, passes)};
+    with_constant<MaxPanels>(ceil_div(panels.end - panel, spacing), [&](auto width) {
+      in_pieces<MaxRows>(rows.size(), [&](Int first, auto height) {
         multiply_tile<W, height.value, decltype(width)::value>(op, inputs, rows.first + first, panel, spacing, ahead);
         ahead.offset += share;
       });
@@ -65,7 +65,7 @@ void multiply_block(const Linear& op, const Inputs<W>& inputs, Range rows, Range
   }
 }
 
-Int block_rows(Int row_bytes) { return std::max(kFewestBlockRows, kBlockBytes / std::max<Int>(1, row_bytes)); }
+Int block_rows(Int row_bytes) { return std::max(kMinBlockRows, kBlockBytes / std::max<Int>(1, row_bytes)); }
 
 // Calls multiply(rows, panels) for each task.
 void share_blocks(const Linear& op, Worker& worker, Int block_rows, auto multiply) {
@@ -84,8 +84,8 @@ void share_blocks(const Linear& op, Worker& worker, Int block_rows, auto multipl
 }  // namespace
 
 Int workspace(const Linear& op) {
-  const bool twins = op.matrix.format == Format::int8_twins || op.matrix.format == Format::bfloat16_twins;
-  return twins ? op.rows * (twins_stride(op) + 1) : 0;
+  const bool rounds_inputs = op.matrix.format == Format::int8x2 || op.matrix.format == Format::bfloat16x2;
+  return rounds_inputs ? op.rows * (rounded_row_floats(op) + 1) : 0;
 }
 
 void run(const Linear& op, Worker& worker) {

@@ -10,7 +10,7 @@ namespace {
 template <class W>
 void pack_step(const Matrix& matrix, Int panel, Int step, const auto* from, Int available) {
   W* to = panel_at<W>(matrix, panel) + step * kPanelWidth;
-  if constexpr (kTwins<W>) {
+  if constexpr (kDotProduct<W>) {
     for (Int i = 0; i < kPanelWidth; i += kLanes) {
       const Vec first = load(from + i), second = available > 1 ? load(from + kPanelWidth + i) : Vec{};
       if constexpr (kScaled<W>) {
@@ -49,8 +49,8 @@ template <class W>
 void unpack_row(const Matrix& matrix, Int row, float* out) {
   const W* panel = panel_at<W>(matrix, row / kPanelWidth);
   for (Int k = 0; k < matrix.in_features; ++k) {
-    if constexpr (kTwins<W>) {
-      out[k] = twin(read<W>(panel + k / 2 * kPanelWidth + row % kPanelWidth), k % 2);
+    if constexpr (kDotProduct<W>) {
+      out[k] = element(read<W>(panel + k / 2 * kPanelWidth + row % kPanelWidth), k % 2);
       if constexpr (kScaled<W>) out[k] *= matrix.scales[row];
     } else {
       Vec pair[2];

@@ -1,6 +1,6 @@
 // The layout of weights. A panel holds a pair of vectors of output features for each input feature in turn, so a
 // product reads it as one stream. In a gated matrix the two are a vector of gates and the vector that they gate.
-// In a format of twins, each step of the stream holds two input features.
+// In an x2 format, each step of the stream holds two input features.
 #pragma once
 
 #include "fp8.h"
@@ -19,32 +19,32 @@ struct Product {
 };
 
 template <>
-struct Product<Int8Twins> {
-  using Input = Int16Twins;
+struct Product<Int8x2> {
+  using Input = Int16x2;
   using Operand = Shorts;
   using Sum = Ints;
   static constexpr Int kFeatures = 2;
 };
 
 template <>
-struct Product<BFloat16Twins> {
-  using Input = BFloat16Twins;
+struct Product<BFloat16x2> {
+  using Input = BFloat16x2;
   using Operand = Bits;
   using Sum = Vec;
   static constexpr Int kFeatures = 2;
 };
 
 template <class W>
-constexpr bool kTwins = Product<W>::kFeatures == 2;
+constexpr bool kDotProduct = Product<W>::kFeatures == 2;
 template <class W>
-constexpr bool kScaled = std::is_same_v<W, Int8Twins>;
+constexpr bool kScaled = std::is_same_v<W, Int8x2>;
 
 // As `with_format`, for the formats that a matrix may have, other than FP8.
 void with_weights(Format format, auto body) {
   with_format(format, body);
-  if (format == Format::int8_twins) body(Int8Twins{});
-#ifdef VLM_BFLOAT16_TWINS
-  if (format == Format::bfloat16_twins) body(BFloat16Twins{});
+  if (format == Format::int8x2) body(Int8x2{});
+#ifdef VLM_BFLOAT16_DOT
+  if (format == Format::bfloat16x2) body(BFloat16x2{});
 #endif
 }
 
@@ -70,7 +70,7 @@ inline Int source_row(const Matrix& matrix, Int panel, Int lane) {
 
 // An FP8 panel's scales: a pair of vectors for each group in turn.
 inline const float* group_scales(const Matrix& matrix, Int panel) {
-  const Int groups = matrix.group ? ceil_div(matrix.in_features + matrix.offset, matrix.group) : 1;
+  const Int groups = matrix.group_size ? ceil_div(matrix.in_features + matrix.group_offset, matrix.group_size) : 1;
   return matrix.scales + panel * groups * kPanelWidth;
 }
 

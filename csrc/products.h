@@ -18,7 +18,7 @@ struct Range {
 };
 
 // Applies bias, activation, gate and residual. `sums` has a pair of vectors for each row.
-inline void finish(const Linear& op, const Vec* sums, const float* row_scales, Range rows, Int panel) {
+inline void epilogue(const Linear& op, const Vec* sums, const float* row_scales, Range rows, Int panel) {
   const Int width = op.matrix.out_features, column = panel * outputs_per_panel(op.matrix), left = width - column;
   const Activation activation = op.activation;
   const bool gated = op.matrix.gated;

@@ -9,7 +9,7 @@
 
 namespace vlm {
 
-// Tasks are numbered through the whole call, so the counters never need resetting.
+// The threads of one call. Tasks are numbered through the whole call, so the counters never need resetting.
 struct Team {
   Int size;
   float* workspace;  // as many floats as the most demanding operation asked for
@@ -17,7 +17,7 @@ struct Team {
   alignas(kCacheLine) std::atomic<Int> finished = 0;
 };
 
-// One thread's place in a team. Every thread makes the same calls to `share`, with the same counts.
+// One thread of a team. Every thread makes the same calls to `share`, with the same counts.
 class Worker {
  public:
   explicit Worker(Team& team) : team(team) {}

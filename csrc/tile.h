@@ -32,22 +32,22 @@ struct Tile {
   }
 };
 
-// Calls `body` with a count from 1 to Most as a compile-time constant.
-template <int Most>
+// Calls `body` with a count from 1 to Max as a compile-time constant.
+template <int Max>
 VLM_INLINE void with_constant(Int count, auto&& body) {
-  if (count == Most) return body(std::integral_constant<int, Most>{});
-  if constexpr (Most > 1) with_constant<Most - 1>(count, body);
+  if (count == Max) return body(std::integral_constant<int, Max>{});
+  if constexpr (Max > 1) with_constant<Max - 1>(count, body);
 }
 
-// Covers `count` with the fewest pieces of at most Most, as equal as can be, since a thin tile stalls.
+// Covers `count` with the fewest pieces of at most Max, as equal as can be, since a thin tile stalls.
 // Calls body(first, size), with the size as a compile-time constant.
-template <int Most>
+template <int Max>
 VLM_INLINE void in_pieces(Int count, auto&& body) {
   if (count == 0) return;
-  const Int pieces = ceil_div(count, Most), small = count / pieces, larger = count % pieces;
+  const Int pieces = ceil_div(count, Max), small = count / pieces, larger = count % pieces;
   for (Int piece = 0; piece < pieces; ++piece) {
     const Int first = piece * small + std::min(piece, larger);
-    with_constant<Most>(small + (piece < larger), [&](auto size) { body(first, size); });
+    with_constant<Max>(small + (piece < larger), [&](auto size) { body(first, size); });
   }
 }
 

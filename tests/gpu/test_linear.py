@@ -71,8 +71,8 @@ def test_each_epilogue(device, form, options):
 def test_few_rows_split_the_inner_dimension(device, like, form, dtype, monkeypatch):
     from vlm.kernels.triton import linear
 
-    finish, splits = linear.finish, []
-    monkeypatch.setattr(linear, "finish", lambda *given: splits.append(len(given[1])) or finish(*given))
+    epilogue, splits = linear.epilogue, []
+    monkeypatch.setattr(linear, "epilogue", lambda *given: splits.append(len(given[1])) or epilogue(*given))
     check(triton_kernels(device, dtype, like), form, (2, 19, 400 if form == "odd blocks" else 2064), **EVERYTHING)
     assert splits[0] > 1
 
@@ -83,11 +83,11 @@ def test_many_tiles(device, form, shape):
 
 
 def test_a_row_wider_than_a_block_is_rounded_by_its_largest(device):
-    from vlm.kernels.triton.fp8 import round_rows
+    from vlm.kernels.triton.fp8 import quantize_per_token
 
     x = torch.randn(2, 17000)
     x[0, -1] = -50
-    values, scales = round_rows(triton_kernels(device, torch.float32).target, x.to(device))
+    values, scales = quantize_per_token(triton_kernels(device, torch.float32).target, x.to(device))
     torch.testing.assert_close(values.float().mul(scales).cpu(), rounded_by_token(x))
 
 

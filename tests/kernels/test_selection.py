@@ -43,7 +43,7 @@ def test_the_environment_chooses_the_instruction_set(isa, monkeypatch):
     ],
 )
 def test_each_cpu_gets_its_best_instruction_set(features, best, monkeypatch):
-    monkeypatch.setattr(library, "_built", lambda: dict.fromkeys(library._LEVELS))
+    monkeypatch.setattr(library, "_built", lambda: dict.fromkeys(library._ISAS))
     monkeypatch.setattr(library, "_features", lambda _: Feature(sum(Feature[name] for name in features.split())))
     assert library.choose_isa() == best
 

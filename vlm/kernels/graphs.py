@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def buckets(max_rows: int) -> list[int]:
-    """The batch sizes that run, in rising order. Above 8 rows, under half of a batch is padding."""
+    """The batch sizes that are captured, in rising order. Above 8 rows, under half of a batch is padding."""
     sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, max_rows, 64)]
     return [size for size in sizes if size < max_rows] + [max_rows]
 

@@ -18,7 +18,7 @@ class Weight:
     format: str  # such as "bfloat16" or "int8": a row of the back end's table of formats
     out_features: int  # for a gated weight, the width after gating
     in_features: int
-    gated: bool
+    gated: bool  # whether it holds an MLP's gate and up projections together
     data: Tensor
     bias: Tensor | None = None
     scales: Tensor | None = None  # these three belong to a quantized format, as in QuantizedMatrix
@@ -32,7 +32,7 @@ class Weight:
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """MLPs of one shape: each a gated weight, then a plain one."""
+    """The experts of a mixture, all of one shape. Each is an MLP of a gated `up` and a plain `down`."""
 
     up: Sequence[Weight]
     down: Sequence[Weight]
@@ -71,13 +71,13 @@ class PagedBatch:
 
 @dataclass(frozen=True)
 class Draw:
-    """How to choose one row's token. Filters apply in the order top-k, top-p, min-p, and keep ties."""
+    """The sampling settings of one row of logits. Filters apply in the order top-k, top-p, min-p, and keep ties."""
 
     temperature: float  # 0 takes the first largest logit
     top_k: int  # 0 keeps all
     top_p: float
     min_p: float
-    key: int  # 64 bits that decide the noise
+    key: int  # 64 bits that seed the row's Gumbel noise
 
 
 class Kernels(ABC):
@@ -89,7 +89,7 @@ class Kernels(ABC):
     device: torch.device
     dtype: torch.dtype  # the KV cache's type, and the widest that a weight is kept in
     activation_dtype: torch.dtype
-    adds_in_norm = False  # whether a residual costs less in `add_norm` than in `linear`
+    adds_in_norm = False  # whether adding the residual is cheaper in `add_norm` than in `linear`
 
     @abstractmethod
     def describe(self) -> str:
@@ -150,19 +150,19 @@ class Kernels(ABC):
         Every expert runs once, on all of its tokens.
         """
         best, choices = scores.float().topk(chosen, dim=1)
-        shares, order = best.softmax(1).flatten(), choices.flatten().argsort(stable=True)
+        weights, order = best.softmax(1).flatten(), choices.flatten().argsort(stable=True)
         total = torch.zeros_like(x, dtype=torch.float32)
         counts = choices.flatten().bincount(minlength=len(experts.up)).tolist()
-        for up, down, places in zip(experts.up, experts.down, order.split(counts), strict=True):
-            if len(places):
-                tokens = places // chosen
+        for up, down, pairs in zip(experts.up, experts.down, order.split(counts), strict=True):
+            if len(pairs):
+                tokens = pairs // chosen
                 y = self.linear(self.linear(x[tokens], up, activation=activation), down)
-                total.index_add_(0, tokens, y * shares[places, None])
+                total.index_add_(0, tokens, y * weights[pairs, None])
         return (total if residual is None else total.add_(residual)).to(x.dtype)
 
     @abstractmethod
     def packed_attention(self, qkv: Tensor, heads: Heads, lengths: Sequence[int], rotation: Rotation | None) -> Tensor:
-        """Bidirectional attention inside each run of `lengths` tokens. May overwrite `qkv`."""
+        """Bidirectional attention inside each sequence, laid end to end with these `lengths`. May overwrite `qkv`."""
 
     @abstractmethod
     def paged_attention(
@@ -178,12 +178,12 @@ class Kernels(ABC):
         """One int64 token for each row of float32 logits. Every back end draws the same noise from a key."""
 
     def capture(self, step: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
-        """A faster equal of `step(rows)`, whose result is valid until the next call.
+        """A faster `step(rows)`, replayed from a recording or a CUDA graph. A result is valid until the next call.
 
-        `step` reads the leading rows of tensors that never move. For the native back end it computes only through this
-        object. It may be traced, more than once and on outputs that hold no values yet, so side effects go in `call`.
+        `step` must read its inputs from the leading rows of tensors that never move.
 
-        Any back end but the native one must repeat torch's operations too, and may run more rows than were asked for.
+        The native back end records only calls to this object. It may trace `step` twice, on outputs that hold no values
+        yet, so all other work goes inside `call`. Other back ends replay torch's operations too, and may pad the rows.
         """
         return step
 

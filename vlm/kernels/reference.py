@@ -18,7 +18,7 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
 _LOW_32 = 0xFFFFFFFF
-_MOST_SCORES = 2**26  # at a time: with a mask, PyTorch may hold them all in memory
+_MAX_SCORES = 2**26  # at a time: with a mask, PyTorch may hold them all in memory
 
 
 class ReferenceKernels(Kernels):
@@ -49,10 +49,6 @@ class ReferenceKernels(Kernels):
     def packed_bytes(self, matrix: Matrix) -> int:
         return matrix.shape.numel() * self.activation_dtype.itemsize
 
-    def _empty_cache(self, format: str, blocks: int, block_size: int, heads: Heads) -> Tensor:
-        dtype = FP8 if format == "fp8" else self.dtype
-        return torch.empty(blocks * block_size, heads.kv, heads.size, dtype=dtype, device=self.device)
-
     def lookup(self, weight: Weight, rows: Tensor) -> Tensor:
         return weight.data[rows]
 
@@ -76,8 +72,8 @@ class ReferenceKernels(Kernels):
     def packed_attention(self, qkv: Tensor, heads: Heads, lengths: Sequence[int], rotation: Rotation | None) -> Tensor:
         if heads.query == 0:
             return qkv
-        runs = (part.split(list(lengths)) for part in _split_heads(qkv, heads, rotation))
-        return torch.cat([_attend(q, k, v, None) for q, k, v in zip(*runs, strict=True)])
+        sequences = (part.split(list(lengths)) for part in _split_heads(qkv, heads, rotation))
+        return torch.cat([_attend(q, k, v, None) for q, k, v in zip(*sequences, strict=True)])
 
     def paged_attention(
         self, qkv: Tensor, heads: Heads, rotation: Rotation, cache: KVCache, batch: PagedBatch, window: int | None
@@ -93,7 +89,7 @@ class ReferenceKernels(Kernels):
             blocks = batch.block_tables[sequence, context // cache.block_size].long()
             slots = blocks * cache.block_size + context % cache.block_size
             k, v = (part.to(q.dtype) for part in _read_cache(cache, slots))
-            piece = max(1, _MOST_SCORES // (heads.query * max(1, length)))
+            piece = max(1, _MAX_SCORES // (heads.query * max(1, length)))
             for part, positions in zip(q.split(piece), context[length - len(q) :].split(piece), strict=True):
                 distance = positions[:, None] - context
                 outputs.append(_attend(part, k, v, (distance >= 0) & (distance < (window or length))))
@@ -101,6 +97,10 @@ class ReferenceKernels(Kernels):
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         return torch.stack([_scores(row, draw).argmax() for row, draw in zip(logits, draws, strict=True)])
+
+    def _empty_cache(self, format: str, blocks: int, block_size: int, heads: Heads) -> Tensor:
+        dtype = FP8 if format == "fp8" else self.dtype
+        return torch.empty(blocks * block_size, heads.kv, heads.size, dtype=dtype, device=self.device)
 
 
 def _write_cache(cache: KVCache, slots: Tensor, keys: Tensor, values: Tensor) -> None:

@@ -26,7 +26,7 @@ class Feature(IntFlag):
 
 
 # Best first, each with what it needs. Only test builds have the emulated ones.
-_LEVELS = {
+_ISAS = {
     "avx512_bf16": Feature.AVX2 | Feature.AVX512 | Feature.AVX512_VNNI | Feature.AVX512_BF16,
     "avx512_vnni": Feature.AVX2 | Feature.AVX512 | Feature.AVX512_VNNI,
     "avx512": Feature.AVX2 | Feature.AVX512,
@@ -39,6 +39,8 @@ _LEVELS = {
 
 
 class Library:
+    """The loaded library of one instruction set."""
+
     def __init__(self, isa: str) -> None:
         native = ctypes.CDLL(str(_built()[isa]))
         native.vlm_run.argtypes = [c_void_p, c_int64, c_void_p, c_int64]
@@ -73,13 +75,13 @@ def available_isas() -> list[str]:
     if "portable" not in built:
         return []
     features = _features(built["portable"])
-    isas = [isa for isa in built if _LEVELS[isa] in features]
+    isas = [isa for isa in built if _ISAS[isa] in features]
     # Intel's BF16 dot products do no more in a cycle than its float32 multiply-adds.
     return sorted(isas, key=lambda isa: isa == "avx512_bf16" and Feature.AMD not in features)
 
 
 def choose_isa() -> str | None:
-    """The one that `VLM_CPU_ISA` names, or else the best. None if no library was built."""
+    """The instruction set that `VLM_CPU_ISA` names, or else the best. None if no library was built."""
     available = available_isas()
     wanted = os.environ.get("VLM_CPU_ISA")
     if wanted and wanted not in available:
@@ -96,7 +98,7 @@ def _built() -> dict[str, Path]:
     override = os.environ.get("VLM_CPU_LIBRARY_DIR")
     # An editable install spreads the package over two folders.
     folders = [override] if override else sys.modules[__name__.rpartition(".")[0]].__path__
-    paths = ((isa, Path(folder, f"libvlm_{isa}.so").absolute()) for isa in _LEVELS for folder in folders)
+    paths = ((isa, Path(folder, f"libvlm_{isa}.so").absolute()) for isa in _ISAS for folder in folders)
     return {isa: path for isa, path in paths if path.is_file()}
 
 

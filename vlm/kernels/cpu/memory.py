@@ -18,7 +18,7 @@ _IDLE_BLOCKS_PER_SIZE = 4
 
 
 class WeightArena:
-    """Lays weights end to end, so that small matrices share a huge page. A slab goes with its last weight."""
+    """Lays weights end to end, so that small matrices share a huge page. A slab is freed with its last weight."""
 
     def __init__(self) -> None:
         self._rest = np.empty(0, np.uint8)
@@ -36,7 +36,7 @@ class WeightArena:
 
 
 class ActivationPool:
-    """Takes a block back when its tensor and every view of it are gone."""
+    """Reuses a block of memory once its tensor and every view of it are gone."""
 
     def __init__(self) -> None:
         self._idle: dict[int, deque[mmap.mmap]] = defaultdict(lambda: deque(maxlen=_IDLE_BLOCKS_PER_SIZE))

@@ -1,1 +1,1 @@
-"""The GPU back end. Importing its modules imports Triton, so nothing else does so unless it is chosen."""
+"""The GPU back end. Most of its modules import Triton, so they are imported only once it is chosen."""

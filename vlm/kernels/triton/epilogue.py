@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""What follows a product, in one pass: the sum of its parts, the activation, the gate and the residual."""
+"""What follows a matrix product, in one pass: the sum of partial results, the activation, the gate and the residual."""
 
 import torch
 import triton
@@ -10,24 +10,28 @@ from vlm.architecture import Activation
 from vlm.kernels.triton.target import Target, row_tile
 
 
-def finish(
+def epilogue(
     target: Target,
     parts: Tensor,
     dtype: torch.dtype,
     activation: Activation | None = None,
     gated: bool = False,
     residual: Tensor | None = None,
-    shares: Tensor | None = None,
+    weights: Tensor | None = None,
 ) -> Tensor:
-    """Adds [parts, rows, columns] in order, each times its float32 `shares` [parts, rows]. May overwrite `parts`."""
+    """Sum `parts` [count, rows, columns] in order, then apply the activation, the gate and the residual.
+
+    Parts are the splits of a product, or a token's experts with their float32 `weights` [count, rows].
+    May overwrite `parts`.
+    """
     count, rows, columns = parts.shape
     width = columns // 2 if gated else columns
     in_place = count == 1 and not gated and parts.dtype == dtype
     out = parts[0] if in_place else parts.new_empty(rows, width, dtype=dtype)
     if out.numel():
         height, block, _ = row_tile(target, width, 1024)
-        _finish[(triton.cdiv(rows, height) * triton.cdiv(width, block),)](
-            parts, shares, residual, out, count, rows, width, activation, gated, ROWS=height, BLOCK=block
+        _epilogue[(triton.cdiv(rows, height) * triton.cdiv(width, block),)](
+            parts, weights, residual, out, count, rows, width, activation, gated, ROWS=height, BLOCK=block
         )
     return out
 
@@ -44,9 +48,9 @@ def activate(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["count", "rows"])
-def _finish(
+def _epilogue(
     parts,
-    shares,
+    weights,
     residual,
     out,
     count,
@@ -64,12 +68,12 @@ def _finish(
     y = tl.zeros([ROWS, BLOCK], tl.float32)
     up = tl.zeros([ROWS, BLOCK], tl.float32)
     for part in range(count):
-        line = part * rows + row
-        share = 1.0 if shares is None else tl.load(shares + line, row < rows, 0.0)
-        at = parts + line * width * (2 if GATED else 1) + columns
-        y += share * tl.load(at, inside, 0.0).to(tl.float32)
+        source_row = part * rows + row
+        weight = 1.0 if weights is None else tl.load(weights + source_row, row < rows, 0.0)
+        at = parts + source_row * width * (2 if GATED else 1) + columns
+        y += weight * tl.load(at, inside, 0.0).to(tl.float32)
         if GATED:
-            up += share * tl.load(at + width, inside, 0.0).to(tl.float32)
+            up += weight * tl.load(at + width, inside, 0.0).to(tl.float32)
     y = activate(y, ACTIVATION)
     if GATED:
         y *= up

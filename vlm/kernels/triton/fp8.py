@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Conversions between floats and E4M3 codes. Codes travel as uint8, as some GPUs have no such type."""
+"""FP8 (E4M3) conversions, and the quantization of activations. Codes travel as uint8, as some GPUs lack the type."""
 
 import torch
 import triton
@@ -15,49 +15,49 @@ _LARGEST = tl.constexpr(FP8_LARGEST)
 
 
 @triton.jit
-def widen(codes, dtype: tl.constexpr, NATIVE: tl.constexpr):
-    """Exact in every float type."""
-    if NATIVE and _COMPILED:
+def from_fp8(codes, dtype: tl.constexpr, HAS_FP8: tl.constexpr):
+    """Codes as `dtype`. Every float type holds them exactly."""
+    if HAS_FP8 and _COMPILED:
         half = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
-        # In a float16's place, a code has 1/256 of its value, subnormals included.
+        # Shifted into a float16's bits, a code has 1/256 of its value, subnormals included.
         bits = codes.to(tl.uint16)
-        size = bits & 0x7F
-        bits = tl.where(size == 0x7F, 0x7E00, ((bits & 0x80) << 8) | (size << 7))
+        magnitude = bits & 0x7F
+        bits = tl.where(magnitude == 0x7F, 0x7E00, ((bits & 0x80) << 8) | (magnitude << 7))
         half = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
     return half if dtype == tl.float16 else half.to(tl.float32).to(dtype)
 
 
 @triton.jit
-def narrow(x, NATIVE: tl.constexpr):
-    """From float32: clamped to +-448, then rounded to nearest even. NaN stays NaN."""
-    if NATIVE and _COMPILED:
+def to_fp8(x, HAS_FP8: tl.constexpr):
+    """Codes from float32: clamped to +-448, then rounded to nearest even. NaN stays NaN."""
+    if HAS_FP8 and _COMPILED:
         codes = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)  # the instruction saturates
     else:
         bits = x.to(tl.int32, bitcast=True)
-        size = tl.minimum(bits & 0x7FFFFFFF, 0x43E00000)  # 448
-        normal = ((size + 0x7FFFF + ((size >> 20) & 1)) >> 20) - (120 << 3)
+        magnitude = tl.minimum(bits & 0x7FFFFFFF, 0x43E00000)  # 448
+        normal = ((magnitude + 0x7FFFF + ((magnitude >> 20) & 1)) >> 20) - (120 << 3)
         # Floats near 2**14 are as far apart as the subnormal codes, so the addition rounds.
-        subnormal = (size.to(tl.float32, bitcast=True) + 16384.0).to(tl.int32, bitcast=True) & 0xF
-        code = tl.where(size < 0x3C800000, subnormal, normal)  # 2**-6
+        subnormal = (magnitude.to(tl.float32, bitcast=True) + 16384.0).to(tl.int32, bitcast=True) & 0xF
+        code = tl.where(magnitude < 0x3C800000, subnormal, normal)  # 2**-6
         code = tl.where((bits & 0x7FFFFFFF) > 0x7F800000, 0x7F, code)
         codes = (code | ((bits >> 24) & 0x80)).to(tl.uint8)
     return codes
 
 
-def round_rows(target: Target, x: Tensor) -> tuple[Tensor, Tensor]:
-    """FP8 values, and the float32 [rows, 1] scales that multiply them."""
+def quantize_per_token(target: Target, x: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` as FP8 values, and the float32 [rows, 1] scales that multiply them."""
     rows, width = x.shape
     values, scales = torch.empty_like(x, dtype=torch.uint8), x.new_empty(rows, 1, dtype=torch.float32)
     height, block, warps = row_tile(target, width, 16384)
-    _round_rows[(triton.cdiv(rows, height),)](
-        x, values, scales, rows, width, NATIVE=target.has_fp8, ROWS=height, BLOCK=block, num_warps=warps
+    _quantize_per_token[(triton.cdiv(rows, height),)](
+        x, values, scales, rows, width, HAS_FP8=target.has_fp8, ROWS=height, BLOCK=block, num_warps=warps
     )
     return values.view(FP8), scales
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _round_rows(x, values, scales, rows, width, NATIVE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def _quantize_per_token(x, values, scales, rows, width, HAS_FP8: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
     at, real = row * width + columns, row < rows
@@ -69,8 +69,8 @@ def _round_rows(x, values, scales, rows, width, NATIVE: tl.constexpr, ROWS: tl.c
         largest = tl.maximum(largest, tl.max(tl.abs(more), 1, keep_dims=True))
     gain = tl.div_rn(tl.full([ROWS, 1], _LARGEST, tl.float32), largest)
     tl.store(scales + row, largest / _LARGEST, real)
-    tl.store(values + at, narrow(first * gain, NATIVE), real & (columns < width))
+    tl.store(values + at, to_fp8(first * gain, HAS_FP8), real & (columns < width))
     for start in range(BLOCK, width, BLOCK):
         inside = real & (start + columns < width)
         more = tl.load(x + at + start, inside, 0.0).to(tl.float32)
-        tl.store(values + at + start, narrow(more * gain, NATIVE), inside)
+        tl.store(values + at + start, to_fp8(more * gain, HAS_FP8), inside)

@@ -1,4 +1,4 @@
-"""The interface, over Triton kernels and cuBLAS."""
+"""The `Kernels` interface over Triton kernels and cuBLAS."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -12,11 +12,11 @@ from vlm.kernels import graphs
 from vlm.kernels.formats import Matrix
 from vlm.kernels.interface import Draw, Experts, Kernels, KVCache, PagedBatch, Rotation, Weight
 from vlm.kernels.triton import rotary, sampling, weights
-from vlm.kernels.triton.experts import mix
+from vlm.kernels.triton.experts import fused_experts
 from vlm.kernels.triton.linear import linear
 from vlm.kernels.triton.norm import norm
-from vlm.kernels.triton.packed_attention import attend_runs
-from vlm.kernels.triton.paged_attention import attend_cache
+from vlm.kernels.triton.packed_attention import attend_packed
+from vlm.kernels.triton.paged_attention import attend_paged
 from vlm.kernels.triton.target import Target
 
 
@@ -29,7 +29,7 @@ class TritonKernels(Kernels):
         self.device = device
         self.dtype = self.activation_dtype = dtype
         self.target = target or Target.of(device)
-        # Whether the inputs of FP8 matrices are rounded to FP8 too. A batch's size does not change that.
+        # Whether the inputs of FP8 matrices are rounded to FP8 too (W8A8), at every batch size.
         self.fp8_activations = self.target.has_fp8 and _allows_fp8_activations()
         if device.type == "cuda" and dtype == torch.float32:
             torch.set_float32_matmul_precision("highest")  # the host program may have allowed TF32
@@ -42,12 +42,6 @@ class TritonKernels(Kernels):
 
     def packed_bytes(self, matrix: Matrix) -> int:
         return weights.packed_bytes(self.dtype, matrix)
-
-    def _empty_cache(self, format: str, blocks: int, block_size: int, heads: Heads) -> Tensor:
-        """Each head's part of a block is contiguous."""
-        stored = weights.FORMATS[format]
-        shape = blocks, heads.kv, block_size, heads.size
-        return torch.empty(shape, dtype=stored.raw_dtype or stored.dtype, device=self.device)
 
     def lookup(self, weight: Weight, rows: Tensor) -> Tensor:
         return weights.lookup(weight, rows, self.dtype)
@@ -67,19 +61,19 @@ class TritonKernels(Kernels):
 
     def norm_heads(self, qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float) -> None:
         if qkv.numel():
-            rotary.normalize(qkv, heads, query_scale, key_scale, eps)
+            rotary.norm_heads(qkv, heads, query_scale, key_scale, eps)
 
     def experts(
         self, x: Tensor, scores: Tensor, experts: Experts, chosen: int, activation: Activation, residual: Tensor | None
     ) -> Tensor:
-        return mix(self.target, x, scores, experts, chosen, self.fp8_activations, activation, residual)
+        return fused_experts(self.target, x, scores, experts, chosen, self.fp8_activations, activation, residual)
 
     def packed_attention(self, qkv: Tensor, heads: Heads, lengths: Sequence[int], rotation: Rotation | None) -> Tensor:
         out = qkv.new_empty(qkv.shape[0], heads.query * heads.size)
         if out.numel():
             if rotation is not None:
                 rotary.rotate(self.target, qkv, heads, rotation)
-            attend_runs(self.target, qkv, out, heads, lengths)
+            attend_packed(self.target, qkv, out, heads, lengths)
         return out
 
     def paged_attention(
@@ -88,7 +82,7 @@ class TritonKernels(Kernels):
         out = qkv.new_empty(qkv.shape[0], heads.query * heads.size)
         if out.numel():
             rotary.rotate(self.target, qkv, heads, rotation, cache, batch.slots)
-            attend_cache(self.target, qkv, out, heads, cache, batch, window)
+            attend_paged(self.target, qkv, out, heads, cache, batch, window)
         return out
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
@@ -96,6 +90,12 @@ class TritonKernels(Kernels):
 
     def capture(self, step: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
         return graphs.capture(self.device, step, max_rows)
+
+    def _empty_cache(self, format: str, blocks: int, block_size: int, heads: Heads) -> Tensor:
+        """Each head's part of a block is contiguous."""
+        stored = weights.FORMATS[format]
+        shape = blocks, heads.kv, block_size, heads.size
+        return torch.empty(shape, dtype=stored.raw_dtype or stored.dtype, device=self.device)
 
 
 def _allows_fp8_activations() -> bool:

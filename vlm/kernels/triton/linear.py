@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The products that cuBLAS lacks: by an 8-bit matrix, and by each row's own expert."""
+"""Linear layers: by cuBLAS where it can, and otherwise by a kernel for quantized weights and grouped experts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,15 +12,16 @@ from torch.nn import functional
 
 from vlm.architecture import Activation
 from vlm.kernels.interface import Weight
-from vlm.kernels.triton.epilogue import activate, finish
-from vlm.kernels.triton.fp8 import round_rows, widen
+from vlm.kernels.triton.epilogue import activate, epilogue
+from vlm.kernels.triton.fp8 import from_fp8, quantize_per_token
 from vlm.kernels.triton.routing import Routes, find_tile
 from vlm.kernels.triton.target import Target
 from vlm.kernels.triton.weights import FORMATS
 
-FEWEST_ROWS = 16
-FEW_ROWS = 64  # up to here a product is bound by reading its weights
-_LEAST_STEPS = 4  # in a split, or its pipeline of loads would never fill
+# Row counts fall into three classes, each with one tile shape, so that few variants are compiled.
+_SMALL_BATCH = 16
+_MEDIUM_BATCH = 64  # up to here a product is bound by reading its weights
+_MIN_SPLIT_STEPS = 4  # in a split, or its pipeline of loads would never fill
 _BAND = tl.constexpr(8)  # tiles of rows that run side by side, so that they share weights in the L2 cache
 
 
@@ -32,6 +33,7 @@ def linear(
     activation: Activation | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
+    """As `Kernels.linear`: picks cuBLAS or `matmul`, and fuses the epilogue as far as that allows."""
     x, residual = x.contiguous(), None if residual is None else residual.contiguous()
     stored, activated = FORMATS[weight.format], activation is not None or weight.gated
     if not (x.numel() and weight.out_features):
@@ -41,26 +43,26 @@ def linear(
         y = functional.linear(x, weight.data, weight.bias)
     elif stored.fp8_inputs and fp8_activations and _suits_scaled_mm(x, weight):
         assert weight.scales is not None
-        values, scales = round_rows(target, x)
+        values, scales = quantize_per_token(target, x)
         y = torch._scaled_mm(values, weight.data.T, scales, weight.scales.view(1, -1), weight.bias, out_dtype=x.dtype)
     else:
-        return product(target, x, weight, fp8_activations, activation, residual)
+        return matmul(target, x, weight, fp8_activations, activation, residual)
     if not activated and residual is None:
         return y
-    return finish(target, y[None], x.dtype, activation, weight.gated, residual)
+    return epilogue(target, y[None], x.dtype, activation, weight.gated, residual)
 
 
 def _suits_scaled_mm(x: Tensor, weight: Weight) -> bool:
-    """With a scale for each row, bfloat16 is the one result type that every GPU's version has."""
+    """Whether `torch._scaled_mm` takes this product. With row scales, only its bfloat16 output exists on every GPU."""
     return (
         not weight.group_size
-        and len(x) > FEW_ROWS
+        and len(x) > _MEDIUM_BATCH
         and all(size % 16 == 0 for size in weight.data.shape)
         and (x.dtype == torch.bfloat16 or x.is_cpu)
     )
 
 
-def product(
+def matmul(
     target: Target,
     x: Tensor,
     weight: Weight,
@@ -70,45 +72,44 @@ def product(
     routes: Routes | None = None,
     table: Tensor | None = None,
 ) -> Tensor:
-    """As `Kernels.linear`, for sizes that are not zero.
+    """As `Kernels.linear`, in one Triton kernel, for sizes that are not zero.
 
-    With `routes`, the result has a row for each pair, and `x` one for each pair or each token.
-    The matrices are then those of `table`, which are all stored as `weight` is.
+    With `routes` it is a grouped product: each (token, choice) pair is multiplied by its own expert, whose matrix is
+    in `table` and is stored as `weight` is. The result has a row for each pair, and `x` one for each pair or token.
     """
     dtype, x_scales, data, stored = x.dtype, None, weight.data, FORMATS[weight.format]
     if stored.fp8_inputs and fp8_activations:
-        x, x_scales = round_rows(target, x)
+        x, x_scales = quantize_per_token(target, x)
     elif stored.raw_dtype:
         data = data.view(stored.raw_dtype)
     experts, tokens = (1, len(x)) if routes is None else routes.pairs.shape
     rows = tokens if routes is None else routes.choices.numel()
-    rows_each = triton.cdiv(rows, experts)
-    tile = choose_tile(target, rows_each, x.itemsize, weight)
+    rows_per_expert = triton.cdiv(rows, experts)
+    tile = _choose_tile(target, rows_per_expert, x.itemsize, weight)
     # The most that any routing needs: each expert in use may end with a tile that is not full.
     used = min(experts, rows)
     row_tiles = min(used + (rows - used) // tile.rows, experts * triton.cdiv(tokens, tile.rows))
     column_tiles = triton.cdiv(len(data), tile.columns)
     if weight.group_size:
-        steps = triton.cdiv(weight.in_features + weight.group_offset, weight.group_size) * triton.cdiv(
-            weight.group_size, tile.depth
-        )
+        groups = triton.cdiv(weight.in_features + weight.group_offset, weight.group_size)
+        steps = groups * triton.cdiv(weight.group_size, tile.depth)
     else:
         steps = triton.cdiv(weight.in_features, tile.depth)
-    # Going by the class of the row count, not the count, keeps a class to one variant.
-    busy = rows // tokens if rows_each <= FEWEST_ROWS else experts
-    splits = count_splits(target, rows_each, busy * column_tiles, steps)
-    whole = splits == 1
-    if whole:
+    # Estimated from the batch's class, not its exact size, so that each class compiles one variant.
+    busy_experts = rows // tokens if rows_per_expert <= _SMALL_BATCH else experts
+    splits = _count_splits(target, rows_per_expert, busy_experts * column_tiles, steps)
+    unsplit = splits == 1
+    if unsplit:
         out = x.new_empty(rows, weight.out_features, dtype=dtype)
     else:
         out = x.new_empty(splits, rows, len(data), dtype=torch.float32)
-    _product[(row_tiles * column_tiles, splits)](
+    _matmul[(row_tiles * column_tiles, splits)](
         x,
         x_scales,
         data,
         weight.scales,
         weight.bias,
-        residual if whole else None,
+        residual if unsplit else None,
         out,
         table,
         routes and routes.pairs,
@@ -121,43 +122,44 @@ def product(
         out.shape[-1],
         weight.in_features,
         weight.group_offset,
+        FORMAT=weight.format,
         GROUP=weight.group_size,
-        ACTIVATION=activation if whole else None,
-        GATED=weight.gated and whole,
-        NATIVE=target.has_fp8,
+        ACTIVATION=activation if unsplit else None,
+        GATED=weight.gated and unsplit,
+        HAS_FP8=target.has_fp8,
         EXPERTS=experts,
-        SPAN=triton.next_power_of_2(experts),
+        EXPERTS_TILE=triton.next_power_of_2(experts),
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         DEPTH=tile.depth,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    # A second pass, as atomic additions would round in an order that varies.
-    return out if whole else finish(target, out, dtype, activation, weight.gated, residual)
+    # Splits are summed in a second pass, as atomic additions would round in an order that varies.
+    return out if unsplit else epilogue(target, out, dtype, activation, weight.gated, residual)
 
 
 def address_table(weights: Sequence[Weight]) -> Tensor:
-    """Where each matrix, its scales and its bias lie. Experts are thus never copied into one tensor."""
+    """The addresses of each expert's matrix, scales and bias, so that experts need not be copied into one tensor."""
     rows = [[0 if part is None else part.data_ptr() for part in (w.data, w.scales, w.bias)] for w in weights]
     return torch.tensor(rows, dtype=torch.int64, device=weights[0].data.device)
 
 
 @dataclass(frozen=True)
-class Tile:
+class _Tile:
     rows: int
     columns: int
-    depth: int
+    depth: int  # input features in one step
     warps: int
     stages: int
 
 
-def choose_tile(target: Target, rows: int, item_bytes: int, weight: Weight) -> Tile:
+def _choose_tile(target: Target, rows: int, item_bytes: int, weight: Weight) -> _Tile:
     """`item_bytes` is the width of an activation as it is multiplied."""
-    if rows <= FEWEST_ROWS:
-        height, columns, depth, warps = FEWEST_ROWS, 64, 256 // item_bytes, 4
-    elif rows <= FEW_ROWS or item_bytes == 4:  # exact float32 has no tensor cores, and needs more registers
-        height, columns, depth, warps = FEW_ROWS, 64, 128 // item_bytes, 4
+    if rows <= _SMALL_BATCH:
+        height, columns, depth, warps = _SMALL_BATCH, 64, 256 // item_bytes, 4
+    elif rows <= _MEDIUM_BATCH or item_bytes == 4:  # exact float32 has no tensor cores, and needs more registers
+        height, columns, depth, warps = _MEDIUM_BATCH, 64, 128 // item_bytes, 4
     else:
         height, columns, depth, warps = 128, 128, 128 // item_bytes, 8
     # Unaligned elements are loaded one by one, each through an address of its own.
@@ -167,18 +169,18 @@ def choose_tile(target: Target, rows: int, item_bytes: int, weight: Weight) -> T
         depth //= 2
     stage_bytes = depth * (height * item_bytes + columns * weight.data.itemsize)
     most = 4 if target.backend == "cuda" else 2  # deeper pipelines need asynchronous copies
-    return Tile(height, columns, depth, warps, max(1, min(most, target.shared_bytes // stage_bytes)))
+    return _Tile(height, columns, depth, warps, max(1, min(most, target.shared_bytes // stage_bytes)))
 
 
-def count_splits(target: Target, rows: int, programs: int, steps: int) -> int:
-    """Into how many parts to cut the inner dimension, so that every processor has loads in flight."""
-    if rows > FEW_ROWS:
+def _count_splits(target: Target, rows: int, programs: int, steps: int) -> int:
+    """Split-K: into how many parts to cut the inner dimension, so that every processor has loads in flight."""
+    if rows > _MEDIUM_BATCH:
         return 1
-    return max(1, min(-(-2 * target.processors // programs), steps // _LEAST_STEPS))
+    return max(1, min(-(-2 * target.processors // programs), steps // _MIN_SPLIT_STEPS))
 
 
 @triton.jit(do_not_specialize=["x_rows", "rows", "tokens", "row_tiles", "steps"])
-def _product(
+def _matmul(
     x,
     x_scales,
     matrix,
@@ -197,12 +199,13 @@ def _product(
     width,
     inner,
     offset,
+    FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
-    NATIVE: tl.constexpr,
+    HAS_FP8: tl.constexpr,
     EXPERTS: tl.constexpr,
-    SPAN: tl.constexpr,
+    EXPERTS_TILE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -214,10 +217,10 @@ def _product(
     row_tile, first_output = band * _BAND + place % height, place // height * OUTPUTS
     if table is None:
         row = row_tile * ROWS + tl.arange(0, ROWS)
-        real = row < rows
+        valid = row < rows
         source = row
     else:
-        expert, row, real = find_tile(row_tile, pairs, counts, tokens, EXPERTS, SPAN, ROWS)
+        expert, row, valid = find_tile(row_tile, pairs, counts, tokens, EXPERTS, EXPERTS_TILE, ROWS)
         if expert >= EXPERTS:
             return
         source = row % x_rows
@@ -227,21 +230,21 @@ def _product(
         if bias is not None:
             bias = tl.load(table + 3 * expert + 2).to(bias.dtype)
 
-    # Lines of the matrix. Past its end the last is repeated, which saves a mask. A gate lies beside its up line.
+    # Past the matrix's end its last row is repeated, which saves a mask. Gate and up rows alternate.
     lane = tl.arange(0, COLUMNS)
     if GATED:
-        line = tl.minimum(first_output + lane // 2, width - 1) + lane % 2 * width
+        weight_row = tl.minimum(first_output + lane // 2, width - 1) + lane % 2 * width
     else:
-        line = tl.minimum(first_output + lane, width - 1)
+        weight_row = tl.minimum(first_output + lane, width - 1)
     each = tl.cdiv(steps, tl.num_programs(1))
     start, stop = split * each, tl.minimum(split * each + each, steps)
     x += source.to(tl.int64) * inner
-    y = _accumulate(x, real, matrix, scales, line, start, stop, inner, offset, GROUP, NATIVE, DEPTH)
+    y = _accumulate(x, valid, matrix, scales, weight_row, start, stop, inner, offset, FORMAT, GROUP, HAS_FP8, DEPTH)
 
     if x_scales is not None:
-        y *= tl.load(x_scales + source, real, 0.0)[None, :]
+        y *= tl.load(x_scales + source, valid, 0.0)[None, :]
     if bias is not None:
-        y += tl.where(split == 0, tl.load(bias + line).to(tl.float32), 0.0)[:, None]
+        y += tl.where(split == 0, tl.load(bias + weight_row).to(tl.float32), 0.0)[:, None]
     y = tl.trans(y)
     if GATED:
         gate, up = tl.split(tl.reshape(y, [ROWS, OUTPUTS, 2]))
@@ -250,7 +253,7 @@ def _product(
         y = activate(y, ACTIVATION)
     column = first_output + tl.arange(0, OUTPUTS)
     at = (split * rows + row).to(tl.int64)[:, None] * width + column[None, :]
-    inside = real[:, None] & (column < width)[None, :]
+    inside = valid[:, None] & (column < width)[None, :]
     if residual is not None:
         y += tl.load(residual + at, inside, 0.0).to(tl.float32)
     tl.store(out + at, y, inside)
@@ -259,23 +262,24 @@ def _product(
 @triton.jit
 def _accumulate(
     x,
-    real,
+    valid,
     matrix,
     scales,
-    line,
+    weight_row,
     start,
     stop,
     inner,
     offset,
+    FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
-    NATIVE: tl.constexpr,
+    HAS_FP8: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    """Float32 [lines, rows]. The matrix is the left operand, which tensor cores take from registers once widened."""
-    matrix += line.to(tl.int64) * inner
+    """Float32 [weight rows, input rows]. Weights are the left operand, which tensor cores can take from registers."""
+    matrix += weight_row.to(tl.int64) * inner
     if GROUP:
-        scales += line.to(tl.int64) * tl.cdiv(inner + offset, GROUP)
-    y = tl.zeros([line.shape[0], x.shape[0]], tl.float32)
+        scales += weight_row.to(tl.int64) * tl.cdiv(inner + offset, GROUP)
+    y = tl.zeros([weight_row.shape[0], x.shape[0]], tl.float32)
     for step in range(start, stop):
         if GROUP:
             # Steps begin on the edges of groups, the first of which may lie before this rank's columns.
@@ -287,8 +291,11 @@ def _accumulate(
             k = step * DEPTH + tl.arange(0, DEPTH)
             inside = k < inner
         left = tl.load(matrix[:, None] + k[None, :], inside[None, :], 0.0)
-        right = tl.load(x[None, :] + k[:, None], inside[:, None] & real[None, :], 0.0)
-        left = widen(left, right.dtype, NATIVE) if left.dtype == tl.uint8 else left.to(right.dtype)
+        right = tl.load(x[None, :] + k[:, None], inside[:, None] & valid[None, :], 0.0)
+        if FORMAT == "fp8" and not right.dtype.is_fp8():
+            left = from_fp8(left, right.dtype, HAS_FP8)
+        else:
+            left = left.to(right.dtype)
         if GROUP:
             y += tl.dot(left, right, input_precision="ieee") * tl.load(scales + group)[:, None]
         elif right.dtype.is_fp8():
@@ -297,8 +304,8 @@ def _accumulate(
             y = tl.dot(left, right, y, input_precision="ieee")
             if matrix.dtype != x.dtype:
                 # Reading the sum makes the step wait for it. Left in flight on Hopper, the product would read
-                # its widened weights from registers that ptxas before 13.3 has already given to the next step.
+                # its converted weights from registers that ptxas before 13.3 has already given to the next step.
                 y += 0.0
     if scales is not None and not GROUP:
-        y *= tl.load(scales + line)[:, None]
+        y *= tl.load(scales + weight_row)[:, None]
     return y

@@ -12,7 +12,7 @@ from vlm.kernels.triton.target import Target, row_tile
 def norm(
     target: Target, x: Tensor, update: Tensor | None, scale: Tensor, shift: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """`x` plus any `update`, which the sum overwrites, and its norm."""
+    """`x + update`, written over `update`, and the norm of that. With no update, `x` and its norm."""
     x, update = x.contiguous(), None if update is None else update.contiguous()
     out = torch.empty_like(x)
     if x.numel():

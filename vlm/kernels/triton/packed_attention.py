@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Bidirectional attention inside runs of tokens, for towers."""
+"""Bidirectional attention inside each of several sequences laid end to end, for vision towers."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -11,22 +11,22 @@ import triton.language as tl
 from torch import Tensor
 
 from vlm.architecture import Heads
-from vlm.kernels.triton.flash import attend, begin, finish, score_scale, tiling
+from vlm.kernels.triton.flash import attend_tile, load_queries, score_scale, store_output, tiling
 from vlm.kernels.triton.target import Target
 
 
-def attend_runs(target: Target, qkv: Tensor, out: Tensor, heads: Heads, lengths: Sequence[int]) -> None:
+def attend_packed(target: Target, qkv: Tensor, out: Tensor, heads: Heads, lengths: Sequence[int]) -> None:
     tiles = tiling(target, qkv.dtype, heads.size, "packed")
-    work = _work(tuple(lengths), tiles["ROWS"], qkv.device)
+    work = _work_list(tuple(lengths), tiles["ROWS"], qkv.device)
     _packed_attention[(work.shape[0], heads.query)](qkv, out, work, QUERY=heads.query, KV=heads.kv, **tiles)
 
 
 @lru_cache(maxsize=4)  # every layer of a tower asks for the same
-def _work(lengths: tuple[int, ...], rows: int, device: torch.device) -> Tensor:
-    """For each tile of queries: its run's start and length, and its own start in the run. Long runs go first."""
-    runs = [(start, end - start) for start, end in pairwise(accumulate(lengths, initial=0))]
-    runs.sort(key=lambda run: -run[1])
-    tiles = [(start, length, first) for start, length in runs for first in range(0, length, rows)]
+def _work_list(lengths: tuple[int, ...], rows: int, device: torch.device) -> Tensor:
+    """For each tile of queries: its sequence's start and length, and its own offset there. Longest first."""
+    sequences = [(start, end - start) for start, end in pairwise(accumulate(lengths, initial=0))]
+    sequences.sort(key=lambda sequence: -sequence[1])
+    tiles = [(start, length, first) for start, length in sequences for first in range(0, length, rows)]
     work = torch.tensor(tiles, dtype=torch.int32, device="cpu")
     return (work.pin_memory() if torch.cuda.is_initialized() else work).to(device, non_blocking=True)
 
@@ -40,15 +40,15 @@ def _packed_attention(
     work += 3 * tl.program_id(0)
     start, length, first, head = tl.load(work).to(tl.int64), tl.load(work + 1), tl.load(work + 2), tl.program_id(1)
     row = first + tl.arange(0, ROWS)
-    queries, state = begin(qkv + (start + tl.minimum(row, length - 1)) * WIDTH + head * SIZE, SIZE, MAIN, REST)
+    queries, state = load_queries(qkv + (start + tl.minimum(row, length - 1)) * WIDTH + head * SIZE, SIZE, MAIN, REST)
     keys = qkv + start * WIDTH + (QUERY + head // (QUERY // KV)) * SIZE
     scale, key = score_scale(SIZE), tl.arange(0, KEYS)
     whole = length // KEYS * KEYS
     for _ in range(0, whole, KEYS):
         at = keys + key * WIDTH
-        state = attend(state, queries, at, at + KV * SIZE, None, None, scale, SIZE, REST, False)
+        state = attend_tile(state, queries, at, at + KV * SIZE, None, None, scale, SIZE, REST, False)
         keys += KEYS * WIDTH
     if whole < length:
         at, present = keys + key * WIDTH, key < length - whole
-        state = attend(state, queries, at, at + KV * SIZE, present, present[None, :], scale, SIZE, REST, False)
-    finish(state, out + ((start + row) * QUERY + head) * SIZE, row < length, 1.0, SIZE, REST)
+        state = attend_tile(state, queries, at, at + KV * SIZE, present, present[None, :], scale, SIZE, REST, False)
+    store_output(state, out + ((start + row) * QUERY + head) * SIZE, row < length, 1.0, SIZE, REST)

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs
 """Causal attention over the paged cache. A tile's rows are the query heads of one KV head, token after token.
 
-Prompts are divided by queries. A lone token has too few of those to fill a GPU, so its context is split instead.
+Prompts are divided by queries. One token has too few to fill a GPU, so decoding splits its context instead.
 Grids depend only on shapes, and programs find their own work, so a launch can be captured and replayed.
 """
 
@@ -12,14 +12,14 @@ from torch import Tensor
 
 from vlm.architecture import Heads
 from vlm.kernels.interface import KVCache, PagedBatch
-from vlm.kernels.triton.flash import LOWEST, attend, begin, finish, score_scale, tiling
+from vlm.kernels.triton.flash import LOWEST, attend_tile, load_queries, score_scale, store_output, tiling
 from vlm.kernels.triton.target import Target
 
 _PROGRAMS_PER_PROCESSOR = 4
-_MOST_SPLITS = 64
+_MAX_SPLITS = 64
 _SHORTEST_SPLIT = 128
 # A batch that fills the GPU unsplit still splits very long contexts, or all would wait for them.
-_FEWEST_SPLITS = 4
+_MIN_SPLITS = 4
 _SHORTEST_SPARE_SPLIT = 2048
 _MERGED_AT_ONCE = 8192  # elements
 
@@ -30,41 +30,42 @@ _jit = triton.jit(
 )
 
 
-def attend_cache(
+def attend_paged(
     target: Target, qkv: Tensor, out: Tensor, heads: Heads, cache: KVCache, batch: PagedBatch, window: int | None
 ) -> None:
     tokens, (sequences, table_width) = qkv.shape[0], batch.block_tables.shape
     group, window = heads.query // heads.kv, window or 2**30
-    layout = (batch.query_starts, batch.context_lengths, tokens, sequences, window)
+    extents = (batch.query_starts, batch.context_lengths, tokens, sequences, window)
     pool = (cache.keys, cache.values, cache.scales, batch.block_tables, batch.block_tables.stride(0))
-    shape = {"GROUP": group, "KV": heads.kv, "BLOCK": cache.block_size, "NATIVE": target.has_fp8}
+    shape = {"GROUP": group, "KV": heads.kv, "BLOCK": cache.block_size, "HAS_FP8": target.has_fp8}
     if tokens > sequences:
         tiles = tiling(target, qkv.dtype, heads.size, "prefill", fp8=cache.format == "fp8")
         programs = (tokens * group // tiles["ROWS"] + sequences) * heads.kv
-        _prefill_attention[(programs,)](qkv, out, *pool, *layout, **shape, **tiles)
+        _prefill_attention[(programs,)](qkv, out, *pool, *extents, **shape, **tiles)
 
     rows = min(tokens, sequences)
     splits, shortest = -(-_PROGRAMS_PER_PROCESSOR * target.processors // (rows * heads.kv)), _SHORTEST_SPLIT
     if splits == 1:
-        splits, shortest = _FEWEST_SPLITS, _SHORTEST_SPARE_SPLIT
-    splits = min(splits, _MOST_SPLITS, -(-min(window, table_width * cache.block_size) // shortest))
+        splits, shortest = _MIN_SPLITS, _SHORTEST_SPARE_SPLIT
+    splits = min(splits, _MAX_SPLITS, -(-min(window, table_width * cache.block_size) // shortest))
     means = qkv.new_empty((rows, splits, heads.query, heads.size), dtype=torch.float32)
-    weights = qkv.new_empty((rows, splits, heads.query, 2), dtype=torch.float32)
+    # Each split's largest score and sum of weights, by which `_merge_splits` combines their means.
+    stats = qkv.new_empty((rows, splits, heads.query, 2), dtype=torch.float32)
     tiles = tiling(target, qkv.dtype, heads.size, "decode")
     group_tile, size_tile = 1 << (group - 1).bit_length(), 1 << (heads.size - 1).bit_length()
     _decode_attention[(heads.kv, rows, splits)](
-        qkv, out, means, weights, *pool, *layout, splits, shortest,
+        qkv, out, means, stats, *pool, *extents, splits, shortest,
         **shape, **(tiles | {"ROWS": max(tiles["ROWS"], group_tile)}),
     )  # fmt: skip
     _merge_splits[(heads.kv, rows)](
-        out, means, weights, *layout, splits, shortest,
+        out, means, stats, *extents, splits, shortest,
         GROUP=group, KV=heads.kv, SIZE=heads.size, KEYS=tiles["KEYS"], GROUP_TILE=group_tile, SIZE_TILE=size_tile,
         SPLIT_TILE=min(32, max(1, _MERGED_AT_ONCE // (group_tile * size_tile))),
     )  # fmt: skip
 
 
 @triton.jit
-def _owner(index, starts, sequences, GROUP: tl.constexpr, ROWS: tl.constexpr, SPARE: tl.constexpr):
+def _find_sequence(index, starts, sequences, GROUP: tl.constexpr, ROWS: tl.constexpr, SPARE: tl.constexpr):
     """The last sequence `s` for which `starts[s] * GROUP // ROWS + s * SPARE` is at most `index`."""
     count = 0
     for first in tl.range(0, sequences, 256, num_stages=1):
@@ -75,7 +76,7 @@ def _owner(index, starts, sequences, GROUP: tl.constexpr, ROWS: tl.constexpr, SP
 
 
 @triton.jit
-def _places(table, position, end, head, KV: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr):
+def _cache_offsets(table, position, end, head, KV: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr):
     """Offsets into the pool. Positions from `end` on read no table entry, as those hold garbage."""
     index = position.to(tl.uint32)  # divides faster
     block = tl.load(table + index // BLOCK) if end is None else tl.load(table + index // BLOCK, position < end, 0)
@@ -84,7 +85,7 @@ def _places(table, position, end, head, KV: tl.constexpr, BLOCK: tl.constexpr, S
 
 @triton.jit
 def _scales(scales, head, KV: tl.constexpr, SIZE: tl.constexpr):
-    """The factors of scores and of outputs. An FP8 cache's scales go here, not on each key and value."""
+    """What scores and outputs are multiplied by. An FP8 cache's scales go here, not on each key and value."""
     of_scores, of_outputs = score_scale(SIZE), 1.0
     if scales is not None:
         of_scores, of_outputs = tl.load(scales + head) * of_scores, tl.load(scales + KV + head)
@@ -94,13 +95,13 @@ def _scales(scales, head, KV: tl.constexpr, SIZE: tl.constexpr):
 @_jit
 def _prefill_attention(
     qkv, out, keys, values, scales, tables, table_stride, starts, lengths, tokens, sequences, window,
-    GROUP: tl.constexpr, KV: tl.constexpr, BLOCK: tl.constexpr, NATIVE: tl.constexpr,
+    GROUP: tl.constexpr, KV: tl.constexpr, BLOCK: tl.constexpr, HAS_FP8: tl.constexpr,
     SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     # Backwards, since a prompt's last tiles take longest. Each sequence has one spare tile, for its remainder.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     tile, head = program // KV, program % KV
-    sequence = _owner(tile, starts, sequences, GROUP, ROWS, 1)
+    sequence = _find_sequence(tile, starts, sequences, GROUP, ROWS, 1)
     start = tl.load(starts + sequence)
     count = tl.load(starts + sequence + 1) - start
     first_row = (tile - start * GROUP // ROWS - sequence) * ROWS
@@ -108,7 +109,7 @@ def _prefill_attention(
         return
     row = first_row + tl.arange(0, ROWS)
     token, query_head = tl.minimum(row // GROUP, count - 1), head * GROUP + row % GROUP
-    queries, state = begin(
+    queries, state = load_queries(
         qkv + ((start + token).to(tl.int64) * (GROUP + 2) * KV + query_head) * SIZE, SIZE, MAIN, REST
     )
     table = tables + sequence.to(tl.int64) * table_stride
@@ -121,31 +122,33 @@ def _prefill_attention(
     inner = low + tl.cdiv(tl.maximum(high - window, 0) - low, KEYS) * KEYS
     outer = inner + tl.maximum(earliest + 1 - inner, 0) // KEYS * KEYS
     for first in range(inner, outer, KEYS):
-        at = _places(table, first + tl.arange(0, KEYS), None, head, KV, BLOCK, SIZE)
-        state = attend(state, queries, keys + at, values + at, None, None, scale, SIZE, REST, NATIVE)
+        at = _cache_offsets(table, first + tl.arange(0, KEYS), None, head, KV, BLOCK, SIZE)
+        state = attend_tile(state, queries, keys + at, values + at, None, None, scale, SIZE, REST, HAS_FP8)
     # The edges on both sides are a tile or two, and pipelining them would spill registers.
     for edge in tl.range(low, high - (outer - inner), KEYS, num_stages=1):
         position = tl.where(edge < inner, edge, edge + outer - inner) + tl.arange(0, KEYS)
-        at = _places(table, position, high, head, KV, BLOCK, SIZE)
+        at = _cache_offsets(table, position, high, head, KV, BLOCK, SIZE)
         visible = ((past + token)[:, None] - position[None, :]).to(tl.uint32) < window.to(tl.uint32)
-        state = attend(state, queries, keys + at, values + at, position < high, visible, scale, SIZE, REST, NATIVE)
+        state = attend_tile(
+            state, queries, keys + at, values + at, position < high, visible, scale, SIZE, REST, HAS_FP8
+        )
     rows = out + ((start + token).to(tl.int64) * GROUP * KV + query_head) * SIZE
-    finish(state, rows, row < count * GROUP, out_scale, SIZE, REST)
+    store_output(state, rows, row < count * GROUP, out_scale, SIZE, REST)
 
 
 @triton.jit
-def _decoded(row, starts, lengths, tokens, sequences, window, splits, shortest, KEYS: tl.constexpr):
+def _decode_range(row, starts, lengths, tokens, sequences, window, splits, shortest, KEYS: tl.constexpr):
     """A row's token and sequence, the range of keys that it sees, and the length of its splits.
 
     Beside prompts, a row is a sequence, and its range is empty unless it has one token. Otherwise a row is a token.
     """
     sequence, token = row, tl.load(starts + row)
     following = tl.load(starts + row + 1)
-    lone = following == token + 1
+    single = following == token + 1
     if (tokens <= sequences) & ((token != row) | (following != row + 1)):
-        sequence, token = _owner(row, starts, sequences, 1, 1, 0), row
+        sequence, token = _find_sequence(row, starts, sequences, 1, 1, 0), row
         following = tl.load(starts + sequence + 1)
-    high = tl.where(lone | (tokens <= sequences), tl.load(lengths + sequence) - (following - 1 - token), 0)
+    high = tl.where(single | (tokens <= sequences), tl.load(lengths + sequence) - (following - 1 - token), 0)
     low = tl.maximum(high - window, 0)
     span = tl.maximum(tl.cdiv(high - low, splits * KEYS) * KEYS, shortest)
     return token.to(tl.int64), sequence.to(tl.int64), low, high, span
@@ -153,13 +156,15 @@ def _decoded(row, starts, lengths, tokens, sequences, window, splits, shortest, 
 
 @_jit
 def _decode_attention(
-    qkv, out, means, weights, keys, values, scales, tables, table_stride,
+    qkv, out, means, stats, keys, values, scales, tables, table_stride,
     starts, lengths, tokens, sequences, window, splits, shortest,
-    GROUP: tl.constexpr, KV: tl.constexpr, BLOCK: tl.constexpr, NATIVE: tl.constexpr,
+    GROUP: tl.constexpr, KV: tl.constexpr, BLOCK: tl.constexpr, HAS_FP8: tl.constexpr,
     SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     head, row, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    token, sequence, low, high, span = _decoded(row, starts, lengths, tokens, sequences, window, splits, shortest, KEYS)
+    token, sequence, low, high, span = _decode_range(
+        row, starts, lengths, tokens, sequences, window, splits, shortest, KEYS
+    )
     unsplit = high - low <= span
     low += split * span
     high = tl.minimum(high, low + span)
@@ -167,47 +172,49 @@ def _decode_attention(
         return
     member = tl.arange(0, ROWS)
     query_head = head * GROUP + tl.minimum(member, GROUP - 1)
-    queries, state = begin(qkv + (token * (GROUP + 2) * KV + query_head) * SIZE, SIZE, MAIN, REST)
+    queries, state = load_queries(qkv + (token * (GROUP + 2) * KV + query_head) * SIZE, SIZE, MAIN, REST)
     table = tables + sequence * table_stride
     scale, out_scale = _scales(scales, head, KV, SIZE)
     # Memory bounds this loop, so masking every tile costs less than leaving the last one out of the pipeline.
     for first in range(low, high, KEYS):
         position = first + tl.arange(0, KEYS)
-        at, present = _places(table, position, high, head, KV, BLOCK, SIZE), position < high
-        state = attend(state, queries, keys + at, values + at, present, present[None, :], scale, SIZE, REST, NATIVE)
+        at, present = _cache_offsets(table, position, high, head, KV, BLOCK, SIZE), position < high
+        state = attend_tile(
+            state, queries, keys + at, values + at, present, present[None, :], scale, SIZE, REST, HAS_FP8
+        )
     if unsplit:
-        finish(state, out + (token * GROUP * KV + query_head) * SIZE, member < GROUP, out_scale, SIZE, REST)
+        store_output(state, out + (token * GROUP * KV + query_head) * SIZE, member < GROUP, out_scale, SIZE, REST)
         return
     part = (row * splits + split).to(tl.int64) * GROUP * KV + query_head
-    finish(state, means + part * SIZE, member < GROUP, out_scale, SIZE, REST)
-    tl.store(weights + 2 * part, state[0], member < GROUP)
-    tl.store(weights + 2 * part + 1, state[1], member < GROUP)
+    store_output(state, means + part * SIZE, member < GROUP, out_scale, SIZE, REST)
+    tl.store(stats + 2 * part, state[0], member < GROUP)
+    tl.store(stats + 2 * part + 1, state[1], member < GROUP)
 
 
 @_jit
 def _merge_splits(
-    out, means, weights, starts, lengths, tokens, sequences, window, splits, shortest,
+    out, means, stats, starts, lengths, tokens, sequences, window, splits, shortest,
     GROUP: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, KEYS: tl.constexpr,
     GROUP_TILE: tl.constexpr, SIZE_TILE: tl.constexpr, SPLIT_TILE: tl.constexpr,
 ):  # fmt: skip
     head, row = tl.program_id(0), tl.program_id(1)
-    token, _, low, high, span = _decoded(row, starts, lengths, tokens, sequences, window, splits, shortest, KEYS)
+    token, _, low, high, span = _decode_range(row, starts, lengths, tokens, sequences, window, splits, shortest, KEYS)
     used = tl.cdiv(high - low, span)
     if used <= 1:
         return
     member, column = tl.arange(0, GROUP_TILE)[:, None], tl.arange(0, SIZE_TILE)[None, :]
     query_head = head * GROUP + tl.minimum(member, GROUP - 1)
-    peak, mass = tl.full([GROUP_TILE, 1], LOWEST, tl.float32), tl.zeros([GROUP_TILE, 1], tl.float32)
-    mixed = tl.zeros([GROUP_TILE, SIZE_TILE], tl.float32)
+    row_max, row_sum = tl.full([GROUP_TILE, 1], LOWEST, tl.float32), tl.zeros([GROUP_TILE, 1], tl.float32)
+    acc = tl.zeros([GROUP_TILE, SIZE_TILE], tl.float32)
     for first in range(0, used, SPLIT_TILE):
         split = first + tl.arange(0, SPLIT_TILE)[:, None, None]
         part = (row * splits + split).to(tl.int64) * GROUP * KV + query_head[None, :, :]
-        peaks, masses = (
-            tl.load(weights + 2 * part, split < used, LOWEST),
-            tl.load(weights + 2 * part + 1, split < used, 0),
+        maxima, sums = (
+            tl.load(stats + 2 * part, split < used, LOWEST),
+            tl.load(stats + 2 * part + 1, split < used, 0),
         )
         mean = tl.load(means + part * SIZE + column[None, :, :], (split < used) & (column[None, :, :] < SIZE), 0)
-        new_peak = tl.maximum(peak, tl.max(peaks, 0))
-        shares, decay = masses * tl.exp2(peaks - new_peak[None, :, :]), tl.exp2(peak - new_peak)
-        peak, mass, mixed = new_peak, mass * decay + tl.sum(shares, 0), mixed * decay + tl.sum(shares * mean, 0)
-    tl.store(out + (token * GROUP * KV + query_head) * SIZE + column, mixed / mass, (member < GROUP) & (column < SIZE))
+        new_max = tl.maximum(row_max, tl.max(maxima, 0))
+        weights, decay = sums * tl.exp2(maxima - new_max[None, :, :]), tl.exp2(row_max - new_max)
+        row_max, row_sum, acc = new_max, row_sum * decay + tl.sum(weights, 0), acc * decay + tl.sum(weights * mean, 0)
+    tl.store(out + (token * GROUP * KV + query_head) * SIZE + column, acc / row_sum, (member < GROUP) & (column < SIZE))

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from vlm.architecture import Heads
 from vlm.kernels.interface import KVCache, Rotation
-from vlm.kernels.triton.fp8 import narrow
+from vlm.kernels.triton.fp8 import to_fp8
 from vlm.kernels.triton.target import Target
 
 _ELEMENTS = 4096  # of queries, that one program aims to take
 
 
-def normalize(qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float) -> None:
+def norm_heads(qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float) -> None:
     tiles, tokens = _tiling(heads), qkv.shape[0]
     _norm_heads[(-(-tokens // tiles["TOKENS"]),)](qkv, query_scale, key_scale, eps, tokens, **tiles)
 
@@ -28,12 +28,12 @@ def rotate(
     cache: KVCache | None = None,
     slots: Tensor | None = None,
 ) -> None:
-    """Queries turn in place. So do keys, unless there is a cache, which then gets them and the values."""
+    """Rotate queries in place. Keys are rotated in place too, or with a cache are written there with the values."""
     tiles, tokens = _tiling(heads), qkv.shape[0]
     pool = (None, None, None) if cache is None else (cache.keys, cache.values, cache.scales)
     _rotate_heads[(-(-tokens // tiles["TOKENS"]),)](
         qkv, rotation.cos.contiguous(), rotation.sin.contiguous(), rotation.query_gain, *pool, slots, tokens,
-        BLOCK=0 if cache is None else cache.block_size, NATIVE=target.has_fp8, **tiles,
+        BLOCK=0 if cache is None else cache.block_size, HAS_FP8=target.has_fp8, **tiles,
     )  # fmt: skip
 
 
@@ -54,19 +54,19 @@ def _tiling(heads: Heads) -> dict[str, int]:
 
 @triton.jit
 def _heads(tokens, COUNT: tl.constexpr, TILE: tl.constexpr, TOKENS: tl.constexpr):
-    """Columns that give each of this program's rows a token and a head, and say whether those exist."""
+    """For each of this program's rows: its token, its head, and whether both exist."""
     row = tl.arange(0, TOKENS * TILE)[:, None]
     token, head = tl.program_id(0).to(tl.int64) * TOKENS + row // TILE, row % TILE
     return token, head, (token < tokens) & (head < COUNT)
 
 
 @triton.jit
-def _norm(rows, real, scale, eps, SIZE: tl.constexpr, SIZE_TILE: tl.constexpr):
+def _norm(rows, valid, scale, eps, SIZE: tl.constexpr, SIZE_TILE: tl.constexpr):
     column = tl.arange(0, SIZE_TILE)[None, :]
-    x = tl.load(rows + column, real & (column < SIZE), 0).to(tl.float32)
+    x = tl.load(rows + column, valid & (column < SIZE), 0).to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + eps)
     x = x.to(rows.dtype.element_ty).to(tl.float32) * tl.load(scale + column, column < SIZE, 0).to(tl.float32)
-    tl.store(rows + column, x, real & (column < SIZE))
+    tl.store(rows + column, x, valid & (column < SIZE))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -75,58 +75,58 @@ def _norm_heads(
     QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr,
     TOKENS: tl.constexpr, QUERY_TILE: tl.constexpr, KV_TILE: tl.constexpr, SIZE_TILE: tl.constexpr,
 ):  # fmt: skip
-    token, head, real = _heads(tokens, QUERY, QUERY_TILE, TOKENS)
-    _norm(qkv + (token * (QUERY + 2 * KV) + head) * SIZE, real, query_scale, eps, SIZE, SIZE_TILE)
-    token, head, real = _heads(tokens, KV, KV_TILE, TOKENS)
-    _norm(qkv + (token * (QUERY + 2 * KV) + QUERY + head) * SIZE, real, key_scale, eps, SIZE, SIZE_TILE)
+    token, head, valid = _heads(tokens, QUERY, QUERY_TILE, TOKENS)
+    _norm(qkv + (token * (QUERY + 2 * KV) + head) * SIZE, valid, query_scale, eps, SIZE, SIZE_TILE)
+    token, head, valid = _heads(tokens, KV, KV_TILE, TOKENS)
+    _norm(qkv + (token * (QUERY + 2 * KV) + QUERY + head) * SIZE, valid, key_scale, eps, SIZE, SIZE_TILE)
 
 
 @triton.jit
-def _turned(at, cos, sin, angle, mask, HALF: tl.constexpr):
+def _load_rotated(at, cos, sin, angle, mask, HALF: tl.constexpr):
     first, second = tl.load(at, mask, 0).to(tl.float32), tl.load(at + HALF, mask, 0).to(tl.float32)
     c, s = tl.load(cos + angle, mask, 0), tl.load(sin + angle, mask, 0)
     return first * c - second * s, second * c + first * s
 
 
 @triton.jit
-def _write(at, x, mask, scale, NATIVE: tl.constexpr):
+def _write(at, x, mask, scale, HAS_FP8: tl.constexpr):
     if scale is not None:
-        x = narrow(tl.div_rn(x.to(tl.float32), tl.broadcast_to(scale, x.shape)), NATIVE)
+        x = to_fp8(tl.div_rn(x.to(tl.float32), tl.broadcast_to(scale, x.shape)), HAS_FP8)
     tl.store(at, x, mask)
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["gain", "scales", "slots"])
 def _rotate_heads(
     qkv, cos, sin, gain, keys, values, scales, slots, tokens,
-    BLOCK: tl.constexpr, NATIVE: tl.constexpr, QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr,
+    BLOCK: tl.constexpr, HAS_FP8: tl.constexpr, QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr,
     TOKENS: tl.constexpr, QUERY_TILE: tl.constexpr, KV_TILE: tl.constexpr, SIZE_TILE: tl.constexpr,
 ):  # fmt: skip
     HALF: tl.constexpr = SIZE // 2
     column = tl.arange(0, SIZE_TILE // 2)[None, :]
 
-    token, head, real = _heads(tokens, QUERY, QUERY_TILE, TOKENS)
-    at, mask = qkv + (token * (QUERY + 2 * KV) + head) * SIZE + column, real & (column < HALF)
-    first, second = _turned(at, cos, sin, token * HALF + column, mask, HALF)
+    token, head, valid = _heads(tokens, QUERY, QUERY_TILE, TOKENS)
+    at, mask = qkv + (token * (QUERY + 2 * KV) + head) * SIZE + column, valid & (column < HALF)
+    first, second = _load_rotated(at, cos, sin, token * HALF + column, mask, HALF)
     if gain is not None:
-        factor = tl.load(gain + token, real, 0)
+        factor = tl.load(gain + token, valid, 0)
         first, second = first * factor, second * factor
     tl.store(at, first, mask)
     tl.store(at + HALF, second, mask)
 
-    token, head, real = _heads(tokens, KV, KV_TILE, TOKENS)
-    at, mask = qkv + (token * (QUERY + 2 * KV) + QUERY + head) * SIZE + column, real & (column < HALF)
-    first, second = _turned(at, cos, sin, token * HALF + column, mask, HALF)
+    token, head, valid = _heads(tokens, KV, KV_TILE, TOKENS)
+    at, mask = qkv + (token * (QUERY + 2 * KV) + QUERY + head) * SIZE + column, valid & (column < HALF)
+    first, second = _load_rotated(at, cos, sin, token * HALF + column, mask, HALF)
     first, second = first.to(qkv.dtype.element_ty), second.to(qkv.dtype.element_ty)
     if keys is None:
         tl.store(at, first, mask)
         tl.store(at + HALF, second, mask)
     else:
         value_first, value_second = tl.load(at + KV * SIZE, mask, 0), tl.load(at + KV * SIZE + HALF, mask, 0)
-        slot = tl.load(slots + token, real, 0)
+        slot = tl.load(slots + token, valid, 0)
         place = ((slot // BLOCK * KV + head) * BLOCK + slot % BLOCK) * SIZE + column
-        key_scale = None if scales is None else tl.load(scales + head, real, 1)
-        value_scale = None if scales is None else tl.load(scales + KV + head, real, 1)
-        _write(keys + place, first, mask, key_scale, NATIVE)
-        _write(keys + place + HALF, second, mask, key_scale, NATIVE)
-        _write(values + place, value_first, mask, value_scale, NATIVE)
-        _write(values + place + HALF, value_second, mask, value_scale, NATIVE)
+        key_scale = None if scales is None else tl.load(scales + head, valid, 1)
+        value_scale = None if scales is None else tl.load(scales + KV + head, valid, 1)
+        _write(keys + place, first, mask, key_scale, HAS_FP8)
+        _write(keys + place + HALF, second, mask, key_scale, HAS_FP8)
+        _write(values + place, value_first, mask, value_scale, HAS_FP8)
+        _write(values + place + HALF, value_second, mask, value_scale, HAS_FP8)

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Gumbel sampling with no sort: a search finds each filtered row's cutoff, then pieces of rows find their best."""
+"""Gumbel sampling with no sort: a search finds each filtered row's cutoff, then each chunk finds its best token."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from vlm.kernels.interface import Draw
 from vlm.kernels.triton.target import Target
 
-_PIECE = 4096  # logits for each program, so that one row alone spreads over many processors
+_CHUNK = 4096  # logits for each program, so that one row alone spreads over many processors
 # A row of settings: the key's two halves and top-k as integers, then the bits of temperature, top-p and min-p.
 _FIELDS = tl.constexpr(6)
 _WAYS = tl.constexpr(8)  # parts that each pass of the search cuts its interval into
@@ -25,12 +25,16 @@ def sample(target: Target, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     if all(draw.temperature == 0 for draw in draws):
         return logits.argmax(1)
     logits, settings = logits.contiguous(), _settings(draws, width, logits.device)
-    tops, pieces = logits.amax(1), triton.cdiv(width, _PIECE)
-    cutoffs = torch.full_like(tops, torch.inf)
+    row_maxima, chunks = logits.amax(1), triton.cdiv(width, _CHUNK)
+    cutoffs = torch.full_like(row_maxima, torch.inf)
     if any(draw.temperature and (0 < draw.top_k < width or draw.top_p < 1) for draw in draws):
-        _find_cutoffs[(rows,)](logits, settings, tops, cutoffs, width, BLOCK=2048, num_warps=512 // target.warp_size)
-    scores, tokens = tops.new_empty(rows, pieces), tops.new_empty(rows, pieces, dtype=torch.int64)
-    _best_of_pieces[(rows, pieces)](logits, settings, tops, cutoffs, scores, tokens, width, BLOCK=_PIECE, num_warps=8)
+        _find_cutoffs[(rows,)](
+            logits, settings, row_maxima, cutoffs, width, BLOCK=2048, num_warps=512 // target.warp_size
+        )
+    scores, tokens = row_maxima.new_empty(rows, chunks), row_maxima.new_empty(rows, chunks, dtype=torch.int64)
+    _best_of_chunks[(rows, chunks)](
+        logits, settings, row_maxima, cutoffs, scores, tokens, width, BLOCK=_CHUNK, num_warps=8
+    )
     return tokens.gather(1, scores.argmax(1, keepdim=True))[:, 0]
 
 
@@ -47,30 +51,30 @@ def _settings(draws: Sequence[Draw], width: int, device: torch.device) -> Tensor
 
 
 @triton.jit
-def _real(pointer):
+def _load_float(pointer):
     return tl.load(pointer).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _find_cutoffs(logits, settings, tops, cutoffs, width, BLOCK: tl.constexpr):
-    """How far under a row's top its last kept logit may lie, after top-k and top-p."""
+def _find_cutoffs(logits, settings, row_maxima, cutoffs, width, BLOCK: tl.constexpr):
+    """How far under a row's largest logit its last kept logit may lie, after top-k and top-p."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * width
     settings += row * _FIELDS
-    top_k, temperature, top_p = tl.load(settings + 2), _real(settings + 3), _real(settings + 4)
+    top_k, temperature, top_p = tl.load(settings + 2), _load_float(settings + 3), _load_float(settings + 4)
     if temperature > 0:
-        top = tl.load(tops + row)
+        row_max = tl.load(row_maxima + row)
         cutoff = tl.full((), _INFINITY_BITS, tl.int32)
         if top_k > 0:
-            cutoff = _search(logits, width, top, temperature, cutoff, top_k.to(tl.float32), False, BLOCK)
+            cutoff = _search(logits, width, row_max, temperature, cutoff, top_k.to(tl.float32), False, BLOCK)
         if top_p < 1:
-            cutoff = _search(logits, width, top, temperature, cutoff, top_p, True, BLOCK)
+            cutoff = _search(logits, width, row_max, temperature, cutoff, top_p, True, BLOCK)
         tl.store(cutoffs + row, cutoff.to(tl.float32, bitcast=True))
 
 
 @triton.jit
-def _search(logits, width, top, temperature, high, goal, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
-    """The least gap under `top` that takes in `goal` tokens, or that share of the probability within `high`.
+def _search(logits, width, row_max, temperature, high, goal, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
+    """The least gap under `row_max` that takes in `goal` tokens, or that share of the probability within `high`.
 
     Gaps are never negative, so their bits order as integers, and eleven passes find the exact one.
     """
@@ -82,7 +86,7 @@ def _search(logits, width, top, temperature, high, goal, BY_MASS: tl.constexpr, 
         sums = tl.zeros((_WAYS, BLOCK), tl.float32)
         for start in tl.range(0, width, BLOCK, num_stages=3):
             tokens = start + tl.arange(0, BLOCK)[None, :]
-            gaps = tl.abs(top - tl.load(logits + tokens, tokens < width, float("-inf")))
+            gaps = tl.abs(row_max - tl.load(logits + tokens, tokens < width, float("-inf")))
             weights = tl.exp(-gaps / temperature) if BY_MASS else 1.0
             sums += tl.where(gaps.to(tl.int32, bitcast=True) <= bounds[:, None], weights, 0.0)
         totals = tl.sum(sums, 1)
@@ -106,26 +110,26 @@ def _gumbel(tokens, settings):
     low, high = tl.load(settings).to(tl.uint32, bitcast=True), tl.load(settings + 1).to(tl.uint32, bitcast=True)
     bits = _mix(_mix(tokens.to(tl.uint32) ^ low) ^ high)
     uniform = ((bits >> 9).to(tl.float32) + 0.5) * (1 / 8388608)
-    # The winners' draws are near 1, where a hardware logarithm has few correct digits and the series has all.
+    # The winners' draws are near 1, where a hardware logarithm has few correct digits, but the series is exact.
     rest = 1 - uniform
     series = rest * (1 + rest * (1 / 2 + rest * (1 / 3 + rest * (1 / 4 + rest * (1 / 5)))))
     return -tl.log(tl.where(rest < 1 / 32, series, -tl.log(uniform)))
 
 
 @triton.jit
-def _best_of_pieces(logits, settings, tops, cutoffs, best_scores, best_tokens, width, BLOCK: tl.constexpr):
-    row, piece = tl.program_id(0).to(tl.int64), tl.program_id(1)
+def _best_of_chunks(logits, settings, row_maxima, cutoffs, best_scores, best_tokens, width, BLOCK: tl.constexpr):
+    row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     settings += row * _FIELDS
-    tokens = piece * BLOCK + tl.arange(0, BLOCK)
+    tokens = chunk * BLOCK + tl.arange(0, BLOCK)
     scores = tl.load(logits + row * width + tokens, tokens < width, float("-inf"))
-    temperature = _real(settings + 3)
+    temperature = _load_float(settings + 3)
     if temperature > 0:
-        gaps = tl.load(tops + row) - scores
+        gaps = tl.load(row_maxima + row) - scores
         scaled = -gaps / temperature
-        kept = (gaps <= tl.load(cutoffs + row)) & (tl.exp(scaled) >= _real(settings + 5))
+        kept = (gaps <= tl.load(cutoffs + row)) & (tl.exp(scaled) >= _load_float(settings + 5))
         scores = tl.where(kept, scaled + _gumbel(tokens, settings), float("-inf"))
     best = tl.max(scores)
-    place = row * tl.num_programs(1) + piece
+    place = row * tl.num_programs(1) + chunk
     tl.store(best_scores + place, best)
     # Even a row of NaN must give a token of the vocabulary.
     tl.store(best_tokens + place, tl.min(tl.where(scores == best, tokens, width - 1)))
