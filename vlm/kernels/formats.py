@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -111,9 +112,17 @@ def join_rows(parts: Sequence[Matrix]) -> Matrix:
     quantized = [part.rounded() for part in parts if isinstance(part, QuantizedMatrix)]
     schemes = {(part.format, part.group_size, part.group_offset) for part in quantized}
     if len(quantized) < len(parts) or len(schemes) > 1:
-        return torch.cat([as_floats(part) for part in parts])
-    values = torch.cat([_indexable(part.values) for part in quantized]).view(quantized[0].values.dtype)
-    return replace(quantized[0], values=values, scales=torch.cat([part.scales for part in quantized]))
+        return _cat_rows([as_floats(part) for part in parts])
+    values = _cat_rows([_indexable(part.values) for part in quantized]).view(quantized[0].values.dtype)
+    return replace(quantized[0], values=values, scales=_cat_rows([part.scales for part in quantized]))
+
+
+def _cat_rows(parts: list[Tensor]) -> Tensor:
+    if not parts[0].is_meta:
+        return torch.cat(parts)
+    # On the meta device, torch.cat imports torch._dynamo and runs in Python, which would slow `vlm plan` down.
+    dtype = reduce(torch.promote_types, (part.dtype for part in parts))
+    return parts[0].new_empty(sum(map(len, parts)), *parts[0].shape[1:], dtype=dtype)
 
 
 def _indexable(values: Tensor) -> Tensor:
