@@ -34,7 +34,7 @@ def random_inputs(tokens, heads):
     return qkv, Rotation((rotation.cos * 256).round() / 256, (rotation.sin * 256).round() / 256)
 
 
-class Conversation:
+class Sequences:
     """Sequences in scattered blocks of a cache that starts full of NaN."""
 
     def __init__(self, kernels, heads, block_size, lengths, scales=None):
@@ -76,20 +76,20 @@ def test_paged_attention_matches_the_reference(native, reference, heads):
     steps = [[1, 3, 254], [1, 101, 1], [15, 1, 1], [1, 2, 1], [1, 1, 20], [1, 1, 1]]
     lengths = [sum(counts) for counts in zip(*steps, strict=True)]
     for block_size, window in [(16, None), (choose([1, 3, 7, 40, 300]), choose([1, 5, 100, 260]))]:
-        conversations = [Conversation(k, heads, block_size, lengths) for k in (native, reference)]
+        both = [Sequences(k, heads, block_size, lengths) for k in (native, reference)]
         for counts in steps:
             inputs = random_inputs(sum(counts), heads)
-            actual, expected = (conversation.step(counts, *inputs, window) for conversation in conversations)
+            actual, expected = (sequences.step(counts, *inputs, window) for sequences in both)
             assert_close(actual, expected, atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("block_size", "window"), [(16, None), (7, 2500)])
 def test_decoding_a_long_context_matches_the_reference(native, reference, block_size, window):
     heads = Heads(3, 1, 8)
-    conversations = [Conversation(k, heads, block_size, [4100, 4]) for k in (native, reference)]
+    both = [Sequences(k, heads, block_size, [4100, 4]) for k in (native, reference)]
     for counts in [[820, 0]] * 4 + [[816, 0]] + [[1, 1]] * 4:
         inputs = random_inputs(sum(counts), heads)
-        actual, expected = (conversation.step(counts, *inputs, window) for conversation in conversations)
+        actual, expected = (sequences.step(counts, *inputs, window) for sequences in both)
         assert_close(actual, expected, atol=1e-5, rtol=1e-5)
 
 
@@ -99,18 +99,18 @@ def test_decoding_does_not_depend_on_batch_mates_or_threads(kernels):
 
     def run(groups, threads):
         torch.set_num_threads(threads)
-        conversation = Conversation(kernels, heads, 16, [length + 1 for length in lengths])
-        conversation.step(lengths, *prompts)
+        sequences = Sequences(kernels, heads, 16, [length + 1 for length in lengths])
+        sequences.step(lengths, *prompts)
         for rows in groups:
             counts = [int(row in rows) for row in range(3)]
-            yield conversation.step(counts, qkv[rows], Rotation(rotation.cos[rows], rotation.sin[rows]))
+            yield sequences.step(counts, qkv[rows], Rotation(rotation.cos[rows], rotation.sin[rows]))
 
     assert torch.equal(torch.cat([*run([[0], [1], [2]], 1)]), *run([[0, 1, 2]], 3))
 
 
 def test_scores_far_apart_do_not_overflow(native, reference):
     heads = Heads(2, 1, 16)
-    conversations = [Conversation(k, heads, 16, [601]) for k in (native, reference)]
+    both = [Sequences(k, heads, 16, [601]) for k in (native, reference)]
     for count in (600, 1):
         qkv, _ = random_inputs(count, heads)
         qkv[:, :48] = qkv[:, :48].round()
@@ -119,7 +119,7 @@ def test_scores_far_apart_do_not_overflow(native, reference):
         qkv[:, 32:48] = 0
         qkv[:, 32] = torch.randint(-100, 100, (count,))
         unrotated = Rotation(torch.ones(count, 8), torch.zeros(count, 8))
-        actual, expected = (conversation.step([count], qkv, unrotated) for conversation in conversations)
+        actual, expected = (sequences.step([count], qkv, unrotated) for sequences in both)
         assert_close(actual, expected, atol=1e-5, rtol=1e-5)
 
 
@@ -130,9 +130,9 @@ def test_results_do_not_depend_on_chunks_or_threads(kernels, window):
 
     def run(chunks, threads):
         torch.set_num_threads(threads)
-        conversation = Conversation(kernels, heads, 16, [tokens])
+        sequences = Sequences(kernels, heads, 16, [tokens])
         parts = zip(chunks, qkv.split(chunks), rotation.cos.split(chunks), rotation.sin.split(chunks), strict=True)
-        return torch.cat([conversation.step([n], part, Rotation(cos, sin), window) for n, part, cos, sin in parts])
+        return torch.cat([sequences.step([n], part, Rotation(cos, sin), window) for n, part, cos, sin in parts])
 
     assert torch.equal(run([600, 1], 1), run([2, 95, 300, 203, 1], 3))
 
@@ -145,11 +145,11 @@ def test_an_fp8_cache_matches_the_reference(kernels, heads):
     # From scales that clamp to those that leave mostly subnormals.
     scales = 10 ** (torch.rand(2, heads.kv) * 4.5 - 2.5)
     for block_size, window in [(16, None), (7, 100)]:
-        conversations = [Conversation(k, heads, block_size, lengths, scales) for k in (kernels, reference)]
-        assert conversations[0].cache.keys.element_size() == 1
+        both = [Sequences(k, heads, block_size, lengths, scales) for k in (kernels, reference)]
+        assert both[0].cache.keys.element_size() == 1
         for counts in steps:
             inputs = random_inputs(sum(counts), heads)
-            actual, expected = (conversation.step(counts, *inputs, window) for conversation in conversations)
+            actual, expected = (sequences.step(counts, *inputs, window) for sequences in both)
             assert_close(actual, expected, atol=1e-5, rtol=1e-5)
 
 
@@ -163,9 +163,9 @@ def test_an_fp8_cache_rounds_as_torch_does(kernels, scale, tokens):
     values = torch.cat([sizes, -sizes]) * scale
     heads = Heads(1, 1, len(values))
     qkv = torch.cat([torch.zeros(2 * len(values)), values]).repeat(tokens, 1)
-    conversation = Conversation(kernels, heads, 4, [tokens], torch.full((2, 1), scale))
+    sequences = Sequences(kernels, heads, 4, [tokens], torch.full((2, 1), scale))
     # Every key has the same value, so attention returns it.
-    actual = conversation.step([tokens], qkv, random_rotation(tokens, heads))
+    actual = sequences.step([tokens], qkv, random_rotation(tokens, heads))
     expected = (values / scale).clamp(-448, 448).to(FP8).float() * scale
     assert_close(actual, expected.expand_as(actual), atol=0, rtol=0, equal_nan=True)
 
@@ -175,6 +175,6 @@ def test_query_gain_matches_the_reference(kernels, heads):
     both = kernels, ReferenceKernels(torch.device("cpu"), torch.float32)
     qkv, rotation = random_inputs(21, heads)
     rotation = replace(rotation, query_gain=torch.rand(21) + 1)
-    paged = (Conversation(k, heads, 4, [20, 1]).step([20, 1], qkv, rotation) for k in both)
+    paged = (Sequences(k, heads, 4, [20, 1]).step([20, 1], qkv, rotation) for k in both)
     assert_close(*paged, atol=1e-5, rtol=1e-5)
     assert_close(*(k.packed_attention(qkv.clone(), heads, [20, 1], rotation) for k in both), atol=1e-5, rtol=1e-5)

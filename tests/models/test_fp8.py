@@ -41,7 +41,7 @@ def by_channel(shape):
 def compressed(tiny_pixtral, tmp_path_factory):
     @cache
     def saved(scheme):
-        # One of the three fused projections stays wide in a layer. With small blocks, the tower is narrow too.
+        # One of the three fused projections is left unquantized in one layer. With small blocks, the tower is FP8 too.
         ignore = ["lm_head", "re:.*layers.2.self_attn.k_proj", *["re:.*vision_tower.*"] * (scheme != "small block")]
         return fp8.save_compressed(tiny_pixtral, tmp_path_factory.mktemp("fp8") / "model", ignore, **SCHEMES[scheme])
 
@@ -78,21 +78,26 @@ def test_the_tolerance_would_notice_the_unrounded_weights(compressed, tiny_pixtr
         compressed("channel")[1].check(reply(tiny_pixtral, IMAGES), IMAGES)
 
 
-@pytest.mark.parametrize("kind", ["llama", "phi3", "mixtral"])
+@pytest.fixture(scope="module", params=["llama", "phi3", "mixtral"])
+def text_model(request, tmp_path_factory):
+    return save_text_model(tmp_path_factory.mktemp(request.param), request.param, pad_token_id=0)
+
+
 @pytest.mark.parametrize(
     ("block", "scale_name"), [(None, "weight_scale"), (None, "weight_scale_inv"), ([32, 32], "weight_scale_inv")]
 )
-def test_the_fp8_method(tmp_path, kind, block, scale_name):
-    source = save_text_model(tmp_path / "wide", kind, pad_token_id=0)
-    folder, twin = fp8.save_fp8_method(
-        source, tmp_path, lambda all_: block or all_, scale_name, weight_block_size=block
+def test_the_fp8_method(tmp_path, text_model, block, scale_name):
+    folder, dequantized = fp8.save_fp8_method(
+        text_model, tmp_path, lambda all_: block or all_, scale_name, weight_block_size=block
     )
-    Oracle(twin).check(reply(folder, quantization="fp8"), TEXT)
+    Oracle(dequantized).check(reply(folder, quantization="fp8"), TEXT)
 
 
-def test_rounding_at_load_spares_the_tower_and_the_vocabulary(tiny_pixtral, tmp_path):
-    _, twin = fp8.save_fp8_method(tiny_pixtral, tmp_path, by_channel, "weight_scale", "language_model.*" + fp8.LAYERS)
-    Oracle(twin).check(reply(tiny_pixtral, IMAGES, quantization="fp8"), IMAGES)
+def test_rounding_at_load_leaves_out_the_tower_and_the_vocabulary(tiny_pixtral, tmp_path):
+    _, dequantized = fp8.save_fp8_method(
+        tiny_pixtral, tmp_path, by_channel, "weight_scale", "language_model.*" + fp8.LAYERS
+    )
+    Oracle(dequantized).check(reply(tiny_pixtral, IMAGES, quantization="fp8"), IMAGES)
 
 
 def test_weights_stay_in_eight_bits(tmp_path):
@@ -110,17 +115,17 @@ def test_weights_stay_in_eight_bits(tmp_path):
 
 @pytest.mark.parametrize("ranks", [1, slow(2), slow(3)])
 def test_mixtral_rounded_at_load(mixtral, ranks):
-    source, twin = mixtral
-    Oracle(twin).check(reply(source, quantization="fp8", tensor_parallel_size=ranks), TEXT)
+    source, dequantized = mixtral
+    Oracle(dequantized).check(reply(source, quantization="fp8", tensor_parallel_size=ranks), TEXT)
 
 
 @pytest.mark.parametrize("ranks", [1, slow(2)])
 def test_mixtral_with_an_fp8_cache_too(mixtral, ranks):
-    source, twin = mixtral
+    source, dequantized = mixtral
     output = reply(source, quantization="fp8", kv_cache_dtype="fp8_e4m3", tensor_parallel_size=ranks)
-    fp8.with_fp8_cache(Oracle(twin), lambda _: (1.0, 1.0)).check(output, TEXT, "fp8_cache")
+    fp8.with_fp8_cache(Oracle(dequantized), lambda _: (1.0, 1.0)).check(output, TEXT, "fp8_cache")
     with pytest.raises(AssertionError, match="token"):
-        Oracle(twin).check(output, TEXT, "fp8_cache")
+        Oracle(dequantized).check(output, TEXT, "fp8_cache")
 
 
 @pytest.mark.parametrize(
@@ -161,6 +166,11 @@ def test_an_fp8_cache_holds_twice_the_tokens(tiny_llama):
     assert (tokens(), tokens(kv_cache_dtype="fp8")) == (144, 288)
 
 
+@pytest.fixture(scope="module")
+def fp8_llama(tiny_llama, tmp_path_factory):
+    return fp8.save_fp8_method(tiny_llama, tmp_path_factory.mktemp("fp8_llama"), tuple, "weight_scale")[0]
+
+
 def compressed_config(**weights):
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}}
 
@@ -187,8 +197,9 @@ def compressed_config(**weights):
         (None, None, {"quantization": "int8"}, "already in FP8"),
     ],
 )
-def test_refusals_name_the_cause(tiny_llama, tmp_path, change, quantization, options, cause):
-    stored, _ = fp8.save_fp8_method(tiny_llama, tmp_path, tuple, "weight_scale")
-    folder = fp8.edited(stored, tmp_path / "bad", change, quantization_config=quantization or {"quant_method": "fp8"})
+def test_refusals_name_the_cause(fp8_llama, tmp_path, change, quantization, options, cause):
+    folder = fp8.edited(
+        fp8_llama, tmp_path / "bad", change, quantization_config=quantization or {"quant_method": "fp8"}
+    )
     with pytest.raises(ConfigError, match=cause):
         LLM(folder, **options)

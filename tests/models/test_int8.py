@@ -1,5 +1,7 @@
 """`quantization="int8"` against transformers with the same rounded weights, and across layouts."""
 
+from functools import cache
+
 import pytest
 import torch
 
@@ -12,6 +14,7 @@ from vlm import LLM
 CONVERSATION = [user("Compare ", noise(33, 120, 1), noise(100, 70))]
 
 
+@cache
 def rounded_oracle(folder):
     oracle = Oracle(folder)
     for name, parameter in oracle.model.named_parameters():
@@ -27,14 +30,19 @@ def reply(folder, conversation=CONVERSATION, **options):
         return llm.chat(conversation, traced())[0]
 
 
+@pytest.fixture(scope="module")
+def one_rank_reply(tiny_vision_model):
+    return reply(tiny_vision_model)
+
+
 @pytest.mark.parametrize(("kernels", "narrowest"), [("native", "int16"), ("reference", "float32")])
 def test_it_is_the_model_with_rounded_weights(tiny_vision_model, kernels, narrowest):
     rounded_oracle(tiny_vision_model).check(reply(tiny_vision_model, kernels=kernels), CONVERSATION, narrowest)
 
 
-def test_the_tolerance_would_notice_other_weights(tiny_vision_model):
+def test_the_tolerance_would_notice_other_weights(tiny_vision_model, one_rank_reply):
     with pytest.raises(AssertionError):
-        assert_same(reply(tiny_vision_model), reply(tiny_vision_model, quantization=None), "int16")
+        assert_same(one_rank_reply, reply(tiny_vision_model, quantization=None), "int16")
 
 
 def test_tied_embeddings(tmp_path):
@@ -45,8 +53,8 @@ def test_tied_embeddings(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_the_weights_do_not_depend_on_the_ranks(tiny_vision_model, ranks):
-    assert_same(reply(tiny_vision_model, tensor_parallel_size=ranks), reply(tiny_vision_model), "int16")
+def test_the_weights_do_not_depend_on_the_ranks(tiny_vision_model, one_rank_reply, ranks):
+    assert_same(reply(tiny_vision_model, tensor_parallel_size=ranks), one_rank_reply, "int16")
 
 
 @pytest.mark.slow

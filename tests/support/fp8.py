@@ -1,4 +1,4 @@
-"""FP8 checkpoints in the published formats, each with a dequantized twin for transformers."""
+"""FP8 checkpoints in the published formats, each with a dequantized copy for transformers."""
 
 import json
 import re
@@ -39,18 +39,18 @@ def quantized(matrix, block):
 
 
 def save_fp8_method(source, folder, block_of, scale_name, layers=LAYERS, **quantization):
-    """As `quant_method: fp8`. `block_of` takes a matrix's shape. Returns the checkpoint and its twin."""
-    twins = {}
+    """As `quant_method: fp8`. `block_of` takes a matrix's shape. Returns the checkpoint and its dequantized copy."""
+    dequantized = {}
 
-    def narrow(tensors):
+    def quantize(tensors):
         for name in [name for name in tensors if re.search(layers, name)]:
-            tensors[name], scales, twins[name] = quantized(tensors[name], block_of(tensors[name].shape))
+            tensors[name], scales, dequantized[name] = quantized(tensors[name], block_of(tensors[name].shape))
             module = name.removesuffix("weight")
             tensors[module + scale_name] = scales.reshape(()) if scales.numel() == 1 else scales
             tensors[module + "input_scale"] = torch.tensor(0.01)
 
-    narrowed = edited(source, folder / "fp8", narrow, quantization_config={"quant_method": "fp8", **quantization})
-    return narrowed, edited(source, folder / "twin", lambda tensors: tensors.update(twins))
+    stored = edited(source, folder / "fp8", quantize, quantization_config={"quant_method": "fp8", **quantization})
+    return stored, edited(source, folder / "dequantized", lambda tensors: tensors.update(dequantized))
 
 
 def save_compressed(source, folder, ignore, **weights):
