@@ -24,6 +24,7 @@ from vlm.cli.parser import FlagParser
 from vlm.cli.table_flags import add_table_flags, table_options
 from vlm.errors import ConfigError
 from vlm.sampling_params import SamplingParams
+from vlm.user_files import read_text
 
 PNG = b"\x89PNG"
 ADDED = ["reply", "finish_reason", "error"]
@@ -88,6 +89,12 @@ def column(rows, name):
     return [row[name] for row in rows]
 
 
+def cells_of(content, **options):
+    """The first cell of each row as it is read, or None for a row with a problem."""
+    rows = table_source(save(content), "out.csv", "{q}", **options).rows()
+    return [None if row.payload.problem else row.payload.cells[0] for row in rows]
+
+
 PLAIN = 'image,zip,text\na.png,007,"café, ""x"""\nb.png,010,€5\n'
 SEMICOLONS = 'image;zip;text\na.png;007;"café, ""x"""\nb.png;010;€5\n'
 SAVED = {
@@ -128,6 +135,44 @@ def test_another_encoding_and_delimiter_must_be_named():
     with pytest.raises(ConfigError, match="--encoding"):
         run("in.csv", "{q}")
     assert column(run("in.csv", "{q}", encoding="cp1251", delimiter="!")[0], "reply") == ["Привет мир"]
+
+
+WORDS = {
+    "utf-8": ["é", "Kraków", "猫", "🙂", "PAR1 é", "<meta charset=latin-1> é", "\x1b[1m é", "Ã©"],
+    "cp1252": ["café", "€5", "PAR1 é", "<meta charset=utf-8> é", "\x1b[1m é", "«\xa0été\xa0»", "ÉTÉ…"],
+    **{name: ["a cat", "é猫🙂"] for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")},
+}
+
+
+@pytest.mark.parametrize(("encoding", "word"), [(name, word) for name, words in WORDS.items() for word in words])
+def test_one_word_is_enough_to_tell_the_encoding(encoding, word):
+    assert cells_of(f"q\n{word}".encode(encoding)) == [word]
+    if encoding != "cp1252":
+        assert read_text(Path(save(f"{word}\r\n?".encode(encoding)))) == f"{word}\n?"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+def test_the_only_accent_may_end_a_large_file(encoding):
+    cells = ["x" * 10_000] * 100 + ["café"]
+    assert cells_of("\n".join(["q", *cells]).encode(encoding)) == cells
+
+
+def test_windows_1252_may_begin_with_what_is_also_utf_8():
+    cells = ["CAFÉ…", "crème", "brûlée"]
+    assert cells_of("\n".join(["q", *cells]).encode("cp1252")) == cells
+
+
+def test_utf_8_that_is_damaged_at_its_start_is_not_garbled():
+    content = b"q\ncaf\xe9\n" + "crème brûlée\n".encode()
+    with pytest.raises(ConfigError, match="--encoding"):
+        cells_of(content)
+    assert cells_of(content, encoding="utf-8") == cells_of(codecs.BOM_UTF8 + content) == [None, "crème brûlée"]
+
+
+@pytest.mark.parametrize("content", ["Müller".encode("cp1252"), PNG + b"\r\n\x1a\n\0\0\0\rIHDR", bytes(40)])
+def test_a_prompt_file_must_be_unicode_text(content):
+    with pytest.raises(ConfigError, match="save it as UTF-8"):
+        read_text(Path(save(content)))
 
 
 def test_a_bad_row_is_one_error_row():
@@ -320,6 +365,7 @@ def test_other_settings_do_not_resume(change):
         ("a.png\nb.png\n", {}, "names the columns"),
         ("", {}, "is empty"),
         (b"PK\x03\x04", {}, "workbook"),
+        (PNG + b"\r\n\x1a\n\0\0\0\rIHDR", {}, "not UTF-8, UTF-16 or Windows-1252 text"),
     ],
 )
 def test_refused_before_any_work(content, options, cause):
@@ -339,6 +385,18 @@ def test_memory_does_not_grow_with_rows():
 
     small = peak(300)
     assert peak(3000) < small + 50_000
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_detecting_the_encoding_does_not_load_the_file(encoding):
+    assert cells_of("q\ncafé".encode(encoding)) == ["café"]  # loads the detector
+    table = save(("q\n" + ("x" * 1000 + "\n") * 4000 + "café").encode(encoding))
+    tracemalloc.start()
+    try:
+        table_source(table, "out.csv", "{q}")
+        assert tracemalloc.get_traced_memory()[1] < 1_000_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_reply_in_parts_or_a_refusal_reaches_the_table():

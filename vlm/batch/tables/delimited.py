@@ -1,6 +1,7 @@
 """CSV and TSV files, as spreadsheets and people save them."""
 
 import csv
+import io
 import logging
 import re
 from collections import deque
@@ -10,9 +11,9 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from vlm.batch.tables.encodings import UNDECODED, check_encoding, detect_encoding
 from vlm.batch.tables.table import Record, Table, fold_name, unique_names
 from vlm.errors import ConfigError
+from vlm.user_files import detect_encoding
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +21,14 @@ _SAMPLE_ROWS = 50
 _MAX_CELL = 2**25  # room for a data URL; also how far a quote that is never closed is followed
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
 _NO_ROW = re.compile(rf"{_SEP_LINE.pattern}|```\w*\s*", re.IGNORECASE)  # a table pasted from a chat has fences
+_BINARY = {b"PK\x03\x04": "a workbook or ZIP file", b"\xd0\xcf\x11\xe0": "a workbook", b"\x1f\x8b": "a gzip file"}
+_UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a bad byte
+# Almost any bytes decode as Windows-1252. These are signs that the result would be garbled.
+_NOT_WESTERN = re.compile(
+    r"[\x80-\xff]{5}"  # a word in another script
+    r"|[\x81\x8d\x8f\x90\x9d]"  # unassigned
+    r"|[\xc2-\xc5][\x80-\xbf]|[\xe2-\xe8\xea-\xf0][\x80-\xbf]{2}"  # UTF-8, less what É or é before punctuation spells
+)
 
 
 class _Line(NamedTuple):
@@ -81,10 +90,11 @@ class _File:
 def open_delimited(path: Path, delimiter: str | None, encoding: str | None, expected: Collection[str]) -> Table:
     """Open a CSV or TSV file. A line with one of the `expected` names (see `fold_name`) is taken for the header."""
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
-    file = _File(path, detect_encoding(path) if encoding is None else check_encoding(encoding))
-    file = (
-        _detect_delimiter(file, expected) if delimiter is None else replace(file, delimiter=_parse_delimiter(delimiter))
-    )
+    file = _File(path, _encoding_of(path) if encoding is None else _checked_encoding(encoding))
+    if delimiter is None:
+        file = _detect_delimiter(file, expected)
+    else:
+        file = replace(file, delimiter=_parse_delimiter(delimiter))
     if not (sample := file.sample()):
         raise ConfigError(f"{path} is empty; its first line must name the columns")
     start = _header_index(sample, expected)
@@ -110,11 +120,51 @@ def open_delimited(path: Path, delimiter: str | None, encoding: str | None, expe
     return Table(columns, records, path.parent, file.delimiter)
 
 
+def _encoding_of(path: Path) -> str:
+    """The detected encoding. Refuses a file that is not text, or that it would garble."""
+    with path.open("rb") as file:
+        start = file.read(4096)
+    for signature, kind in _BINARY.items():
+        if start.startswith(signature):
+            raise ConfigError(f"{path} is {kind}, not text; save it as UTF-8 text")
+    # Bytes with zeros, as UTF-16 has, cannot be split into lines before they are decoded.
+    encoding = detect_encoding(start if b"\0" in start else _first_non_ascii(path), otherwise="cp1252")
+    remedy = "name its encoding with --encoding, or save it as UTF-8"
+    if encoding is None or (encoding == "cp1252" and any(map(_NOT_WESTERN.search, _non_ascii_lines(path)))):
+        raise ConfigError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text; {remedy}")
+    if encoding == "cp1252":
+        logger.warning("%s is not UTF-8, so it is read as Windows-1252; if that is wrong, %s", path, remedy)
+    return encoding
+
+
+def _first_non_ascii(path: Path) -> bytes:
+    """The non-ASCII bytes of the first lines that have any. A damaged row further on then spoils only itself."""
+    runs: list[str] = []
+    for line in _non_ascii_lines(path):
+        runs += re.findall(r"[\x80-\xff]+", line)
+        if sum(map(len, runs)) > 2:  # two bytes may be valid UTF-8 by chance
+            break
+    return "".join(f"{run} " for run in runs).encode("latin-1")
+
+
+def _non_ascii_lines(path: Path) -> Iterator[str]:
+    """The lines that have a byte over 127, with one character for each byte."""
+    with path.open(encoding="latin-1") as file:
+        yield from (line for line in file if not line.isascii())
+
+
+def _checked_encoding(name: str) -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(), encoding=name).encoding
+    except (LookupError, ValueError):
+        raise ConfigError(f"unknown encoding {name!r}; some are utf-8, utf-16, cp1251 and shift_jis") from None
+
+
 def _problem(line: _Line, width: int, encoding: str) -> str | None:
     problems = [line.problem] if line.problem else []
     if "".join(line.cells[width:]).strip():
         problems.append(f"{len(line.cells)} cells for {width} columns; the extra ones are {line.cells[width:]}")
-    if any(UNDECODED.search(cell) for cell in line.cells if not cell.isascii()):
+    if any(_UNDECODED.search(cell) for cell in line.cells if not cell.isascii()):
         problems.append(f"bytes that are not {encoding}")
     return f"line {line.number} has {', and '.join(problems)}" if problems else None
 
