@@ -20,6 +20,14 @@ JOBS = {
     "checked.jsonl": ("table.csv", {"prompt": "Is the {thing} red?", "system_prompt": "Use JSON.", "schema": SCHEMA}),
     "typed.csv": ("table.parquet", {"prompt": "{day} {tags}", "sampling_params": SAMPLING}),
 }
+# The release was killed as it sent each job's second request. With a stand-in for the engine, it then finished them.
+KILLED = {
+    "requests.jsonl": ({}, 3),
+    "photos": ({"prompt": "Describe it."}, 1),
+    "windows.csv": ({"prompt": "A {thing}?"}, 2),
+    "damaged.csv": ({"prompt": "A {thing}?"}, 1),
+    "table.parquet": ({"prompt": "{day} {tags}"}, 1),
+}
 LAST_SEEDS = [3021043656241188, 1344928918268946, 4035570676279304, 2738411396566605]
 
 
@@ -66,3 +74,15 @@ def test_an_unfinished_job_asks_only_its_last_row_and_with_the_same_seed(output,
     run(output)
     assert seeds == [seed]
     assert Path(output).read_bytes() == stored
+
+
+@pytest.mark.parametrize("source", KILLED)
+def test_a_killed_job_does_only_the_rows_that_were_left(source, monkeypatch):
+    async def answer(self, body, endpoint):
+        return Outcome(200, {"choices": [{"message": {"content": f"seed {body['seed']}"}, "finish_reason": "stop"}]})
+
+    monkeypatch.setattr(LocalBackend, "__enter__", lambda self: self)
+    monkeypatch.setattr(LocalBackend, "answer", answer)
+    (options, rows_left), output = KILLED[source], Path("killed", source).with_suffix(".jsonl")
+    assert vlm.run_batch(source, output, "model", progress=False, **ENGINE, **options).answered == rows_left
+    assert output.read_bytes() == output.with_suffix(".finished.jsonl").read_bytes()
