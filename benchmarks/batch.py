@@ -25,7 +25,7 @@ import vlm
 
 
 def conversation(number: int, edge: int | None) -> list[dict[str, Any]]:
-    """No two share an image, so that no cache helps."""
+    """A request with an image of its own, so that no cache helps, or with none if `edge` is None."""
     parts: list[dict[str, Any]] = [{"type": "text", "text": f"Describe picture {number}."}]
     if edge:
         image = Image.frombytes("RGB", (16, 16), random.Random(number).randbytes(768)).resize((edge, edge))
@@ -43,7 +43,7 @@ def write_rows(path: Path, conversations: Iterable[object], sampling: dict[str, 
 
 
 def throughput(folder: Path, model: str, rows: int) -> None:
-    """Neither time holds the loading of the model, and both hold the engine's first step."""
+    """Compare a job with `LLM.chat`. Both times leave out loading the model, and include the first step."""
     conversations = [conversation(number, 512) for number in range(rows)]
     sampling: dict[str, Any] = {"temperature": 0, "max_tokens": 32, "ignore_eos": True}
     # Fewer running sequences than rows, so that the job has to refill the engine.
@@ -56,7 +56,7 @@ def throughput(folder: Path, model: str, rows: int) -> None:
         seconds = time.perf_counter() - start
     assert job.completion_tokens == sum(len(output.outputs[0].token_ids) for output in outputs)
     print(f"LLM.chat   {rows / seconds:.3f} rows/s")
-    print(f"run-batch  {rows / job.seconds:.3f} rows/s, {seconds / job.seconds:.1%} of that (target: 95%)")
+    print(f"run-batch  {rows / job.seconds:.3f} rows/s, {seconds / job.seconds:.1%} of that")
 
 
 def memory(folder: Path, rows: int) -> None:
@@ -73,7 +73,7 @@ def memory(folder: Path, rows: int) -> None:
         job, engine = peak_mebibytes([sys.executable, "-m", "vlm.cli", "run-batch", model, *flags])
         print(f"{count:>9,} rows: job {job:.0f} MiB, engine {engine:.0f} MiB", flush=True)
         peaks.append(job + engine)
-    print(f"ten times the rows take {peaks[1] / peaks[0] - 1:+.1%} memory (target: within 10%)")
+    print(f"ten times the rows take {peaks[1] / peaks[0] - 1:+.1%} memory")
 
 
 def peak_mebibytes(command: list[Any]) -> tuple[float, float]:

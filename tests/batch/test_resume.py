@@ -82,7 +82,7 @@ def job(tmp_path):
     return Job(tmp_path)
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     other = Job(tmp_path_factory.mktemp("unbroken"))
     other.run()

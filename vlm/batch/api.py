@@ -60,11 +60,12 @@ def run_batch(
     }
     if served_model_name:
         options["served_model_name"] = served_model_name
-    backend = (
-        _remote_backend(url, model, api_key, concurrency, options) if url else _local_backend(model, seed, options)
-    )
-    if not url and (api_key is not None or concurrency is not None):
-        raise ConfigError("api_key and concurrency go with a url; a local engine runs max_num_seqs rows at once")
+    if url:
+        backend = _remote_backend(url, model, api_key, concurrency, options)
+    else:
+        backend = _local_backend(model, seed, options)
+        if api_key is not None or concurrency is not None:
+            raise ConfigError("api_key and concurrency go with a url; a local engine runs max_num_seqs rows at once")
     with _as_local_path(os.fspath(input)) as path:
         source = _choose_source(path, user_path(output), table_options)
         return run_job(source, backend, seed=seed, retry_failed=retry_failed, overwrite=overwrite, progress=progress)

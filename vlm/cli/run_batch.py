@@ -40,8 +40,8 @@ def run(args: argparse.Namespace) -> None:
     options = {name: value for name, value in given.items() if name in (*EngineConfig.__struct_fields__, *_JOB_OPTIONS)}
     if args.model_argument:
         options["model"] = args.model_argument
-    # Leave through the `with` blocks, which end the engine.
-    usual = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    # SIGTERM raises SystemExit, so that the `with` blocks shut the engine down.
+    previous_handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         summary = run_batch(args.input_file, args.output_file, **options, **table_options(args))
     except (KeyboardInterrupt, SystemExit):
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"Stopped. Finished rows are kept; run the same command to go on.{caveat}", file=sys.stderr)
         raise
     finally:
-        signal.signal(signal.SIGTERM, usual)
+        signal.signal(signal.SIGTERM, previous_handler)
     print(*_report(summary), sep="\n")
     if 0 < summary.failed == summary.total:
         raise VLMError(f"every row failed; {summary.output} says why")

@@ -86,11 +86,8 @@ def _branches(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
     """The schema, and those that it refers to or combines."""
     found = [schema] if isinstance(schema, dict) else []
     for branch in found:
-        members = [branch.get(key) for key in ("allOf", "anyOf", "oneOf")]
-        for member in [
-            _resolve_ref(branch.get("$ref"), root),
-            *(m for ms in members if isinstance(ms, list) for m in ms),
-        ]:
+        groups = [group for key in ("allOf", "anyOf", "oneOf") if isinstance(group := branch.get(key), list)]
+        for member in [_resolve_ref(branch.get("$ref"), root), *chain(*groups)]:
             if isinstance(member, dict) and not any(member is seen for seen in found):
                 found.append(member)
     return found
