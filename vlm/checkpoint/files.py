@@ -1,4 +1,4 @@
-"""Finds a checkpoint's files, on disk or on the hub."""
+"""Finds a checkpoint's files, on disk or on the hub, and chooses between transformers' format and Mistral's."""
 
 import json
 import re
@@ -13,6 +13,7 @@ from vlm.config import EngineConfig
 from vlm.errors import ConfigError
 from vlm.user_files import user_path
 
+CONFIG_FILES: dict[CheckpointFormat, str] = {"hf": "config.json", "mistral": "params.json"}
 _WEIGHTS = {"hf": "model.safetensors", "mistral": "consolidated.safetensors"}
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "tokenizer.model.v*"]
 
@@ -131,9 +132,6 @@ def _fetch(config: EngineConfig, patterns: list[str], commit: str | None = None,
         cause = " ".join(str(error).split())
         raise ConfigError(f"the model {config.model!r} is not a folder, and the hub did not give it: {cause}") from None
     return Path(folder)
-
-
-CONFIG_FILES: dict[CheckpointFormat, str] = {"hf": "config.json", "mistral": "params.json"}
 
 
 def weights_format(config: EngineConfig, folder: Path) -> CheckpointFormat:

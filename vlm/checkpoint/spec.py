@@ -1,4 +1,4 @@
-"""What is known about a checkpoint before any weight is read. Plain data, so workers need no transformers."""
+"""What is known about a checkpoint before any weight is read. Plain data, which is sent to every rank."""
 
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ CheckpointFormat = Literal["hf", "mistral"]
 
 class ModelSpec(msgspec.Struct, frozen=True):
     folder: str
-    config: dict[str, Any]  # config.json, with transformers' defaults filled in
+    config: dict[str, Any]  # config.json, with the family's defaults filled in
     image_config: dict[str, Any]  # the image processor's settings; empty for a text model
     dtype: Literal["float32", "bfloat16", "float16"]
     vocab_size: int

@@ -1,4 +1,4 @@
-"""The tensors that a checkpoint's headers list, and the checks that every reader of them makes."""
+"""Reads a checkpoint's tensors from safetensors files, under transformers' names, and checks each one."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,10 +1,11 @@
-"""Turns a model's name into its spec."""
+"""Turns a model's name into its spec: finds the checkpoint, reads its settings, and refuses what cannot be served."""
 
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from vlm.architecture import DecoderConfig
 from vlm.checkpoint.files import (
     CONFIG_FILES,
     config_format,
@@ -29,6 +30,8 @@ from vlm.tokenizer.mistral import ImageSizes, tokenizer_facts
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _WIDE_DTYPES = {"F32": "float32", "F16": "float16"}
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_OVERRIDABLE = (*_SAMPLING_KEYS, "presence_penalty", "frequency_penalty", "max_new_tokens")
 
 
 def describe(config: EngineConfig) -> ModelSpec:
@@ -50,30 +53,29 @@ def describe_settings(config: EngineConfig) -> ModelSpec:
 
 def _spec(config: EngineConfig, folder: Path, layout: CheckpointFormat) -> ModelSpec:
     source = config_format(config, folder, layout)
-    if source == "mistral":
-        stored, images = _from_params(config, folder, layout)
-    else:
-        stored, images = read_json(folder / "config.json"), _image_config(folder)
-    settings = _filled_config(stored, f"the {CONFIG_FILES[source]} of {config.model}")
-    if config.hf_overrides:
-        settings = _filled_config(overridden(settings, config.hf_overrides), "the config, with hf_overrides,")
-    tokenizer_folder = _tokenizer_folder(config, folder)
-    tokenizer = _mistral_tokenizer(config, tokenizer_folder)
-    facts = tokenizer_facts(tokenizer_folder / tokenizer) if tokenizer else None
+    settings, image_config = _read_settings(config, folder, source, layout)
     text = settings.get("text_config") or settings
     generation = read_json(folder / "generation_config.json")
-    # params.json names no end token, and transformers' default is only a guess.
-    guessed = source == "mistral" and facts
-    ends = [*_listed_ends(tokenizer_folder, generation, {} if guessed else text), *([facts.end_id] if facts else [])]
+
+    tokenizer_folder = _tokenizer_folder(config, folder)
+    if tokenizer := _mistral_tokenizer(config, tokenizer_folder):
+        facts = tokenizer_facts(tokenizer_folder / tokenizer)
+        # params.json names no end token, and a family's default is only a guess.
+        eos_ids = [*_eos_token_ids(tokenizer_folder, generation, {} if source == "mistral" else text), facts.end_id]
+        if facts.images and text is not settings:
+            image_config |= _mistral_image_config(facts.images)
+    else:
+        eos_ids = _eos_token_ids(tokenizer_folder, generation, text)
+
     quantization = settings.get("quantization_config") or text.get("quantization_config")
     fields = {
         "folder": str(folder),
         "tokenizer_folder": str(tokenizer_folder),
         "config": settings,
-        "image_config": images | _tokenizers_image_config(facts.images if facts and text is not settings else None),
+        "image_config": image_config,
         "dtype": stored_dtype(settings) if config.dtype == "auto" else _DTYPE_ALIASES.get(config.dtype, config.dtype),
         "vocab_size": text["vocab_size"],
-        "stop_token_ids": [token for token in dict.fromkeys(ends) if 0 <= token < text["vocab_size"]],
+        "stop_token_ids": [token for token in dict.fromkeys(eos_ids) if 0 <= token < text["vocab_size"]],
         **_generation_fields(config, generation),
         "max_model_len": None if config.max_model_len in ("auto", -1) else config.max_model_len,
         "scale_blocks": scale_blocks(quantization),
@@ -86,6 +88,25 @@ def _spec(config: EngineConfig, folder: Path, layout: CheckpointFormat) -> Model
         decoder = family_of(spec).decoder
     except (msgspec.ValidationError, KeyError, TypeError) as error:
         raise ConfigError(f"the config of {config.model} has a missing or bad setting: {error}") from None
+    _check_parallel_sizes(config, decoder)
+    return spec
+
+
+def _read_settings(
+    config: EngineConfig, folder: Path, source: CheckpointFormat, layout: CheckpointFormat
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The model's config, with defaults and overrides, and the image processor's."""
+    if source == "mistral":
+        stored, image_config = _from_params(config, folder, layout)
+    else:
+        stored, image_config = read_json(folder / "config.json"), _image_config(folder)
+    settings = _filled_config(stored, f"the {CONFIG_FILES[source]} of {config.model}")
+    if config.hf_overrides:
+        settings = _filled_config(overridden(settings, config.hf_overrides), "the config, with hf_overrides,")
+    return settings, image_config
+
+
+def _check_parallel_sizes(config: EngineConfig, decoder: DecoderConfig) -> None:
     query_heads, layers = decoder.heads.query, decoder.layers
     if config.tensor_parallel_size > query_heads:
         raise ConfigError(
@@ -97,7 +118,6 @@ def _spec(config: EngineConfig, folder: Path, layout: CheckpointFormat) -> Model
             f"pipeline_parallel_size is {config.pipeline_parallel_size}, but the model has {layers} layers; "
             f"any size from 1 to {layers} works"
         )
-    return spec
 
 
 def stored_dtype(settings: dict[str, Any]) -> str:
@@ -156,15 +176,13 @@ def _image_config(folder: Path) -> dict[str, Any]:
     return {name: value for name, value in stored.items() if value is not None}
 
 
-def _tokenizers_image_config(sizes: ImageSizes | None) -> dict[str, Any]:
+def _mistral_image_config(sizes: ImageSizes) -> dict[str, Any]:
     """mistral-common sizes images by what the tokenizer's file says."""
-    if not sizes:
-        return {}
     token_edge = sizes.image_patch_size * sizes.spatial_merge_size
     return {"size": {"longest_edge": sizes.max_image_size}, "token_edge": token_edge}
 
 
-def _listed_ends(folder: Path, generation: dict[str, Any], text: dict[str, Any]) -> list[int]:
+def _eos_token_ids(folder: Path, generation: dict[str, Any], text: dict[str, Any]) -> list[int]:
     """The generation config's, else the model config's, and the tokenizer's own end token."""
     listed = generation.get("eos_token_id", text.get("eos_token_id"))
     ids = [] if listed is None else listed if isinstance(listed, list) else [listed]
@@ -173,10 +191,6 @@ def _listed_ends(folder: Path, generation: dict[str, Any], text: dict[str, Any])
     end = end.get("content") if isinstance(end, dict) else end
     added = tokenizer.get("added_tokens_decoder", {})
     return [*ids, *(int(index) for index, token in added.items() if token.get("content") == end)]
-
-
-_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_OVERRIDABLE = (*_SAMPLING_KEYS, "presence_penalty", "frequency_penalty", "max_new_tokens")
 
 
 def _generation_fields(config: EngineConfig, stored: dict[str, Any]) -> dict[str, Any]:

@@ -14,13 +14,18 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
+_SHARED_FOLDER = Path("/dev/shm")
+_SEMAPHORE_BYTES = 128  # two cache lines, so that no two ranks share one
+_PIECE_BYTES = 512 << 10  # stays in cache between its write and its reads
+_SPINS = 2000  # a few milliseconds; waking from sleep costs more than most waits
+
 
 class Group:
-    def __init__(self, rank: int = 0, size: int = 1, links: "distributed.ProcessGroup | None" = None) -> None:
-        """Without `links`, a group of several is the whole of torch.distributed's world."""
+    def __init__(self, rank: int = 0, size: int = 1, process_group: "distributed.ProcessGroup | None" = None) -> None:
+        """Without `process_group`, a group of several is the whole of torch.distributed's world."""
         self.rank = rank
         self.size = size
-        self._links = links
+        self._process_group = process_group
         self._shared: SharedMemory | None = None
 
     @property
@@ -36,11 +41,11 @@ class Group:
                 for rank in range(2, self.size):
                     total += pieces[rank]
         elif self.size > 1:
-            distributed.all_reduce(tensor, group=self._links)
+            distributed.all_reduce(tensor, group=self._process_group)
 
     def max(self, tensor: Tensor) -> None:
         if self.size > 1:
-            distributed.all_reduce(tensor, distributed.ReduceOp.MAX, group=self._links)
+            distributed.all_reduce(tensor, distributed.ReduceOp.MAX, group=self._process_group)
 
     def broadcast(self, tensor: Tensor) -> None:
         """Replace each rank's tensor with the leader's."""
@@ -59,7 +64,7 @@ class Group:
                 if self.leads:
                     parts.flatten(1).numpy()[:, place] = pieces
         else:
-            distributed.gather(padded, list(parts) or None, group=self._links, group_dst=0)
+            distributed.gather(padded, list(parts) or None, group=self._process_group, group_dst=0)
         return torch.cat([parts[rank, :, :width] for rank, width in enumerate(widths)], 1) if self.leads else None
 
     def share_memory(self) -> None:
@@ -68,7 +73,7 @@ class Group:
             return
         number, shared = torch.tensor([secrets.randbits(63)]), None
         self.broadcast(number)
-        path = FOLDER / f"vlm-{int(number)}"
+        path = _SHARED_FOLDER / f"vlm-{int(number)}"
         with suppress(OSError):
             if self.leads:
                 path.touch(0o600, exist_ok=False)
@@ -83,15 +88,11 @@ class Group:
             self._shared = shared
 
 
-FOLDER = Path("/dev/shm")
-
-_SEMAPHORE_BYTES = 128  # two cache lines, for neighbours not to share one
-_PIECE_BYTES = 512 << 10  # stays in cache between its write and its reads
-_SPINS = 2000  # a few milliseconds; waking from sleep costs more than most waits
-
-
 class SharedMemory:
-    """POSIX semaphores order the writes and reads, on any processor."""
+    """Passes arrays between the ranks of one machine, since a trip through Gloo's sockets outlasts a layer.
+
+    POSIX semaphores order the writes and reads, on any processor.
+    """
 
     def __init__(self, path: Path, rank: int, size: int) -> None:
         """Every rank must have done this before any begins an exchange. OSError if the system cannot."""
@@ -117,10 +118,10 @@ class SharedMemory:
             self._now, self._next = self._next, self._now
             pieces = self._now[:, : piece.nbytes].view(flat.dtype)
             pieces[self._rank] = piece
-            self._meet()
+            self._barrier()
             yield place, pieces
 
-    def _meet(self) -> None:
+    def _barrier(self) -> None:
         for peer in self._peers:
             self._libc.sem_post(peer)
         for _ in self._peers:

@@ -1,4 +1,4 @@
-"""A rank's place among pipeline stages and tensor-parallel groups, and the links between stages."""
+"""A rank's place among pipeline stages and tensor-parallel groups, and the transfers between stages."""
 
 import os
 from collections.abc import Iterator
@@ -22,17 +22,17 @@ class Mesh:
         self.is_first, self.is_last = self.stage == 0, self.stage == stages - 1
         self._previous, self._next = rank - group_size, rank + group_size
         self._sending: tuple[distributed.Work | None, Tensor] | None = None
-        ranks, links = group_size * stages, None
+        ranks, process_group = group_size * stages, None
         if ranks > 1:
             backend, store = "nccl" if device.type == "cuda" else "gloo", _store(rendezvous, ranks)
             store.set_timeout(_FOR_EVER)  # NCCL meets there at its first use, so after the slowest rank has loaded
             # No `device_id`: NCCL then uses the current device, and gives each pair of stages a stream of its own.
-            with _patient_threads():
+            with _batch_scheduled_threads():
                 distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=_FOR_EVER)
         if group_size > 1 and stages > 1:
             members = [list(range(first, first + group_size)) for first in range(0, ranks, group_size)]
-            links = [distributed.new_group(stage, timeout=_FOR_EVER) for stage in members][self.stage]
-        self.group = Group(member, group_size, links)
+            process_group = [distributed.new_group(stage, timeout=_FOR_EVER) for stage in members][self.stage]
+        self.group = Group(member, group_size, process_group)
         if group_size > 1 and device.type == "cpu":
             self.group.share_memory()
 
@@ -50,7 +50,7 @@ class Mesh:
 
 
 @contextmanager
-def _patient_threads() -> Iterator[None]:
+def _batch_scheduled_threads() -> Iterator[None]:
     """Threads started here never push a running one off its core.
 
     Gloo's socket thread would preempt the thread that holds its lock, and then spin on that lock for a time slice.

@@ -20,8 +20,6 @@ _TEXT = (
 
 
 _REPLY_TOKENS = 16
-
-
 _TOP = 10
 
 

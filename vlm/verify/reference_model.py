@@ -24,11 +24,7 @@ from vlm.parallel.scales import OPTIONAL_SCALES, WEIGHT_SCALES
 from vlm.verify.cases import Answer
 
 _MEMORY_SHARE = 0.7  # for weights; the rest is for loading and activations
-
-
 _NEVER_ROUNDED = re.compile(r"position_embedding|pos_embed|\.gate\.weight")
-
-
 _DECODER_LAYER = re.compile(r"^model\.((language|text)_model\.)?layers\.")
 
 
