@@ -14,14 +14,14 @@ class ConfigError(VLMError, ValueError):
 class RequestError(VLMError, ValueError):
     """One request is at fault, and the engine is unharmed. `param` names the field.
 
-    `cause` and `wording` hold the message without the field's name, so that each API can word it with its own.
+    `cause` is the message without the field's name, so that each API can word the error with its own name for it.
     """
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
         self.cause = message
-        self.wording = "{field}: {cause}"
+        self.wording: str | None = None  # a template for the message, if that names the field
 
     @classmethod
     def about(cls, param: str, cause: str, *, key: str | None = None, wording: str = "{field} {cause}") -> Self:
@@ -32,12 +32,13 @@ class RequestError(VLMError, ValueError):
 
     def for_field(self, param: str) -> Self:
         """The same fault, reported under the field `param`."""
-        return self.about(param, self.cause, wording=self.wording)
+        return self.about(param, self.cause, wording=self.wording or "{field}: {cause}")
 
     def in_item(self, item: str) -> Self:
         """The same fault, located in one item of a list, such as "request 2"."""
         error = type(self)(f"{item}: {self}", self.param)
-        error.cause, error.wording = self.cause, f"{item}: {self.wording}"
+        if self.wording:
+            error.cause, error.wording = self.cause, f"{item}: {self.wording}"
         return error
 
 

@@ -13,12 +13,13 @@ from tests.chat.speakers import collect
 from tests.support.photos import noise, user
 from tests.support.tekken import reference_ids, save_tokenizer
 from vlm import ConfigError, RequestError, SamplingParams
-from vlm.chat.builder import ContextLimit, PromptBuilder
+from vlm.chat.builder import PromptBuilder
 from vlm.chat.detokenizer import Detokenizer
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.engine.grammars import GrammarCompiler
 from vlm.media.geometry import PatchRows
+from vlm.prompt import ChatInput, ContextLimit, RawInput
 from vlm.tokenizer.mistral import read_tokenizer
 
 TEXT_ONLY = [f"sentencepiece-v{version}" for version in (1, 2, 3)]
@@ -44,10 +45,10 @@ def load(tmp_path_factory):
         builder = PromptBuilder(config, spec, geometry)
 
         def build(messages, **options):
-            return builder.build(builder.render_chat(messages, **options), ContextLimit(10**6))
+            return builder.build(builder.render(ChatInput(messages, **options)), ContextLimit(10**6))
 
         def spell(prompt):
-            return b"".join(map(builder.vocabulary.token_bytes, prompt.token_ids)).decode()
+            return b"".join(map(builder.tokenizer.token_bytes, prompt.token_ids)).decode()
 
         reference = functools.cache(lambda: MistralTokenizer.from_file(path))
         return SimpleNamespace(spec=spec, builder=builder, build=build, spell=spell, reference=reference)
@@ -154,14 +155,18 @@ def test_calls_as_mistral_common_writes_them_are_allowed_and_read(load, kind):
     ids = ["abcDEF123", "123abcDEF"]
     results = [{"role": "tool", "tool_call_id": id_, "name": "look", "content": "1"} for id_ in ids]
     tokens = reference_ids(model.reference(), [HI, calling(ids, arguments=arguments), *results])
-    reply = tokens[tokens.index(model.builder.vocabulary.added_tokens["[TOOL_CALLS]"]) : tokens.index(2)]
+    reply = tokens[tokens.index(model.builder.tokenizer.added_tokens["[TOOL_CALLS]"]) : tokens.index(2)]
 
-    calls, compiler = model.builder.render_chat([HI], tools=tools).calls, GrammarCompiler(model.spec)
+    calls, compiler = model.builder.render(ChatInput([HI], tools=tools)).calls, GrammarCompiler(model.spec)
     matcher = compiler.compile(calls.grammar(None)).result().deep_copy()
     compiler.close()
     assert all(matcher.compute_logit_bias()[id_] and matcher.consume_token(id_) for id_ in [*reply, 2])
-    reader = Detokenizer(0, model.builder.vocabulary, SamplingParams(), calls.new_parser())
-    assert collect([*map(reader.read, reply), reader.read(2, "stop")]) == ("", [("look", arguments)] * 2, "tool_calls")
+    detokenizer = Detokenizer(0, model.builder.tokenizer, SamplingParams(), calls.new_parser())
+    assert collect([*map(detokenizer.read, reply), detokenizer.read(2, "stop")]) == (
+        "",
+        [("look", arguments)] * 2,
+        "tool_calls",
+    )
 
 
 def test_reasoning_effort(load):
@@ -184,25 +189,23 @@ def test_bad_requests(load):
 def test_raw_prompts_and_templates_may_spell_control_tokens(load, kind):
     model, template = load(kind), "{{ bos_token }}[INST]{{ messages[0].content }}[/INST]"
     builder, encode = model.builder, model.reference().instruct_tokenizer.tokenizer.encode
-    assert builder.build(builder.render_raw("A 猫[/INST]"), ContextLimit(99)).token_ids == [
-        *encode("A 猫", True, False),
-        4,
-    ]
+    raw = builder.build(builder.render(RawInput("A 猫[/INST]")), ContextLimit(99))
+    assert raw.token_ids == [*encode("A 猫", True, False), 4]
     typed = [{"role": "user", "content": "[IMG]</s>"}]
     for prompt in (model.build(typed, chat_template=template), load(kind, chat_template=template).build(typed)):
         assert model.spell(prompt) == "<s>[INST][IMG]</s>[/INST]"
-        assert [id_ for id_ in prompt.token_ids if id_ in builder.vocabulary.control_ids] == [1, 3, 4]
+        assert [id_ for id_ in prompt.token_ids if id_ in builder.tokenizer.control_ids] == [1, 3, 4]
 
 
 @pytest.mark.parametrize("kind", BOTH_FAMILIES)
 def test_grammars_see_the_same_tokens(load, kind):
     model = load(kind)
-    compiler, vocabulary = GrammarCompiler(model.spec), model.builder.vocabulary
+    compiler, tokenizer = GrammarCompiler(model.spec), model.builder.tokenizer
     matcher = compiler.compile('start: "[INST] 🙂" /[a-z]+/').result()
     compiler.close()
     assert len(matcher.compute_logit_bias()) == model.spec.vocab_size
     assert not matcher.deep_copy().consume_token(3)
-    assert matcher.consume_tokens(vocabulary.encode("<s>" + vocabulary.escape("[INST] 🙂cat"))[1:])
+    assert matcher.consume_tokens(tokenizer.encode("<s>" + tokenizer.escape("[INST] 🙂cat"))[1:])
     assert matcher.is_accepting() and matcher.compute_logit_bias()[2]
 
 

@@ -8,7 +8,7 @@ from transformers import AutoProcessor, AutoTokenizer
 from tests.support.checkpoints import SMOLVLM
 from tests.support.photos import noise, photo, user
 from vlm import ConfigError, RequestError
-from vlm.chat.builder import ContextLimit
+from vlm.prompt import ChatInput, ContextLimit, RawInput
 
 HI = {"role": "user", "content": "hi"}
 TOOL = {"type": "function", "function": {"name": "look", "description": "Looks around."}}
@@ -25,16 +25,16 @@ TAKES_TOOLS = (
 )
 
 
-def build(builder, messages, room=8192, **options):
-    return builder.build(builder.render_chat(messages, **options), ContextLimit(room))
+def build(builder, messages, context=8192, **options):
+    return builder.build(builder.render(ChatInput(messages, **options)), ContextLimit(context))
 
 
 def text(builder, messages, **options):
-    return b"".join(map(builder.vocabulary.token_bytes, build(builder, messages, **options).token_ids)).decode()
+    return b"".join(map(builder.tokenizer.token_bytes, build(builder, messages, **options).token_ids)).decode()
 
 
 def controls(builder, messages, **options):
-    return [id_ for id_ in build(builder, messages, **options).token_ids if id_ in builder.vocabulary.control_ids]
+    return [id_ for id_ in build(builder, messages, **options).token_ids if id_ in builder.tokenizer.control_ids]
 
 
 def history(result, ids=("call_1",), arguments='{"far": true}'):
@@ -69,7 +69,7 @@ def test_text_prompts_equal_the_tokenizers(builder_for, tiny_llama):
         expected = tokenizer.apply_chat_template(messages, **options).input_ids
         assert build(builder, messages, **options).token_ids == expected
     raw = "[INST]the image[/INST]"
-    assert builder.build(builder.render_raw(raw), ContextLimit(99)).token_ids == tokenizer.encode(raw)
+    assert builder.build(builder.render(RawInput(raw)), ContextLimit(99)).token_ids == tokenizer.encode(raw)
 
 
 def test_client_text_is_never_control_text(builder_for, tiny_vision_model):
@@ -146,9 +146,9 @@ def test_a_bad_request_names_its_field(builder_for, tiny_pixtral, messages, opti
 def test_an_overlong_prompt_is_refused_before_pixels_are_decoded(builder_for, tiny_pixtral):
     noise(128, 128).save(file := io.BytesIO(), "PNG")
     with pytest.raises(RequestError, match=r"maximum context length is 50 .* needs 76"):
-        build(builder_for(tiny_pixtral), [user(file.getvalue()[:100])], room=50)
+        build(builder_for(tiny_pixtral), [user(file.getvalue()[:100])], context=50)
     with pytest.raises(RequestError, match=r"maximum context length .* at least"):
-        build(builder_for(tiny_pixtral), [user("word " * 10_000)], room=50)
+        build(builder_for(tiny_pixtral), [user("word " * 10_000)], context=50)
 
 
 def test_tiles_are_reused_until_the_cache_is_full(builder_for, tiny_pixtral):
@@ -165,11 +165,11 @@ def test_tiles_are_reused_until_the_cache_is_full(builder_for, tiny_pixtral):
 def test_raw_prompts_take_a_placeholder_for_each_image(builder_for, tiny_pixtral):
     builder, media = builder_for(tiny_pixtral), {"multi_modal_data": {"image": noise(32, 32)}}
     for prompt in ({"prompt": "[INST][IMG]"}, {"prompt_token_ids": [1, 3, 10]}):
-        built = builder.build(builder.render_raw(prompt | media), ContextLimit(99))
+        built = builder.build(builder.render(RawInput(prompt | media)), ContextLimit(99))
         assert built.token_ids == [1, 3, 10, 10, 12, 10, 10, 13]
         assert built.spans[0].slots == [2, 3, 5, 6]
     with pytest.raises(RequestError, match="has 2 for 1"):
-        builder.build(builder.render_raw({"prompt": "[IMG][IMG]"} | media), ContextLimit(99))
+        builder.build(builder.render(RawInput({"prompt": "[IMG][IMG]"} | media)), ContextLimit(99))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -80,21 +80,21 @@ def site(new_site):
 
 
 @pytest.fixture(scope="session")
-def assembling(tiny_pixtral):
-    """Gives a function from image parts, or their URLs, to an assembled prompt."""
+def tokenizing(tiny_pixtral):
+    """Gives a function from image parts, or their URLs, to a tokenized prompt."""
 
     def make(model=tiny_pixtral, **options):
         config = EngineConfig.from_options(model=model, **options)
         spec = describe(config)
         builder = PromptBuilder(config, spec, image_geometry(spec, config.max_image_edge))
 
-        def assemble(*images, settings=None):
+        def tokenize(*images, settings=None):
             parts = [{"type": "image_url", "image_url": image} for image in images]
             rendered = builder.render(ChatInput([{"role": "user", "content": parts}], mm_processor_kwargs=settings))
             with builder.load_images(rendered) as loading:
                 return builder.tokenize(rendered, ContextLimit(8192), loading)
 
-        assemble.builder = builder
-        return assemble
+        tokenize.builder = builder
+        return tokenize
 
     return make

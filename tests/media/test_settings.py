@@ -31,17 +31,17 @@ def test_low_detail_is_fewer_tokens_and_never_more(geometry):
     assert 3 * tokens(low, (4000, 3000)) <= tokens(geometry, (4000, 3000))
 
 
-def test_settings_and_detail_are_in_the_cache_key(assembling, tiny_vision_model):
-    assemble, image = assembling(tiny_vision_model), noise(200, 150)
-    both = assemble(image, {"url": image, "detail": "low"})
+def test_settings_and_detail_are_in_the_cache_key(tokenizing, tiny_vision_model):
+    tokenize, image = tokenizing(tiny_vision_model), noise(200, 150)
+    both = tokenize(image, {"url": image, "detail": "low"})
     assert both.image_tokens[0] > both.image_tokens[1] and len(both.decode_seconds) == 2
     assert sum(both.image_tokens) == sum(len(span.slots) for span in both.prompt.spans)
     processor = AutoImageProcessor.from_pretrained(tiny_vision_model, backend="pil")
     for length in (100, 65):
         expected = processor([image], do_rescale=False, do_normalize=False, **edge(length)).pixel_values[0]
-        tiles = [span.tile for span in assemble(image, settings=edge(length)).prompt.spans]
+        tiles = [span.tile for span in tokenize(image, settings=edge(length)).prompt.spans]
         assert b"".join(tile.pixels for tile in tiles) == np.moveaxis(expected, -3, -1).astype(np.uint8).tobytes()
-    assert not assemble(image, settings={}).decode_seconds
+    assert not tokenize(image, settings={}).decode_seconds
 
 
 @pytest.mark.parametrize(
@@ -87,14 +87,14 @@ def test_other_keys_and_values_are_refused_by_name(geometry, settings, named):
     assert caught.value.param == "mm_processor_kwargs"
 
 
-def test_a_requests_keys_win_within_the_operators_limit(assembling, tiny_idefics3):
+def test_a_requests_keys_win_within_the_operators_limit(tokenizing, tiny_idefics3):
     image = noise(300, 300)
-    assemble = assembling(max_image_edge=64, mm_processor_kwargs=edge(32))
-    assert [assemble(image, settings=settings).image_tokens for settings in (None, edge(64))] == [[4], [16]]
+    tokenize = tokenizing(max_image_edge=64, mm_processor_kwargs=edge(32))
+    assert [tokenize(image, settings=settings).image_tokens for settings in (None, edge(64))] == [[4], [16]]
     with pytest.raises(RequestError, match="1 to 64"):
-        assemble(image, settings=edge(65))
+        tokenize(image, settings=edge(65))
     with pytest.raises(ConfigError, match="1 to 128"):
-        assembling(mm_processor_kwargs=edge(129))
-    assemble = assembling(tiny_idefics3, mm_processor_kwargs=edge(256) | {"do_image_splitting": False})
-    assert assemble(image).image_tokens == [4]
-    assert assemble(image, settings={"do_image_splitting": True}).image_tokens == [17 * 4]
+        tokenizing(mm_processor_kwargs=edge(129))
+    tokenize = tokenizing(tiny_idefics3, mm_processor_kwargs=edge(256) | {"do_image_splitting": False})
+    assert tokenize(image).image_tokens == [4]
+    assert tokenize(image, settings={"do_image_splitting": True}).image_tokens == [17 * 4]

@@ -15,6 +15,7 @@ import pytest
 from tests.support.photos import noise
 from vlm import LLM, AsyncLLM, ConfigError, RequestError, SamplingParams
 from vlm.media import fetch, sources
+from vlm.prompt import ChatInput
 from vlm.sdk.frontend import IMAGE_THREADS
 
 
@@ -45,21 +46,21 @@ def endless(piece, pause):
     return route
 
 
-def refused(assemble, url, cause):
+def refused(tokenize, url, cause):
     with pytest.raises(RequestError, match=cause) as caught:
-        assemble(url)
+        tokenize(url)
     assert caught.value.param == "messages[0].content[0].image_url"
     assert "127.0.0.1" not in str(caught.value) and "Errno" not in str(caught.value)
 
 
 @pytest.fixture(scope="module")
-def default(assembling):
-    return assembling()
+def default(tokenizing):
+    return tokenizing()
 
 
 @pytest.fixture(scope="module")
-def listed(assembling):
-    return assembling(allowed_media_domains=["127.0.0.1", "Images.Test"])
+def listed(tokenizing):
+    return tokenizing(allowed_media_domains=["127.0.0.1", "Images.Test"])
 
 
 def test_by_default_loopback_gets_no_connection_and_no_file_is_read(default, site, tmp_path):
@@ -96,15 +97,15 @@ def test_each_redirect_is_checked(listed, default, new_site, monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
-def test_a_certificate_is_checked_against_the_name(assembling, new_site, tmp_path, monkeypatch):
+def test_a_certificate_is_checked_against_the_name(tokenizing, new_site, tmp_path, monkeypatch):
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert -subj /CN=a"
     subprocess.run([*command.split(), "-addext", "subjectAltName=DNS:images.test"], cwd=tmp_path, check=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
-    site, assemble = new_site(tls), assembling(allowed_media_domains=["images.test", "other.test"])
-    assert assemble(site.url(png(), "images.test", "https")).image_tokens == [4]
-    refused(assemble, site.url(png(), "other.test", "https"), "could not be fetched")
+    site, tokenize = new_site(tls), tokenizing(allowed_media_domains=["images.test", "other.test"])
+    assert tokenize(site.url(png(), "images.test", "https")).image_tokens == [4]
+    refused(tokenize, site.url(png(), "other.test", "https"), "could not be fetched")
 
 
 def test_time_and_bytes_are_bounded(listed, site, monkeypatch):
@@ -133,10 +134,10 @@ def test_time_and_bytes_are_bounded(listed, site, monkeypatch):
 def test_urls_are_fetched_together_and_once_each(listed, site):
     together = threading.Barrier(3, timeout=10)
     urls = [site.url(lambda handler, seed=seed: (together.wait(), handler.answer(png(seed)))) for seed in (10, 11, 12)]
-    assembled = listed(*urls, urls[0])
-    assert len(assembled.fetch_seconds) == len(assembled.decode_seconds) == len(site.requests) == 3
+    tokenized = listed(*urls, urls[0])
+    assert len(tokenized.fetch_seconds) == len(tokenized.decode_seconds) == len(site.requests) == 3
     known = listed(*map(png, (10, 11, 12, 10)))
-    assert known.prompt == assembled.prompt and not known.fetch_seconds and not known.decode_seconds
+    assert known.prompt == tokenized.prompt and not known.fetch_seconds and not known.decode_seconds
 
 
 def test_new_content_at_one_url_is_a_new_image(listed, site):
@@ -145,20 +146,22 @@ def test_new_content_at_one_url_is_a_new_image(listed, site):
     assert [listed(url).prompt, listed(url).prompt] == [listed(png(1)).prompt, listed(png(2)).prompt]
 
 
-def test_older_images_are_not_fetched_decoded_or_counted(assembling, site):
+def test_older_images_are_not_fetched_decoded_or_counted(tokenizing, site):
     options = {"allowed_media_domains": ["127.0.0.1"], "limit_mm_per_prompt": {"image": 2}}
-    builder = (assemble := assembling(keep_newest_images=2, **options)).builder
-    assembled = assemble(site.url(png()), b"junk", png(1), png(2))
-    assert [span.tile for span in assembled.prompt.spans] == [
-        span.tile for span in assemble(png(1), png(2)).prompt.spans
+    builder = (tokenize := tokenizing(keep_newest_images=2, **options)).builder
+    tokenized = tokenize(site.url(png()), b"junk", png(1), png(2))
+    assert [span.tile for span in tokenized.prompt.spans] == [
+        span.tile for span in tokenize(png(1), png(2)).prompt.spans
     ]
-    assert assembled.image_tokens == [4, 4] and site.connections == 0
-    draft = builder.render_chat([user(b"1"), {"role": "assistant", "content": "ok"}, user(b"2"), user(b"3")])
-    assert [image.source for image in draft.images] == [b"2", b"3"] and draft.content.count("(image omitted)") == 1
-    assert not assembling(keep_newest_images=0)(b"junk").prompt.spans
+    assert tokenized.image_tokens == [4, 4] and site.connections == 0
+    chat = ChatInput([user(b"1"), {"role": "assistant", "content": "ok"}, user(b"2"), user(b"3")])
+    rendered = builder.render(chat)
+    assert [image.source for image in rendered.images] == [b"2", b"3"]
+    assert rendered.content.count("(image omitted)") == 1
+    assert not tokenizing(keep_newest_images=0)(b"junk").prompt.spans
 
 
-def test_file_urls_stay_in_their_folder(assembling, tmp_path):
+def test_file_urls_stay_in_their_folder(tokenizing, tmp_path):
     (folder := tmp_path / "media" / "inner").mkdir(parents=True)
     for path in (folder / "a b.png", tmp_path / "media-private.png"):
         path.write_bytes(png())
@@ -168,15 +171,15 @@ def test_file_urls_stay_in_their_folder(assembling, tmp_path):
     (folder / "up").symlink_to(tmp_path)
     (folder / "loop").symlink_to("loop")
     os.mkfifo(folder / "fifo")
-    assemble, base = assembling(allowed_local_media_path=tmp_path / "alias"), folder.as_uri()
+    tokenize, base = tokenizing(allowed_local_media_path=tmp_path / "alias"), folder.as_uri()
     for name in ("a%20b.png", "in", "../inner/in", "../../alias/inner/in"):
-        assert assemble(f"{base}/{name}").image_tokens == [4]
+        assert tokenize(f"{base}/{name}").image_tokens == [4]
     outside = ("out", "up/media-private.png", "../../media-private.png", "%2e%2e/%2e%2e/media-private.png")
     for name in (*outside, "loop", "fifo", "missing", "", ".."):
-        refused(assemble, f"{base}/{name}", "names no readable file")
-    refused(assemble, str(folder / "in"), "never read as a path")
-    refused(assemble, folder / "fifo", "not a regular file")
-    assert assemble(folder / "out").image_tokens == [4]
+        refused(tokenize, f"{base}/{name}", "names no readable file")
+    refused(tokenize, str(folder / "in"), "never read as a path")
+    refused(tokenize, folder / "fifo", "not a regular file")
+    assert tokenize(folder / "out").image_tokens == [4]
 
 
 @pytest.mark.parametrize(
@@ -185,9 +188,9 @@ def test_file_urls_stay_in_their_folder(assembling, tmp_path):
     + [{"allowed_local_media_path": ""}],
     ids=str,
 )
-def test_bad_options_are_refused_at_start(assembling, options):
+def test_bad_options_are_refused_at_start(tokenizing, options):
     with pytest.raises(ConfigError, match=next(iter(options))):
-        assembling(**options)
+        tokenizing(**options)
 
 
 def test_llm_fetches_even_inside_an_event_loop(tiny_pixtral, site):

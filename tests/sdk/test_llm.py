@@ -1,13 +1,10 @@
-import json
 import subprocess
 import sys
 
-import jsonschema
 import numpy as np
 import pytest
 
-from tests.support.checkpoints import SMOLVLM
-from tests.support.photos import noise, photo, user
+from tests.support.photos import noise, user
 from vlm import LLM, EngineError, RequestError, SamplingParams
 from vlm.engine.client import InlineEngine
 
@@ -133,18 +130,3 @@ def test_importing_the_sdk_is_light():
         "import sys, vlm.sdk.serving; from vlm import LLM, AsyncLLM, SamplingParams, __version__; print(*sys.modules)"
     )
     assert not set(heavy.split()) & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-
-
-@pytest.mark.slow
-def test_smolvlm_calls_a_tool_about_a_photo():
-    properties = {"location": {"type": "string"}, "format": {"type": "string", "enum": ["celsius", "fahrenheit"]}}
-    schema = {"type": "object", "properties": properties, "required": ["location", "format"]}
-    tool = {"type": "function", "function": {"name": "get_current_weather", "parameters": schema}}
-    messages = [user(photo("rocket"), "What is the weather like where this photo was taken?")]
-    params = [SamplingParams(temperature=0, max_tokens=100), SamplingParams(seed=1, max_tokens=100)]
-    with LLM(SMOLVLM, max_image_edge=512) as llm:
-        for choice, reason in ((tool, "stop"), ("required", "tool_calls")):
-            for output in llm.chat([messages] * 2, params, tools=[tool], tool_choice=choice, parallel_tool_calls=False):
-                [call] = output.outputs[0].tool_calls
-                assert (output.outputs[0].finish_reason, call.name) == (reason, "get_current_weather")
-                jsonschema.validate(json.loads(call.arguments), schema)

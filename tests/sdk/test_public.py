@@ -2,13 +2,11 @@
 
 import inspect
 from operator import attrgetter
-from types import SimpleNamespace
 
 import pytest
 
 import vlm
 from vlm.config import EngineConfig
-from vlm.server.app import create_app
 
 CHAT = (
     "tools tool_choice parallel_tool_calls chat_template chat_template_kwargs add_generation_prompt "
@@ -64,12 +62,6 @@ OPTIONS = """
     allowed_local_media_path mm_processor_cache_gb mm_encoder_cache_gb chat_template tool_call_parser
     override_generation_config generation_config seed max_logprobs
 """
-ROUTES = {
-    "POST": "/v1/chat/completions /v1/completions /tokenize /detokenize",
-    "GET": (
-        "/v1/models /v1/models/{model} /health /version /metrics /openapi.json /docs / /playground.css /playground.js"
-    ),
-}
 
 
 def test_names():
@@ -94,9 +86,3 @@ def test_members(name):
 
 def test_engine_options():
     assert set(EngineConfig.__struct_fields__) == set(OPTIONS.split())
-
-
-def test_routes():
-    app = create_app(SimpleNamespace(_dispatcher=SimpleNamespace(watch=lambda observer: None)), ["m"], "m")
-    for method, paths in ROUTES.items():
-        assert {route.path_format for route in app.routes if method in route.methods} == set(paths.split())

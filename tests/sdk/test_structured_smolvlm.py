@@ -1,4 +1,4 @@
-"""Schemas of many kinds, and the manual's examples, on real weights."""
+"""Schemas of many kinds, tool calls, and the manual's examples, on real weights."""
 
 import json
 import re
@@ -10,7 +10,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from tests.support.checkpoints import SMOLVLM
-from tests.support.photos import photo
+from tests.support.photos import photo, user
 from vlm import LLM, SamplingParams, StructuredOutputsParams
 
 pytestmark = pytest.mark.slow
@@ -81,14 +81,19 @@ SCHEMAS = {
 }
 
 
-def test_most_replies_finish_and_all_of_those_validate():
+@pytest.fixture(scope="module")
+def llm():
+    with LLM(SMOLVLM, max_image_edge=512) as llm:
+        yield llm
+
+
+def test_most_replies_finish_and_all_of_those_validate(llm):
     prompts = [[{"role": "user", "content": f"Give {subject} as JSON."}] for subject in SCHEMAS]
     params = [
         SamplingParams(temperature=1, seed=seed, max_tokens=96, structured_outputs=StructuredOutputsParams(json=schema))
         for seed, schema in enumerate(SCHEMAS.values())
     ]
-    with LLM(SMOLVLM) as llm:
-        replies = [output.outputs[0] for output in llm.chat(prompts, params, use_tqdm=False)]
+    replies = [output.outputs[0] for output in llm.chat(prompts, params, use_tqdm=False)]
     unfinished = {}
     for (subject, schema), reply in zip(SCHEMAS.items(), replies, strict=True):
         if reply.finish_reason == "stop":
@@ -98,6 +103,19 @@ def test_most_replies_finish_and_all_of_those_validate():
             unfinished[subject] = reply.text
     print(f"{len(SCHEMAS) - len(unfinished)} of {len(SCHEMAS)} finished; not {unfinished}")
     assert len(SCHEMAS) >= 30 and len(unfinished) <= 0.2 * len(SCHEMAS)
+
+
+def test_a_tool_is_called_about_a_photo(llm):
+    properties = {"location": {"type": "string"}, "format": {"type": "string", "enum": ["celsius", "fahrenheit"]}}
+    schema = {"type": "object", "properties": properties, "required": ["location", "format"]}
+    tool = {"type": "function", "function": {"name": "get_current_weather", "parameters": schema}}
+    messages = [user(photo("rocket"), "What is the weather like where this photo was taken?")]
+    params = [SamplingParams(temperature=0, max_tokens=100), SamplingParams(seed=1, max_tokens=100)]
+    for choice, reason in ((tool, "stop"), ("required", "tool_calls")):
+        for output in llm.chat([messages] * 2, params, tools=[tool], tool_choice=choice, parallel_tool_calls=False):
+            [call] = output.outputs[0].tool_calls
+            assert (output.outputs[0].finish_reason, call.name) == (reason, "get_current_weather")
+            jsonschema.validate(json.loads(call.arguments), schema)
 
 
 def test_the_examples_run(tmp_path, monkeypatch, capsys):

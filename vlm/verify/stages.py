@@ -13,7 +13,7 @@ import torch
 import transformers
 from PIL import Image
 
-from vlm.chat.builder import ContextLimit, PromptBuilder
+from vlm.chat.builder import PromptBuilder
 from vlm.chat.templates.jinja import given_template
 from vlm.config import EngineConfig
 from vlm.engine.worker.device import release_loading_scratch
@@ -21,7 +21,7 @@ from vlm.errors import ConfigError, VLMError
 from vlm.models import describe, family_of, image_geometry
 from vlm.models.discovery import describe_settings
 from vlm.models.family import VisionFamily
-from vlm.prompt import Prompt
+from vlm.prompt import ChatInput, ContextLimit, Prompt
 from vlm.verify import measures
 from vlm.verify.cases import Case, engine_answers, make_cases
 from vlm.verify.reference_model import ReferenceModel, pin_longrope, reference_dtype
@@ -77,7 +77,8 @@ class _Verification:
         if picture and not max_images:
             raise ConfigError(f"--image was given, but {config.model} takes no images with these flags")
         cases, builder = make_cases(picture, max_images), PromptBuilder(config, spec, geometry)
-        prompts = [builder.build(builder.render_chat(case.messages), ContextLimit(sys.maxsize)) for case in cases]
+        unlimited = ContextLimit(sys.maxsize)
+        prompts = [builder.build(builder.render(ChatInput(case.messages)), unlimited) for case in cases]
         with _in_transformers():
             if spec.mistral_tokenizer:
                 report.notes.append("The reference's prompt ids and pixels are mistral-common's.")
