@@ -11,7 +11,7 @@ from http.client import HTTPConnection
 import httpx
 import pytest
 
-from tests.support.processes import ENGINE, RANK, assert_gone, descendants_of, running, wait_until
+from tests.support.processes import ENGINE, RANK, assert_gone, descendants_of, has_torch, running, wait_until
 from tests.support.server import running_server, starting_server
 
 pytestmark = pytest.mark.slow
@@ -131,10 +131,11 @@ def test_workers_follow_a_server_killed_while_serving(tiny_llama):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the ranks meet at a file with a name")
-def test_a_server_leaves_no_temporary_files(tiny_llama, tmp_path, monkeypatch):
+def test_a_driver_of_four_ranks_needs_no_torch_and_leaves_no_temporary_files(tiny_llama, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     with server_that_leaves_nothing(tiny_llama, "-tp", "2", "-pp", "2") as server:
         assert status(server, CHAT, SHORT) == 200
+        assert not has_torch(*running(ENGINE, server.process.pid))
     assert not list(tmp_path.glob("vlm-*"))
 
 

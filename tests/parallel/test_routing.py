@@ -97,3 +97,16 @@ def test_memory_levels_off():
     finally:
         tracemalloc.stop()
     assert held < 300_000
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [Prompt([1] * 40), Prompt([1] * 5, [ImageSpan(Tile(b"key", 512, 512, b""), [1, 2, 3])])],
+    ids=["blocks", "tiles"],  # the second is shorter than a block
+)
+def test_a_request_is_drawn_only_to_what_its_own_salt_has_cached(prompt):
+    router, replicas = Router(EngineConfig(model="any"), 16 * 16, [100] * 3), []
+    for salt in (None, "a", "b", "b", "a", None):
+        replicas.append(router.assign(Request("id", prompt, SamplingParams(), cache_salt=salt)))
+        router.finish("id")
+    assert replicas == [0, 1, 2, 2, 1, 0]

@@ -50,6 +50,10 @@ def running(module, ancestor):
     return sorted(started, key=started.get)
 
 
+def has_torch(pid):
+    return "libtorch" in Path(f"/proc/{pid}/maps").read_text()
+
+
 def wait_until(condition, seconds=120):
     """The condition's first true value."""
     deadline = time.monotonic() + seconds

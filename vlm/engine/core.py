@@ -18,7 +18,7 @@ from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.engine.capacity.report import summary
 from vlm.engine.commands import Allocate, Sample
-from vlm.engine.executor.child import crash
+from vlm.engine.executor.child import crash, importing
 from vlm.engine.executor.executor import Executor, StepFuture, start_executor
 from vlm.engine.executor.ipc import Channel
 from vlm.engine.grammars import GrammarCompiler
@@ -220,10 +220,11 @@ Incoming = StartRanks | LoadModel | Message
 def serve(inbox: queue.SimpleQueue[Any], channel: Channel) -> None:
     """The main loop of an engine process. `executor/child.py` calls it, and fills the inbox with `Incoming`."""
     start: StartRanks = inbox.get()
-    executor = start_executor(start.config, start.replica, on_failure=partial(crash, channel))
+    with importing():  # torch, if the one rank is in this process
+        executor = start_executor(start.config, start.replica, on_failure=partial(crash, channel))
     load: LoadModel = inbox.get()
     engine = Engine(start.config, load.spec, executor, start.replica)
-    gc.freeze()  # or each full collection walks all of torch, and stalls the streams
+    gc.freeze()  # the model too lasts as long as the process
     channel.send(engine.limits)
     while True:
         if not engine.busy:

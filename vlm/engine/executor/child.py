@@ -1,5 +1,6 @@
 """The main program of an engine's or a rank's process. It sends heartbeats, and exits when its parent does."""
 
+import gc
 import importlib
 import os
 import queue
@@ -9,6 +10,8 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import msgspec
@@ -31,13 +34,28 @@ def run(module: str, connection: socket.socket) -> NoReturn:
     # Before the import, which takes seconds.
     threading.Thread(target=_send_heartbeats, args=(connection, channel), daemon=True).start()
     try:
-        program = importlib.import_module(module)
+        with importing():
+            program = importlib.import_module(module)
         inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=_fill_inbox, args=(channel, program.Incoming, inbox), daemon=True).start()
         program.serve(inbox, channel)
     except Exception as error:
         crash(channel, error)
     os._exit(0)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Keep the garbage collector away from what is imported in the block.
+
+    Collections take a tenth of torch's import. Later, each full one would walk all of torch, and stall the streams.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def crash(channel: Channel, error: Exception) -> NoReturn:

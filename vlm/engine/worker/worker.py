@@ -1,6 +1,5 @@
 """One rank: its share of the weights, its KV cache and its tile encodings. It carries out the driver's commands."""
 
-import gc
 import queue
 import time
 from collections import deque
@@ -211,7 +210,6 @@ def serve(inbox: queue.SimpleQueue[Command], channel: Channel) -> None:
 
     worker = Worker()
     result_thread = ThreadPoolExecutor(1, "vlm-results")  # waits for a GPU, while this thread queues the next step
-    gc.freeze()  # or each full collection walks all of torch
     while True:
         match command := inbox.get():
             case Load():
