@@ -20,9 +20,10 @@ from vlm.chat.messages import parse_messages
 from vlm.chat.templates.renderer import Chat
 from vlm.chat.tools.definitions import parse_offer
 from vlm.checkpoint.spec import ModelSpec
-from vlm.models.registry import FAMILIES
+from vlm.models.registry import TEXT_FAMILIES, VISION_FAMILIES, filled_config
 from vlm.tokenizer import hf_files
 
+FAMILIES = TEXT_FAMILIES | VISION_FAMILIES
 AWKWARD = [
     *("Hello", " Hello", "  two  spaces ", "\n\nlines\r\n\n", "\ttab", "it's THEY'RE", "a/b\n/c...", "CamelCase"),
     *("cafe\u0301 A\u030a \u212b \ufb01", "🙂👩‍👩‍👧 猫", "1234567 3.14159 a1b22", "▁\u00a0\u200b\x00", "<", "<s"),
@@ -44,7 +45,7 @@ def _trained(kind):
     """A tokenizer.json whose stored steps differ from those that transformers' classes put in their place."""
     if kind == "sentencepiece":
         backend = Tokenizer(models.BPE())
-        backend.pre_tokenizer = pre_tokenizers.Metaspace()
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(split=False)
         backend.train_from_iterator(AWKWARD[:8] * 2, trainers.BpeTrainer(vocab_size=120, show_progress=False))
         model = json.loads(backend.to_str())["model"]
         pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *model["vocab"]]
@@ -232,6 +233,7 @@ VARIANTS = {
     "no-class": replace(LLAMA_2, settings={}),
     "relisted": replace(PUBLISHED["phi-3"], relisted={"<s>": {"rstrip": True, "special": False}}),
     "named-but-plain": replace(SMOLLM_2, tokens=_plain(*_CHATML)),
+    "named-but-plain-as-stored": PUBLISHED["phi-3"].having(eos_token="</s>"),
     "padded": replace(PUBLISHED["pixtral"], padding="<unk>"),
     "gpt2-padded": replace(SMOLLM_2, padding="<|im_end|>"),
     "gpt2-prefix-space": SMOLLM_2.having(add_prefix_space=True),
@@ -277,6 +279,8 @@ _WITH_A_CALL = [
 
 def load(folder):
     config = json.loads((folder / "config.json").read_text())
+    if config["model_type"] in FAMILIES:
+        config = filled_config(config)
     return load_chat(ModelSpec(str(folder), config, {}, "float32", 1, [], {}), None, None, None)
 
 
@@ -317,7 +321,7 @@ def no_fallback(monkeypatch):
 
 
 def test_every_family_has_a_published_form():
-    assert {form.model_type for form in PUBLISHED.values()} == set(FAMILIES)
+    assert {form.model_type for form in PUBLISHED.values()} == FAMILIES.keys()
 
 
 @pytest.mark.parametrize("name", PUBLISHED | VARIANTS)

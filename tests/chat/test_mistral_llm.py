@@ -41,7 +41,8 @@ def test_a_chat_and_forced_calls(tmp_path, kind, vocab_size):
         assert reply.prompt_token_ids == reference_ids(reference, messages)
         [choice] = reply.outputs
         assert choice.text.lstrip() == reference.decode(choice.token_ids).lstrip()
-        assert llm.get_tokenizer().encode("Hi 猫") == llm.generate("Hi 猫")[0].prompt_token_ids
+        [completion] = llm.generate("Hi 猫", SamplingParams(max_tokens=1))
+        assert llm.get_tokenizer().encode("Hi 猫") == completion.prompt_token_ids
 
         for tool_choice in (TOOL, "required"):
             options = {"tools": [TOOL], "tool_choice": tool_choice, "parallel_tool_calls": False}

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from mistral_common.protocol.instruct.tool_calls import Tool
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
 _DATA = Path(str(files("mistral_common") / "data"))
+_TEKKEN_V3 = _DATA / "tekken_240911.json"
 _ROLES = {"system": SystemMessage, "user": UserMessage, "assistant": AssistantMessage, "tool": ToolMessage}
 _LATER_CONTROLS = ["[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]", "[MODEL_SETTINGS]", "[/MODEL_SETTINGS]"]
 _EFFORT = {"type": "enum", "accepts_none": True, "default": "none", "values": ["none", "high"]}
@@ -23,16 +25,25 @@ def save_tokenizer(folder, kind):
     if family == "sentencepiece":
         [source] = _DATA.glob(f"*.model.{version}")
         return Path(shutil.copy(source, Path(folder, f"tokenizer.model.{version}")))
-    path = Path(shutil.copy(_DATA / "tekken_240911.json", Path(folder, "tekken.json")))
-    if version != "v3":
-        path.write_text(json.dumps(_later_tekken(json.loads(path.read_bytes()), version)))
+    path = Path(folder, "tekken.json")
+    if version == "v3":
+        shutil.copy(_TEKKEN_V3, path)
+    else:
+        path.write_text(json.dumps(_later_tekken(version)))
     return path
 
 
-def _later_tekken(tekken, version):
-    """The wheel has only v3, so later versions get its vocabulary, cut short to load faster."""
-    tekken["config"] |= {"version": version, "default_vocab_size": 20_000}
+@cache
+def _short_tekken():
+    tekken = json.loads(_TEKKEN_V3.read_bytes())
+    tekken["config"]["default_vocab_size"] = 20_000
     del tekken["vocab"][20_000:]
+    return tekken
+
+
+def _later_tekken(version):
+    """The wheel has only v3, so later versions get its vocabulary, cut short to load faster."""
+    tekken = _short_tekken() | {"config": _short_tekken()["config"] | {"version": version}}
     if version != "v7":
         names = [token["token_str"] for token in Tekkenizer.DEPRECATED_SPECIAL_TOKENS] + _LATER_CONTROLS
         tekken["special_tokens"] = [{"rank": i, "token_str": name, "is_control": True} for i, name in enumerate(names)]
