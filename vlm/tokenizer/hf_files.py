@@ -72,7 +72,11 @@ def read_without_transformers(folder: Path, model_config: Json) -> HFTokenizerFi
         default_tokens = {"pad_token": stored.padding["pad_token"], **default_tokens}
     named, unnamed = _special_tokens(folder, settings, default_tokens)
     backend = rebuild(stored, settings)
-    _add_tokens(backend, _added_tokens(folder, settings, stored), named)
+    tokens = _added_tokens(folder, settings, stored)
+    for token in tokens:
+        if token.content in named.values():
+            token.special = True
+    backend.add_tokens(tokens)  # one that it has already takes the new flags
 
     # transformers would add a special token that is missing, and for Qwen2 reset the flags of one that is not.
     added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
@@ -201,16 +205,6 @@ def _added_tokens(folder: Path, settings: Json, stored: Tokenizer) -> list[Added
         if not by_id.keys() >= set(_read_json(folder / "added_tokens.json").values()):
             raise NeedsTransformers("added_tokens.json has tokens that tokenizer.json lacks")
     return [by_id[id_] for id_ in sorted(by_id)]
-
-
-def _add_tokens(backend: Tokenizer, tokens: list[AddedToken], named: Mapping[str, str]) -> None:
-    """Add those that the backend lacks, or has with other flags. A named token that is added becomes special."""
-    present = set(map(repr, backend.get_added_tokens_decoder().values()))
-    new = [token for token in tokens if repr(token) not in present]
-    for token in new:
-        if token.content in named.values():
-            token.special = True
-    backend.add_tokens(new)
 
 
 def _chat_template(folder: Path, settings: Json) -> str | None:
