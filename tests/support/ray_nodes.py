@@ -119,7 +119,7 @@ def _run_node(host, cpus, head):
         sys.stdin.read()
     finally:
         cluster.stop()
-        os._exit(0)  # Ray's exit handler would wait for the killed head
+    os._exit(0)  # Ray's exit handler would wait for the killed head
 
 
 if __name__ == "__main__":
