@@ -12,6 +12,7 @@ from itertools import chain
 
 from vlm.cli.engine_flags import add_engine_flags, engine_options
 from vlm.cli.parser import FlagParser
+from vlm.engine.host import release_loading_scratch
 from vlm.errors import ConfigError
 from vlm.server.listener import listen, tls_context
 
@@ -78,7 +79,7 @@ def run(args: argparse.Namespace) -> None:
     with listen(args.host, args.port) as listener:
         from vlm.sdk.serving import ServingLLM
 
-        with ServingLLM(**options, while_loading=_import_web_server) as llm:
+        with ServingLLM(**options, while_loading=_while_loading) as llm:
             from vlm.server.app import ServerOptions, create_app
             from vlm.server.lifecycle import serve
 
@@ -94,10 +95,11 @@ def run(args: argparse.Namespace) -> None:
             serve(app, listener, llm, args.shutdown_timeout, tls)
 
 
-def _import_web_server() -> None:
-    """These imports would delay the engine's start if they came first, and the first reply if they came last."""
+def _while_loading() -> None:
+    """The HTTP process's own start-up work, done here so that it delays neither the engine nor the first reply."""
     for module in ("vlm.server.app", "vlm.server.lifecycle"):
         import_module(module)
+    release_loading_scratch()  # what parsing the tokenizer's files has freed
 
 
 def _api_keys(args: argparse.Namespace) -> list[str]:
