@@ -1,8 +1,9 @@
-"""Keys, CORS, TLS and the queue's limit."""
+"""When the server refuses: keys, CORS, TLS, a full queue, and a dead engine."""
 
+import os
+import signal
 import ssl
 import subprocess
-import time
 from contextlib import ExitStack
 
 import httpx
@@ -10,6 +11,7 @@ import openai
 import pytest
 
 from tests.server.asking import ENDLESS, ask, question
+from tests.support.processes import children_of, wait_until
 from tests.support.server import running_server
 from vlm.cli import main
 
@@ -31,18 +33,21 @@ def pem(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def guarded(tiny_llama, pem):
-    """A client with a certificate and no key."""
+def guarded_server(tiny_llama, pem):
     flags = (
-        f'--api-key first second --allowed-origins ["{ORIGIN}/"] --ssl-certfile {pem}/own.crt '
+        f'--served-model-name tiny --api-key first second --allowed-origins ["{ORIGIN}/"] --ssl-certfile {pem}/own.crt '
         f"--ssl-keyfile {pem}/own.key --ssl-ca-certs {pem}/other.crt --ssl-cert-reqs 2"
     )
+    with running_server(tiny_llama, *flags.split()) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def guarded(guarded_server, pem):
+    """A client with a certificate and no key."""
     context = ssl.create_default_context(cafile=pem / "own.crt")
     context.load_cert_chain(pem / "other.crt", pem / "other.key")
-    with (
-        running_server(tiny_llama, *flags.split()) as server,
-        httpx.Client(base_url=server.url, verify=context, timeout=60) as client,
-    ):
+    with httpx.Client(base_url=guarded_server.url, verify=context, timeout=60) as client:
         yield client
 
 
@@ -126,7 +131,17 @@ def test_a_full_queue_refuses_before_decoding_and_frees_the_places_of_those_who_
         return [float(line.split()[-1]) for line in lines if line.startswith(gauges)] == [0, 0, 0]
 
     assert ask(client.with_options(max_retries=2), timeout=30).usage.completion_tokens > 0
-    deadline = time.monotonic() + 30
-    while not idle():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    wait_until(idle, 30)
+
+
+def test_when_the_engine_dies_clients_are_told_and_the_server_exits(guarded_server, guarded):
+    """It stops the server, so it comes last."""
+    client = guarded_server.client().with_options(api_key="first", http_client=guarded)
+    stream = ask(client, stream=True, **ENDLESS)
+    for pid in children_of(guarded_server.process.pid):
+        os.kill(pid, signal.SIGKILL)
+    with pytest.raises(openai.APIError, match="engine has stopped"):
+        list(stream)
+    assert guarded.get("/health").status_code == 503
+    assert guarded_server.process.wait(60) == 1
+    assert guarded_server.log().splitlines()[-1].startswith("vlm serve: error:")

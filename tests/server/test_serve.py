@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import socket
-import subprocess
 from pathlib import Path
 
 import httpx
@@ -14,7 +13,9 @@ import pytest
 
 from tests.server.asking import ENDLESS, WEATHER_CALL, WEATHER_SCHEMA, ask, png, question
 from tests.support.checkpoints import SMOLVLM
-from tests.support.server import VLM, running_server
+from tests.support.processes import assert_gone, children_of, descendants_of
+from tests.support.server import running_server
+from vlm.cli import main
 
 pytestmark = pytest.mark.slow
 
@@ -133,55 +134,69 @@ def test_leaving_in_the_middle_of_an_upload(server, client):
     assert "Traceback" not in server.log()
 
 
-def test_bench_runs_every_workload(server):
+def test_bench_runs_every_workload(server, capsys):
     flags = ["--json", "--repeat", "1", "--max-tokens", "4", "--concurrency", "2"]
-    result = subprocess.run([*VLM, "bench", server.url, *flags], stdout=subprocess.PIPE, check=True)
-    workloads = json.loads(result.stdout)["workloads"]
+    assert main(["bench", server.url, *flags]) == 0
+    workloads = json.loads(capsys.readouterr().out)["workloads"]
     cached = {name: summary["cached_tokens"]["median"] for name, summary in workloads.items()}
     assert cached.pop("follow-up") > workloads["new-image"]["prompt_tokens"]["median"] - 20
     assert cached == dict.fromkeys(["new-image", "seen-image", "concurrent-images", "text", "concurrent-text"], 0)
 
 
-def children(process):
-    lists = Path(f"/proc/{process.pid}/task").glob("*/children")
-    return [int(pid) for path in lists for pid in path.read_text().split()]
+def assert_light(server):
+    """torch is in the engine's processes alone, and no process has imported transformers."""
+
+    def has_torch(pid):
+        return "libtorch" in Path(f"/proc/{pid}/maps").read_text()
+
+    assert not has_torch(server.process.pid)
+    assert any(map(has_torch, descendants_of(server.process.pid)))
+    assert server.imported_packages() & {"torch", "transformers"} == {"torch"}
 
 
-def test_when_the_engine_dies_clients_are_told_and_the_server_exits(tiny_llama):
-    with running_server(tiny_llama, "--served-model-name", "tiny") as server:
-        stream = ask(server.client(), stream=True, **ENDLESS)
-        for pid in children(server.process):
-            os.kill(pid, signal.SIGKILL)
-        with pytest.raises(openai.APIError, match="engine has stopped"):
-            list(stream)
-        assert httpx.get(f"{server.url}/health").status_code == 503
-        assert server.process.wait(60) == 1
-        assert server.log().splitlines()[-1].startswith("vlm serve: error:")
+def ask_for_json(client, **fields):
+    as_json = {"type": "json_schema", "json_schema": {"name": "weather", "schema": WEATHER_SCHEMA}}
+    return ask(client, response_format=as_json, **fields).choices[0].message.content
 
 
-def test_ctrl_c_ends_open_streams_and_every_process(tiny_llama):
-    with running_server(tiny_llama, "--served-model-name", "tiny") as server:
-        stream = ask(server.client(), stream=True, **ENDLESS)
-        engine_processes = children(server.process)
-        os.killpg(server.process.pid, signal.SIGINT)
-        with pytest.raises(openai.APIError, match="engine has stopped"):
-            list(stream)
-        assert server.process.wait(60) == 130
-        assert "Traceback" not in server.log()
-        assert {Path(f"/proc/{pid}").exists() for pid in engine_processes} == {False}
+def test_images_schemas_and_tools_need_no_torch_in_the_http_process_and_no_transformers(server, client):
+    assert ask(client, question("What is this?", png("chelsea"))).usage.prompt_tokens_details.image_tokens
+    assert ask_for_json(client).lstrip().startswith("{")
+    assert ask(client, **WEATHER_CALL).choices[0].message.tool_calls
+    assert_light(server)
 
 
-def test_smolvlm_on_two_ranks_describes_a_photo_and_calls_a_tool():
-    with running_server(SMOLVLM, "-tp", "2", "--max-image-edge", "512") as server:
-        client, fields = server.client(), {"model": SMOLVLM, "temperature": 0}
-        stream = ask(client, question("Describe this photo.", png("chelsea")), stream=True, max_tokens=32, **fields)
-        pieces = [chunk.choices[0].delta.content for chunk in stream]
-        assert len(pieces) > 3
-        assert "cat" in "".join(pieces).lower()
+@pytest.fixture(scope="module")
+def smolvlm():
+    with running_server(SMOLVLM, "-tp", "2", "--max-image-edge", "512", trace_imports=True) as server:
+        yield server
 
-        messages = question("What is the weather like where this rocket stands?", png("rocket"))
-        with client.chat.completions.stream(messages=messages, max_tokens=96, **fields, **WEATHER_CALL) as stream:
-            (choice,) = stream.get_final_completion().choices
-        (call,) = choice.message.tool_calls
-        assert (call.function.name, choice.finish_reason) == ("get_current_weather", "stop")
-        jsonschema.validate(json.loads(call.function.arguments), WEATHER_SCHEMA)
+
+def test_smolvlm_on_two_ranks_describes_a_photo_and_calls_a_tool(smolvlm):
+    client, fields = smolvlm.client(), {"model": SMOLVLM, "temperature": 0}
+    stream = ask(client, question("Describe this photo.", png("chelsea")), stream=True, max_tokens=32, **fields)
+    pieces = [chunk.choices[0].delta.content for chunk in stream]
+    assert len(pieces) > 3
+    assert "cat" in "".join(pieces).lower()
+
+    messages = question("What is the weather like where this rocket stands?", png("rocket"))
+    with client.chat.completions.stream(messages=messages, max_tokens=96, **fields, **WEATHER_CALL) as stream:
+        (choice,) = stream.get_final_completion().choices
+    (call,) = choice.message.tool_calls
+    assert (call.function.name, choice.finish_reason) == ("get_current_weather", "stop")
+    jsonschema.validate(json.loads(call.function.arguments), WEATHER_SCHEMA)
+    assert ask_for_json(client, **fields).lstrip().startswith("{")
+    assert_light(smolvlm)
+
+
+def test_ctrl_c_ends_open_streams_and_every_process(smolvlm):
+    """It stops the server, so it comes last."""
+    stream = ask(smolvlm.client(), model=SMOLVLM, stream=True, **ENDLESS)
+    engines, with_ranks = children_of(smolvlm.process.pid), descendants_of(smolvlm.process.pid)
+    os.killpg(smolvlm.process.pid, signal.SIGINT)
+    with pytest.raises(openai.APIError, match="engine has stopped"):
+        list(stream)
+    assert smolvlm.process.wait(60) == 130
+    assert "Traceback" not in smolvlm.log()
+    assert {Path(f"/proc/{pid}").exists() for pid in engines} == {False}
+    assert_gone(with_ranks)
