@@ -162,11 +162,12 @@ def test_windows_1252_may_begin_with_what_is_also_utf_8():
     assert cells_of("\n".join(["q", *cells]).encode("cp1252")) == cells
 
 
-def test_utf_8_that_is_damaged_at_its_start_is_not_garbled():
-    content = b"q\ncaf\xe9\n" + "crème brûlée\n".encode()
+@pytest.mark.parametrize("word", ["crème brûlée", "да", "猫", "🙂"])
+def test_utf_8_that_is_damaged_at_its_start_is_not_garbled(word):
+    content = b"q\ncaf\xe9\n" + word.encode()
     with pytest.raises(ConfigError, match="--encoding"):
         cells_of(content)
-    assert cells_of(content, encoding="utf-8") == cells_of(codecs.BOM_UTF8 + content) == [None, "crème brûlée"]
+    assert cells_of(content, encoding="utf-8") == cells_of(codecs.BOM_UTF8 + content) == [None, word]
 
 
 @pytest.mark.parametrize("content", ["Müller".encode("cp1252"), PNG + b"\r\n\x1a\n\0\0\0\rIHDR", bytes(40)])

@@ -27,7 +27,8 @@ _UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a 
 _NOT_WESTERN = re.compile(
     r"[\x80-\xff]{5}"  # a word in another script
     r"|[\x81\x8d\x8f\x90\x9d]"  # unassigned
-    r"|[\xc2-\xc5][\x80-\xbf]|[\xe2-\xe8\xea-\xf0][\x80-\xbf]{2}"  # UTF-8, less what É or é before punctuation spells
+    # Common UTF-8 sequences, but not those that a letter such as É or é spells when punctuation follows it.
+    r"|[\xc2-\xc5\xce-\xd1][\x80-\xbf]|[\xe2-\xe8\xea-\xf0][\x80-\xbf]{2}"
 )
 
 
