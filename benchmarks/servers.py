@@ -1,4 +1,4 @@
-"""Compare running OpenAI-compatible servers, which take turns so that the machine's moods fall on all alike.
+"""Compare running OpenAI-compatible servers, which take turns so that changes in the machine's load affect all alike.
 
     python benchmarks/servers.py vlm=http://127.0.0.1:8000 llama.cpp=http://127.0.0.1:8080 [--json FILE]
 

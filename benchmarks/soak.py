@@ -184,7 +184,7 @@ class Soak:
         await asyncio.gather(*(client() for _ in range(self.clients)))
 
     async def _send(self, http: httpx.AsyncClient, rng: random.Random) -> None:
-        if (fate := rng.random()) < 0.1:
+        if (draw := rng.random()) < 0.1:
             self.sent["bad"] += 1
             response = await http.post(CHAT, content=bad_body(rng), headers={"content-type": "application/json"})
             assert response.status_code in (400, 404), f"status {response.status_code} for a bad request"
@@ -193,7 +193,7 @@ class Soak:
         number, stream = rng.randrange(self.requests * 3 // 10), rng.random() < 0.5
         path, body, images = case(number)
         body |= {"stream": stream, "cache_salt": rng.choice([None, None, "tenant"])}
-        if fate < 0.2:
+        if draw < 0.2:
             self.sent["disconnecting"] += 1
             endless = not body.keys() & {"response_format", "tools"}
             await self._leave(http, path, body | {"max_tokens": 300, "ignore_eos": endless}, rng)
@@ -217,14 +217,14 @@ class Soak:
         while any((totals := scrape(server.url))[name] for name in HELD) and time.monotonic() < deadline:
             time.sleep(0.1)
         self.problems += [f"{name} is {totals[name]} at the end" for name in HELD if totals[name]]
-        provoked = ["num_preemptions", "request_cut_short", "prefix_cache_hits", "encoder_cache_hits"]
-        self.problems += [f"the traffic caused no {name}" for name in provoked if not totals[f"{name}_total"]]
+        exercised = ["num_preemptions", "request_cut_short", "prefix_cache_hits", "encoder_cache_hits"]
+        self.problems += [f"the traffic caused no {name}" for name in exercised if not totals[f"{name}_total"]]
         if (growth := self.memory[-1] - self.memory[4]) > MAX_GROWTH_MIB:
             self.problems.append(f"memory grew by {growth:.0f} MiB over the second half")
         if "Traceback" in server.log():
             self.problems.append("the server logged a traceback")
         print("Sent:", dict(self.sent), f"with {len(self.images)} distinct images")
-        print("Caused:", {name: int(totals[f"{name}_total"]) for name in provoked})
+        print("Caused:", {name: int(totals[f"{name}_total"]) for name in exercised})
         print("Held at the end:", {name: totals[name] for name in HELD})
         print("Resident MiB at each tenth:", [round(mib) for mib in self.memory])
 
