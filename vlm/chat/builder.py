@@ -58,13 +58,9 @@ class PromptBuilder:
             spec, config.chat_template, self._placeholder, config.tool_call_parser
         )
         self._image_loader = ImageLoader(config, geometry)
-        self.vocabulary = self.tokenizer
 
     def render_chat(self, messages: object, **options: Any) -> RenderedPrompt:
         return self.render(ChatInput(messages, **options))
-
-    def render_raw(self, prompt: object) -> RenderedPrompt:
-        return self.render(RawInput(prompt))
 
     def render(self, given: PromptInput) -> RenderedPrompt:
         """Check the input's fields, and apply the chat template to a conversation."""

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
-import numpy as np
 from PIL import Image
 
 from vlm.errors import RequestError
@@ -16,8 +15,6 @@ SETTINGS_PARAM = "mm_processor_kwargs"
 _MAX_TILED_EDGE = 4096  # Idefics3's processor never goes above this, whatever its settings
 _MAX_ASPECT = 200  # Qwen's processor refuses thinner images
 _LOW_DETAIL_EDGE = 512  # as in OpenAI's API
-_SHARPNESS = -0.75  # OpenCV's cubic; Pillow's has -0.5, and widens as it shrinks
-_BAND = 32  # rows resized at a time, so that the floats stay in the cache
 
 
 @dataclass(frozen=True)
@@ -156,8 +153,10 @@ class MistralPatchRows(PatchRows):
     """Pixtral as mistral-common prepares it, which rounds sizes differently and resizes with OpenCV."""
 
     def cut(self, image: Image.Image) -> list[Tile]:
+        from vlm.media.cubic import resize_cubic  # imports NumPy, which the server needs for no other family
+
         size = self._size(*image.size)
-        return [Tile.of(*size, image.tobytes() if size == image.size else _cubic(np.asarray(image), *size).tobytes())]
+        return [Tile.of(*size, image.tobytes() if size == image.size else resize_cubic(image, *size))]
 
     def _size(self, width: int, height: int) -> tuple[int, int]:
         shrink = max(1, max(width, height) / self.longest_edge)
@@ -229,30 +228,6 @@ def _round_up(length: int, step: int) -> int:
 def _with_longest_edge(width: int, height: int, edge: int) -> tuple[int, int]:
     aspect = width / height
     return (edge, int(edge / aspect)) if width >= height else (int(edge * aspect), edge)
-
-
-def _cubic(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
-    """OpenCV's INTER_CUBIC on floats, rounded to bytes."""
-    (rows, row_weights), (columns, column_weights) = _taps(pixels.shape[0], height), _taps(pixels.shape[1], width)
-    # Channels join the columns, which gives NumPy long inner loops.
-    flat = pixels.reshape(len(pixels), -1)
-    columns, column_weights = (3 * columns[..., None] + np.arange(3)).reshape(4, -1), column_weights.repeat(3, 1)
-    resized = np.empty((height, 3 * width), np.uint8)
-    for top in range(0, height, _BAND):
-        band = slice(top, top + _BAND)
-        tall = (flat[rows[:, band]] * row_weights[:, band, None]).sum(0)
-        resized[band] = (tall.take(columns, 1) * column_weights).sum(1).round().clip(0, 255)
-    return resized
-
-
-def _taps(source: int, target: int) -> tuple[np.ndarray, np.ndarray]:
-    """The four source positions of each target position and their weights, both [4, target]."""
-    centres = (np.arange(target) + 0.5) * (source / target) - 0.5
-    positions = np.floor(centres).astype(np.intp) + np.arange(-1, 3)[:, None]
-    distance = np.abs(positions - centres)
-    near = ((_SHARPNESS + 2) * distance - (_SHARPNESS + 3)) * distance**2 + 1
-    far = _SHARPNESS * (distance - 1) * (distance - 2) ** 2
-    return positions.clip(0, source - 1), np.where(distance <= 1, near, far).astype(np.float32)
 
 
 def _flat_settings(settings: object, *known: str) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import unquote_to_bytes
 
-import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from vlm.errors import RequestError
@@ -213,6 +212,8 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
     """Scale deep grey, which Pillow would clip."""
+    import numpy as np  # such images are rare, and the server is lighter without it
+
     levels = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
     # 32-bit modes declare no range, so take the narrowest usual one that holds every pixel.
     usual = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
