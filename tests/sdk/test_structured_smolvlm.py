@@ -1,4 +1,4 @@
-"""Schemas of many kinds, tool calls, and the manual's examples, on real weights."""
+"""Schemas of many kinds, tool calls, and the docs' examples, on real weights."""
 
 import json
 import re
@@ -9,13 +9,15 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field
 
+import vlm
 from tests.support.checkpoints import SMOLVLM
 from tests.support.photos import photo, user
 from vlm import LLM, SamplingParams, StructuredOutputsParams
 
 pytestmark = pytest.mark.slow
 
-MANUAL = Path(__file__).parents[2] / "docs" / "structured-output.md"
+DOCS = Path(__file__).parents[2] / "docs"
+OPTIONS = {"max_image_edge": 512}  # as in the examples
 TEXT, INTEGER, NUMBER, FLAG = ({"type": kind} for kind in ("string", "integer", "number", "boolean"))
 
 
@@ -83,7 +85,7 @@ SCHEMAS = {
 
 @pytest.fixture(scope="module")
 def llm():
-    with LLM(SMOLVLM, max_image_edge=512) as llm:
+    with LLM(SMOLVLM, **OPTIONS) as llm:
         yield llm
 
 
@@ -118,8 +120,17 @@ def test_a_tool_is_called_about_a_photo(llm):
             jsonschema.validate(json.loads(call.arguments), schema)
 
 
-def test_the_examples_run(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("page", "printed"), [("sdk.md", "Animal(kind='cat')"), ("structured-output.md", "animal='cat'")]
+)
+def test_the_examples_run(llm, page, printed, tmp_path, monkeypatch, capsys):
+    def shared_llm(model, **options):
+        assert (model, options) == (SMOLVLM, OPTIONS)
+        return llm
+
+    monkeypatch.setattr(vlm, "LLM", shared_llm)
+    monkeypatch.setattr(llm, "close", lambda: None)
     monkeypatch.chdir(tmp_path)
     photo("chelsea").save("photo.jpg")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)), {"__name__": __name__})
-    assert "animal='cat'" in capsys.readouterr().out
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)), {"__name__": __name__})
+    assert printed in capsys.readouterr().out
