@@ -86,9 +86,8 @@ class UrlReader:
                     async with asyncio.timeout_at(deadline):
                         fetched[url] = Fetched(await self._fetch(url, claim), time.perf_counter() - start)
                 except TimeoutError:
-                    raise RequestError(f"the image did not arrive within {FETCH_SECONDS:g} s").for_field(
-                        param
-                    ) from None
+                    late = RequestError(f"the image did not arrive within {FETCH_SECONDS:g} s")
+                    raise late.for_field(param) from None
                 except RequestError as error:
                     raise error.for_field(param) from None
 

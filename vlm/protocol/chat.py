@@ -14,7 +14,7 @@ from vlm.protocol.responder import Responder
 from vlm.protocol.sampling import SamplingRequest, StreamOptions
 from vlm.sampling_params import SamplingParams
 
-# The fields of a request that go into its `ChatInput`.
+# The fields of a request that go into its `ChatInput`. Only the SDK may bring a template of its own.
 PROMPT_FIELDS = [name for name in ChatInput.__struct_fields__ if name != "chat_template"]
 UNSUPPORTED_IN_PROMPTS: Unsupported = {
     "add_special_tokens": (False,),
@@ -102,10 +102,8 @@ class ChatResponder(Responder[ChatRequest]):
 
         def chunk(choice: Json) -> Json:
             if options.include_usage and options.continuous_usage_stats:
-                return common | {
-                    "choices": [choice],
-                    "usage": token_counts(len(prompt_token_ids), generated[choice["index"]]),
-                }
+                so_far = token_counts(len(prompt_token_ids), generated[choice["index"]])
+                return common | {"choices": [choice], "usage": so_far}
             return common | {"choices": [choice]}
 
         for index in range(len(generated)):

@@ -53,7 +53,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer one conversation or many, in order. Messages, tools and tool_choice are OpenAI's."""
         options = ChatInput(
-            None,
+            messages=None,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
@@ -95,7 +95,7 @@ class LLM:
         else:
             each_params = itertools.repeat(self._processor.check_params(sampling_params))
         options = ChatInput(
-            None,
+            messages=None,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
