@@ -3,7 +3,6 @@ import base64
 import io
 import json
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -116,36 +115,22 @@ def test_health_answers_while_images_are_being_decoded(llm, monkeypatch):
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/tokenize"])
-def test_no_further_image_is_decoded_once_the_client_has_left(llm, monkeypatch, path):
-    entered, release, decoded, decode = threading.Event(), threading.Event(), [], LazyImage.decode
-
-    def held_decode(image):
-        decoded.append(image)
-        entered.set()
-        assert release.wait(60)
-        return decode(image)
-
-    monkeypatch.setattr(LazyImage, "decode", held_decode)
-    monkeypatch.setattr(llm._frontend, "image_threads", threads := ThreadPoolExecutor(1))
+def test_no_further_image_is_decoded_once_the_client_has_left(llm, held_decoding, path):
     parts = [{"type": "image_url", "image_url": data_url(noise(17, len(path), seed))} for seed in range(3)]
     unsent = [{"type": "http.request", "body": json.dumps({"messages": [{"role": "user", "content": parts}]}).encode()}]
 
     async def receive():
         if unsent:
             return unsent.pop()
-        assert await asyncio.to_thread(entered.wait, 60)
+        assert await asyncio.to_thread(held_decoding.entered.wait, 60)
         return {"type": "http.disconnect"}
 
     async def send(message):
         pytest.fail(f"a client that has left was sent {message}")
 
     scope = {"type": "http", "method": "POST", "path": path, "headers": [], "query_string": b""}
-    try:
-        run(create_app(llm, ["tiny"], "tiny")(scope, receive, send))
-    finally:
-        release.set()
-        threads.shutdown()
-    assert len(decoded) == 1
+    run(create_app(llm, ["tiny"], "tiny")(scope, receive, send))
+    assert held_decoding.finish() == 1
 
 
 def test_closing_fails_open_and_later_requests(tiny_llama):

@@ -2,7 +2,6 @@ import gc
 import itertools
 import os
 import signal
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +12,6 @@ from tests.support.processes import descendants_of, running
 from vlm import LLM, EngineError, RequestError, SamplingParams
 from vlm.engine.client import InlineEngine
 from vlm.errors import VLMError
-from vlm.media.images import LazyImage
 from vlm.sdk import feeder
 
 
@@ -94,25 +92,11 @@ def test_leaving_the_loop_aborts_the_rest(llm):
     assert_idle(llm)
 
 
-def test_closing_the_iterator_stops_a_row_between_its_images(llm, monkeypatch):
-    entered, release, decoded, decode = threading.Event(), threading.Event(), [], LazyImage.decode
-
-    def held_decode(image):
-        decoded.append(image)
-        entered.set()
-        assert release.wait(60)
-        return decode(image)
-
-    monkeypatch.setattr(LazyImage, "decode", held_decode)
-    monkeypatch.setattr(llm._frontend, "image_threads", threads := ThreadPoolExecutor(1))
+def test_closing_the_iterator_stops_a_row_between_its_images(llm, held_decoding):
     results = llm.chat_iter([3, [user(*(noise(18, 18, seed) for seed in range(3)))]], greedy(1))
-    try:
-        assert isinstance(next(results), RequestError) and entered.wait(60)
-        results.close()
-    finally:
-        release.set()
-        threads.shutdown()
-    assert len(decoded) == 1
+    assert isinstance(next(results), RequestError) and held_decoding.entered.wait(60)
+    results.close()
+    assert held_decoding.finish() == 1
 
 
 def test_the_model_works_inside_the_loop_and_inside_the_input(llm):
