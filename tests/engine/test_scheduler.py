@@ -107,7 +107,7 @@ def random_sequence(rng, arrival, capacity):
 
 
 def assert_counters_agree(sequences, in_flight, budgets):
-    """Each sequence's counters, against what the plans in flight say."""
+    """Each sequence's counters, against what the plans of the steps in flight say."""
     for sequence in sequences:
         rows = [(step.plan, step.sequences.index(sequence)) for step, _ in in_flight if sequence in step.sequences]
         assert sequence.steps_in_flight == len(rows)
@@ -216,7 +216,7 @@ def test_a_stream_moves_in_every_step_while_tiles_are_encoded_one_by_one():
 
 
 @pytest.mark.parametrize("stages", [2, 3])
-def test_decoding_is_spread_evenly_over_the_plans_in_flight(stages):
+def test_decoding_is_spread_evenly_over_the_steps_in_flight(stages):
     scheduler, in_flight, rows = make_scheduler(stages=stages), deque(), []
     sequences = [make_sequence([arrival], arrival, reply=50) for arrival in range(6)]
     for sequence in sequences:

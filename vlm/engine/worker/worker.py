@@ -124,6 +124,9 @@ class Worker:
     def sample(self, command: Sample) -> PendingResult | None:
         """Choose tokens. Only the group's leader does, and has a result, so that ranks cannot disagree."""
         plan, sampling_batch_rows = self._plan, self._step.sampling_batch_rows
+        if self._group.leads:
+            for new_sequence in plan.new_sequences:
+                self._sampler.add_sequence(new_sequence)
         logprobs: list[RowLogprobs] = []
         if plan.sampling_rows and self._logits is not None:
             batch_rows = [plan.batch_rows[row] for row in plan.sampling_rows]
@@ -175,9 +178,6 @@ class Worker:
         return rows[:tokens], LayerFeatures(step.image_tokens, rows[tokens:].view(slots, -1, width))
 
     def _compute_logits(self, plan: StepPlan, step: StepInputs, hidden: Tensor) -> None:
-        if self._group.leads:
-            for new_sequence in plan.new_sequences:
-                self._sampler.add_sequence(new_sequence)
         self._plan, self._step = plan, step
         self._scores = [self._score(scoring, hidden) for scoring in plan.scorings]
         if plan.sampling_rows:
