@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 DEMO_PHOTO := .venv/demo/skimage/data/chelsea.png
-# Tests share the cores, so their threads must not spin while they wait.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+# Tests share the cores, so their threads must not spin while they wait. They start many processes, so keep bytecode.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 # The GPU targets install nothing, so that they also run on a machine's own Python: make test-gpu PYTHON=python3
 GPU_PYTHON := PYTHONPATH="$(CURDIR):$$PYTHONPATH" HF_HUB_OFFLINE=1 \
@@ -48,7 +48,7 @@ test: lint
 # Under a minute, so it is a sample of the tests that are not slow.
 test-fast: install
 	$(PYTEST) -q -m 'not slow and not gpu' tests/models/test_families.py \
-		$(addprefix tests/,batch/test_resume.py chat/test_reader.py cli/test_flags.py engine/test_scheduler.py) \
+		$(addprefix tests/,batch/test_resume.py chat/test_detokenizer.py cli/test_flags.py engine/test_scheduler.py) \
 		$(addprefix tests/,engine/test_invariance.py kernels protocol sdk/test_llm.py server media)
 
 # Kernel tests spend their time compiling, so they share the GPU if pytest-xdist is there. The rest need it whole.

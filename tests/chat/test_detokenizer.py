@@ -9,6 +9,7 @@ from tests.chat.speakers import collect
 from vlm import SamplingParams
 from vlm.chat.detokenizer import Detokenizer
 from vlm.chat.tools.parser import NamedCallParser
+from vlm.tokenizer.base import TokenizerClass
 from vlm.tokenizer.hf import HFTokenizer
 from vlm.tokenizer.hf_files import read_hf_files
 
@@ -37,7 +38,7 @@ def read(text, rng, parser=None, **params):
 
 @pytest.fixture(scope="module")
 def tokenizer(tiny_llama):
-    files = read_hf_files(tiny_llama, {"model_type": "llama"})
+    files = read_hf_files(tiny_llama, {"model_type": "llama"}, TokenizerClass())
     return HFTokenizer(files.backend, files.named_tokens)
 
 

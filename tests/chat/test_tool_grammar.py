@@ -4,6 +4,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from vlm import RequestError
+from vlm.prompt import ChatInput
 
 HI = [{"role": "user", "content": "hi"}]
 
@@ -26,7 +27,9 @@ def accepts(builder_for, tiny_llama):
 
     def check(text, tools, choice, **options):
         grammar = (
-            builder_for(tiny_llama).render_chat(HI, tools=tools, tool_choice=choice, **options).calls.grammar(None)
+            builder_for(tiny_llama)
+            .render(ChatInput(HI, tools=tools, tool_choice=choice, **options))
+            .calls.grammar(None)
         )
         matcher = LLMatcher(tokenizer, grammar, log_level=0)
         return matcher.consume_tokens(tokenizer.tokenize_str(text)) and matcher.is_accepting()

@@ -14,7 +14,7 @@ from vlm.engine.client import start_engine
 SCRIPT = """
 import sys
 
-for name in ("fastapi", "starlette", "uvicorn", "llguidance", "prometheus_client"):
+for name in ("starlette", "uvicorn", "llguidance", "prometheus_client"):
     sys.modules[name] = None
 
 from PIL import Image

@@ -17,7 +17,7 @@ from vlm.engine.scheduler import budgets
 from vlm.engine.worker import device, sampler, worker
 from vlm.errors import ConfigError, EngineError
 from vlm.kernels.triton.kernels import TritonKernels
-from vlm.text.decoder import DecoderLayer
+from vlm.text.layers import DecoderLayer
 
 GPU = torch.device("meta")
 GIB = 2**30

@@ -104,7 +104,7 @@ def test_text_models(tmp_path, settings, params):
 )
 def test_a_folder_with_both_layouts(both, oracle, load_format, config_format, layout):
     options = {"load_format": load_format, "config_format": config_format}
-    assert spec_of(both, **options).layout == layout
+    assert spec_of(both, **options).weights_format == layout
     oracle.check(reply(both, **options), CHAT)
 
 
@@ -142,9 +142,9 @@ def test_one_copy_is_downloaded(both, tmp_path, monkeypatch, layout):
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     monkeypatch.setattr("huggingface_hub.file_exists", lambda _, name, **__: (both / name).exists())
     spec, config = spec_of("some/model"), EngineConfig(model="some/model")
-    assert (spec.layout, spec.dtype) == (layout, "float32")
+    assert (spec.weights_format, spec.dtype) == (layout, "float32")
     shutil.rmtree(cache)  # as on another node
-    assert files.local_folder(config, spec.folder, spec.layout) == cache
+    assert files.local_folder(config, spec.folder, spec.weights_format) == cache
     assert [path.name for path in cache.glob("*.safetensors")] == files.weight_files(both, layout)
 
 

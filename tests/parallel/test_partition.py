@@ -1,6 +1,6 @@
 import pytest
 
-from vlm.parallel.partition import HeadShard, deal, share, stage_layers
+from vlm.parallel.partition import HeadShard, assign_by_cost, share, stage_layers
 
 
 @pytest.mark.parametrize(
@@ -44,5 +44,5 @@ def test_stages_cover_every_layer_and_make_room_for_tower_and_head():
 
 
 def test_tiles_are_dealt_by_cost():
-    assert deal([1, 5, 2, 2], 2) == [[1], [2, 3, 0]]
-    assert deal([7], 3) == [[0], [], []]
+    assert assign_by_cost([1, 5, 2, 2], 2) == [[1], [2, 3, 0]]
+    assert assign_by_cost([7], 3) == [[0], [], []]

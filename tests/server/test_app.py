@@ -47,7 +47,7 @@ class ScriptedReply:
 
 def scripted_app(script=(), error=None):
     llm = SimpleNamespace(
-        chat=lambda *_, **__: ScriptedReply(script),
+        submit=lambda *_, **__: ScriptedReply(script),
         watch=lambda observer: None,
         sampling_defaults={},
         max_model_len=8,

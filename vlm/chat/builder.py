@@ -59,9 +59,6 @@ class PromptBuilder:
         )
         self._image_loader = ImageLoader(config, geometry)
 
-    def render_chat(self, messages: object, **options: Any) -> RenderedPrompt:
-        return self.render(ChatInput(messages, **options))
-
     def render(self, given: PromptInput) -> RenderedPrompt:
         """Check the input's fields, and apply the chat template to a conversation."""
         return self._render_chat(given) if isinstance(given, ChatInput) else self._render_raw(given)

@@ -10,6 +10,7 @@ from vlm.chat.templates.renderer import Renderer
 from vlm.chat.tools.selection import check_parser_name
 from vlm.checkpoint.spec import ModelSpec
 from vlm.errors import ConfigError
+from vlm.models.registry import tokenizer_class_of
 from vlm.tokenizer.base import Tokenizer
 from vlm.tokenizer.hf import HFTokenizer
 from vlm.tokenizer.hf_files import auto_tokenizer, read_hf_files
@@ -32,7 +33,7 @@ def load_chat(
         if source is None:
             return tokenizer, MistralRenderer(file, tokenizer, parser_name)
     else:
-        files = read_hf_files(spec.tokenizer_folder, spec.config)
+        files = read_hf_files(spec.tokenizer_folder, spec.config, tokenizer_class_of(spec))
         if source is None:
             source = template_in(spec.tokenizer_folder, files.chat_template) or template_in(spec.folder)
         tokenizer = HFTokenizer(files.backend, files.named_tokens, placeholder)

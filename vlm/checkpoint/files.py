@@ -31,9 +31,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def weight_files(folder: Path, layout: CheckpointFormat = "hf") -> list[str]:
+def weight_files(folder: Path, weights_format: CheckpointFormat = "hf") -> list[str]:
     """Only what the index names: a repository may hold a second copy of the weights."""
-    index = folder / f"{_WEIGHTS[layout]}.index.json"
+    index = folder / f"{_WEIGHTS[weights_format]}.index.json"
     places = read_json(index).get("weight_map", {})
     if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
         raise ConfigError(f"the weight_map of {index} must give a file name for each tensor")
@@ -42,11 +42,11 @@ def weight_files(folder: Path, layout: CheckpointFormat = "hf") -> list[str]:
         path = PureWindowsPath(name)  # which knows both kinds of slash, and drives
         if path.anchor or ".." in path.parts:
             raise ConfigError(f"{index} names {name!r}, which is outside the model's folder")
-    return names or [_WEIGHTS[layout]]
+    return names or [_WEIGHTS[weights_format]]
 
 
-def has_weights(folder: Path, layout: CheckpointFormat) -> bool:
-    return all((folder / name).is_file() for name in weight_files(folder, layout))
+def has_weights(folder: Path, weights_format: CheckpointFormat) -> bool:
+    return all((folder / name).is_file() for name in weight_files(folder, weights_format))
 
 
 def on_the_hub(config: EngineConfig, folder: Path, name: str) -> bool:
@@ -80,25 +80,25 @@ def fetch_settings(config: EngineConfig, commit: str | None = None) -> Path:
     return _fetch(config, _SMALL_FILES, commit, tqdm_class=Unseen)
 
 
-def fetch_weights(config: EngineConfig, folder: Path, layout: CheckpointFormat = "hf") -> None:
-    names = weight_files(folder, layout)
-    if not has_weights(folder, layout):
+def fetch_weights(config: EngineConfig, folder: Path, weights_format: CheckpointFormat = "hf") -> None:
+    names = weight_files(folder, weights_format)
+    if not has_weights(folder, weights_format):
         _fetch(config, names, commit=folder.name)
     for name in names:
         if not (folder / name).is_file():
             raise ConfigError(f"{config.model} has no {name}; weights are read from safetensors files only")
 
 
-def local_folder(config: EngineConfig, folder: str, layout: CheckpointFormat = "hf") -> Path:
+def local_folder(config: EngineConfig, folder: str, weights_format: CheckpointFormat = "hf") -> Path:
     """This machine's copy of the model that the driver, perhaps on another machine, has in `folder`."""
     path = Path(folder)
-    if path.is_dir() and has_weights(path, layout):
+    if path.is_dir() and has_weights(path, weights_format):
         return path
     # The hub's cache names a model's folder after its commit.
     if path.parent.name == "snapshots" and re.fullmatch(r"[0-9a-f]{40}", path.name) and _names_hub_model(config):
         try:
             path = fetch_settings(config, path.name)
-            fetch_weights(config, path, layout)
+            fetch_weights(config, path, weights_format)
         except ConfigError as error:
             raise ConfigError(f"the node {socket.gethostname()} lacks {folder}: {error}") from None
         return path
@@ -134,7 +134,7 @@ def _fetch(config: EngineConfig, patterns: list[str], commit: str | None = None,
     return Path(folder)
 
 
-def weights_format(config: EngineConfig, folder: Path) -> CheckpointFormat:
+def choose_weights_format(config: EngineConfig, folder: Path) -> CheckpointFormat:
     if config.load_format in ("hf", "mistral"):
         return "hf" if config.load_format == "hf" else "mistral"
     has_config, has_params = ((folder / name).is_file() for name in CONFIG_FILES.values())
@@ -143,23 +143,25 @@ def weights_format(config: EngineConfig, folder: Path) -> CheckpointFormat:
     wants_hf = config.config_format == "hf" or (config.load_format == "safetensors" and has_config)
     order: tuple[CheckpointFormat, CheckpointFormat] = ("hf", "mistral") if wants_hf else ("mistral", "hf")
     # A copy that is already here saves downloading the other.
-    for layout in order:
-        if has_weights(folder, layout):
-            return layout
+    for weights_format in order:
+        if has_weights(folder, weights_format):
+            return weights_format
     # Many fine-tunes keep their parent's params.json, but not its layout.
-    for layout in order if has_config else ():
-        if on_the_hub(config, folder, weight_files(folder, layout)[0]):
-            return layout
+    for weights_format in order if has_config else ():
+        if on_the_hub(config, folder, weight_files(folder, weights_format)[0]):
+            return weights_format
     # An unfinished copy, so that the error names what it lacks.
-    begun = (layout for layout in order if any((folder / name).is_file() for name in weight_files(folder, layout)))
+    begun = (
+        candidate for candidate in order if any((folder / name).is_file() for name in weight_files(folder, candidate))
+    )
     return next(begun, order[0])
 
 
-def config_format(config: EngineConfig, folder: Path, weights: CheckpointFormat) -> CheckpointFormat:
+def choose_config_format(config: EngineConfig, folder: Path, weights: CheckpointFormat) -> CheckpointFormat:
     """Either config describes either copy of the weights."""
     other: CheckpointFormat = "hf" if weights == "mistral" else "mistral"
     wanted = [weights, other] if config.config_format == "auto" else [config.config_format]
-    for layout in wanted:
-        if (folder / CONFIG_FILES[layout]).is_file():
-            return layout
-    raise ConfigError(f"{config.model} has no " + " or ".join(CONFIG_FILES[layout] for layout in wanted))
+    for candidate in wanted:
+        if (folder / CONFIG_FILES[candidate]).is_file():
+            return candidate
+    raise ConfigError(f"{config.model} has no " + " or ".join(CONFIG_FILES[candidate] for candidate in wanted))

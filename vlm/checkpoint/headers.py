@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import huggingface_hub
 
-from vlm.checkpoint.files import weight_files, weights_format
+from vlm.checkpoint.files import choose_weights_format, weight_files
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
 from vlm.user_files import user_path
@@ -50,10 +50,10 @@ class NoHeadersError(ConfigError):
 def stored_shapes(config: EngineConfig, folder: Path) -> Any:
     from vlm.checkpoint.tensors import StoredTensors
 
-    layout = weights_format(config, folder)
+    weights_format = choose_weights_format(config, folder)
     with ThreadPoolExecutor(8) as pool:
-        files = list(pool.map(lambda name: _entries(config, folder, name), weight_files(folder, layout)))
-    return StoredTensors([entry for entries in files for entry in entries], layout)
+        files = list(pool.map(lambda name: _entries(config, folder, name), weight_files(folder, weights_format)))
+    return StoredTensors([entry for entries in files for entry in entries], weights_format)
 
 
 def _entries(config: EngineConfig, folder: Path, name: str) -> list[Entry]:

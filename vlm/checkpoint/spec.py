@@ -20,7 +20,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     max_model_len: int | None = None  # if a number was asked for
     rounding: Literal["int8", "fp8"] | None = None  # what weights are rounded to as they load
     scale_blocks: list[tuple[int, int]] = []  # rows and columns that share a stored FP8 scale
-    layout: CheckpointFormat = "hf"  # of the weight files
+    weights_format: CheckpointFormat = "hf"
     mistral_tokenizer: str | None = None  # its file in the folder, if Mistral's own tokenizer is to be used
 
     def __post_init__(self) -> None:

@@ -26,8 +26,8 @@ _OPTIONAL = frozenset(["inv_freq", *OPTIONAL_SCALES])
 class StoredTensors:
     """A TensorSource of meta tensors. The model asks for them by transformers' names, whatever the layout."""
 
-    def __init__(self, entries: list[Entry], layout: CheckpointFormat = "hf") -> None:
-        rename = renamer(entry.name for entry in entries) if layout == "mistral" else str
+    def __init__(self, entries: list[Entry], weights_format: CheckpointFormat = "hf") -> None:
+        rename = renamer(entry.name for entry in entries) if weights_format == "mistral" else str
         self.entries: Mapping[str, Entry] = {rename(entry.name): entry for entry in entries}
         self._modules = {name[:end] for name in self.entries for end, letter in enumerate(name) if letter == "."}
         self.unread = {entry.name for entry in entries if entry.name.rpartition(".")[2] not in _OPTIONAL}
@@ -50,9 +50,10 @@ class StoredTensors:
 class Checkpoint(StoredTensors):
     """A TensorSource. As a context, it shows progress."""
 
-    def __init__(self, folder: Path, layout: CheckpointFormat = "hf", *, show_progress: bool) -> None:
+    def __init__(self, folder: Path, weights_format: CheckpointFormat = "hf", *, show_progress: bool) -> None:
         super().__init__(
-            [entry for file in weight_files(folder, layout) for entry in file_entries(folder, file)], layout
+            [entry for file in weight_files(folder, weights_format) for entry in file_entries(folder, file)],
+            weights_format,
         )
         self._folder = folder
         console = Console(stderr=True)

@@ -61,11 +61,11 @@ class ImageFile(NamedTuple):
 
 def read_image(path: str) -> ImageFile:
     """The file that `--image` names. It is decoded now, so that a bad one is reported by name before a model loads."""
-    from vlm.media.images import Picture
+    from vlm.media.images import LazyImage
 
     try:
         data = user_path(path).read_bytes()
-        return ImageFile(data, Picture(data, path).decode())
+        return ImageFile(data, LazyImage(data, path).decode())
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except ValueError as error:

@@ -126,9 +126,6 @@ class LazyImage:
             raise RequestError(f"the image is corrupt or truncated{closed}").for_field(self._param) from None
 
 
-Picture = LazyImage
-
-
 class PixelBudget:
     """A semaphore that counts pixels, and serves its waiters in turn."""
 

@@ -8,14 +8,14 @@ import msgspec
 from vlm.architecture import DecoderConfig
 from vlm.checkpoint.files import (
     CONFIG_FILES,
-    config_format,
+    choose_config_format,
+    choose_weights_format,
     fetch_settings,
     fetch_weights,
     has_weights,
     mistral_tokenizer_file,
     read_json,
     weight_files,
-    weights_format,
 )
 from vlm.checkpoint.headers import file_entries
 from vlm.checkpoint.mistral import translate
@@ -38,22 +38,22 @@ def describe(config: EngineConfig) -> ModelSpec:
     """Fetch the checkpoint if need be. What cannot be served is refused before any weight is downloaded."""
     spec = describe_settings(config)
     folder = Path(spec.folder)
-    if config.load_format == "dummy" or has_weights(folder, spec.layout):
+    if config.load_format == "dummy" or has_weights(folder, spec.weights_format):
         return spec
-    fetch_weights(config, folder, spec.layout)
+    fetch_weights(config, folder, spec.weights_format)
     # With params.json, only the weights say what type they have.
-    return _spec(config, folder, spec.layout)
+    return _spec(config, folder, spec.weights_format)
 
 
 def describe_settings(config: EngineConfig) -> ModelSpec:
     """The same spec, with no weight fetched."""
     folder = fetch_settings(config)
-    return _spec(config, folder, weights_format(config, folder))
+    return _spec(config, folder, choose_weights_format(config, folder))
 
 
-def _spec(config: EngineConfig, folder: Path, layout: CheckpointFormat) -> ModelSpec:
-    source = config_format(config, folder, layout)
-    settings, image_config = _read_settings(config, folder, source, layout)
+def _spec(config: EngineConfig, folder: Path, weights_format: CheckpointFormat) -> ModelSpec:
+    source = choose_config_format(config, folder, weights_format)
+    settings, image_config = _read_settings(config, folder, source, weights_format)
     text = settings.get("text_config") or settings
     generation = read_json(folder / "generation_config.json")
 
@@ -80,7 +80,7 @@ def _spec(config: EngineConfig, folder: Path, layout: CheckpointFormat) -> Model
         "max_model_len": None if config.max_model_len in ("auto", -1) else config.max_model_len,
         "scale_blocks": scale_blocks(quantization),
         "rounding": rounding(config, quantization),
-        "layout": layout,
+        "weights_format": weights_format,
         "mistral_tokenizer": tokenizer,
     }
     try:
@@ -93,11 +93,11 @@ def _spec(config: EngineConfig, folder: Path, layout: CheckpointFormat) -> Model
 
 
 def _read_settings(
-    config: EngineConfig, folder: Path, source: CheckpointFormat, layout: CheckpointFormat
+    config: EngineConfig, folder: Path, source: CheckpointFormat, weights_format: CheckpointFormat
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The model's config, with defaults and overrides, and the image processor's."""
     if source == "mistral":
-        stored, image_config = _from_params(config, folder, layout)
+        stored, image_config = _from_params(config, folder, weights_format)
     else:
         stored, image_config = read_json(folder / "config.json"), _image_config(folder)
     settings = _filled_config(stored, f"the {CONFIG_FILES[source]} of {config.model}")
@@ -144,7 +144,9 @@ def _mistral_tokenizer(config: EngineConfig, folder: Path) -> str | None:
     return file if config.tokenizer_mode == "mistral" or (config.tokenizer_mode == "auto" and not templated) else None
 
 
-def _from_params(config: EngineConfig, folder: Path, layout: CheckpointFormat) -> tuple[dict[str, Any], dict[str, Any]]:
+def _from_params(
+    config: EngineConfig, folder: Path, weights_format: CheckpointFormat
+) -> tuple[dict[str, Any], dict[str, Any]]:
     params, beside = read_json(folder / "params.json"), read_json(folder / "config.json")
     try:
         stored, images = translate(params, (beside.get("text_config") or beside).get("max_position_embeddings"))
@@ -153,12 +155,12 @@ def _from_params(config: EngineConfig, folder: Path, layout: CheckpointFormat) -
         raise ConfigError(
             f"the params.json of {config.model} has a bad or unsupported setting: {error}{hint}"
         ) from None
-    return stored | {"dtype": _dtype_of_norms(folder, layout)}, images
+    return stored | {"dtype": _dtype_of_norms(folder, weights_format)}, images
 
 
-def _dtype_of_norms(folder: Path, layout: CheckpointFormat) -> str:
+def _dtype_of_norms(folder: Path, weights_format: CheckpointFormat) -> str:
     """Norms are never quantized. Until the weights are here, the type is the one that Mistral publishes."""
-    files = weight_files(folder, layout) if has_weights(folder, layout) else []
+    files = weight_files(folder, weights_format) if has_weights(folder, weights_format) else []
     kinds = (entry.kind for file in files for entry in file_entries(folder, file) if entry.name.endswith("norm.weight"))
     return _WIDE_DTYPES.get(next(kinds, ""), "bfloat16")
 

@@ -14,6 +14,7 @@ from vlm.architecture import DecoderConfig, TowerConfig
 from vlm.checkpoint.spec import ModelSpec
 from vlm.models.config import Config, Json, require
 from vlm.prompt import Tile
+from vlm.tokenizer.base import TokenizerClass
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -48,6 +49,7 @@ class Family(ABC):
     """Made from settings alone, and reads no weights until asked. A config that it cannot serve is a ConfigError."""
 
     config_class: ClassVar[type[Config]]
+    tokenizer_class: ClassVar[TokenizerClass]
     # What checkpoints call the decoder and its output head. The first name that a checkpoint has is used.
     body_names: ClassVar[Sequence[str]] = ("model",)
     head_names: ClassVar[Sequence[str]] = ("lm_head",)

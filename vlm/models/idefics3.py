@@ -12,6 +12,7 @@ from vlm.config import Positive
 from vlm.media.geometry import ImageGeometry, SquareTiles
 from vlm.models.config import Config, Json, MultimodalConfig, require
 from vlm.models.family import Encoder, Family, ReferenceImages, VisionFamily
+from vlm.tokenizer.base import TokenizerClass
 
 if TYPE_CHECKING:
     from vlm.parallel.loader import Loader
@@ -47,6 +48,7 @@ class Idefics3Config(MultimodalConfig, kw_only=True):
 
 class Idefics3(VisionFamily):
     config_class = Idefics3Config
+    tokenizer_class = TokenizerClass()
     body_names = ("model.text_model",)
     image_defaults: ClassVar[Json] = {
         "size": {"longest_edge": 1456},

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from vlm.architecture import DecoderConfig, Heads, RotaryConfig, activation_named
 from vlm.models.config import Json, TextConfig
 from vlm.models.family import Family
+from vlm.tokenizer.base import TokenizerClass
 
 if TYPE_CHECKING:
     from vlm.parallel.loader import Loader
@@ -19,6 +20,7 @@ class LlamaConfig(TextConfig, kw_only=True):
 
 class Llama(Family):
     config_class: ClassVar[type[TextConfig]] = LlamaConfig
+    tokenizer_class = TokenizerClass()
 
     def __init__(self, settings: Json, max_model_len: int | None) -> None:
         self.config = config = self.config_class.read(settings)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from vlm.config import Positive
 from vlm.models.config import Json, TextConfig
 from vlm.models.llama import Llama
+from vlm.tokenizer.base import TokenizerClass
 
 if TYPE_CHECKING:
     from vlm.parallel.loader import Loader
@@ -23,6 +24,7 @@ class MistralConfig(TextConfig, kw_only=True):
 
 class Mistral(Llama):
     config_class: ClassVar[type[MistralConfig]] = MistralConfig
+    tokenizer_class = TokenizerClass(forced=True)
     config: MistralConfig
 
     def build_attention(self, loader: Loader, index: int, **choices: Any) -> Attention:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from vlm.config import Positive
 from vlm.models.config import TextConfig
 from vlm.models.llama import Llama
+from vlm.tokenizer.base import TokenizerClass
 
 if TYPE_CHECKING:
     from vlm.parallel.loader import Loader
@@ -39,6 +40,7 @@ class Phi3Config(TextConfig, kw_only=True):
 
 class Phi3(Llama):
     config_class = Phi3Config
+    tokenizer_class = TokenizerClass(forced=True)
     config: Phi3Config
 
     def build_attention(self, loader: Loader, index: int, **choices: Any) -> Attention:

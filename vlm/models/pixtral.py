@@ -13,6 +13,7 @@ from vlm.errors import ConfigError
 from vlm.media.geometry import ImageGeometry, MistralPatchRows, PatchRows
 from vlm.models.config import Json, MultimodalConfig, RopeConfig, require
 from vlm.models.family import Encoder, Family, ReferenceImages, VisionFamily, expand_placeholders
+from vlm.tokenizer.base import TokenizerClass
 
 if TYPE_CHECKING:
     from vlm.parallel.layers import MLP
@@ -54,6 +55,7 @@ class LlavaConfig(MultimodalConfig, kw_only=True):
 
 class Pixtral(VisionFamily):
     config_class: ClassVar[type[MultimodalConfig]] = LlavaConfig
+    tokenizer_class = TokenizerClass(forced=True)
     body_names = ("language_model.model", "model.language_model")
     head_names = ("language_model.lm_head", "lm_head")
     image_defaults: ClassVar[Json] = {

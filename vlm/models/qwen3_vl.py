@@ -18,11 +18,12 @@ from vlm.media.geometry import BoundedArea, ImageGeometry
 from vlm.models.config import Json, MultimodalConfig, RopeConfig, TextConfig, require
 from vlm.models.family import Encoder, Family, PlacedTile, ReferenceImages, VisionFamily, expand_placeholders
 from vlm.models.llama import Llama
-from vlm.text.positions import Positions
+from vlm.tokenizer.base import TokenizerClass
 
 if TYPE_CHECKING:
     from vlm.parallel.loader import Loader
     from vlm.text.layers import Attention
+    from vlm.text.positions import Positions
 
 
 class Qwen3VLTextConfig(TextConfig, kw_only=True):
@@ -102,6 +103,7 @@ def _interleaved_axes(pairs: int, sections: Sequence[int]) -> tuple[int, ...]:
 
 class Qwen3VL(VisionFamily):
     config_class = Qwen3VLConfig
+    tokenizer_class = TokenizerClass("Qwen2Tokenizer")
     body_names = ("model.language_model",)
     image_defaults: ClassVar[Json] = {
         "size": {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280},  # areas, whatever the names say
@@ -143,6 +145,8 @@ class Qwen3VL(VisionFamily):
         return BoundedArea(self._min_pixels, self._max_pixels, max_edge, self._token_edge, resample)
 
     def positions(self, tiles: Sequence[PlacedTile]) -> Positions:
+        from vlm.text.positions import Positions
+
         edge = self._token_edge
         return Positions.around_grids((tile.first_slot, tile.height // edge, tile.width // edge) for tile in tiles)
 

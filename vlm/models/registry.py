@@ -12,6 +12,7 @@ from vlm.models.mistral3 import Mistral3
 from vlm.models.phi3 import Phi3
 from vlm.models.pixtral import Pixtral
 from vlm.models.qwen3_vl import Qwen3VL, Qwen3VLText
+from vlm.tokenizer.base import TokenizerClass
 
 VISION_FAMILIES: dict[str, type[VisionFamily]] = {
     "idefics3": Idefics3,
@@ -52,6 +53,12 @@ def family_of(spec: ModelSpec) -> Family:
 def image_geometry(spec: ModelSpec, max_edge: int | None) -> ImageGeometry | None:
     family = family_of(spec)
     return family.geometry(max_edge) if isinstance(family, VisionFamily) else None
+
+
+def tokenizer_class_of(spec: ModelSpec) -> TokenizerClass | None:
+    kind = spec.config["model_type"]
+    family = VISION_FAMILIES.get(kind) or TEXT_FAMILIES.get(kind)
+    return family.tokenizer_class if family else None
 
 
 def _decoder_family(text_config: Json) -> type[Llama]:

@@ -36,14 +36,14 @@ class Mesh:
         if group_size > 1 and device.type == "cpu":
             self.group.share_memory()
 
-    def pass_on(self, hidden: Tensor) -> None:
+    def send_to_next_stage(self, hidden: Tensor) -> None:
         """Send to the same member of the next stage, and go on without waiting for it."""
         if self._sending and self._sending[0]:
             self._sending[0].wait()
         copy = hidden.clone()
         self._sending = distributed.isend(copy, self._next), copy
 
-    def take_over(self, hidden: Tensor) -> Tensor:
+    def receive_from_previous_stage(self, hidden: Tensor) -> Tensor:
         """Fill a tensor with what the previous stage passed on."""
         distributed.recv(hidden, self._previous)
         return hidden

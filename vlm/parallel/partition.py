@@ -47,9 +47,9 @@ def stage_layers(layers: int, stages: int, tower: float, head: float) -> list[ra
     return [range(end - count, end) for count, end in zip(counts, accumulate(counts), strict=True)]
 
 
-def deal(costs: Sequence[int], hands: int) -> list[list[int]]:
-    """The items' indices for each hand: the costliest first, each to the hand that has least."""
-    dealt: list[list[int]] = [[] for _ in range(hands)]
+def assign_by_cost(costs: Sequence[int], ranks: int) -> list[list[int]]:
+    """The items' indices for each rank: the costliest first, each to the rank that has least."""
+    assigned: list[list[int]] = [[] for _ in range(ranks)]
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        min(dealt, key=lambda hand: sum(costs[held] for held in hand)).append(index)
-    return dealt
+        min(assigned, key=lambda items: sum(costs[item] for item in items)).append(index)
+    return assigned

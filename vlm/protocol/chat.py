@@ -76,10 +76,7 @@ class ChatResponder(Responder[ChatRequest]):
     async def _start(self) -> None:
         request = self.request
         params = request.sampling_params(self._llm.sampling_defaults)
-        options = msgspec.structs.asdict(request.chat_input())
-        reply = self._llm.chat(
-            sampling_params=params, priority=request.priority, cache_salt=request.cache_salt, **options
-        )
+        reply = self._llm.submit(request.chat_input(), params, priority=request.priority, cache_salt=request.cache_salt)
         self._replies = [reply]
         await reply.start()
 

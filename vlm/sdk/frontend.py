@@ -37,10 +37,10 @@ class Frontend:
         self.config = config
         with ExitStack() as resources:
             if config.distributed_executor_backend == "ray":
-                from vlm.engine.executor.ray.cluster import joined
+                from vlm.engine.executor.ray.cluster import ranks_on_ray
 
                 # First, because engine processes find the cluster through the environment that they inherit.
-                resources.enter_context(joined(config))
+                resources.enter_context(ranks_on_ray(config))
             self.engine = start_engine(config, inline=inline)
             resources.callback(self.engine.close)
 

@@ -9,7 +9,7 @@ from vlm.architecture import DecoderConfig
 from vlm.kernels import KVCache, PagedBatch, Rotation
 from vlm.parallel.layers import Norm, Residual, VocabParallelEmbedding
 from vlm.parallel.loader import Loader
-from vlm.text.layers import DecoderLayer, Layer  # noqa: F401
+from vlm.text.layers import Layer
 from vlm.text.rotary import Rotary
 
 

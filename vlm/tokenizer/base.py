@@ -10,11 +10,21 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from vlm.errors import ConfigError
 
 _END_OF_TEXT = r"\s*+\Z"  # templates may trim
+
+
+PLAIN_CLASS = "TokenizersBackend"  # transformers' class that takes tokenizer.json as it is
+
+
+class TokenizerClass(NamedTuple):
+    """The class that transformers' `AutoTokenizer` gives a family. Some rebuild the tokenizer, and so change ids."""
+
+    name: str = PLAIN_CLASS
+    forced: bool = False  # otherwise a class that the checkpoint declares wins
 
 
 class Tokenizer(ABC):

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from vlm.errors import ConfigError
+from vlm.tokenizer.base import PLAIN_CLASS, TokenizerClass
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -29,9 +30,10 @@ class HFTokenizerFiles(NamedTuple):
     chat_template: str | None  # from tokenizer_config.json or additional_chat_templates/
 
 
-def read_hf_files(folder: str, model_config: Json) -> HFTokenizerFiles:
+def read_hf_files(folder: str, model_config: Json, rule: TokenizerClass | None) -> HFTokenizerFiles:
+    """Without the family's `rule`, only transformers knows the class."""
     try:
-        return read_without_transformers(Path(folder), model_config)
+        return read_without_transformers(Path(folder), model_config, rule)
     except Exception as error:  # broken files too: transformers either copes, or says what is wrong
         _log.debug("loading the tokenizer in %s with transformers: %s", folder, error)
     tokenizer = auto_tokenizer(folder, model_config)
@@ -59,12 +61,12 @@ class NeedsTransformers(Exception):
 _UNREPRODUCED_SETTINGS = ("fast_tokenizer_files", "fix_mistral_regex", "gguf_file", "init_inputs", "post_processor")
 
 
-def read_without_transformers(folder: Path, model_config: Json) -> HFTokenizerFiles:
+def read_without_transformers(folder: Path, model_config: Json, rule: TokenizerClass | None) -> HFTokenizerFiles:
     settings = _read_json(folder / "tokenizer_config.json")
     if unreproduced := [key for key in _UNREPRODUCED_SETTINGS if settings.get(key)]:
         raise NeedsTransformers(f"it sets {unreproduced[0]}")
     data = (folder / "tokenizer.json").read_bytes()
-    class_name = _class_name(settings, model_config, byte_level=b'"ByteLevel"' in data)
+    class_name = _class_name(settings, model_config, rule, byte_level=b'"ByteLevel"' in data)
     stored = Tokenizer.from_buffer(data)
 
     rebuild, default_tokens = _CLASSES[class_name]
@@ -90,30 +92,23 @@ def _read_json(path: Path) -> dict[str, Any]:
     return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
 
 
-_PLAIN = "TokenizersBackend"  # the class that takes tokenizer.json as it is
-# For these model types, transformers takes tokenizer.json as it is, whichever class the files declare.
-_ALWAYS_PLAIN = ("llava", "ministral3", "mistral", "mistral3", "mixtral", "phi3")
-# For these it trusts the files, and uses this class if they declare none.
-_DEFAULT_CLASS = {"idefics3": _PLAIN, "llama": _PLAIN, "qwen3_vl": "Qwen2Tokenizer"}
-
-
-def _class_name(settings: Json, model_config: Json, byte_level: bool) -> str:
+def _class_name(settings: Json, model_config: Json, rule: TokenizerClass | None, byte_level: bool) -> str:
     """The class that `AutoTokenizer` chooses, as a key of `_CLASSES`."""
-    model_type, declared = model_config["model_type"], (settings.get("tokenizer_class") or "").removesuffix("Fast")
+    declared = (settings.get("tokenizer_class") or "").removesuffix("Fast")
     own_code = settings.get("auto_map", {})
     if isinstance(own_code, list) or own_code.get("AutoTokenizer"):
         raise NeedsTransformers("it comes with code of its own")
     if model_config.get("model_name") or (model_config.get("tokenizer_class") and not declared):
         raise NeedsTransformers("the model's config has a say in its class")
-    if model_type in _ALWAYS_PLAIN and declared != "MistralCommonBackend":
-        return _PLAIN
-    if model_type not in _DEFAULT_CLASS:
-        raise NeedsTransformers(f"its class for the model type {model_type} is not known")
+    if rule is None:
+        raise NeedsTransformers("its family does not name its class")
+    if rule.forced and declared != "MistralCommonBackend":
+        return rule.name
     if declared == "PreTrainedTokenizer" or (declared == "LlamaTokenizer" and byte_level):
-        return _PLAIN
+        return PLAIN_CLASS
     if declared and declared not in _CLASSES:
         raise NeedsTransformers(f"its class is {declared}")
-    return declared or _DEFAULT_CLASS[model_type]
+    return declared or rule.name
 
 
 def _bare_bpe(stored: Tokenizer, byte_fallback: bool) -> Tokenizer:
@@ -162,7 +157,7 @@ def _qwen2(stored: Tokenizer, settings: Json) -> Tokenizer:
 _END = "<|endoftext|>"
 # For each class of transformers: how it rebuilds the stored tokenizer, and its default named tokens.
 _CLASSES: dict[str, tuple[Callable[[Tokenizer, Json], Tokenizer], Json]] = {
-    _PLAIN: (lambda stored, _: stored, {}),
+    PLAIN_CLASS: (lambda stored, _: stored, {}),
     "GPT2Tokenizer": (_gpt2, {"bos_token": _END, "eos_token": _END, "unk_token": _END, "pad_token": None}),
     "LlamaTokenizer": (_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
     "Qwen2Tokenizer": (_qwen2, {"eos_token": _END, "unk_token": _END, "pad_token": _END}),

@@ -44,7 +44,7 @@ def verify(config: EngineConfig, picture: Image.Image | None = None, reference: 
 class _Verification:
     def __init__(self, config: EngineConfig, reference: str | None) -> None:
         self._config, self._spec = config, describe_settings(config)
-        if self._spec.layout == "mistral" and not reference:
+        if self._spec.weights_format == "mistral" and not reference:
             raise ConfigError(
                 f"{config.model} is read in Mistral's own layout, which transformers cannot load; name a copy that it "
                 "can with --reference, which may be the same model if that holds both layouts"

@@ -25,7 +25,7 @@ class StepInputs:
     sampling_tokens: Tensor  # indices of the tokens whose logits are sampled from
     sampling_batch_rows: Tensor  # of those
     batch: PagedBatch
-    awaits: bool  # whether any token is LAST_SAMPLED
+    has_pending: bool  # whether any token is LAST_SAMPLED
 
 
 class InputBuilder:
@@ -65,8 +65,10 @@ class InputBuilder:
             block_tables,
         )
         token_ids, token_rows, positions, images, sampling, sampled_rows, *paged = stage_together(arrays, self._device)
-        awaits = LAST_SAMPLED in plan.token_ids
-        return StepInputs(token_ids, token_rows, positions, images, sampling, sampled_rows, PagedBatch(*paged), awaits)
+        has_pending = LAST_SAMPLED in plan.token_ids
+        return StepInputs(
+            token_ids, token_rows, positions, images, sampling, sampled_rows, PagedBatch(*paged), has_pending
+        )
 
 
 class RotaryPositions:

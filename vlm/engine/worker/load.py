@@ -1,4 +1,4 @@
-"""Builds one rank's part of a model."""
+"""Loads one rank's shard of a model: its stage's layers, and on the first stage the encoder."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -20,7 +20,7 @@ from vlm.models.dummy import DummyTensors
 from vlm.models.family import Encoder, Family, VisionFamily
 from vlm.parallel.group import Group
 from vlm.parallel.loader import Loader, TensorSource
-from vlm.parallel.partition import HeadShard, deal, stage_layers
+from vlm.parallel.partition import HeadShard, assign_by_cost, stage_layers
 from vlm.prompt import Tile
 from vlm.text.decoder import Decoder
 
@@ -47,7 +47,7 @@ def load_shard(
         group,
         rounding=spec.rounding,
         scale_blocks=spec.scale_blocks,
-        adjacent_pairs=spec.layout == "mistral",
+        adjacent_pairs=spec.weights_format == "mistral",
         fp8_cache=fp8_cache,
     )
     layers = _layers_by_stage(config, family)[stage]
@@ -59,7 +59,7 @@ def load_shard(
         tower_group = Group() if config.mm_encoder_tp_mode == "data" else group
         encode = family.load_encoder(replace(loader.unquantized("fp8"), group=tower_group))
         if tower_group.size < group.size:
-            encode = _sharing_out_tiles(encode, kernels, group, family)
+            encode = _data_parallel_encoder(encode, kernels, group, family)
         count = family.tower.head_count
         tower_heads = len(HeadShard.of(count, count, tower_group.size, tower_group.rank).query)
     heads = decoder.layers[0].state.heads
@@ -86,7 +86,7 @@ def _layers_by_stage(config: EngineConfig, family: Family) -> list[range]:
     return stage_layers(decoder.layers, config.pipeline_parallel_size, tower / layer, head / layer)
 
 
-def _sharing_out_tiles(whole: Encoder, kernels: Kernels, group: Group, family: VisionFamily) -> Encoder:
+def _data_parallel_encoder(whole: Encoder, kernels: Kernels, group: Group, family: VisionFamily) -> Encoder:
     """Each rank encodes some of the tiles with its own copy of the tower, and every rank gets all the rows."""
     # Rows are in proportion to patches. Asking the other ranks for their counts would make a GPU's host wait.
     geometry, width = family.geometry(None).low_detail(), family.decoder.feature_width
@@ -94,7 +94,7 @@ def _sharing_out_tiles(whole: Encoder, kernels: Kernels, group: Group, family: V
     their_rows = sum(piece.count for piece in geometry.layout(64, 64) if isinstance(piece, Slots) and piece.tile == 0)
 
     def encode(tiles: Sequence[Tile]) -> Sequence[Tensor]:
-        mine = deal([tile.width * tile.height for tile in tiles], group.size)[group.rank]
+        mine = assign_by_cost([tile.width * tile.height for tile in tiles], group.size)[group.rank]
         encodings = dict(zip(mine, whole([tiles[index] for index in mine]) if mine else (), strict=True))
         counts = [family.tower.patches(tile) * their_rows // some_patches for tile in tiles]
         rows = torch.zeros(sum(counts), width, dtype=kernels.activation_dtype, device=kernels.device)
@@ -112,4 +112,6 @@ def open_weights(
 ) -> AbstractContextManager[Checkpoint | DummyTensors]:
     if config.load_format == "dummy":
         return nullcontext(DummyTensors(spec))
-    return Checkpoint(local_folder(config, spec.folder, spec.layout), spec.layout, show_progress=show_progress)
+    return Checkpoint(
+        local_folder(config, spec.folder, spec.weights_format), spec.weights_format, show_progress=show_progress
+    )

@@ -14,6 +14,8 @@ from vlm.text.decoder import Decoder, LayerFeatures
 
 
 class Runner:
+    """A step with one token for each sequence replays a captured decode. Any other runs eagerly."""
+
     def __init__(
         self,
         decoder: Decoder,
@@ -26,40 +28,43 @@ class Runner:
         eager: bool,
     ) -> None:
         self._decoder, self._first_stage = decoder, first_stage
+        # CUDA graphs come in a few batch sizes, so they need padding, and one more block for it to write to.
         self._padded = not (eager or isinstance(kernels, CpuKernels))
         self._caches = [layer.state.allocate(kernels, blocks + self._padded, block_size) for layer in decoder.layers]
         self.last_sampled = torch.zeros(table_shape[0], dtype=torch.int64, device=kernels.device)  # by batch row
         # Not a method: a cycle through the captured step would keep the cache alive.
-        self._embed_awaited = partial(_embed_awaited, decoder, self.last_sampled)
-        self._fixed: CapturedLayers | PaddedDecode
+        self._embed_pending = partial(_embed_pending, decoder, self.last_sampled)
+        self._decode: NativeDecode | PaddedDecode
         if self._padded:
-            embed = self._embed_awaited if first_stage else None
-            self._fixed = PaddedDecode(decoder, kernels, self._caches, table_shape, blocks, embed)
+            embed = self._embed_pending if first_stage else None
+            self._decode = PaddedDecode(decoder, kernels, self._caches, table_shape, blocks, embed)
         else:
-            self._fixed = CapturedLayers(decoder, kernels, self._caches, table_shape)
-        self._replay = None if eager else kernels.capture(self._fixed, table_shape[0])
+            self._decode = NativeDecode(decoder, kernels, self._caches, table_shape)
+        self._replay = None if eager else kernels.capture(self._decode, table_shape[0])
 
     def embed(self, step: StepInputs) -> Tensor:
-        if step.awaits:
-            return self._embed_awaited(step.token_ids, step.batch_rows)
+        """The embeddings of the step's tokens."""
+        if step.has_pending:
+            return self._embed_pending(step.token_ids, step.batch_rows)
         return self._decoder.embedding.embed(step.token_ids)
 
     def __call__(self, step: StepInputs, inputs: Tensor | None, features: LayerFeatures | None) -> Tensor:
         """The final hidden state of each token, valid until the next call. `inputs` replace the embedding."""
         rows = len(step.token_ids)
-        fixed = rows == len(step.batch.context_lengths) and not features
+        is_decode = rows == len(step.batch.context_lengths) and not features
         if self._padded:  # it takes positions on one axis, and on the first stage no inputs but token ids
-            fixed = fixed and step.positions.dim() == 1 and (inputs is None) == self._first_stage
+            is_decode = is_decode and step.positions.dim() == 1 and (inputs is None) == self._first_stage
         elif inputs is None:
             inputs = self.embed(step)
-        if fixed and self._replay:
-            self._fixed.fill(step, inputs)
+        if is_decode and self._replay:
+            self._decode.fill(step, inputs)
             return self._replay(rows)
         inputs = self.embed(step) if inputs is None else inputs
         return self._decoder(inputs, self._decoder.rotations(step.positions), self._caches, step.batch, features)
 
 
-def _embed_awaited(decoder: Decoder, last_sampled: Tensor, token_ids: Tensor, batch_rows: Tensor) -> Tensor:
+def _embed_pending(decoder: Decoder, last_sampled: Tensor, token_ids: Tensor, batch_rows: Tensor) -> Tensor:
+    """A token that the driver had not yet seen is the one that its batch row last sampled."""
     return decoder.embedding.embed(torch.where(token_ids == LAST_SAMPLED, last_sampled[batch_rows], token_ids))
 
 
@@ -67,6 +72,8 @@ Embed = Callable[[Tensor, Tensor], Tensor]  # from token ids and their batch row
 
 
 class _CapturedDecode:
+    """A decode step over buffers that never move, so that it can be captured. `fill` them, then call or replay it."""
+
     def __init__(self, decoder: Decoder, kernels: Kernels, caches: list[KVCache], table_shape: tuple[int, int]) -> None:
         self._decoder, self._caches = decoder, caches
         batch_rows, device = table_shape[0], kernels.device
@@ -92,7 +99,7 @@ class _CapturedDecode:
         return self._decoder(inputs, rotations, self._caches, batch)
 
 
-class CapturedLayers(_CapturedDecode):
+class NativeDecode(_CapturedDecode):
     """The layers alone, for the native kernels, whose capture repeats only their own operations."""
 
     def __init__(self, decoder: Decoder, kernels: Kernels, caches: list[KVCache], table_shape: tuple[int, int]) -> None:
@@ -119,7 +126,7 @@ def _parts(rotation: Rotation) -> list[Tensor]:
 class PaddedDecode(_CapturedDecode):
     """The embedding, the rotary angles and the layers. It may run on more rows than were filled.
 
-    Each of those is a sequence of one token in the scratch block, so kernels need not know of padding.
+    Each extra row is a sequence of one token in the scratch block, so kernels need not know of padding.
     """
 
     def __init__(

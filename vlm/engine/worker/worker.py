@@ -167,12 +167,14 @@ class Worker:
         """Features for later stages' layers travel as further rows, so a step is one message."""
         if features:
             hidden = torch.cat([hidden, features.rows[:, len(self._decoder.layers) :].flatten(0, 1)])
-        self._mesh.pass_on(hidden)
+        self._mesh.send_to_next_stage(hidden)
 
     def _receive_from_previous_stage(self, step: StepInputs) -> tuple[Tensor, LayerFeatures | None]:
         tokens, slots, width = len(step.token_ids), len(step.image_tokens), self._decoder.config.width
         shape = (tokens + slots * self._image_layers, width)
-        rows = self._mesh.take_over(torch.empty(shape, dtype=self._kernels.activation_dtype, device=self._device))
+        rows = self._mesh.receive_from_previous_stage(
+            torch.empty(shape, dtype=self._kernels.activation_dtype, device=self._device)
+        )
         if len(rows) == tokens:
             return rows, None
         return rows[:tokens], LayerFeatures(step.image_tokens, rows[tokens:].view(slots, -1, width))

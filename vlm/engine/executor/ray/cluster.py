@@ -69,9 +69,6 @@ def ranks_on_ray(config: EngineConfig) -> Iterator[None]:
                 del os.environ[_ENDPOINTS_VARIABLE]
 
 
-joined = ranks_on_ray
-
-
 def launch(config: EngineConfig, replica: int) -> "Launch":
     """Connect one replica's driver to its ranks."""
     # Only a driver needs these. The HTTP process and the launcher import this module too, and must start quickly.
