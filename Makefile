@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 DEMO_PHOTO := .venv/demo/skimage/data/chelsea.png
 # Tests share the cores, so their threads must not spin while they wait. They start many processes, so keep bytecode.
-PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 # The GPU targets install nothing, so that they also run on a machine's own Python: make test-gpu PYTHON=python3
 GPU_PYTHON := PYTHONPATH="$(CURDIR):$$PYTHONPATH" HF_HUB_OFFLINE=1 \

@@ -13,6 +13,13 @@ from tests.support import checkpoints
 # A shell's background job ignores Ctrl-C, and its children inherit that. Several tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+_LONGEST_FILES = ("test_compile.py", "test_smolvlm.py")
+
+
+def pytest_collection_modifyitems(items):
+    """Files are dealt whole to the workers. One of these at the end would leave the other worker idle."""
+    items.sort(key=lambda item: item.path.name not in _LONGEST_FILES)
+
 
 @pytest.fixture(scope="session")
 def tiny_pixtral(tmp_path_factory):

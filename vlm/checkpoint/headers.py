@@ -3,11 +3,12 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import huggingface_hub
 
-from vlm.checkpoint.files import choose_weights_format, weight_files
+from vlm.checkpoint.files import weight_files
+from vlm.checkpoint.spec import CheckpointFormat
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
 from vlm.user_files import user_path
@@ -47,13 +48,11 @@ class NoHeadersError(ConfigError):
     """The weight files are neither on disk nor within reach."""
 
 
-def stored_shapes(config: EngineConfig, folder: Path) -> Any:
-    from vlm.checkpoint.tensors import StoredTensors
-
-    weights_format = choose_weights_format(config, folder)
+def stored_entries(config: EngineConfig, folder: Path, weights_format: CheckpointFormat) -> list[Entry]:
+    """The tensors of every weight file. No weight is downloaded."""
     with ThreadPoolExecutor(8) as pool:
-        files = list(pool.map(lambda name: _entries(config, folder, name), weight_files(folder, weights_format)))
-    return StoredTensors([entry for entries in files for entry in entries], weights_format)
+        files = pool.map(lambda name: _entries(config, folder, name), weight_files(folder, weights_format))
+        return [entry for entries in files for entry in entries]
 
 
 def _entries(config: EngineConfig, folder: Path, name: str) -> list[Entry]:

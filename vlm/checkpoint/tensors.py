@@ -11,7 +11,6 @@ from torch import Tensor
 
 from vlm.checkpoint.files import weight_files
 from vlm.checkpoint.headers import Entry, file_entries
-from vlm.checkpoint.headers import refuse_unread as refuse_unread
 from vlm.checkpoint.mistral import renamer
 from vlm.checkpoint.spec import CheckpointFormat
 from vlm.errors import ConfigError

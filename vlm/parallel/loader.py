@@ -32,6 +32,7 @@ class Loader:
     rounding: Literal["int8", "fp8"] | None = None  # the format that float matrices are quantized to
     scale_blocks: Sequence[Block] = ()  # the rows and columns that may share one stored scale
     adjacent_pairs: bool = False  # whether queries and keys are stored with each rotary pair side by side
+    fp8_kv_cache: bool = False
     _sizes: list[int] = field(default_factory=list)  # one list, shared with every derived loader
 
     def at(self, *aliases: str) -> "Loader":
@@ -65,8 +66,10 @@ class Loader:
         name = self.prefix + name
         return fp8_slice(name, values, self.source.read(name, None), shape, rows, columns, self.scale_blocks)
 
-    def kv_scales(self, heads: int, own_heads: range) -> Tensor:
-        """This attention module's [2, own heads] scales of keys and values, which are 1 where none are stored."""
+    def kv_scales(self, heads: int, own_heads: range) -> Tensor | None:
+        """For an FP8 cache, this attention module's [2, own heads] scales of keys and values: as stored, or else 1."""
+        if not self.fp8_kv_cache:
+            return None
         scales = torch.ones(2, heads)
         for row, aliases in zip(scales, KV_SCALES, strict=True):
             if (name := self._first(aliases)) and not (stored := self.source.read(self.prefix + name, None)).is_meta:

@@ -56,8 +56,7 @@ class Attention:
         if qk_norm_eps is not None:
             self._q_norm, self._k_norm = (loader.keep(loader.read(f"{x}_norm.weight", (heads.size,))) for x in "qk")
         self.rotary = rotary
-        fp8_cache = getattr(loader, "fp8_cache", False)
-        self.state = PagedKV(weights.heads, loader.kv_scales(heads.kv, weights.shard.kv) if fp8_cache else None)
+        self.state = PagedKV(weights.heads, loader.kv_scales(heads.kv, weights.shard.kv))
 
     def add_to(self, residual: Tensor, x: Tensor, rotation: Rotation, cache: KVCache, batch: PagedBatch) -> Residual:
         weights = self._weights

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from vlm.checkpoint.files import weight_files
 from vlm.checkpoint.spec import ModelSpec
-from vlm.engine.worker.device import available_memory
+from vlm.engine.host import available_memory
 from vlm.errors import ConfigError
 from vlm.kernels import FP8, FP8_LARGEST
 from vlm.models.registry import VISION_FAMILIES

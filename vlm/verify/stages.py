@@ -16,7 +16,7 @@ from PIL import Image
 from vlm.chat.builder import PromptBuilder
 from vlm.chat.templates.jinja import given_template
 from vlm.config import EngineConfig
-from vlm.engine.worker.device import release_loading_scratch
+from vlm.engine.host import release_loading_scratch
 from vlm.errors import ConfigError, VLMError
 from vlm.models import describe, family_of, image_geometry
 from vlm.models.discovery import describe_settings

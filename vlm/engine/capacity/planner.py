@@ -8,14 +8,15 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from vlm.checkpoint.headers import NoHeadersError, stored_shapes
+from vlm.checkpoint.headers import NoHeadersError, refuse_unread, stored_entries
 from vlm.checkpoint.spec import ModelSpec
-from vlm.checkpoint.tensors import StoredTensors, refuse_unread
+from vlm.checkpoint.tensors import StoredTensors
 from vlm.config import EngineConfig
 from vlm.engine.capacity.report import Capacity, size_text
 from vlm.engine.commands import Loaded, RankReport
+from vlm.engine.host import available_memory
 from vlm.engine.scheduler.budgets import choose_budgets, wanted_length
-from vlm.engine.worker.device import available_memory, spendable
+from vlm.engine.worker.device import spendable
 from vlm.engine.worker.load import load_shard
 from vlm.errors import ConfigError
 from vlm.kernels import Kernels, Matrix, Weight, select_kernels
@@ -112,7 +113,8 @@ class _Planner:
         self._source: StoredTensors | DummyTensors = DummyTensors(spec, "meta")
         try:
             if config.load_format != "dummy":
-                self._source = stored_shapes(config, Path(spec.folder))
+                entries = stored_entries(config, Path(spec.folder), spec.weights_format)
+                self._source = StoredTensors(entries, spec.weights_format)
         except NoHeadersError as error:
             self._spec = describe_settings(replace(config, load_format="dummy"))
             self._notes.append(f"Going by the config alone, as {error}.")

@@ -5,7 +5,7 @@ import msgspec
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.engine.commands import Loaded
-from vlm.engine.scheduler.scheduler import Budgets
+from vlm.engine.scheduler.budgets import Budgets
 
 
 class RankShare(msgspec.Struct, frozen=True):

@@ -5,7 +5,7 @@ from bisect import bisect_left, insort
 from dataclasses import dataclass
 
 from vlm.engine.commands import LAST_SAMPLED, Features, NewSequence, Scoring, StepPlan, has_penalties
-from vlm.engine.scheduler.budgets import Budgets as Budgets
+from vlm.engine.scheduler.budgets import Budgets
 from vlm.engine.scheduler.caches import BlockPool, EncoderCache
 from vlm.engine.scheduler.sequence import Sequence
 from vlm.models.family import PlacedTile

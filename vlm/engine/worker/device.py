@@ -9,9 +9,7 @@ import torch
 
 from vlm.config import EngineConfig
 from vlm.engine.commands import Placement
-from vlm.engine.host import available_memory as available_memory
-from vlm.engine.host import release_loading_scratch as release_loading_scratch
-from vlm.engine.host import usable_cores as usable_cores
+from vlm.engine.host import available_memory, usable_cores
 from vlm.errors import ConfigError
 
 # `vlm plan` cannot run the model, and leaves this much of a GPU for activations, graphs and workspaces.

@@ -26,11 +26,6 @@ from vlm.text.decoder import Decoder
 
 
 @dataclass(frozen=True)
-class _Loader(Loader):
-    fp8_cache: bool = False
-
-
-@dataclass(frozen=True)
 class Shard:
     decoder: Decoder
     encode: Encoder | None  # on the first stage of a vision model
@@ -40,15 +35,15 @@ class Shard:
 def load_shard(
     config: EngineConfig, spec: ModelSpec, source: TensorSource, kernels: Kernels, group: Group, stage: int
 ) -> Shard:
-    family, fp8_cache = family_of(spec), config.kv_cache_dtype != "auto"
-    loader = _Loader(
+    family = family_of(spec)
+    loader = Loader(
         source,
         kernels,
         group,
         rounding=spec.rounding,
         scale_blocks=spec.scale_blocks,
         adjacent_pairs=spec.weights_format == "mistral",
-        fp8_cache=fp8_cache,
+        fp8_kv_cache=config.kv_cache_dtype != "auto",
     )
     layers = _layers_by_stage(config, family)[stage]
     decoder = Decoder(

@@ -54,7 +54,7 @@ class Rank:
         # OpenMP reads the environment as torch is imported, so this must follow `open`.
         import torch
 
-        from vlm.engine.worker.device import usable_cores
+        from vlm.engine.host import usable_cores
 
         endpoint = self._endpoint
         if "OMP_NUM_THREADS" not in os.environ and not ray.get_gpu_ids():
