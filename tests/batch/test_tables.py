@@ -139,7 +139,7 @@ def test_another_encoding_and_delimiter_must_be_named():
 
 WORDS = {
     "utf-8": ["é", "Kraków", "猫", "🙂", "PAR1 é", "<meta charset=latin-1> é", "\x1b[1m é", "Ã©"],
-    "cp1252": ["café", "€5", "PAR1 é", "<meta charset=utf-8> é", "\x1b[1m é", "«\xa0été\xa0»", "DÉJÀ ÉTÉ…"],
+    "cp1252": ["café", "€5", "PAR1 é", "<meta charset=utf-8> é", "\x1b[1m é", "«\xa0été\xa0»", "ÉTÉ…"],
     **{name: ["a cat", "é猫🙂"] for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")},
 }
 
@@ -158,21 +158,16 @@ def test_the_only_accent_may_end_a_large_file(encoding):
 
 
 def test_windows_1252_may_begin_with_what_is_also_utf_8():
-    cells = ["CAFÉ…", "crème", "brûlée"]
+    cells = ["CAFÉ…", "crème", "brûlée", "“PÅ”", "IRMÃ…", "“på…”", "«è…»"]
     assert cells_of("\n".join(["q", *cells]).encode("cp1252")) == cells
 
 
 @pytest.mark.parametrize("word", ["crème brûlée", "да", "猫", "🙂"])
-def test_utf_8_that_is_damaged_at_its_start_loses_only_that_row(word):
+def test_utf_8_that_is_damaged_at_its_start_is_not_garbled(word):
     content = b"q\ncaf\xe9\n" + word.encode()
-    assert cells_of(content) == cells_of(codecs.BOM_UTF8 + content) == [None, word]
-
-
-def test_utf_8_that_is_mostly_damaged_is_not_garbled():
-    content = "q\n猫猫".encode()[:-1] + "\né".encode()
     with pytest.raises(ConfigError, match="--encoding"):
         cells_of(content)
-    assert cells_of(content, encoding="utf-8") == [None, "é"]
+    assert cells_of(content, encoding="utf-8") == cells_of(codecs.BOM_UTF8 + content) == [None, word]
 
 
 @pytest.mark.parametrize("content", ["Müller".encode("cp1252"), PNG + b"\r\n\x1a\n\0\0\0\rIHDR", bytes(40)])

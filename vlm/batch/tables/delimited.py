@@ -4,7 +4,7 @@ import csv
 import io
 import logging
 import re
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -18,7 +18,6 @@ from vlm.user_files import detect_encoding
 logger = logging.getLogger(__name__)
 
 _SAMPLE_ROWS = 50
-_SAMPLE_WORDS = 200
 _MAX_CELL = 2**25  # room for a data URL; also how far a quote that is never closed is followed
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
 _NO_ROW = re.compile(rf"{_SEP_LINE.pattern}|```\w*\s*", re.IGNORECASE)  # a table pasted from a chat has fences
@@ -26,10 +25,11 @@ _BINARY = {b"PK\x03\x04": "a workbook or ZIP file", b"\xd0\xcf\x11\xe0": "a work
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a bad byte
 # Almost any bytes decode as Windows-1252. These are signs that the result would be garbled.
 _NOT_WESTERN = re.compile(
-    rb"[\x80-\xff]{5}"  # a word in another script
-    rb"|[\x81\x8d\x8f\x90\x9d]"  # unassigned
-    # Common UTF-8 sequences, but not those that a letter such as É or é spells when punctuation follows it.
-    rb"|[\xc2-\xc5\xce-\xd1][\x80-\xbf]|[\xe2-\xe8\xea-\xf0][\x80-\xbf]{2}"
+    r"[\x80-\xff]{5}"  # a word in another script
+    r"|[\x81\x8d\x8f\x90\x9d]"  # unassigned
+    # Common UTF-8 sequences, but not those that a capital such as Ã or Å spells when punctuation follows it.
+    r"|(?<![A-Z\xc0-\xde])[\xc2\xc3\xd0\xd1][\x80-\xbf]|[a-z][\xc4\xc5][\x80-\xbf]|\xe2[\x80\x82][\x80-\xbf]|\xf0\x9f"
+    r"|(?<![A-Za-z])[\xe3-\xe7][\x80-\xbf]{2}"
 )
 
 
@@ -130,26 +130,29 @@ def _encoding_of(path: Path) -> str:
         if start.startswith(signature):
             raise ConfigError(f"{path} is {kind}, not text; save it as UTF-8 text")
     # Bytes with zeros, as UTF-16 has, cannot be split into lines before they are decoded.
-    samples = [start] if b"\0" in start else islice(_non_ascii_words(path), _SAMPLE_WORDS)
-    # By the most letters, so that a few bad bytes in a UTF-8 file spoil only their own rows.
-    letters: Counter[str | None] = Counter({"utf-8": 0})
-    for sample in samples:
-        found = detect_encoding(sample, otherwise="cp1252")
-        letters[found] += len(sample.strip().decode(found or "latin-1", "replace"))
-    [(encoding, _)] = letters.most_common(1)
+    encoding = detect_encoding(start if b"\0" in start else _first_non_ascii(path), otherwise="cp1252")
     remedy = "name its encoding with --encoding, or save it as UTF-8"
-    if encoding is None or (encoding == "cp1252" and any(map(_NOT_WESTERN.search, _non_ascii_words(path)))):
+    if encoding is None or (encoding == "cp1252" and any(map(_NOT_WESTERN.search, _non_ascii_lines(path)))):
         raise ConfigError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text; {remedy}")
     if encoding == "cp1252":
         logger.warning("%s is not UTF-8, so it is read as Windows-1252; if that is wrong, %s", path, remedy)
     return encoding
 
 
-def _non_ascii_words(path: Path) -> Iterator[bytes]:
-    """Each run of bytes over 127. The rest of a file reads alike in every encoding that has no zeros."""
+def _first_non_ascii(path: Path) -> bytes:
+    """The non-ASCII bytes of the first lines that have any. A damaged row further on then spoils only itself."""
+    runs: list[str] = []
+    for line in _non_ascii_lines(path):
+        runs += re.findall(r"[\x80-\xff]+", line)
+        if sum(map(len, runs)) > 2:  # two bytes may be valid UTF-8 by chance
+            break
+    return "".join(f"{run} " for run in runs).encode("latin-1")
+
+
+def _non_ascii_lines(path: Path) -> Iterator[str]:
+    """The lines that have a byte over 127, with one character for each byte."""
     with path.open(encoding="latin-1") as file:
-        for line in file:
-            yield from (word + b" " for word in re.findall(rb"[\x80-\xff]+", line.encode("latin-1")))
+        yield from (line for line in file if not line.isascii())
 
 
 def _checked_encoding(name: str) -> str:
