@@ -78,7 +78,7 @@ class RotaryConfig(msgspec.Struct, frozen=True, kw_only=True):
     rope_type: str = "default"
     rope_theta: float
     factor: float = 1.0
-    original_max_position_embeddings: int = 1
+    original_max_position_embeddings: int | float = 1
     attention_factor: float | None = None
     llama_4_scaling_beta: float | None = None
     axes: tuple[int, ...] | None = None  # where positions have several axes, the one that turns each pair

@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download
 
 from tests.support.checkpoints import SMOLLM, SMOLVLM
 from vlm.config import EngineConfig
+from vlm.models import family_of
 from vlm.models.discovery import describe_settings
 from vlm.models.registry import TEXT_FAMILIES, VISION_FAMILIES
 
@@ -71,12 +72,11 @@ def assert_as_in_transformers(stored, folder):
     config.get_text_config().standardize_rope_params()  # again, as when transformers builds the model
     theirs = dict(flat(json.loads(config.to_json_string(use_diff=False))))
 
-    # What transformers works out only when it builds the model.
-    text, prefix = config.get_text_config(), "text_config." * ("text_config.hidden_size" in theirs)
-    theirs[f"{prefix}head_dim"] = theirs.get(f"{prefix}head_dim") or text.hidden_size // text.num_attention_heads
+    # Fields that only some of transformers' classes have.
+    prefix = "text_config." * ("text_config.hidden_size" in theirs)
     for name in ("attention_bias", "mlp_bias", "tie_word_embeddings"):
         theirs.setdefault(prefix + name, False)
-    for name in ("bos_token_id", "eos_token_id"):
+    for name in ("bos_token_id", "eos_token_id", "head_dim"):
         theirs.setdefault(prefix + name, None)
     # What it adds for its own use.
     for side in (ours, theirs):
@@ -101,3 +101,27 @@ def test_partial_configs_and_older_spellings(kind, settings, tmp_path):
 @pytest.mark.parametrize("model", [SMOLVLM, SMOLLM, "ibm-granite/granite-docling-258M"])
 def test_published_configs(model, tmp_path):
     assert_as_in_transformers(json.loads(Path(hf_hub_download(model, "config.json")).read_text()), tmp_path)
+
+
+def described(folder, stored, **options):
+    (folder / "config.json").write_text(json.dumps(stored))
+    return describe_settings(EngineConfig(model=str(folder), **options))
+
+
+@pytest.mark.parametrize(("kind", "head_size"), [("phi3", 8), ("mixtral", 8), ("llama", 128)])
+def test_an_override_of_the_width_reaches_a_head_size_that_the_config_leaves_open(tmp_path, kind, head_size):
+    spec = described(tmp_path, {"model_type": kind}, hf_overrides={"hidden_size": 256})
+    assert family_of(spec).decoder.heads.size == head_size
+
+
+def test_torchs_aliases_and_a_trained_length_written_as_a_float(tmp_path):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512.0}
+    spec = described(tmp_path, {"model_type": "llama", "torch_dtype": "half", "rope_scaling": yarn})
+    assert (spec.dtype, family_of(spec).rotary.original_max_position_embeddings) == ("float16", 512)
+
+
+def test_an_overridden_trained_length_beats_the_one_beside_the_scaling(tmp_path):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    stored = {"model_type": "llama", "original_max_position_embeddings": 1024}
+    spec = described(tmp_path, stored, hf_overrides={"rope_scaling": yarn})
+    assert family_of(spec).rotary.original_max_position_embeddings == 256

@@ -8,6 +8,7 @@ from vlm.config import Positive
 from vlm.errors import ConfigError
 
 Json = dict[str, Any]
+_TRAINED = "original_max_position_embeddings"
 
 
 class Config(msgspec.Struct, kw_only=True):
@@ -61,13 +62,16 @@ class RopeConfig(Config, kw_only=True):
         rope.setdefault("rope_type", rope.get("type", "default"))
         if (partial := settings.pop("partial_rotary_factor", None)) is not None:
             rope.setdefault("partial_rotary_factor", partial)
-        if rope["rope_type"] in ("llama3", "yarn", "longrope") and "original_max_position_embeddings" in settings:
-            rope["original_max_position_embeddings"] = settings["original_max_position_embeddings"]
+        if rope["rope_type"] in ("llama3", "yarn", "longrope") and _TRAINED in settings:
+            rope[_TRAINED] = settings[_TRAINED]
         return settings | {"rope_parameters": rope}
 
 
 class TextConfig(RopeConfig, kw_only=True):
     """What Llama and its relatives share, with Llama's defaults."""
+
+    # Whether a missing head_dim is worked out before hf_overrides apply, as in transformers' class, or after.
+    fills_head_dim: ClassVar[bool] = True
 
     vocab_size: Positive = 32000
     hidden_size: Positive = 4096
@@ -92,9 +96,10 @@ class TextConfig(RopeConfig, kw_only=True):
 
     def __post_init__(self) -> None:
         self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
-        self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        if self.fills_head_dim:
+            self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         if self.rope_parameters.get("rope_type") in ("llama3", "yarn", "longrope"):
-            trained = {"original_max_position_embeddings": self.max_position_embeddings}
+            trained = {_TRAINED: self.max_position_embeddings}
             self.rope_parameters = trained | self.rope_parameters
 
 
@@ -130,6 +135,8 @@ def overridden(settings: Json, overrides: Json, path: str = "") -> Json:
     for name, value in overrides.items():
         if name in ("rope_theta", "rope_scaling", "rope_parameters") and "rope_parameters" in settings:
             settings["rope_parameters"] = settings["rope_parameters"] | _rope_override(name, value)
+            if isinstance(value, dict) and _TRAINED in value and _TRAINED in settings:  # which would win
+                settings[_TRAINED] = value[_TRAINED]
         elif name.endswith("_config") and isinstance(value, dict) and isinstance(settings.get(name), dict):
             settings[name] = overridden(settings[name], value, f"{path}{name}.")
         elif name in settings or name == "quantization_config":

@@ -122,7 +122,8 @@ def _check_parallel_sizes(config: EngineConfig, decoder: DecoderConfig) -> None:
 
 def stored_dtype(settings: dict[str, Any]) -> str:
     """The type that a config says its weights are saved in."""
-    return settings.get("dtype") or (settings.get("text_config") or {}).get("dtype") or "float32"
+    name = settings.get("dtype") or (settings.get("text_config") or {}).get("dtype") or "float32"
+    return _DTYPE_ALIASES.get(name, name)
 
 
 def _tokenizer_folder(config: EngineConfig, folder: Path) -> Path:

@@ -24,9 +24,10 @@ class Llama(Family):
 
     def __init__(self, settings: Json, max_model_len: int | None) -> None:
         self.config = config = self.config_class.read(settings)
-        assert config.num_key_value_heads and config.head_dim is not None
+        assert config.num_key_value_heads
         self.width, positions = config.hidden_size, config.max_position_embeddings
-        self.heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
+        head_size = config.head_dim or self.width // config.num_attention_heads
+        self.heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_size)
         self.activation = activation_named(config.hidden_act)
         self.rotary = RotaryConfig.of(self.heads.size, config.rope_parameters, positions, max_model_len or positions)
         self.decoder = DecoderConfig(

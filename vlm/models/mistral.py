@@ -63,6 +63,7 @@ class Ministral3(Mistral):
 
 class MixtralConfig(MistralConfig, kw_only=True):
     default_theta = 1e6
+    fills_head_dim = False
 
     rms_norm_eps: float = 1e-5
     sliding_window: int | None = None

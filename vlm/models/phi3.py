@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class Phi3Config(TextConfig, kw_only=True):
+    fills_head_dim = False
+
     vocab_size: Positive = 32064
     hidden_size: Positive = 3072
     intermediate_size: Positive = 8192
