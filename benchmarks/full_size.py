@@ -20,7 +20,7 @@ from PIL import Image
 
 from vlm.config import EngineConfig
 from vlm.kernels import select_kernels
-from vlm.models import describe, family_of
+from vlm.models import family_of, resolve_model
 from vlm.models.dummy import DummyTensors
 from vlm.parallel.group import Group
 from vlm.parallel.loader import Loader
@@ -63,7 +63,7 @@ def server(folder: str) -> None:
 
 @torch.inference_mode()
 def tower(folder: str) -> None:
-    spec = describe(EngineConfig(model=folder, load_format="dummy"))
+    spec = resolve_model(EngineConfig(model=folder, load_format="dummy"))
     loader = Loader(DummyTensors(spec), select_kernels(torch.device("cpu"), torch.bfloat16), Group())
     encode, status = family_of(spec).load_encoder(loader), Path(f"/proc/{os.getpid()}/status")
     loaded = field(status, "VmRSS")

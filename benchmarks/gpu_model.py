@@ -15,7 +15,7 @@ from vlm import LLM, SamplingParams
 from vlm.config import EngineConfig
 from vlm.kernels import select_kernels
 from vlm.kernels.triton.target import Target
-from vlm.models import describe, family_of
+from vlm.models import family_of, resolve_model
 from vlm.models.dummy import DummyTensors
 from vlm.parallel.group import Group
 from vlm.parallel.loader import Loader
@@ -52,7 +52,7 @@ def report_tower(device: torch.device, load: Load, limits: list[Limits]) -> None
     """With its projector. A request cannot time it apart from the prefill, so it is loaded alone."""
     with tempfile.TemporaryDirectory() as folder:
         model = pixtral_12b.save(Path(folder), fp8=False, config=load.config)
-        spec = describe(EngineConfig(model=model, load_format="dummy"))
+        spec = resolve_model(EngineConfig(model=model, load_format="dummy"))
     loader = Loader(DummyTensors(spec), select_kernels(device, dtype_on(device), "triton"), Group())
     encode, edge = family_of(spec).load_encoder(loader), load.image_edge
     tiles = [Tile.of(edge, edge, _pixels(edge, edge, seed).tobytes()) for seed in range(4)]

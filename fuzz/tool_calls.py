@@ -9,14 +9,14 @@ import sys
 import atheris
 
 from tests.chat.speakers import NAMES, SPEAKERS, collect, new_tokenizer
-from vlm.chat.tools.dialects import Llama, generic, hermes, mistral
+from vlm.chat.tools.dialects import LlamaDialect, generic, hermes, mistral
 from vlm.chat.tools.parser import DialectParser, NamedCallParser, ObjectScanner
 from vlm.outputs import Delta
 from vlm.tokenizer.hf import HFTokenizer
 
 TOKENIZER = HFTokenizer(new_tokenizer(SPEAKERS["mistral-v11"])[0].backend_tokenizer, {})
 DIALECTS = [
-    *(make(TOKENIZER) for make in (generic, hermes, Llama)),
+    *(make(TOKENIZER) for make in (generic, hermes, LlamaDialect)),
     *(mistral(TOKENIZER, listed, spellable) for listed in (True, False) for spellable in (True, False)),
 ]
 WORDS = [

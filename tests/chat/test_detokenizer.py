@@ -32,7 +32,7 @@ def read(text, rng, parser=None, **params):
     tokenizer = RandomSplit(text, rng)
     detokenizer, deltas = Detokenizer(0, tokenizer, SamplingParams(**params), parser), []
     while not deltas or not deltas[-1].finish_reason:
-        deltas.append(detokenizer.read(len(deltas), "stop" if len(deltas) == len(tokenizer.tokens) - 1 else None))
+        deltas.append(detokenizer.add_token(len(deltas), "stop" if len(deltas) == len(tokenizer.tokens) - 1 else None))
     return collect(deltas)
 
 
@@ -48,7 +48,7 @@ def test_any_tokens_decode_as_in_transformers(tokenizer, tiny_llama):
     for skip in (True, False) * 100:
         *ids, last = rng.choices(range(len(reference)), k=20)
         detokenizer = Detokenizer(0, tokenizer, SamplingParams(skip_special_tokens=skip))
-        text = "".join(detokenizer.read(id_).text for id_ in ids) + detokenizer.read(last, "length").text
+        text = "".join(detokenizer.add_token(id_).text for id_ in ids) + detokenizer.add_token(last, "length").text
         assert text == reference.decode([*ids, last], skip_special_tokens=skip)
 
 
@@ -66,7 +66,7 @@ def test_text_ends_at_the_first_stop_string_for_every_split():
 
 def test_stop_strings_wait_for_min_tokens(tokenizer):
     detokenizer, [dot] = Detokenizer(0, tokenizer, SamplingParams(stop=".", min_tokens=2)), tokenizer.encode(".")
-    deltas = [detokenizer.read(dot) for _ in range(3)]
+    deltas = [detokenizer.add_token(dot) for _ in range(3)]
     assert [(delta.text, delta.stop_reason) for delta in deltas] == [(".", None), (".", None), ("", ".")]
 
 

@@ -55,7 +55,7 @@ class Model:
     def read(self, text, constraint=None, **options):
         params = SamplingParams(structured_outputs=constraint)
         detokenizer = Detokenizer(0, self.tokenizer, params, self.render(**options)[1].new_parser())
-        return collect([*map(detokenizer.read, self.encode(text)), detokenizer.read(self.eos, "stop")])
+        return collect([*map(detokenizer.add_token, self.encode(text)), detokenizer.add_token(self.eos, "stop")])
 
 
 model_of = functools.cache(Model)
@@ -145,7 +145,7 @@ def test_streamed_equals_whole_for_every_split_and_cut(kind):
             control_ids=model.tokenizer.control_ids, token_bytes=lambda id_: tokens.get(id_, b"")
         )
         detokenizer = Detokenizer(0, tokenizer, SamplingParams(stop="12"), new_parser())
-        return collect([*map(detokenizer.read, ids), detokenizer.read(model.eos, reason)])
+        return collect([*map(detokenizer.add_token, ids), detokenizer.add_token(model.eos, reason)])
 
     for _ in range(60):
         text = rng.choice(["", "So <tool [ 猫🙂."]) * model.speaker.text_first

@@ -29,7 +29,7 @@ def accepts(builder_for, tiny_llama):
         grammar = (
             builder_for(tiny_llama)
             .render(ChatInput(HI, tools=tools, tool_choice=choice, **options))
-            .calls.grammar(None)
+            .tool_grammar.grammar(None)
         )
         matcher = LLMatcher(tokenizer, grammar, log_level=0)
         return matcher.consume_tokens(tokenizer.tokenize_str(text)) and matcher.is_accepting()

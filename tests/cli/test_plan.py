@@ -15,7 +15,7 @@ from vlm.config import EngineConfig
 from vlm.engine.capacity.planner import forecast
 from vlm.engine.client import InlineEngine
 from vlm.kernels.cpu import choose_isa
-from vlm.models import describe
+from vlm.models import resolve_model
 
 GIB = 2**30
 PIXTRAL_12B = {
@@ -81,7 +81,7 @@ def column(result, name):
 
 def started(config):
     engine = InlineEngine()
-    engine.load(config, describe(config))
+    engine.load(config, resolve_model(config))
     try:
         return engine.wait_ready()
     finally:

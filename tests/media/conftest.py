@@ -8,7 +8,7 @@ import pytest
 from vlm.chat.builder import PromptBuilder
 from vlm.config import EngineConfig
 from vlm.media import fetch
-from vlm.models import describe, image_geometry
+from vlm.models import image_geometry, resolve_model
 from vlm.prompt import ChatInput, ContextLimit
 
 
@@ -85,7 +85,7 @@ def tokenizing(tiny_pixtral):
 
     def make(model=tiny_pixtral, **options):
         config = EngineConfig.from_options(model=model, **options)
-        spec = describe(config)
+        spec = resolve_model(config)
         builder = PromptBuilder(config, spec, image_geometry(spec, config.max_image_edge))
 
         def tokenize(*images, settings=None):

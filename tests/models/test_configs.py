@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 from tests.support.checkpoints import SMOLLM, SMOLVLM
 from vlm.config import EngineConfig
 from vlm.models import family_of
-from vlm.models.discovery import describe_settings
+from vlm.models.discovery import resolve_settings
 from vlm.models.registry import TEXT_FAMILIES, VISION_FAMILIES
 
 PIXTRAL = {"vision_config": {"model_type": "pixtral"}, "vision_feature_layer": -1}
@@ -67,7 +67,7 @@ def assert_as_in_transformers(stored, folder):
     if stored["model_type"] == "idefics3":
         edge = stored.get("vision_config", {}).get("image_size", 224)
         (folder / "preprocessor_config.json").write_text(json.dumps({"max_image_size": {"longest_edge": edge}}))
-    ours = dict(flat(describe_settings(EngineConfig(model=str(folder))).config))
+    ours = dict(flat(resolve_settings(EngineConfig(model=str(folder))).config))
     config = transformers.CONFIG_MAPPING[stored["model_type"]].from_dict(copy.deepcopy(stored))
     config.get_text_config().standardize_rope_params()  # again, as when transformers builds the model
     theirs = dict(flat(json.loads(config.to_json_string(use_diff=False))))
@@ -105,7 +105,7 @@ def test_published_configs(model, tmp_path):
 
 def described(folder, stored, **options):
     (folder / "config.json").write_text(json.dumps(stored))
-    return describe_settings(EngineConfig(model=str(folder), **options))
+    return resolve_settings(EngineConfig(model=str(folder), **options))
 
 
 @pytest.mark.parametrize(("kind", "head_size"), [("phi3", 8), ("mixtral", 8), ("llama", 128)])

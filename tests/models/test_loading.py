@@ -14,7 +14,7 @@ from tests.support.same import assert_same, traced
 from vlm import LLM, SamplingParams
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
-from vlm.models.discovery import describe
+from vlm.models.discovery import resolve_model
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -76,7 +76,7 @@ def test_a_mistral_repository_with_both_kinds_of_tokenizer(tmp_path):
     folder = save_text_model(tmp_path, kind="mistral")
     shutil.copy(files("mistral_common") / "data/tekken_240718.json", tmp_path / "tekken.json")
     for options, file in [({}, "tekken.json"), ({"chat_template": "{{ 1 }}"}, None), ({"tokenizer_mode": "hf"}, None)]:
-        assert describe(EngineConfig(model=folder, **options)).mistral_tokenizer == file
+        assert resolve_model(EngineConfig(model=folder, **options)).mistral_tokenizer == file
     with LLM(folder, tokenizer_mode="hf") as llm:
         [output] = llm.generate("Hi there", traced(1))
     assert output.prompt_token_ids == Tokenizer.from_file(f"{folder}/tokenizer.json").encode("Hi there").ids

@@ -19,7 +19,7 @@ from vlm.config import EngineConfig
 from vlm.engine.capacity.planner import forecast
 from vlm.errors import ConfigError
 from vlm.media.geometry import MistralPatchRows
-from vlm.models.discovery import describe, describe_settings
+from vlm.models.discovery import resolve_model, resolve_settings
 from vlm.models.registry import family_of, image_geometry
 
 CHAT = [user("Compare ", noise(100, 70), noise(33, 200, seed=1), " the images.")]
@@ -56,7 +56,7 @@ def reply(folder, chat=CHAT, **options):
 
 
 def spec_of(folder, **options):
-    return describe(EngineConfig(model=str(folder), **options))
+    return resolve_model(EngineConfig(model=str(folder), **options))
 
 
 def write_params(folder, **changes):
@@ -187,18 +187,18 @@ def test_what_the_tokenizers_file_decides(tmp_path):
     config = EngineConfig(model=str(write_params(tmp_path)))
     for name in ("mistral_instruct_tokenizer_240323.model.v3", "mistral_instruct_tokenizer_241114.model.v7m1"):
         shutil.copy(TOKENIZERS / name, tmp_path / f"tokenizer.model{Path(name).suffix}")
-    spec = describe_settings(config)
+    spec = resolve_settings(config)
     assert (spec.mistral_tokenizer, spec.stop_token_ids) == ("tokenizer.model.v7m1", [2])
     sizes = {"image_patch_size": 16, "max_image_size": 512}
     tekken = {"special_tokens": [{"rank": 5, "token_str": "</s>"}], "image": sizes}
     (tmp_path / "tekken.json").write_text(json.dumps(tekken))
-    spec = describe_settings(config)
+    spec = resolve_settings(config)
     assert (spec.stop_token_ids, image_geometry(spec, None).longest_edge) == ([5], 512)
     sizes["spatial_merge_size"] = 2
     for content, cause in [(json.dumps(tekken), "every 32 pixels"), ("{", r"cannot read .*tekken\.json")]:
         (tmp_path / "tekken.json").write_text(content)
         with pytest.raises(ConfigError, match=cause):
-            describe_settings(config)
+            resolve_settings(config)
 
 
 @pytest.mark.parametrize(

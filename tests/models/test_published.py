@@ -6,7 +6,7 @@ import pytest
 
 from vlm.checkpoint.tensors import Entry, StoredTensors
 from vlm.config import EngineConfig
-from vlm.models.discovery import describe_settings
+from vlm.models.discovery import resolve_settings
 from vlm.models.dummy import DummyTensors
 
 
@@ -21,5 +21,5 @@ def test_only_the_zero_points_of_activations_may_go_unread():
 def test_a_dummy_mistral3_has_a_head_unless_its_decoder_is_tied(tmp_path, tying, has_head):
     config = {"model_type": "mistral3", "text_config": {"model_type": "mistral"} | tying}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    spec = describe_settings(EngineConfig(model=str(tmp_path)))
+    spec = resolve_settings(EngineConfig(model=str(tmp_path)))
     assert ("language_model.lm_head" in DummyTensors(spec)) == has_head

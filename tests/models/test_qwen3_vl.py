@@ -24,7 +24,7 @@ from vlm.engine.scheduler.budgets import choose_budgets
 from vlm.engine.scheduler.scheduler import Scheduler
 from vlm.errors import ConfigError
 from vlm.kernels import select_kernels
-from vlm.models import describe, family_of, image_geometry, qwen3_vl
+from vlm.models import family_of, image_geometry, qwen3_vl, resolve_model
 from vlm.models.dummy import DummyTensors
 
 WIDE, TALL, SMALL, LARGE = noise(130, 70), noise(60, 170, 1), noise(9, 5, 2), noise(400, 300, 3)
@@ -63,7 +63,7 @@ def edited(model, tmp_path, file, change):
 
 
 def geometry_of(model, max_edge=None):
-    return image_geometry(describe(EngineConfig(model=model)), max_edge)
+    return image_geometry(resolve_model(EngineConfig(model=model)), max_edge)
 
 
 @pytest.mark.parametrize("bounds", [{}, {"min_pixels": 1024, "max_pixels": 9000}, {"max_pixels": 4096**2}], ids=str)
@@ -182,7 +182,7 @@ def test_layouts_under_chunks_preemption_and_several_choices(model, oracle, monk
 
 def test_the_plan_counts_wide_rows(model):
     config = EngineConfig(model=model, pipeline_parallel_size=2, mm_encoder_cache_gb=0, max_model_len="auto")
-    spec, kernels = describe(config), select_kernels(torch.device("cpu"), torch.float32, "reference")
+    spec, kernels = resolve_model(config), select_kernels(torch.device("cpu"), torch.float32, "reference")
     first, second = (measure_rank(config, spec, DummyTensors(spec, "meta"), kernels, rank) for rank in range(2))
     assert (first.feature_bytes, second.feature_bytes) == (4 * 96 * 4, 0)
     assert second.layers[0] < 3, "the layouts' test needs a deep-stack layer on the second stage"
@@ -222,4 +222,4 @@ def test_the_comparison_notices(model, oracle, monkeypatch, fault):
 )
 def test_refusals(model, tmp_path, change, named):
     with pytest.raises(ConfigError, match=named):
-        describe(EngineConfig(model=edited(model, tmp_path, "config.json", change)))
+        resolve_model(EngineConfig(model=edited(model, tmp_path, "config.json", change)))

@@ -17,7 +17,7 @@ from vlm import LLM
 from vlm.config import EngineConfig
 from vlm.engine.client import InlineEngine
 from vlm.errors import ConfigError
-from vlm.models import describe
+from vlm.models import resolve_model
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +40,7 @@ def test_each_rank_holds_only_its_share(tiny_pixtral, ranks):
     # The reference stores weights without padding.
     config = EngineConfig(model=tiny_pixtral, tensor_parallel_size=ranks, kernels="reference")
     engine = InlineEngine()
-    engine.load(config, describe(config))
+    engine.load(config, resolve_model(config))
     held = engine.wait_ready().weight_bytes
     engine.close()
     assert sum(held) == pytest.approx(divided + ranks * whole, rel=0.005)

@@ -31,7 +31,7 @@ class RenderedPrompt:
     param: str  # the field that the content came from, for errors
     images: Sequence[ImageInput]
     add_special_tokens: bool = False
-    calls: ToolGrammar | None = None  # set if the reply may hold tool calls
+    tool_grammar: ToolGrammar | None = None  # set if the reply may hold tool calls
 
     @property
     def source_bytes(self) -> int:

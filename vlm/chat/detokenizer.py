@@ -25,7 +25,9 @@ class Detokenizer:
         self._stops = StopFilter(tuple(params.stop), params.include_stop_str_in_output) if params.stop else None
         self._token_count = 0
 
-    def read(self, token_id: int, finish_reason: FinishReason | None = None, stop_token_id: int | None = None) -> Delta:
+    def add_token(
+        self, token_id: int, finish_reason: FinishReason | None = None, stop_token_id: int | None = None
+    ) -> Delta:
         """The delta for the next token. It has a finish reason if the engine gave one, or at a stop string."""
         params, last = self._params, finish_reason is not None
         self._token_count += 1

@@ -40,7 +40,7 @@ def load_chat(
     return tokenizer, None if source is None else TemplateRenderer(source, tokenizer, parser_name)
 
 
-def load_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":
+def load_transformers_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":
     """The checkpoint's tokenizer as transformers presents it, for `get_tokenizer()`. Prompts do not use it."""
     folder = spec.tokenizer_folder
     if not spec.mistral_tokenizer:

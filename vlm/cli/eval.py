@@ -100,11 +100,11 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _evaluate(args: argparse.Namespace, seed: int) -> dict[str, Any]:
-    from vlm.evals.run import RequestOptions, evaluate
+    from vlm.evals.run import EvalOptions, evaluate
 
     selection = _selection(args)
     template = read_template(args.prompt_template) if args.prompt_template else None
-    options = RequestOptions(args.protocol or "official", template, args.max_tokens, args.repeated_images or "every")
+    options = EvalOptions(args.protocol or "official", template, args.max_tokens, args.repeated_images or "every")
     find_protocol(args.benchmark, options.protocol)
     backend, model_settings = _remote_backend(args) if args.url else _local_backend(args)
     dataset = Dataset(find_files(selection, args.data, getattr(args, "download_dir", None)), selection)

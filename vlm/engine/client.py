@@ -126,6 +126,7 @@ class EngineProcess:
 
     def __init__(self, replica: int = 0) -> None:
         self._replica = replica
+        # The child runs `vlm.engine.core.serve`.
         self._child = Child("the engine process", "vlm.engine.core", Limits | Updates, timeout=0)
         self._error: VLMError | None = None
         self._ranks_started = False

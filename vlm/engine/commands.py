@@ -29,7 +29,7 @@ class Load(msgspec.Struct, tag=True):
     config: EngineConfig
     spec: ModelSpec
     rank: int
-    place: Placement
+    placement: Placement
 
 
 class RankReport(msgspec.Struct, frozen=True):

@@ -4,10 +4,8 @@ import gc
 import itertools
 import queue
 import random
-import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 from functools import partial
@@ -23,19 +21,19 @@ from vlm.engine.executor.executor import Executor, StepFuture, start_executor
 from vlm.engine.executor.ipc import Channel
 from vlm.engine.grammars import GrammarCompiler
 from vlm.engine.messages import (
+    EnableStats,
     Failure,
     Limits,
     LoadModel,
     Message,
     Request,
     StartRanks,
-    Stats,
     TokenLogprobs,
     Update,
     Updates,
-    Watch,
     salted,
 )
+from vlm.engine.monitors import StatsTracker, Watchdog
 from vlm.engine.scheduler.budgets import choose_budgets
 from vlm.engine.scheduler.scheduler import Scheduler, Step
 from vlm.engine.scheduler.sequence import Sequence
@@ -85,7 +83,7 @@ class Engine:
     def handle(self, message: Message) -> None:
         if isinstance(message, Request):
             self._add_request(message)
-        elif isinstance(message, Watch):
+        elif isinstance(message, EnableStats):
             self._stats = self._new_stats_tracker()
         else:
             self._abort(message.id, message.choice)
@@ -235,73 +233,3 @@ def serve(inbox: queue.SimpleQueue[Any], channel: Channel) -> None:
         updates = engine.step()
         if updates.tokens or updates.failures or updates.stats:
             channel.send(updates)
-
-
-class StatsTracker:
-    """Reads the scheduler's figures after each step, for the server's metrics."""
-
-    def __init__(self, config: EngineConfig, replica: int, scheduler: Scheduler, encode_seconds: deque[float]) -> None:
-        self._replica, self._scheduler, self._encode_seconds = replica, scheduler, encode_seconds
-        self._last: tuple[float, ...] | None = None
-        self._cache_config = {
-            "block_size": str(config.block_size),
-            "cache_dtype": config.kv_cache_dtype,
-            "enable_prefix_caching": str(config.enable_prefix_caching),
-            "gpu_memory_utilization": str(config.gpu_memory_utilization),
-            "num_gpu_blocks": str(scheduler.pool.size),
-        }
-
-    def take_if_changed(self, unfinished: int) -> Stats | None:
-        """The current stats, or None if they are the same as last time, as in most decode steps."""
-        scheduler, pool, encodings = self._scheduler, self._scheduler.pool, self._scheduler.encodings
-        figures = (
-            scheduler.num_running,
-            unfinished - scheduler.num_running,
-            1 - pool.free / pool.size,
-            encodings.referenced_rows,
-            scheduler.preemptions,
-            scheduler.prefix_queries,
-            scheduler.prefix_hits,
-            encodings.uses,
-            encodings.uses - encodings.misses,
-        )
-        if figures == self._last and not self._encode_seconds:
-            return None
-        cache_config = None if self._last else self._cache_config
-        self._last = figures
-        # Another thread may be appending.
-        seconds = [self._encode_seconds.popleft() for _ in range(len(self._encode_seconds))]
-        return Stats(self._replica, *figures, seconds, cache_config)
-
-
-_TICK_SECONDS = 0.5
-
-
-class Watchdog:
-    """Calls `on_expiry`, from its own thread, if a `with` block lasts more than `timeout` seconds.
-
-    It counts its own ticks, so time that the process spends suspended does not count.
-    """
-
-    def __init__(self, timeout: float, on_expiry: Callable[[], None]) -> None:
-        self._elapsed: list[float] | None = None  # a new cell for each block, so that no tick counts against the next
-        self._closed = threading.Event()
-        threading.Thread(target=self._watch, args=(timeout, on_expiry), name="vlm-watchdog", daemon=True).start()
-
-    def __enter__(self) -> None:
-        self._elapsed = [0.0]
-
-    def __exit__(self, *_: object) -> None:
-        self._elapsed = None
-
-    def close(self) -> None:
-        self._closed.set()
-
-    def _watch(self, timeout: float, on_expiry: Callable[[], None]) -> None:
-        while not self._closed.wait(_TICK_SECONDS):
-            if elapsed := self._elapsed:
-                elapsed[0] += _TICK_SECONDS
-                # The extra ticks let a silent rank time out first, since that error names the rank.
-                if elapsed[0] > timeout + 2 * _TICK_SECONDS:
-                    on_expiry()
-                    return

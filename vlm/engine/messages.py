@@ -39,11 +39,11 @@ class Abort(msgspec.Struct, frozen=True, tag=True):
     choice: int | None = None  # all of them by default
 
 
-class Watch(msgspec.Struct, frozen=True, tag=True):
+class EnableStats(msgspec.Struct, frozen=True, tag=True):
     """Asks each replica to send its `Stats` from now on, whenever they change."""
 
 
-Message = Request | Abort | Watch
+Message = Request | Abort | EnableStats
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
@@ -92,7 +92,7 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
     encoder_queries: int  # tiles
     encoder_hits: int
     encode_seconds: list[float]  # of each encoder pass since the last Stats
-    cache_config: dict[str, str] | None  # only in the first Stats after a Watch
+    cache_config: dict[str, str] | None  # only in the first Stats after a EnableStats
 
 
 class Updates(msgspec.Struct, tag=True):

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.engine.client import EngineProcess
-from vlm.engine.messages import Abort, Failure, Limits, Message, Request, Updates, Watch, salted
+from vlm.engine.messages import Abort, EnableStats, Failure, Limits, Message, Request, Updates, salted
 from vlm.errors import EngineError
 from vlm.prompt import Prompt
 
@@ -66,7 +66,7 @@ class Replicas:
 
     def send(self, message: Message) -> int:
         with self._router_lock:
-            if isinstance(message, Watch):
+            if isinstance(message, EnableStats):
                 for index in self._router.loads:
                     self._engines[index].send(message)
             elif isinstance(message, Abort):

@@ -28,7 +28,7 @@ logger = logging.getLogger("vlm")
 
 
 @dataclass(frozen=True)
-class RequestOptions:
+class EvalOptions:
     """The protocol, and what the user replaces of it."""
 
     protocol: str = "official"
@@ -39,7 +39,7 @@ class RequestOptions:
 
 def evaluate(
     dataset: Dataset,
-    options: RequestOptions,
+    options: EvalOptions,
     backend: "TimedBackend",
     folder: Path,
     model_settings: dict[str, Any],
@@ -82,7 +82,7 @@ class _QuestionSource:
     """The batch job's source: a row for each question, and results.jsonl as the output."""
 
     def __init__(
-        self, dataset: Dataset, options: RequestOptions, folder: Path, backend: "TimedBackend", model_settings: Body
+        self, dataset: Dataset, options: EvalOptions, folder: Path, backend: "TimedBackend", model_settings: Body
     ) -> None:
         self._dataset, self._options, self._backend = dataset, options, backend
         self._model_settings = model_settings  # only reported: the job checks the model and seed itself when it resumes

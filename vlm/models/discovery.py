@@ -34,9 +34,9 @@ _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 _OVERRIDABLE = (*_SAMPLING_KEYS, "presence_penalty", "frequency_penalty", "max_new_tokens")
 
 
-def describe(config: EngineConfig) -> ModelSpec:
+def resolve_model(config: EngineConfig) -> ModelSpec:
     """Fetch the checkpoint if need be. What cannot be served is refused before any weight is downloaded."""
-    spec = describe_settings(config)
+    spec = resolve_settings(config)
     folder = Path(spec.folder)
     if config.load_format == "dummy" or has_weights(folder, spec.weights_format):
         return spec
@@ -45,7 +45,7 @@ def describe(config: EngineConfig) -> ModelSpec:
     return _spec(config, folder, spec.weights_format)
 
 
-def describe_settings(config: EngineConfig) -> ModelSpec:
+def resolve_settings(config: EngineConfig) -> ModelSpec:
     """The same spec, with no weight fetched."""
     folder = fetch_settings(config)
     return _spec(config, folder, choose_weights_format(config, folder))

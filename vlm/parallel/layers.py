@@ -73,7 +73,7 @@ class Norm:
     def __call__(self, x: Tensor) -> Tensor:
         return self._kernels.norm(x, self._scale, self._shift, self._eps)
 
-    def read(self, residual: Residual) -> tuple[Tensor, Tensor]:
+    def add_and_norm(self, residual: Residual) -> tuple[Tensor, Tensor]:
         """The residual with its update added, and the norm of that."""
         if residual.update is None:
             return residual.base, self(residual.base)
@@ -88,7 +88,7 @@ class RowParallelLinear:
         matrix = loader.matrix(shape, columns=columns)
         biases = loader.read("bias", shape[:1]) if bias else None
         # The leader alone adds the bias and the residual, so the sum has each once.
-        self._weight = loader.pack(matrix, biases if self._group.leads else None, summed=True)
+        self._weight = loader.pack(matrix, biases if self._group.leads else None, row_parallel=True)
 
     def __call__(self, x: Tensor) -> Tensor:
         return all_reduce(self._kernels.linear(x, self._weight), self._kernels, self._group)

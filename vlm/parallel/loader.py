@@ -79,14 +79,16 @@ class Loader:
                 row.copy_(stored)
         return scales[:, own_heads.start : own_heads.stop].contiguous().to(self.kernels.device)
 
-    def pack(self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False, summed: bool = False) -> Weight:
+    def pack(
+        self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False, row_parallel: bool = False
+    ) -> Weight:
         """Give a matrix to the back end, quantized first if `rounding` says so.
 
-        `summed` marks a row-parallel matrix. The other ranks hold the rest of its rows, so all agree on each scale.
+        If it is `row_parallel`, ranks hold different columns of each row, so they must agree on its scale.
         """
         if self.rounding and isinstance(matrix, Tensor):
             scales = row_scales(matrix, self.rounding).to(self.kernels.device)
-            if summed:
+            if row_parallel:
                 self.group.max(scales)
             matrix = QuantizedMatrix.from_floats(self.rounding, matrix, scales)
         weight = self.kernels.pack(matrix, bias, gated=gated)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Protocol
 
 from vlm.engine.client import EngineClient
-from vlm.engine.messages import Abort, Failure, Message, Stats, Update, Watch
+from vlm.engine.messages import Abort, EnableStats, Failure, Message, Stats, Update
 from vlm.errors import EngineError
 from vlm.outputs import Delta
 
@@ -23,10 +23,10 @@ Receiver = Callable[[EngineOutput], None]
 class Tracker(Protocol):
     """Follows one request, on its event loop."""
 
-    def token(self, update: Update, delta: Delta) -> None:
+    def on_token(self, update: Update, delta: Delta) -> None:
         """One choice has a new token."""
 
-    def cut_short(self, reason: str) -> None:
+    def on_ended_early(self, reason: str) -> None:
         """The unfinished choices have ended with "abort" or "error"."""
 
 
@@ -36,10 +36,10 @@ class Observer(Protocol):
     def track(self, generation: "Generation") -> Tracker:
         """A request has just been sent to its replica."""
 
-    def note(self, stats: Stats) -> None:
+    def on_stats(self, stats: Stats) -> None:
         """A replica has sent new stats. Called on the reading thread."""
 
-    def lose(self, replica: int | None) -> None:
+    def on_replica_lost(self, replica: int | None) -> None:
         """One replica has died, or with None all of them. Called on the reading thread."""
 
 
@@ -54,7 +54,7 @@ class Dispatcher:
     def watch(self, observer: Observer) -> None:
         """Set the observer. Until then the engine reports no stats, and no request is tracked."""
         self.observer = observer
-        self.send(Watch())
+        self.send(EnableStats())
 
     def subscribe(self, request_id: str, receive: Receiver) -> None:
         """Have `receive` called on the running event loop with each output of this request."""
@@ -81,16 +81,16 @@ class Dispatcher:
                 updates = self._engine.poll()
                 # Before the tokens, so that whoever has a reply finds it in the metrics.
                 if self.observer and updates.stats:
-                    self.observer.note(updates.stats)
+                    self.observer.on_stats(updates.stats)
                 if self.observer and updates.lost_replica is not None:
-                    self.observer.lose(updates.lost_replica)
+                    self.observer.on_replica_lost(updates.lost_replica)
                 self._post((update.id, update) for update in updates.tokens)
                 self._post((failure.id, failure) for failure in updates.failures)
         except Exception as error:  # whatever ends this thread, nobody may be left waiting
             self.error = error if isinstance(error, EngineError) else EngineError(f"lost the engine: {error!r}")
             self._post((request_id, EngineError(*self.error.args)) for request_id in list(self._receivers))
             if self.observer:
-                self.observer.lose(None)
+                self.observer.on_replica_lost(None)
 
     def _post(self, outputs: Iterable[tuple[str, EngineOutput]]) -> None:
         """Hand outputs to their receivers. Each loop is woken once, however many of its requests the step advanced."""

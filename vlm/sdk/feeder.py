@@ -28,7 +28,7 @@ Result = RequestOutput | RequestError
 
 
 @dataclass(frozen=True)
-class Row:
+class PendingRequest:
     """One request of a list or an iterable."""
 
     request: "RenderedRequest"
@@ -40,7 +40,7 @@ class Row:
 class _RunningRow:
     index: int
     generation: "Generation"
-    retry: Row | None  # kept only with replicas, to be sent again if its own dies
+    retry: PendingRequest | None  # kept only with replicas, to be sent again if its own dies
 
     @property
     def held_bytes(self) -> int:
@@ -53,7 +53,7 @@ class Feeder:
     Which rows share a step depends on the inputs alone, never on timing, so a call on one replica can be repeated.
     """
 
-    def __init__(self, frontend: Frontend, engine: SharedEngine, rows: Iterable[Row | RequestError]) -> None:
+    def __init__(self, frontend: Frontend, engine: SharedEngine, rows: Iterable[PendingRequest | RequestError]) -> None:
         self._frontend = frontend
         self._engine = engine
         self._rows = iter(rows)
@@ -64,7 +64,9 @@ class Feeder:
         # These threads only wait, for a URL and then for an image thread, so that a slow host holds none of those.
         self._waiters = ThreadPoolExecutor(PREPARED_AHEAD, thread_name_prefix="vlm-prepare")
         self._cancelled = threading.Event()
-        self._preparing: deque[tuple[int, Row, Future[Generation]] | tuple[int, RequestError, None]] = deque()
+        self._preparing: deque[tuple[int, PendingRequest, Future[Generation]] | tuple[int, RequestError, None]] = (
+            deque()
+        )
         self._running: dict[str, _RunningRow] = {}  # by engine id
         self._held_bytes = 0
         self._finished: FinishedQueue = deque()
@@ -122,7 +124,7 @@ class Feeder:
             self._input_error, self._rows = error, iter(())
         return bool(self._preparing)
 
-    def _prepare(self, row: Row) -> "Generation":
+    def _prepare(self, row: PendingRequest) -> "Generation":
         """Fetch a rendered row's images, then tokenize it: the blocking form of `AsyncLLM._prepare`."""
         frontend = self._frontend
         with frontend.builder.load_images(row.request.prompt, self._cancelled) as images:

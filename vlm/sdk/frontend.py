@@ -45,9 +45,9 @@ class Frontend:
             resources.callback(self.engine.close)
 
             # While the engine imports torch: find the model.
-            from vlm.models import describe, image_geometry
+            from vlm.models import image_geometry, resolve_model
 
-            self.spec = spec = describe(config)
+            self.spec = spec = resolve_model(config)
             self.engine.load(config, spec)
 
             # While the engine loads the weights: load the tokenizer.
@@ -66,9 +66,9 @@ class Frontend:
     @cached_property
     def transformers_tokenizer(self) -> "PreTrainedTokenizerBase":
         """For `get_tokenizer`: the caller's own copy, so that changing it cannot change prompts."""
-        from vlm.chat.loading import load_tokenizer
+        from vlm.chat.loading import load_transformers_tokenizer
 
-        return load_tokenizer(self.spec)
+        return load_transformers_tokenizer(self.spec)
 
     def close(self) -> None:
         self._resources.close()

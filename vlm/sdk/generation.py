@@ -61,7 +61,7 @@ class Generation:
             return None
         if self._output.metrics.first_token_time is None:
             self._note_first_token(update)
-        delta = self._detokenizers[update.choice].read(update.token_id, update.finish_reason, update.stop_token_id)
+        delta = self._detokenizers[update.choice].add_token(update.token_id, update.finish_reason, update.stop_token_id)
         if update.logprobs:
             delta.logprobs = [self._logprobs(update.token_id, update.logprobs)]
         if delta.finish_reason and not update.finish_reason:  # a stop string, which the engine cannot see

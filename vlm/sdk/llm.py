@@ -15,7 +15,7 @@ from vlm.errors import RequestError
 from vlm.outputs import RequestOutput
 from vlm.prompt import ChatInput, PromptInput, RawInput
 from vlm.sampling_params import SamplingParams
-from vlm.sdk.feeder import Feeder, Row
+from vlm.sdk.feeder import Feeder, PendingRequest
 from vlm.sdk.frontend import Frontend, RequestOptions
 from vlm.sdk.shared_engine import SharedEngine
 
@@ -141,7 +141,7 @@ class LLM:
         rows = []
         for index, (prompt, prompt_params) in enumerate(zip(prompts, each_params, strict=True)):
             try:
-                rows.append(Row(self._processor.render(prompt, prompt_params), self._next_options()))
+                rows.append(PendingRequest(self._processor.render(prompt, prompt_params), self._next_options()))
             except RequestError as error:
                 raise _located(error, index, len(prompts)) from None
         outputs = {}
@@ -157,16 +157,16 @@ class LLM:
 
     def _lazy_rows(
         self, conversations: Iterable[object], options: ChatInput, each_params: Iterator[object]
-    ) -> Iterator[Row | RequestError]:
+    ) -> Iterator[PendingRequest | RequestError]:
         for index, messages in enumerate(conversations):
             try:
                 params = next(each_params)
             except StopIteration:
                 raise RequestError.about("sampling_params", f"ran out after {index} conversations") from None
-            row: Row | RequestError
+            row: PendingRequest | RequestError
             try:
                 request = self._processor.render(replace(options, messages=messages), params)
-                row = Row(request, self._next_options(), request.prompt.source_bytes)
+                row = PendingRequest(request, self._next_options(), request.prompt.source_bytes)
             except RequestError as error:
                 row = error
             yield row

@@ -54,7 +54,7 @@ class InputProcessor:
         tokenized = self._builder.tokenize(rendered, self._context_limit(params), images)
 
         engine_id, engine_params = str(next(self._engine_ids)), self._engine_params(params)
-        tokenizer, calls = self._builder.tokenizer, rendered.calls
+        tokenizer, calls = self._builder.tokenizer, rendered.tool_grammar
         return Generation(
             Request(engine_id, tokenized.prompt, engine_params, grammar, options.priority, options.cache_salt),
             [Detokenizer(index, tokenizer, params, calls.new_parser() if calls else None) for index in range(params.n)],
@@ -111,9 +111,9 @@ def _check_options(options: RequestOptions) -> None:
 
 def _grammar(rendered: RenderedPrompt, params: SamplingParams) -> str | None:
     """The one grammar for the request's tools and structured output, if it has either."""
-    if rendered.calls and params.ignore_eos:  # their grammar has nothing to allow after the end token
+    if rendered.tool_grammar and params.ignore_eos:  # their grammar has nothing to allow after the end token
         raise RequestError.about("ignore_eos", "cannot be used with tools, unless tool_choice is 'none'")
     rule = text_rule(params.structured_outputs) if params.structured_outputs else None
-    if rendered.calls:
-        return rendered.calls.grammar(rule)
+    if rendered.tool_grammar:
+        return rendered.tool_grammar.grammar(rule)
     return rule and f"start: {rule}"

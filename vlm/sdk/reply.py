@@ -36,7 +36,7 @@ class Reply:
         async with self._starting:
             if self._generation:
                 return
-            self._generation = generation = await self._prepare()
+            self._generation = generation = await self._prepare()  # AsyncLLM._prepare
             if self._aborted:
                 self.abort()
                 return
@@ -106,7 +106,7 @@ class Reply:
         if self._generation and not self._ended.is_set():
             self._unread += self._generation.abort()
             if self._tracker:
-                self._tracker.cut_short("abort")
+                self._tracker.on_ended_early("abort")
             self._end()
 
     def _receive(self, output: EngineOutput) -> None:
@@ -116,11 +116,11 @@ class Reply:
         if not isinstance(output, Update):
             self._error = self._generation.error_for(output) if isinstance(output, Failure) else output
             if self._tracker:
-                self._tracker.cut_short("error")
+                self._tracker.on_ended_early("error")
             self._end()
         elif delta := self._generation.advance(output):
             if self._tracker:
-                self._tracker.token(output, delta)
+                self._tracker.on_token(output, delta)
             self._unread.append(delta)
             self._progressed.set()
             if self._generation.finished:

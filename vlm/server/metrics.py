@@ -85,15 +85,15 @@ class _Observer:
     def track(self, generation: Generation) -> "_RequestTracker":
         return _RequestTracker(self._series_of(generation.replica), generation)
 
-    def note(self, stats: Stats) -> None:
-        self._engines.note(stats)
+    def on_stats(self, stats: Stats) -> None:
+        self._engines.on_stats(stats)
         # This lookup also creates the replica's series, so they show as zero before its first request.
         encode_time = self._series_of(stats.replica).histograms["image_encode_time_seconds"]
         for seconds in stats.encode_seconds:
             encode_time.observe(seconds)
 
-    def lose(self, replica: int | None) -> None:
-        self._engines.lose(replica)
+    def on_replica_lost(self, replica: int | None) -> None:
+        self._engines.on_replica_lost(replica)
 
 
 class _EngineCollector(Collector):
@@ -105,12 +105,12 @@ class _EngineCollector(Collector):
         self._cache_configs: dict[int, dict[str, str]] = {}
         self._lost: set[int] = set()
 
-    def note(self, stats: Stats) -> None:
+    def on_stats(self, stats: Stats) -> None:
         if stats.cache_config:
             self._cache_configs[stats.replica] = stats.cache_config
         self._latest[stats.replica] = stats
 
-    def lose(self, replica: int | None) -> None:
+    def on_replica_lost(self, replica: int | None) -> None:
         """Mark one replica as dead, or all of them if it is None."""
         for index in self._latest.keys() if replica is None else self._latest.keys() & {replica}:
             self._latest[index] = replace(self._latest[index], **dict.fromkeys(_GAUGES, 0))
@@ -200,7 +200,7 @@ class _RequestTracker:
         for seconds in generation.decode_seconds:
             self._observe(image_decode_time_seconds=seconds)
 
-    def token(self, update: Update, delta: Delta) -> None:
+    def on_token(self, update: Update, delta: Delta) -> None:
         now, choice = time.monotonic(), self._unfinished[update.choice]
         if choice.tokens:
             self._observe_gap(now - choice.last_token)
@@ -217,7 +217,7 @@ class _RequestTracker:
             del self._unfinished[update.choice]
             self._finish(choice, "length" if delta.finish_reason == "length" else "stop")
 
-    def cut_short(self, reason: str) -> None:
+    def on_ended_early(self, reason: str) -> None:
         self._series.cut_short[reason].inc(len(self._unfinished))
 
     def _finish(self, choice: _Choice, reason: str) -> None:

@@ -68,4 +68,4 @@ class Decoder:
             if features and index < features.rows.shape[1]:
                 residual = Residual(residual.total())
                 residual.base[features.token_indices] += features.rows[:, index]
-        return self.norm.read(residual)[1] if self.norm else residual.total()
+        return self.norm.add_and_norm(residual)[1] if self.norm else residual.total()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from vlm.architecture import Activation, Heads, RotaryConfig
 from vlm.kernels import Experts, Kernels, KVCache, PagedBatch, Rotation
+from vlm.kernels.formats import dtype_name
 from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual, all_reduce, rank_range, stack_rows
 from vlm.parallel.loader import Loader
 
@@ -16,10 +17,11 @@ class PagedKV:
     """The state that an attention layer needs on this rank: keys and values for every token, in blocks."""
 
     heads: Heads
+    format: str  # "fp8", or the name of the model's dtype
     scales: Tensor | None  # of an FP8 cache
 
     def block_bytes(self, kernels: Kernels, block_size: int) -> int:
-        item_bytes = kernels.dtype.itemsize if self.scales is None else 1
+        item_bytes = 1 if self.format == "fp8" else kernels.dtype.itemsize
         return 2 * self.heads.kv * self.heads.size * block_size * item_bytes
 
     def allocate(self, kernels: Kernels, blocks: int, block_size: int) -> KVCache:
@@ -56,7 +58,8 @@ class Attention:
         if qk_norm_eps is not None:
             self._q_norm, self._k_norm = (loader.keep(loader.read(f"{x}_norm.weight", (heads.size,))) for x in "qk")
         self.rotary = rotary
-        self.state = PagedKV(weights.heads, loader.kv_scales(heads.kv, weights.shard.kv))
+        kv_format = "fp8" if loader.fp8_kv_cache else dtype_name(loader.kernels.dtype)
+        self.state = PagedKV(weights.heads, kv_format, loader.kv_scales(heads.kv, weights.shard.kv))
 
     def add_to(self, residual: Tensor, x: Tensor, rotation: Rotation, cache: KVCache, batch: PagedBatch) -> Residual:
         weights = self._weights
@@ -83,7 +86,7 @@ class MixtureOfExperts:
         for index in range(experts):
             gate, down, up = (loader.at(f"experts.{index}.{name}") for name in ("w1", "w2", "w3"))
             ups.append(stack_rows([(gate, inner, columns), (up, inner, columns)], width, bias=False, gated=True))
-            downs.append(down.pack(down.matrix((width, inner), columns=columns), summed=True))
+            downs.append(down.pack(down.matrix((width, inner), columns=columns), row_parallel=True))
         self._experts = Experts(ups, downs)
 
     def add_to(self, residual: Tensor, x: Tensor) -> Residual:
@@ -105,6 +108,6 @@ class DecoderLayer:
         self.rotary, self.state = attention.rotary, attention.state
 
     def __call__(self, residual: Residual, rotation: Rotation, cache: KVCache, batch: PagedBatch) -> Residual:
-        x, normed = self._attention_norm.read(residual)
-        x, normed = self._mlp_norm.read(self._attention.add_to(x, normed, rotation, cache, batch))
+        x, normed = self._attention_norm.add_and_norm(residual)
+        x, normed = self._mlp_norm.add_and_norm(self._attention.add_to(x, normed, rotation, cache, batch))
         return self._mlp.add_to(x, normed)

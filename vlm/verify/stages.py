@@ -18,8 +18,8 @@ from vlm.chat.templates.jinja import given_template
 from vlm.config import EngineConfig
 from vlm.engine.host import release_loading_scratch
 from vlm.errors import ConfigError, VLMError
-from vlm.models import describe, family_of, image_geometry
-from vlm.models.discovery import describe_settings
+from vlm.models import family_of, image_geometry, resolve_model
+from vlm.models.discovery import resolve_settings
 from vlm.models.family import VisionFamily
 from vlm.prompt import ChatInput, ContextLimit, Prompt
 from vlm.verify import measures
@@ -43,7 +43,7 @@ def verify(config: EngineConfig, picture: Image.Image | None = None, reference: 
 
 class _Verification:
     def __init__(self, config: EngineConfig, reference: str | None) -> None:
-        self._config, self._spec = config, describe_settings(config)
+        self._config, self._spec = config, resolve_settings(config)
         if self._spec.weights_format == "mistral" and not reference:
             raise ConfigError(
                 f"{config.model} is read in Mistral's own layout, which transformers cannot load; name a copy that it "
@@ -56,7 +56,7 @@ class _Verification:
                 raise ConfigError(f"the reference does not get {name}; name a copy with that change in --reference")
         self.report = Report(config.model, reference or config.model)
         same = self.report.reference == config.model
-        self._reference = describe(
+        self._reference = resolve_model(
             EngineConfig(
                 model=self.report.reference,
                 revision=config.revision if same else None,

@@ -74,9 +74,9 @@ def _on_ranks(config: EngineConfig, spec: ModelSpec, batches: list[list[Tile]]) 
 
 @torch.inference_mode()
 def encode(job: Encode) -> Encoded:
-    config, spec, place = job.load.config, job.load.spec, job.load.place
-    device = claim_device(config, place)
-    group = Mesh(job.load.rank, config.tensor_parallel_size, 1, place.rendezvous, device).group
+    config, spec, placement = job.load.config, job.load.spec, job.load.placement
+    device = claim_device(config, placement)
+    group = Mesh(job.load.rank, config.tensor_parallel_size, 1, placement.rendezvous, device).group
     kernels = select_kernels(device, getattr(torch, spec.dtype), config.kernels)
     # The first of as many stages as there are layers holds the tower, and next to none of the decoder.
     thinnest = replace(config, pipeline_parallel_size=family_of(spec).decoder.layers)

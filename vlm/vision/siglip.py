@@ -26,7 +26,7 @@ class SiglipTower:
         residual = Residual(self.patches(tiles, residual=self.positions.repeat(len(tiles), 1)))
         for block in self.blocks:
             residual = block(residual, [len(self.positions)] * len(tiles))
-        return self.norm.read(residual)[1]
+        return self.norm.add_and_norm(residual)[1]
 
 
 def _position_ids(side: int) -> Tensor:

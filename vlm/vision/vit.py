@@ -56,8 +56,8 @@ class Block:
         self.mlp = mlp
 
     def __call__(self, residual: Residual, lengths: Sequence[int], rotation: Rotation | None = None) -> Residual:
-        x, normed = self.attention_norm.read(residual)
+        x, normed = self.attention_norm.add_and_norm(residual)
         qkv = self._kernels.linear(normed, self.attention.qkv)
         attended = self._kernels.packed_attention(qkv, self.attention.heads, lengths, rotation)
-        x, normed = self.mlp_norm.read(self.attention.output.add_to(x, attended))
+        x, normed = self.mlp_norm.add_and_norm(self.attention.output.add_to(x, attended))
         return self.mlp.add_to(x, normed)

@@ -47,7 +47,7 @@ _UNTAGGED_PREFIXES = [padding + key for padding in PADDINGS for key in _NAME_KEY
 _ARGUMENT_KEYS = ('"parameters":', '"arguments":')
 
 
-class Llama(Dialect):
+class LlamaDialect(Dialect):
     """`{"name": "f", "parameters": {...}}` as the whole reply, perhaps after `<|python_tag|>`."""
 
     allows_text_before_calls = False

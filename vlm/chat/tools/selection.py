@@ -5,11 +5,11 @@ import re
 from vlm.chat.messages import Call, Message
 from vlm.chat.tools.definitions import Tool
 from vlm.chat.tools.dialect import Dialect
-from vlm.chat.tools.dialects import Llama, generic, hermes, mistral
+from vlm.chat.tools.dialects import LlamaDialect, generic, hermes, mistral
 from vlm.errors import ConfigError
 from vlm.tokenizer.base import Tokenizer
 
-_BY_NAME = {"generic": generic, "hermes": hermes, "llama3_json": Llama, "llama4_json": Llama}
+_BY_NAME = {"generic": generic, "hermes": hermes, "llama3_json": LlamaDialect, "llama4_json": LlamaDialect}
 _NAMES = sorted([*_BY_NAME, "mistral"])
 
 # A template's source may mention a tag that it uses otherwise, so it is judged by how it renders this chat, the probe.

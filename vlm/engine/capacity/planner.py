@@ -23,7 +23,7 @@ from vlm.kernels import Kernels, Matrix, Weight, select_kernels
 from vlm.kernels.reference import ReferenceKernels
 from vlm.kernels.triton import weights as triton_weights
 from vlm.models import family_of
-from vlm.models.discovery import describe_settings
+from vlm.models.discovery import resolve_settings
 from vlm.models.dummy import DummyTensors
 from vlm.parallel.group import Group
 from vlm.parallel.loader import TensorSource
@@ -105,7 +105,7 @@ class _Planner:
     def __init__(self, config: EngineConfig, device_memory: int | None) -> None:
         self._config = config
         self._machine = machine = Machine.of(config, device_memory)
-        self._spec = spec = describe_settings(config)
+        self._spec = spec = resolve_settings(config)
         self._family = family_of(spec)
         self._length = wanted_length(config, self._family)
         self._kernels = planned_kernels(torch.device(machine.device), getattr(torch, spec.dtype), config.kernels)
@@ -116,7 +116,7 @@ class _Planner:
                 entries = stored_entries(config, Path(spec.folder), spec.weights_format)
                 self._source = StoredTensors(entries, spec.weights_format)
         except NoHeadersError as error:
-            self._spec = describe_settings(replace(config, load_format="dummy"))
+            self._spec = resolve_settings(replace(config, load_format="dummy"))
             self._notes.append(f"Going by the config alone, as {error}.")
         needed = config.ranks * config.data_parallel_size
         if device_memory is None and machine.device == "cuda" and (gpus := torch.cuda.device_count()) < needed:
@@ -247,7 +247,7 @@ class _MetaKernels(ReferenceKernels):
 class _TritonSizes(ReferenceKernels):
     """Gives the GPU back end's name and sizes without importing Triton."""
 
-    def describe(self) -> str:
+    def resolve_model(self) -> str:
         return "Triton"
 
     def packed_bytes(self, matrix: Matrix) -> int:

@@ -60,16 +60,16 @@ class LocalExecutor:
 
     max_in_flight = 1
 
-    def __init__(self, place: Placement, on_failure: OnFailure) -> None:
+    def __init__(self, placement: Placement, on_failure: OnFailure) -> None:
         from vlm.engine.worker.worker import Worker  # imports torch, which a driver of other processes does without
 
         self.encode_seconds: deque[float] = deque()
-        self._place = place
+        self._placement = placement
         self._on_failure = on_failure
         self._worker = Worker()
 
     def load(self, config: EngineConfig, spec: ModelSpec) -> list[Loaded]:
-        loaded = self._worker.load(Load(config, spec, 0, self._place))
+        loaded = self._worker.load(Load(config, spec, 0, self._placement))
         if loaded.device_type != "cpu":
             self.max_in_flight = 2  # the next step is queued while the GPU runs this one
         return [loaded]
@@ -110,7 +110,9 @@ class ProcessExecutor:
             threading.Thread(target=self._listen, args=(rank,), daemon=True).start()
 
     def load(self, config: EngineConfig, spec: ModelSpec) -> list[Loaded]:
-        return self._call_all([Load(config, spec, rank, place) for rank, place in enumerate(self._launch.places)])
+        return self._call_all(
+            [Load(config, spec, rank, placement) for rank, placement in enumerate(self._launch.placements)]
+        )
 
     def allocate(self, command: Allocate) -> None:
         self._call_all([command] * len(self._ranks))

@@ -19,7 +19,7 @@ class Launch:
     """A replica's started ranks, in rank order."""
 
     peers: list[Peer]
-    places: list[Placement]
+    placements: list[Placement]
     release: Callable[[], None]  # called once the peers are closed
 
 

@@ -47,7 +47,7 @@ def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) ->
         # The encoder cache lets one tile in, however large.
         rows = min(tile_rows(config, family, HUGE_EDGE), longest_length(config, family))
         reserved = max(encoder_bytes, rows * ranks[0].report.feature_bytes)
-        blocks = max(0, min(_room_in_blocks(rank, reserved) for rank in ranks))
+        blocks = max(0, min(_blocks_that_fit(rank, reserved) for rank in ranks))
     length = _max_model_len(config, family, blocks)
     idle_blocks = blocks
     if on_cpu and not given_size:
@@ -121,7 +121,7 @@ def tile_rows(config: EngineConfig, family: Family, edge: int) -> int:
     return max(rows.values())
 
 
-def _room_in_blocks(rank: Loaded, encoder_bytes: int) -> int:
+def _blocks_that_fit(rank: Loaded, encoder_bytes: int) -> int:
     """The KV blocks that fit on a rank, beside the encoder cache if it has a tower."""
     return (rank.free_bytes - (encoder_bytes if rank.report.feature_bytes else 0)) // rank.report.block_bytes
 

@@ -87,7 +87,7 @@ class Sequence:
         computed = self.num_computed + count
         assert self.steps_in_flight and computed <= self.num_scheduled
         if tokens:
-            # Only the newest token lacks KV. Rejected draft tokens would be an excess of `computed`, to roll back here.
+            # Every computed token is kept, so only the newest lacks KV.
             assert self.num_pending and computed == len(self.tokens) + len(tokens) - 1
             self.tokens += tokens
             self.num_pending -= 1

@@ -20,20 +20,20 @@ _GPU_MARGIN = 2**29
 _GPU_KEPT_FREE = 0.08
 
 
-def claim_device(config: EngineConfig, place: Placement) -> torch.device:
+def claim_device(config: EngineConfig, placement: Placement) -> torch.device:
     """Select the rank's device, and limit torch's threads to the rank's share of the cores."""
     # For a GPU too: threads that spin after copying pixels would slow the other ranks' launches.
     if "OMP_NUM_THREADS" not in os.environ:
         cores = min(torch.get_num_threads(), usable_cores())
-        if (threads := max(1, cores // place.local_ranks)) != torch.get_num_threads():
+        if (threads := max(1, cores // placement.local_ranks)) != torch.get_num_threads():
             torch.set_num_threads(threads)
     gpus = torch.cuda.device_count()
     if config.device == "cpu" or (config.device == "auto" and gpus == 0):
         return torch.device("cpu")
-    if gpus <= place.device_index:
-        raise ConfigError(f"device cuda needs a GPU for each of {place.local_ranks} ranks, and PyTorch sees {gpus}")
-    torch.cuda.set_device(place.device_index)
-    return torch.device("cuda", place.device_index)
+    if gpus <= placement.device_index:
+        raise ConfigError(f"device cuda needs a GPU for each of {placement.local_ranks} ranks, and PyTorch sees {gpus}")
+    torch.cuda.set_device(placement.device_index)
+    return torch.device("cuda", placement.device_index)
 
 
 @contextmanager

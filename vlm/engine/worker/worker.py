@@ -54,17 +54,17 @@ class Worker:
     @device.explain_out_of_memory()
     def load(self, command: Load) -> Loaded:
         """Claim a device, join the other ranks, and read this rank's share of the weights."""
-        config, spec, place = command.config, command.spec, command.place
+        config, spec, placement = command.config, command.spec, command.placement
         self._config, self._spec, self._family = config, spec, family_of(spec)
-        self._device = device.claim_device(config, place)
+        self._device = device.claim_device(config, placement)
         self.on_gpu = self._device.type != "cpu"
         used_by_others = device.used_bytes(self._device)
         self._encoder_timer = DeviceTimer(self._device)
         sizes = config.tensor_parallel_size, config.pipeline_parallel_size
-        self._mesh = Mesh(command.rank, *sizes, place.rendezvous, self._device)
+        self._mesh = Mesh(command.rank, *sizes, placement.rendezvous, self._device)
         self._group = self._mesh.group
         self._kernels = kernels = select_kernels(self._device, getattr(torch, spec.dtype), config.kernels)
-        with open_weights(config, spec, show_progress=command.rank == place.device_index == 0) as checkpoint:
+        with open_weights(config, spec, show_progress=command.rank == placement.device_index == 0) as checkpoint:
             shard = load_shard(config, spec, checkpoint, kernels, self._group, self._mesh.stage)
         self._decoder, self._encode = shard.decoder, shard.encode
         # The layers of this stage and of later ones that have image features added to their output.
@@ -72,7 +72,7 @@ class Worker:
         release_loading_scratch()
         if self.on_gpu:  # with a pool of one block, to see what is left beside the graphs and the largest step
             self.allocate(Allocate(1, longest_length(config, self._family)))
-        free_bytes = device.free_bytes(config, self._device, place.local_ranks, used_by_others)
+        free_bytes = device.free_bytes(config, self._device, placement.local_ranks, used_by_others)
         return Loaded(shard.report, self._device.type, kernels.describe(), free_bytes, checkpoint.unread)
 
     @torch.inference_mode()
@@ -110,10 +110,10 @@ class Worker:
         step = self._input_builder.build(plan)
         if self._mesh.is_first:
             self._update_encodings(plan)
-            inputs, features = self._merge_images(plan, step) if plan.features else (None, None)
+            embeddings, features = self._merge_images(plan, step) if plan.features else (None, None)
         else:
-            inputs, features = self._receive_from_previous_stage(step)
-        hidden = self._runner(step, inputs, features)
+            embeddings, features = self._receive_from_previous_stage(step)
+        hidden = self._runner(step, embeddings, features)
         if self._mesh.is_last:
             self._compute_logits(plan, step, hidden)
         else:
@@ -157,11 +157,11 @@ class Worker:
 
     def _merge_images(self, plan: StepPlan, step: StepInputs) -> tuple[Tensor, LayerFeatures | None]:
         """Embed the tokens, with tile encodings in the image slots. Also returns any features for later layers."""
-        inputs = self._runner.embed(step)
+        embeddings = self._runner.embed(step)
         parts = [self._encodings[part.key][part.first_row :][: len(part.token_indices)] for part in plan.features]
-        slots, rows = step.image_tokens, torch.cat(parts).unflatten(1, (-1, inputs.shape[1]))
-        inputs[slots] = rows[:, 0]
-        return inputs, LayerFeatures(slots, rows[:, 1:]) if self._image_layers else None
+        slots, rows = step.image_tokens, torch.cat(parts).unflatten(1, (-1, embeddings.shape[1]))
+        embeddings[slots] = rows[:, 0]
+        return embeddings, LayerFeatures(slots, rows[:, 1:]) if self._image_layers else None
 
     def _send_to_next_stage(self, hidden: Tensor, features: LayerFeatures | None) -> None:
         """Features for later stages' layers travel as further rows, so a step is one message."""
@@ -198,36 +198,6 @@ class Worker:
         return scores
 
 
-Incoming = Command
-
-
-def serve(inbox: queue.SimpleQueue[Command], channel: Channel) -> None:
-    """The main loop of a rank's process. `executor/child.py` calls it, and fills the inbox with `Incoming`."""
-
-    def send_when_ready(pending: PendingResult) -> None:
-        try:
-            channel.send(pending.result())
-        except Exception as error:  # a GPU reports a fault to whoever waits for it
-            crash(channel, error)
-
-    worker = Worker()
-    result_thread = ThreadPoolExecutor(1, "vlm-results")  # waits for a GPU, while this thread queues the next step
-    while True:
-        match command := inbox.get():
-            case Load():
-                channel.send(worker.load(command))
-            case Allocate():
-                channel.send(worker.allocate(command))
-            case StepPlan():
-                if times := worker.execute(command):
-                    channel.send(times)
-            case Sample():
-                if (pending := worker.sample(command)) and worker.on_gpu:
-                    result_thread.submit(send_when_ready, pending)
-                elif pending:
-                    channel.send(pending.result())
-
-
 class DeviceTimer:
     """Times work on a device without waiting for it."""
 
@@ -256,3 +226,33 @@ class DeviceTimer:
             self._seconds.append(start.elapsed_time(end) / 1000)
         seconds, self._seconds = self._seconds, []
         return seconds
+
+
+Incoming = Command
+
+
+def serve(inbox: queue.SimpleQueue[Command], channel: Channel) -> None:
+    """The main loop of a rank's process. `executor/child.py` calls it, and fills the inbox with `Incoming`."""
+
+    def send_when_ready(pending: PendingResult) -> None:
+        try:
+            channel.send(pending.result())
+        except Exception as error:  # a GPU reports a fault to whoever waits for it
+            crash(channel, error)
+
+    worker = Worker()
+    result_thread = ThreadPoolExecutor(1, "vlm-results")  # waits for a GPU, while this thread queues the next step
+    while True:
+        match command := inbox.get():
+            case Load():
+                channel.send(worker.load(command))
+            case Allocate():
+                channel.send(worker.allocate(command))
+            case StepPlan():
+                if times := worker.execute(command):
+                    channel.send(times)
+            case Sample():
+                if (pending := worker.sample(command)) and worker.on_gpu:
+                    result_thread.submit(send_when_ready, pending)
+                elif pending:
+                    channel.send(pending.result())
