@@ -44,3 +44,7 @@ class RequestError(VLMError, ValueError):
 
 class EngineError(VLMError, RuntimeError):
     """The engine has stopped, and can answer nothing more."""
+
+
+class OverloadedError(VLMError):
+    """There is no room for a sound request just now. It may be sent again."""

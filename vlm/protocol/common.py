@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from vlm.errors import EngineError, RequestError
+from vlm.errors import EngineError, OverloadedError, RequestError
 from vlm.outputs import RequestOutput
 
 Json = dict[str, Any]
@@ -21,6 +21,7 @@ _ERROR_TYPES = {
     401: "AuthenticationError",
     404: "NotFoundError",
     405: "MethodNotAllowedError",
+    408: "RequestTimeoutError",
     413: "RequestTooLargeError",
     429: "RateLimitError",
     503: "ServiceUnavailableError",
@@ -44,6 +45,8 @@ def describe_error(error: Exception) -> Json:
     """The body for any exception. A client learns of its own mistakes and of what stopped the engine, no more."""
     if isinstance(error, RequestError):
         return error_body(404 if isinstance(error, ModelNotFoundError) else 400, str(error), error.param)
+    if isinstance(error, OverloadedError):
+        return error_body(429, str(error))
     if isinstance(error, EngineError):
         cause = _PRIVATE.split(str(error), maxsplit=1)[0][:300].rstrip(" :;,")
         return error_body(503, f"the engine has stopped: {cause or 'the log of the server says why'}")
