@@ -20,6 +20,7 @@ MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 CHAT = "**/v1/chat/completions"
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")]
+both_widths = pytest.mark.parametrize("width", [1280, 390])
 expect.set_options(timeout=30_000)
 
 
@@ -33,11 +34,17 @@ def server(tiny_pixtral):
 @pytest.fixture(scope="module")
 def tab():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_page()
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+        yield browser.new_page(permissions=["clipboard-read", "clipboard-write"])
 
 
 @pytest.fixture
-def page(server, tab):
+def width():
+    return 1280
+
+
+@pytest.fixture
+def page(server, tab, width):
     """Signed in. Any script error, breach of the policy or request to another origin fails the test."""
     urls, errors, console = [], [], []
     listeners = {
@@ -47,12 +54,14 @@ def page(server, tab):
     }
     for event, listener in listeners.items():
         tab.on(event, listener)
+    tab.set_viewport_size({"width": width, "height": 720})
     tab.goto(server.url)
     sign_in(tab)
     yield tab
     for event, listener in listeners.items():
         tab.remove_listener(event, listener)
     tab.unroute_all()
+    assert tab.evaluate("document.documentElement.scrollWidth") <= width
     assert not errors
     assert not [line for line in console if "Content Security Policy" in line]
     assert urls and all(url.startswith((f"{server.url}/", "data:")) for url in urls)
@@ -62,8 +71,8 @@ def sign_in(page):
     page.fill("#key", KEY)
     page.press("#key", "Enter")
     expect(page.locator("#model")).to_have_text("tiny")
-    page.fill("#temperature", "0")
-    page.fill("#limit", "8")
+    # A phone's settings are folded away.
+    page.evaluate("() => { temperature.value = 0; limit.value = 8; }")
 
 
 def png():
@@ -72,16 +81,17 @@ def png():
     return encoded.getvalue()
 
 
-def give(page, event, name, media_type="image/png"):
+def give(page, event, name, media_type="image/png", data=None, text=""):
     """Drops or pastes a file."""
-    script = """([event, name, type, data]) => {
+    script = """([event, name, type, data, text]) => {
         const transfer = new DataTransfer();
+        transfer.setData("text/plain", text);
         transfer.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], name, {type}));
         const Kind = event === "drop" ? DragEvent : ClipboardEvent;
         const init = {dataTransfer: transfer, clipboardData: transfer, bubbles: true};
         document.getElementById("prompt").dispatchEvent(new Kind(event, init));
     }"""
-    page.evaluate(script, [event, name, media_type, base64.b64encode(png()).decode()])
+    page.evaluate(script, [event, name, media_type, base64.b64encode(data or png()).decode(), text])
 
 
 def enter(page, text, field="#prompt"):
@@ -98,6 +108,44 @@ def turn(page, text, field="#prompt"):
     expect(stats).to_be_visible()
     figures = zip(stats.locator("dt").all_inner_texts(), stats.locator("dd").all_inner_texts(), strict=True)
     return sent.value.post_data_json, dict(figures)
+
+
+def hold_replies(page):
+    """Chat requests stay in the page, as `sent`, and their replies hold only what the test passes to `say`."""
+    page.evaluate("""() => {
+        window.sent = [];
+        window.fetch = async (url, {body, signal}) => new Response(new ReadableStream({start(stream) {
+            sent.push(JSON.parse(body));
+            signal.onabort = () => stream.error(signal.reason);
+            const write = (text) => stream.enqueue(new TextEncoder().encode(text + "\\n\\n"));
+            write(": keep-alive");
+            window.say = (content) => write("data: " + JSON.stringify({choices: [{delta: {content}}]}));
+        }}));
+    }""")
+
+
+def hold_files(page):
+    """No file is read until the test calls its entry in `reads`, with true to make it fail."""
+    page.evaluate("""() => {
+        window.reads = {};
+        const read = FileReader.prototype.readAsDataURL;
+        FileReader.prototype.readAsDataURL = function (file) {
+            reads[file.name] = (fails) => new Promise((resolve) => {
+                this.onloadend = () => setTimeout(resolve);
+                if (!fails) return read.call(this, file);
+                Object.defineProperty(this, "error", {value: new Error("it has gone.")});
+                for (const type of ["error", "loadend"]) this.dispatchEvent(new Event(type));
+            });
+        };
+    }""")
+
+
+def pixels_below(page):
+    """How far the chat is from its end, once the page has been drawn."""
+    return page.evaluate("""async () => {
+        for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame);
+        return chat.scrollHeight - chat.scrollTop - chat.clientHeight;
+    }""")
 
 
 def roles(body):
@@ -217,6 +265,143 @@ def test_errors_keep_the_input(page):
     sign_in(page)
     page.get_by_label("Remove c").click()
     assert roles(turn(page, "Compare")[0]) == ["user"]
+
+
+@both_widths
+def test_enter_confirms_the_key_and_moves_on(page):
+    page.reload()
+    expect(page.locator("#key")).to_be_focused()
+    enter(page, "wrong", "#key")
+    expect(page.locator("#error")).to_contain_text("refused this API key")
+    expect(page.locator("#key")).to_be_focused()
+    expect(page.locator("#key-status")).to_be_empty()
+
+    page.fill("#key", "")
+    page.keyboard.type(f"{KEY}\nHello")
+    expect(page.locator("#key-status")).to_have_text("Accepted")
+    assert (page.input_value("#key"), page.input_value("#prompt")) == (KEY, "Hello")
+    page.press("#key", "Enter")
+    assert page.input_value("#prompt") == "Hello"
+    expect(page.locator("article, #error:visible")).to_have_count(0)
+
+
+def test_a_late_request_for_the_key_does_not_interrupt_typing(page):
+    held = []
+    page.route("**/v1/models", lambda route: held.append(route))
+    with page.expect_request("**/v1/models"):
+        page.reload()
+    page.locator("#prompt").press_sequentially("Hello")
+    held[0].continue_()
+    expect(page.locator("#key")).to_be_visible()
+    expect(page.locator("#prompt")).to_be_focused()
+
+
+@both_widths
+def test_a_double_click_is_one_action(page):
+    hold_replies(page)
+    for name in "abc":
+        give(page, "drop", name)
+    expect(page.locator(".thumbnail img")).to_have_count(3)
+    page.get_by_label("Remove a").dblclick()
+    assert page.locator(".thumbnail").count() == 2
+
+    page.fill("#prompt", "First")
+    page.dblclick("#send", delay=30)
+    page.evaluate("say('Yes')")
+    expect(page.locator(".content")).to_have_text("Yes")
+    page.fill("#prompt", "Half a")
+    page.dblclick("#stop", delay=30)
+    expect(page.locator(".stats")).to_contain_text("stopped by you")
+    assert (page.input_value("#prompt"), page.evaluate("sent.length")) == ("Half a", 1)
+
+
+@both_widths
+def test_a_refused_image_is_named_and_marked(page):
+    page.evaluate("() => { system.value = 'Be brief.'; }")
+    turn(page, "Hello")
+    name = f"$& {MARKUP}.png"
+    give(page, "drop", "whole.png")
+    give(page, "drop", name, data=png()[:60])
+    enter(page, "Compare")
+    expect(page.locator("#error")).to_contain_text(f"Error 400: {name}")
+    assert "messages[" not in page.text_content("#error")
+    expect(page.locator(".thumbnail")).to_have_count(2)
+    expect(page.locator(".thumbnail", has_text="Refused").locator("img")).to_have_attribute("alt", name)
+    page.get_by_label(f"Remove {name}").click()
+    assert int(turn(page, "Compare")[1]["Image"]) > 0
+
+
+@both_widths
+def test_new_chat_after_an_early_stop_is_empty(page):
+    hold_replies(page)
+    give(page, "drop", "old.png")
+    enter(page, "Old")
+    page.click("#stop")
+    expect(page.locator("#prompt")).to_have_value("Old")
+    hold_files(page)
+    give(page, "drop", "slow.png")
+    page.click("#new-chat")
+    assert page.input_value("#prompt") == ""
+    page.evaluate("reads['slow.png']()")
+    assert page.locator("article, .thumbnail").count() == 0
+
+
+@both_widths
+def test_text_with_a_picture_form_is_pasted_as_text(page):
+    script = """(data) => navigator.clipboard.write([new ClipboardItem({
+        "text/plain": new Blob(["a\\tb"], {type: "text/plain"}),
+        "image/png": new Blob([Uint8Array.from(data)], {type: "image/png"}),
+    })])"""
+    page.evaluate(script, list(png()))
+    for focused in ("#prompt", "#chat"):
+        page.press(focused, "ControlOrMeta+V")
+    assert page.input_value("#prompt") == "a\tba\tb"
+    assert page.locator(".thumbnail").count() == 0
+
+    for text in ("my cat.png", "/home/me/my cat.png\n", "file:///home/me/my%20cat.png"):
+        give(page, "paste", "my cat.png", text=text)
+    expect(page.locator(".thumbnail")).to_have_count(3)
+
+
+@both_widths
+def test_the_chat_follows_a_reply_until_the_user_scrolls_up(page):
+    hold_replies(page)
+    enter(page, "Go on")
+    more = "say('line\\n'.repeat(60))"
+    for change in (lambda: give(page, "drop", "next.png"), lambda: page.fill("#prompt", "a\n" * 6)):
+        page.evaluate(more)
+        change()
+        assert pixels_below(page) < 2
+        page.evaluate(more)
+        assert pixels_below(page) < 2
+
+    page.evaluate("chat.scrollTop -= 300")
+    page.evaluate(more)
+    assert pixels_below(page) > 1000
+    page.evaluate("chat.scrollTop = chat.scrollHeight")
+    assert pixels_below(page) < 2
+    page.evaluate(more)
+    assert pixels_below(page) < 2
+
+
+@both_widths
+def test_a_message_waits_for_its_images(page):
+    hold_replies(page)
+    hold_files(page)
+    give(page, "drop", "lost")
+    enter(page, "Compare")
+    page.evaluate("reads.lost(true)")
+    expect(page.locator("#error")).to_have_text("Cannot add lost: it has gone.")
+
+    give(page, "drop", "first")
+    give(page, "drop", "second")
+    enter(page, "Compare")
+    page.evaluate("reads.second()")
+    assert page.evaluate("sent") == []
+    page.evaluate("reads.first()")
+    [body] = page.evaluate("sent")
+    assert [part["type"] for part in body["messages"][0]["content"]] == ["image_url", "image_url", "text"]
+    assert [image.get_attribute("alt") for image in page.locator(".user img").all()] == ["first", "second"]
 
 
 def test_behind_a_path_prefix(page, server):

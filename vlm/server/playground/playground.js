@@ -1,9 +1,11 @@
 const $ = (id) => document.getElementById(id);
 
 let messages = []; // the finished turns, as the API takes them
-let attachments = []; // {name, url} of each image in the composer
+let attachments = []; // {name, url, refused} of each image in the composer; it has no url while it is being read
+let sendWhenRead = false; // whether the user has sent a message whose images are still being read
 let unanswered = null; // the form of the tool calls that still need results
 let running = null; // the AbortController of the open request
+const imageOfPart = new WeakMap(); // so that an error about a message's part can name the file
 
 /** Strings among `children` become text nodes, so nothing is ever parsed as HTML. */
 function element(tag, properties, ...children) {
@@ -16,27 +18,45 @@ function showError(message) {
   $("error").textContent = message;
 }
 
-/** Keeps the end of the chat in view through `change`, unless the user has scrolled away. */
-function following(change) {
-  const chat = $("chat");
-  const atEnd = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 40;
-  change();
-  if (atEnd) chat.scrollTop = chat.scrollHeight;
+// Scrolling
+
+let following = true; // until the user scrolls away from the end of the chat
+let lastTop = 0;
+
+function scrollToEnd() {
+  following = true;
+  $("chat").scrollTop = $("chat").scrollHeight;
+  lastTop = $("chat").scrollTop;
 }
+
+/** The end also leaves the view when a reply or the composer grows, so only a move upwards stops the following. */
+function noteScroll() {
+  const { scrollHeight, scrollTop, clientHeight } = $("chat");
+  if (scrollHeight - scrollTop - clientHeight < 40) following = true;
+  else if (scrollTop < lastTop) following = false;
+  lastTop = scrollTop;
+}
+
+const resizes = new ResizeObserver(() => following && scrollToEnd());
 
 // The server
 
 async function request(path, options = {}) {
   const headers = { "Content-Type": "application/json" };
   const key = $("key").value.trim();
+  const draft = $("prompt").value;
   if (key) headers.Authorization = `Bearer ${key}`;
   const response = await fetch(path, { ...options, headers }).catch((error) => {
     throw new Error(`The request did not reach the server: ${error.message}`);
   });
+  const sameKey = key === $("key").value.trim();
+  if (key && sameKey && response.ok) $("key-status").textContent = "Accepted";
   if (response.ok) return response;
   if (response.status === 401) {
     $("key-field").hidden = false;
-    $("key").focus();
+    if (sameKey) $("key-status").textContent = "";
+    // Taking the focus from someone who is typing would put the rest of the message in the key.
+    if (sameKey && draft === $("prompt").value) $("key").focus();
     throw new Error(key ? "The server refused this API key." : "This server needs an API key.");
   }
   // A proxy's error page is not JSON.
@@ -63,13 +83,21 @@ async function* chunks(response) {
 }
 
 async function showModel() {
+  const key = $("key").value;
   showError("");
   try {
     const { data } = await (await request("v1/models")).json();
     $("model").textContent = data[0].id;
   } catch (error) {
-    showError(error.message);
+    if (key === $("key").value) showError(error.message);
   }
+}
+
+function confirmKeyOnEnter(event) {
+  if (event.key !== "Enter" || event.isComposing) return;
+  event.preventDefault();
+  $("prompt").focus(); // before the server answers, since the user types on
+  showModel();
 }
 
 // Settings
@@ -149,17 +177,35 @@ function dataUrl(file) {
   });
 }
 
-async function attach(files) {
+function attach(files) {
   showError("");
   for (const file of [...files]) {
-    try {
-      if (!file.type.startsWith("image/")) throw new Error("it is not an image.");
-      const url = await dataUrl(file);
-      setAttachments([...attachments, { name: file.name, url }]);
-    } catch (error) {
-      showError(`Cannot add ${file.name}: ${error.message}`);
-    }
+    if (file.type.startsWith("image/")) read(file);
+    else cannotAdd(file, "it is not an image.");
   }
+}
+
+function cannotAdd({ name }, cause) {
+  sendWhenRead = false;
+  showError(`${$("error").textContent}\nCannot add ${name}: ${cause}`.trimStart());
+}
+
+/** The image takes its place at once, so that a slow file keeps its order and can be removed. */
+async function read(file) {
+  const image = { name: file.name };
+  setAttachments([...attachments, image]);
+  const failure = await dataUrl(file).then((url) => void (image.url = url), (error) => error);
+  if (!attachments.includes(image)) return;
+  if (failure) cannotAdd(file, failure.message);
+  setAttachments(attachments.filter((other) => !failure || other !== image));
+  if (sendWhenRead) $("composer").requestSubmit();
+}
+
+/** Office programs copy a picture of the text beside it, while file managers copy the names beside the files. */
+function holdsText(clipboard) {
+  const namesFile = (line) => line.startsWith("file:") || [...clipboard.files].some(({ name }) => line.endsWith(name));
+  const lines = clipboard.getData("text/plain").split(/[\r\n]/);
+  return lines.some((line) => line.trim() && !namesFile(line));
 }
 
 const picture = ({ name, url }) => element("img", { src: url, alt: name, title: name });
@@ -169,12 +215,31 @@ function setAttachments(images) {
   const thumbnails = images.map((image) => {
     const remove = element("button", { type: "button", ariaLabel: `Remove ${image.name}` }, "×");
     remove.onclick = () => {
+      sendWhenRead = false;
       setAttachments(attachments.filter((other) => other !== image));
       $("prompt").focus();
     };
-    return element("div", { className: "thumbnail" }, picture(image), remove);
+    const view = element("div", { className: "thumbnail" }, image.url ? (image.view ??= picture(image)) : "Reading…");
+    if (image.refused) view.append(element("strong", {}, "Refused"));
+    view.append(remove);
+    return view;
   });
   $("attachments").replaceChildren(...thumbnails);
+}
+
+function imagePart(image) {
+  const part = { type: "image_url", image_url: { url: image.url } };
+  imageOfPart.set(part, image);
+  return part;
+}
+
+/** Marks the image that an error is about, and returns the error with the file's name in place of its field. */
+function blameImage(message, body) {
+  return message.replace(/messages\[(\d+)\]\.content\[(\d+)\](?:\.\w+)*/, (field, turn, part) => {
+    const image = imageOfPart.get(body.messages[turn]?.content?.[part]);
+    if (image) image.refused = true;
+    return image?.name ?? field;
+  });
 }
 
 // Turns
@@ -260,26 +325,27 @@ async function takeTurn(body, added, question = null) {
   showError("");
   setRunning(new AbortController());
   $("chat").append(...views);
-  $("chat").scrollTop = $("chat").scrollHeight;
+  for (const view of views) resizes.observe(view);
+  scrollToEnd();
   const { signal } = running;
   try {
     const response = await request("v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal });
-    for await (const chunk of chunks(response)) following(() => reply.add(chunk));
+    for await (const chunk of chunks(response)) reply.add(chunk);
   } catch (error) {
     if (!signal.aborted) {
       for (const view of views) view.remove();
-      showError(error.message);
+      noteScroll();
+      showError(blameImage(error.message, body));
       return false;
     }
   } finally {
     setRunning(null);
   }
-  let message;
-  following(() => (message = reply.finish()));
+  const message = reply.finish();
   if (!message) return false;
   messages.push(...added, message);
   unanswered = null;
-  if (message.tool_calls) following(() => askForResults(reply));
+  if (message.tool_calls) askForResults(reply);
   return true;
 }
 
@@ -305,20 +371,21 @@ function askForResults({ calls, form }) {
     lock(await takeTurn(body, added));
   };
   unanswered = form;
-  if (!$("prompt").value) fields[0].focus();
+  if (!$("prompt").value && !$("settings").contains(document.activeElement)) fields[0].focus();
 }
 
 async function sendMessage(event) {
   event.preventDefault();
   const text = $("prompt").value;
   const images = attachments;
-  if (running || !(text.trim() || images.length)) return;
+  sendWhenRead = !running && images.some(({ url }) => !url);
+  if (running || sendWhenRead || !(text.trim() || images.length)) return;
   if (unanswered) {
     showError("Send the tool's result first, or start a new chat.");
     unanswered.elements[0].focus();
     return;
   }
-  const content = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  const content = images.map(imagePart);
   if (text.trim()) content.push({ type: "text", text });
   const added = [{ role: "user", content }];
   const body = requestBody(added);
@@ -337,19 +404,39 @@ async function sendMessage(event) {
 function submitOnEnter(event) {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  event.target.form.requestSubmit();
+  if (!event.repeat) event.target.form.requestSubmit();
+}
+
+/** A click can put another button under the pointer: Stop for Send, or the next image's ×. */
+function ignoreDoubleClick(event) {
+  if (event.detail < 2 || !event.target.closest("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+function stop() {
+  sendWhenRead = false;
+  running?.abort();
 }
 
 // Wiring
 
 $("composer").onsubmit = sendMessage;
 $("prompt").onkeydown = submitOnEnter;
-$("stop").onclick = () => running?.abort();
+$("stop").onclick = stop;
 $("key").onchange = showModel;
+$("key").onkeydown = confirmKeyOnEnter;
+$("key").oninput = () => ($("key-status").textContent = "");
+$("chat").onscroll = noteScroll;
+resizes.observe($("chat"));
+for (const type of ["mousedown", "click"]) document.addEventListener(type, ignoreDoubleClick, { capture: true });
 $("new-chat").onclick = () => {
   messages = [];
   unanswered = null;
+  sendWhenRead = false;
   $("chat").replaceChildren();
+  $("prompt").value = "";
+  setAttachments([]);
   showError("");
   $("prompt").focus();
 };
@@ -364,10 +451,11 @@ $("files").onchange = () => {
   $("files").value = ""; // or picking the same file again would not be a change
 };
 document.onkeydown = (event) => {
-  if (event.key === "Escape") running?.abort();
+  if (event.key === "Escape" && !event.isComposing) stop();
 };
 document.addEventListener("paste", (event) => {
-  if (!event.clipboardData.files.length) return;
+  if (!event.target.closest("input, textarea")) $("prompt").focus();
+  if (!event.clipboardData.files.length || holdsText(event.clipboardData)) return;
   event.preventDefault();
   attach(event.clipboardData.files);
 });
