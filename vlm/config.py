@@ -3,6 +3,7 @@
 import difflib
 import logging
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
@@ -19,11 +20,26 @@ NO_OPS = (
     *("disable_log_stats", "enable_auto_tool_choice", "enable_chunked_prefill", "enable_log_requests"),
     *("enable_prompt_tokens_details", "guided_decoding_backend", "max_seq_len_to_capture", "swap_space"),
     *("trust_remote_code", "use_tqdm_on_load", "uvicorn_log_level", "disable_uvicorn_access_log"),
+    *("attention_backend", "enable_expert_parallel", "mm_encoder_attn_backend", "mm_processor_cache_type"),
+    *("num_scheduler_steps", "prefix_caching_hash_algo", "scheduling_policy", "skip_mm_profiling"),
+    *("speculative_config", "runner", "task", "convert", "media_io_kwargs"),
+    *("chat_template_content_format", "default_chat_template_kwargs"),
 )
+# Those that change nothing only with one of these values, or with only these keys.
+NO_OP_VALUES = {
+    "runner": ("auto", "generate"),
+    "task": ("auto", "generate"),
+    "convert": ("auto", "none"),
+    "mm_processor_cache_type": ("lru", "shm"),
+    "scheduling_policy": ("fcfs", "priority"),
+    "chat_template_content_format": ("auto",),
+}
+_NO_OP_KEYS = {"media_io_kwargs": ("video", "audio"), "default_chat_template_kwargs": ()}
 # Why there is no such option, by a pattern for its name.
 REFUSALS = {
     r".*lora.*": "merge the adapter into the checkpoint",
     r"nnodes|node.rank|headless": "for several machines, use --distributed-executor-backend ray",
+    r"reasoning.parser": "a model's reasoning stays in the reply's text",
 }
 
 
@@ -38,7 +54,13 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     revision: Annotated[str | None, _help("the hub branch, tag or commit")] = None
     tokenizer: Annotated[str | None, _help("a name or folder with the tokenizer and template, if not MODEL's")] = None
     hf_overrides: Annotated[dict[str, Any] | None, _help("settings that replace those in the model's config")] = None
+    rope_scaling: Annotated[
+        dict[str, Any] | None, _help("rotary scaling; with a factor, max_model_len may pass the model's limit")
+    ] = None
     download_dir: Annotated[str | None, _help("where hub downloads are cached")] = None
+    hf_token: Annotated[str | bool | None, _help("a token for the hub; by default $HF_TOKEN, or the saved login")] = (
+        None
+    )
     dtype: Annotated[
         Literal["auto", "half", "float16", "bfloat16", "float", "float32"],
         _help("the number format of weights and KV cache; auto is the checkpoint's"),
@@ -100,6 +122,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     limit_mm_per_prompt: Annotated[
         dict[str, Any] | None, _help('most images in a request, as {"image": 5}; 999 by default')
     ] = None
+    language_model_only: Annotated[bool, _help("take no images, whatever limit_mm_per_prompt says")] = False
     max_image_edge: Annotated[Positive | None, _help("cap an image's longest edge, in pixels, for fewer tokens")] = None
     keep_newest_images: Annotated[
         Annotated[int, Meta(ge=0)] | None, _help("show the model only this many of a chat's images, the newest")
@@ -134,24 +157,41 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         _image_limit(self.limit_mm_per_prompt)
         if self.max_model_len in (0, 1):
             raise ConfigError("max_model_len must be at least 2, or auto")
+        if isinstance(self.hf_token, str):
+            # An HTTP client would quote a token that it cannot send.
+            if not re.fullmatch(r"\s*[!-~]*\s*", self.hf_token):
+                raise ConfigError("hf_token must be printable ASCII, with no spaces")
+            msgspec.structs.force_setattr(self, "hf_token", self.hf_token.strip() or None)
+
+    def __repr__(self) -> str:
+        shown = msgspec.structs.asdict(self) | {"hf_token": self.hf_token and "***"}
+        return f"EngineConfig({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
     @classmethod
     def from_options(cls, **options: Any) -> "EngineConfig":
-        """Check names, types and ranges, which the plain constructor does not."""
-        options = without_no_ops(options)
-        for name in options.keys() - set(cls.__struct_fields__):
-            for reason in (reason for pattern, reason in REFUSALS.items() if re.fullmatch(pattern, name)):
-                raise ConfigError(f"{name} is not supported: {reason}")
-            close = difflib.get_close_matches(name, cls.__struct_fields__, n=1, cutoff=0.8)
-            raise ConfigError(f"unknown option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+        """Check names, types and ranges, which the plain constructor does not. The error names every mistake."""
         plain = {name: value.__fspath__() if hasattr(value, "__fspath__") else value for name, value in options.items()}
+        refuse_all([problem for name, value in plain.items() if (problem := cls._problem(name, value))])
         try:
-            return msgspec.convert(plain, cls)
+            return msgspec.convert(without_no_ops(plain), cls)
         except msgspec.ValidationError as error:
-            cause, _, name = str(error).partition(" - at `$.")
-            if cause.startswith("Invalid enum value"):
-                cause += f"; use one of {', '.join(_words(cls.__annotations__[name.rstrip('`')]))}"
-            raise ConfigError(f"bad value for {name.rstrip('`')}: {cause}" if name else cause) from None
+            raise ConfigError(str(error)) from None
+
+    @classmethod
+    def _problem(cls, name: str, value: Any) -> str | None:
+        if name in NO_OPS:
+            return no_op_problem(name, value)
+        if name not in cls.__struct_fields__:
+            for reason in (reason for pattern, reason in REFUSALS.items() if re.fullmatch(pattern, name)):
+                return f"{name} is not supported: {reason}"
+            close = difflib.get_close_matches(name, cls.__struct_fields__, n=1, cutoff=0.8)
+            return f"unknown option {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
+        try:
+            msgspec.convert(value, kind := cls.__annotations__[name])
+        except msgspec.ValidationError as error:
+            choices = f"; use one of {', '.join(_words(kind))}" if str(error).startswith("Invalid enum value") else ""
+            return f"bad value for {name}: {error}{choices}"
+        return None
 
     @property
     def ranks(self) -> int:
@@ -160,7 +200,30 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def max_images(self) -> int:
-        return _image_limit(self.limit_mm_per_prompt)
+        return 0 if self.language_model_only else _image_limit(self.limit_mm_per_prompt)
+
+
+def refuse_all(problems: Sequence[str]) -> None:
+    """Raise one error for all of these, so that a long command line is not mended one start at a time."""
+    if len(problems := list(dict.fromkeys(problems))) > 1:
+        listed = " ".join(f"({number}) {problem}" for number, problem in enumerate(problems, start=1))
+        raise ConfigError(f"{len(problems)} mistakes: {listed}")
+    if problems:
+        raise ConfigError(problems[0])
+
+
+def no_op_problem(name: str, value: Any) -> str | None:
+    """Why this value of an option in NO_OPS cannot be ignored, or None."""
+    if value is None:
+        return None
+    if name in NO_OP_VALUES and value not in NO_OP_VALUES[name]:
+        return f"{name}={value!r} is not supported; use {' or '.join(NO_OP_VALUES[name])}"
+    if name in _NO_OP_KEYS:
+        if not isinstance(value, dict):
+            return f"{name} must be a JSON object"
+        for key in (key for key in value if key not in _NO_OP_KEYS[name] and value[key] != {}):
+            return f"{name}.{key} is not supported"
+    return None
 
 
 def without_no_ops(options: dict[str, Any]) -> dict[str, Any]:

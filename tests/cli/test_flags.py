@@ -1,18 +1,21 @@
 import importlib
 import logging
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 import yaml
 
+import vlm
 from vlm.cli import run_batch, serve
-from vlm.cli.engine_flags import engine_options
+from vlm.cli.engine_flags import add_engine_flags, engine_options
 from vlm.cli.parser import FlagParser
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
 
 RELEASED = yaml.safe_load(Path(__file__).with_name("released_flags.yaml").read_text())
+PUBLISHED = re.findall(r"(?m)^vllm serve (.*)", Path(__file__).with_name("published_commands.txt").read_text())
 
 
 def serve_parser():
@@ -44,6 +47,10 @@ def test_every_engine_option_is_a_documented_flag():
         ("-tp 2", {"tensor_parallel_size": 2}),
         ("-tp=2", {"tensor_parallel_size": 2}),
         ("--tensor_parallel-size=3", {"tensor_parallel_size": 3}),
+        ("--tensor-parallel 4", {"tensor_parallel_size": 4}),
+        ("--limit_mm.image=5", {"limit_mm_per_prompt": {"image": 5}}),
+        ("--hf-token hf_x", {"hf_token": "hf_x"}),
+        ("--hf-token --language-model-only", {"hf_token": True, "language_model_only": True}),
         ("--revision my_branch", {"revision": "my_branch"}),
         ("--revision=a_b=c.d", {"revision": "a_b=c.d"}),
         ("--max-model-len 1k", {"max_model_len": 1000}),
@@ -75,7 +82,12 @@ def test_spellings(flags, expected):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--max-model 5", "unknown flag --max-model; did you mean --max-model-len?"),
+        ("--max-model-length 5", "unknown flag --max-model-length; did you mean --max-model-len?"),
+        ("--max-num 5", "--max-num could be any of --max-num-seqs, --max-num-batched-tokens"),
+        ("--runner pooling", "runner='pooling' is not supported; use auto or generate"),
+        ("--task embed", "task='embed' is not supported"),
+        ("--media-io-kwargs.image.rgba_background_color [0,0,0]", "media_io_kwargs.image is not supported"),
+        ("--reasoning-parser mistral", "--reasoning-parser is not supported"),
         ("-t 2", "unknown flag -t"),
         ("--max-model-len 1.5", "--max-model-len: '1.5' is not a whole number"),
         ("--max-num-seqs 0", "bad value for max_num_seqs"),
@@ -98,12 +110,68 @@ def test_mistakes_name_the_flag(flags, message):
         options("m", *flags.split())
 
 
+@pytest.mark.parametrize("line", PUBLISHED, ids=range(len(PUBLISHED)))
+def test_published_command_lines(line):
+    config = EngineConfig.from_options(**options(*shlex.split(line)))
+    ranks, images = re.search(r"--tensor-parallel\S* +(\d+)", line), re.search(r'image(?:=|": )(\d+)', line)
+    assert config.model == line.split()[0]
+    assert (config.ranks, config.max_images) == (int(ranks[1]) if ranks else 1, int(images[1]) if images else 999)
+
+
 def test_no_ops_are_logged_once(caplog):
     caplog.set_level(logging.INFO, "vlm")
     assert options("--trust-remote-code", "m", "--swap-space", 4, "-O3", "--trust-remote-code") == {"model": "m"}
     assert [message.partition(": ")[2] for message in caplog.messages] == [
         "compilation_config swap_space trust_remote_code"
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("runner", "generate"),
+        ("task", "generate"),
+        ("mm_processor_cache_type", "shm"),
+        ("scheduling_policy", "priority"),
+        ("enable_expert_parallel", True),
+        ("skip_mm_profiling", True),
+    ],
+)
+def test_a_no_op_is_the_same_as_flag_and_as_keyword(caplog, name, value):
+    caplog.set_level(logging.INFO, "vlm")
+    assert options("m", f"--{name}", *[value] * (value is not True)) == {"model": "m"}
+    assert EngineConfig.from_options(model="m", **{name: value}) == EngineConfig(model="m")
+    assert [message.partition(": ")[2] for message in caplog.messages] == [name, name]
+
+
+def test_a_commands_own_flag_is_no_no_op(caplog):
+    caplog.set_level(logging.INFO, "vlm")
+    (parser := FlagParser()).add_argument("--swap-space", type=int)
+    add_engine_flags(parser)
+    args = parser.parse(["m", "--swap-space", "4"])
+    assert (args.swap_space, engine_options(args), caplog.messages) == (4, {"model": "m"}, [])
+
+
+def test_every_mistake_is_named_at_once(tmp_path):
+    flags = "--hf-tokn hf_secret --dtype int3 --seed 1 --enable-lora --task embed --port 70000 --frobnicate"
+    with pytest.raises(ConfigError, match=r"^6 mistakes") as caught:
+        options("m", *flags.split())
+    assert all(word in str(caught.value) for word in flags.split() if word.startswith("--") and word != "--seed")
+    assert "hf_secret" not in str(caught.value)
+    with pytest.raises(ConfigError, match=r"^4 mistakes.*'sed'.*max_num_seqs.*runner='pooling'.*enable_lora"):
+        vlm.LLM("m", sed=1, max_num_seqs=0, runner="pooling", enable_lora=True)
+    (path := tmp_path / "c.yaml").write_text("sed: 1\nseed: one")
+    with pytest.raises(ConfigError, match=r"line 1: unknown flag --sed.*line 2: argument --seed"):
+        options("m", "--config", path)
+
+
+def test_a_token_is_never_shown(tmp_path):
+    (path := tmp_path / "c.yaml").write_text("hf-token: hf_secret")
+    config = EngineConfig.from_options(**options("m", "--config", path))
+    assert config.hf_token == "hf_secret"
+    with pytest.raises(ConfigError, match="hf_token") as caught:
+        options("m", "--hf-token", "hf_secret\nmore")
+    assert "hf_secret" not in f"{config} {config!r} {caught.value}"
 
 
 CONFIG = """\

@@ -8,7 +8,7 @@ from msgspec import inspect
 
 from vlm.cli import values
 from vlm.cli.parser import FlagParser, MergeObjects
-from vlm.config import NO_OPS, REFUSALS, EngineConfig, without_no_ops
+from vlm.config import NO_OP_VALUES, NO_OPS, REFUSALS, EngineConfig, no_op_problem, without_no_ops
 from vlm.errors import ConfigError
 
 _SHORT_NAMES = {
@@ -18,11 +18,13 @@ _SHORT_NAMES = {
     "quantization": ["-q"],
     "compilation_config": ["-O", "-cc"],
 }
-# The flags in NO_OPS that take a value, with their keywords for `add_argument`. The others are switches.
-_NO_OPS_WITH_VALUES: dict[str, dict[str, Any]] = {
-    "compilation_config": {"action": MergeObjects},
-    **{name: {} for name in ("guided_decoding_backend", "max_seq_len_to_capture", "swap_space", "uvicorn_log_level")},
-}
+# The flags in NO_OPS that take JSON, and those that take a word. The others are switches.
+_JSON_NO_OPS = ("compilation_config", "speculative_config", "media_io_kwargs", "default_chat_template_kwargs")
+_TEXT_NO_OPS = (
+    *("guided_decoding_backend", "max_seq_len_to_capture", "swap_space", "uvicorn_log_level", "attention_backend"),
+    *("mm_encoder_attn_backend", "num_scheduler_steps", "prefix_caching_hash_algo", *NO_OP_VALUES),
+)
+_IGNORED = "ignored_"  # begins a no-op's name in the namespace, where a command's own flag may have the plain one
 # For each type of field: its metavar, and the function that parses its value.
 _CONVERTERS: dict[type[inspect.Type], tuple[str, Callable[[str], Any]]] = {
     inspect.IntType: ("N", values.size),
@@ -33,6 +35,7 @@ _CONVERTERS: dict[type[inspect.Type], tuple[str, Callable[[str], Any]]] = {
 
 
 def add_engine_flags(parser: FlagParser) -> None:
+    """Call this last: where the command has a flag of its own with the name of a no-op, the command's stays."""
     parser.add_argument("model_argument", nargs="?", metavar="MODEL", help="a Hugging Face model name, or a folder")
     parser.add_argument("--config", metavar="FILE", help="a YAML file of flags; the command line wins")
     group = parser.add_argument_group("engine", "N takes units: 1k is 1000, 1K is 1024, and likewise m, M, g, G")
@@ -42,18 +45,22 @@ def add_engine_flags(parser: FlagParser) -> None:
         names = _spellings(field.name)
         group.add_argument(*names, default=argparse.SUPPRESS, help=_help(field), **_syntax(_alternatives(field.type)))
     for name in NO_OPS:
-        syntax = _NO_OPS_WITH_VALUES.get(name, {"action": argparse.BooleanOptionalAction})
-        parser.add_argument(*_spellings(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **syntax)
+        if not parser.has_flag((names := _spellings(name))[0]):
+            hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+            parser.add_argument(*names, dest=_IGNORED + name, **hidden, **_no_op_syntax(name))
     parser.refusals |= {f"--({pattern})": reason for pattern, reason in REFUSALS.items()}
 
 
+def given_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The engine's options that were given, as keywords for the SDK. The no-ops are logged and left out."""
+    no_ops = {name.removeprefix(_IGNORED): value for name, value in vars(args).items() if name.startswith(_IGNORED)}
+    options = {name: value for name, value in vars(args).items() if name in EngineConfig.__struct_fields__}
+    return without_no_ops(options | no_ops) | ({"model": args.model_argument} if args.model_argument else {})
+
+
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The keywords for the SDK, checked now so that a mistake is reported before an engine starts."""
-    options = {
-        name: value for name, value in without_no_ops(vars(args)).items() if name in EngineConfig.__struct_fields__
-    }
-    if args.model_argument:
-        options["model"] = args.model_argument
+    """The same, checked now so that a mistake is reported before an engine starts."""
+    options = given_options(args)
     if not options.get("model"):
         raise ConfigError("name a model, such as HuggingFaceTB/SmolVLM-256M-Instruct, or a folder")
     EngineConfig.from_options(**options)
@@ -62,6 +69,19 @@ def engine_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def _spellings(name: str) -> list[str]:
     return [f"--{name.replace('_', '-')}", *_SHORT_NAMES.get(name, [])]
+
+
+def _no_op_syntax(name: str) -> dict[str, Any]:
+    if name not in (*_JSON_NO_OPS, *_TEXT_NO_OPS):
+        return {"action": argparse.BooleanOptionalAction}
+
+    def value(text: str) -> Any:
+        given = values.json_or_text(text) if name in _JSON_NO_OPS else text
+        if problem := no_op_problem(name, given):
+            raise argparse.ArgumentTypeError(problem)
+        return given
+
+    return {"type": value, "action": MergeObjects if name in _JSON_NO_OPS else "store"}
 
 
 def _help(field: inspect.Field) -> str:
@@ -85,6 +105,9 @@ def _syntax(kinds: Sequence[inspect.Type]) -> dict[str, Any]:
     match kinds:
         case [inspect.BoolType()]:
             return {"action": argparse.BooleanOptionalAction}
+        case [inspect.StrType(), inspect.BoolType()]:
+            switch = {"true": True, "false": False}
+            return {"type": lambda text: switch.get(text.lower(), text), "nargs": "?", "const": True, "metavar": "TEXT"}
         case [inspect.CollectionType(item_type=item)]:
             return _syntax(_alternatives(item)) | {"nargs": "+"}
     words = {str(word): word for kind in kinds if isinstance(kind, inspect.LiteralType) for word in kind.values}

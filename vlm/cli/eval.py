@@ -107,7 +107,8 @@ def _evaluate(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     options = EvalOptions(args.protocol or "official", template, args.max_tokens, args.repeated_images or "every")
     find_protocol(args.benchmark, options.protocol)
     backend, model_settings = _remote_backend(args) if args.url else _local_backend(args)
-    dataset = Dataset(find_files(selection, args.data, getattr(args, "download_dir", None)), selection)
+    files = find_files(selection, args.data, getattr(args, "download_dir", None), getattr(args, "hf_token", None))
+    dataset = Dataset(files, selection)
 
     folder = args.output or _default_folder(model_settings["model"], selection, options.protocol)
     retry_failed, overwrite = bool(args.retry_failed), bool(args.overwrite)
@@ -134,7 +135,7 @@ def _local_backend(args: argparse.Namespace) -> tuple["TimedBackend", dict[str, 
     from vlm.batch.local import LocalBackend
     from vlm.evals.run import TimedBackend
 
-    engine = {name: value for name, value in options.items() if name != "model"}
+    engine = {name: value for name, value in options.items() if name not in ("model", "hf_token")}
     images = {name: engine[name] for name in _IMAGE_OPTIONS if name in engine}
     session_settings = {"version": version("vlm-engine"), "engine_options": engine}
     backend = TimedBackend(LocalBackend(**options), session_settings, args.concurrency)
@@ -142,7 +143,7 @@ def _local_backend(args: argparse.Namespace) -> tuple["TimedBackend", dict[str, 
 
 
 def _remote_backend(args: argparse.Namespace) -> tuple["TimedBackend", dict[str, Any]]:
-    allowed = ("model", "model_argument", "seed", "download_dir")
+    allowed = ("model", "model_argument", "seed", "download_dir", "hf_token")
     _refuse(args, _ENGINE_FLAGS, "--url; give it to the server", allowed)
 
     from vlm.batch.remote import RemoteBackend

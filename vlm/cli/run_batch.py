@@ -7,10 +7,9 @@ import sys
 from vlm.batch.api import run_batch
 from vlm.batch.summary import BatchSummary
 from vlm.cli import values
-from vlm.cli.engine_flags import add_engine_flags
+from vlm.cli.engine_flags import add_engine_flags, given_options
 from vlm.cli.parser import FlagParser
 from vlm.cli.table_flags import add_table_flags, table_options
-from vlm.config import EngineConfig, without_no_ops
 from vlm.errors import ConfigError, VLMError
 
 _JOB_OPTIONS = ("url", "api_key", "concurrency", "served_model_name", "retry_failed", "overwrite", "progress")
@@ -36,10 +35,7 @@ def run(args: argparse.Namespace) -> None:
     # Not left to argparse, which would not see those in a config file.
     if not args.input_file or not args.output_file:
         raise ConfigError("name the input with -i and the output with -o")
-    given = without_no_ops(vars(args))
-    options = {name: value for name, value in given.items() if name in (*EngineConfig.__struct_fields__, *_JOB_OPTIONS)}
-    if args.model_argument:
-        options["model"] = args.model_argument
+    options = given_options(args) | {name: getattr(args, name) for name in _JOB_OPTIONS}
     # SIGTERM raises SystemExit, so that the `with` blocks shut the engine down.
     previous_handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
@@ -63,6 +59,8 @@ def _report(summary: BatchSummary) -> list[str]:
         lines.append(f"This run did {summary.answered:,} rows in {summary.seconds:,.1f} s: {rates}.")
     else:
         lines.append("There was nothing left to do." if summary.total else "The input has no rows.")
+    if summary.skipped:
+        lines.append(f"{summary.skipped:,} files are not images, and were left out.")
     if summary.removed:
         lines.append(f"{summary.removed:,} rows have left the input; the journal keeps their results.")
     if summary.failed:
