@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import HfApi
+from huggingface_hub import HfApi, ModelInfo
 from huggingface_hub.utils import SafetensorsFileMetadata, TensorInfo
 
 from tests.support import checkpoints
@@ -252,6 +252,7 @@ def test_no_weight_is_downloaded(plan, tiny_llama, tmp_path, monkeypatch):
         raise OSError("no route")
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr(HfApi, "model_info", lambda *_, **__: ModelInfo(id="some/model", sha="commit"))
     expected = plan(tiny_llama, "--device-memory 8GiB")["capacity"]
     for hub in (metadata, unreachable):
         monkeypatch.setattr(HfApi, "parse_safetensors_file_metadata", hub)

@@ -9,11 +9,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
-from tests.support.checkpoints import save_text_model
+from tests.support.checkpoints import save_idefics3, save_text_model
+from tests.support.mistral import save_mistral3
+from tests.support.photos import noise
+from tests.support.qwen import save_qwen3_vl
 from tests.support.same import assert_same, traced
 from vlm import LLM, SamplingParams
 from vlm.config import EngineConfig
-from vlm.errors import ConfigError
+from vlm.errors import ConfigError, RequestError
 from vlm.models.discovery import resolve_model
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -70,6 +73,38 @@ def test_a_file_that_is_cut_short_or_missing(folder, name):
     (folder / name).unlink()
     with pytest.raises(ConfigError, match=f"has no {name}"):
         LLM(folder)
+
+
+@pytest.mark.parametrize("save", [save_idefics3, save_mistral3, save_qwen3_vl])
+def test_a_fine_tune_saved_without_its_processor(save, tmp_path):
+    folder = save(tmp_path)
+    (tmp_path / "preprocessor_config.json").unlink()
+    with pytest.raises(ConfigError, match=r"has no preprocessor_config\.json"):
+        LLM(folder)
+    for options in ({"load_format": "dummy"}, {"language_model_only": True}):
+        assert resolve_model(EngineConfig(model=folder, **options)).image_config == {}
+
+
+def test_pixtral_does_without_its_processor_and_says_so(tiny_pixtral, tmp_path, caplog):
+    folder = shutil.copytree(tiny_pixtral, tmp_path / "model", ignore=shutil.ignore_patterns("preprocessor*"))
+    resolve_model(EngineConfig(model=str(folder)))
+    assert "has no preprocessor_config.json" in caplog.text
+
+
+def test_language_model_only(tiny_pixtral):
+    with LLM(tiny_pixtral, language_model_only=True, limit_mm_per_prompt={"image": 4}) as llm:
+        assert llm.generate("Hi", traced(1))[0].finished
+        with pytest.raises(RequestError, match="images"):
+            llm.generate({"prompt": "[IMG]", "multi_modal_data": {"image": noise(32, 32)}})
+
+
+def test_rope_scaling_is_as_in_the_config_and_lengthens_the_context(folder, tiny_llama):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+    rope = json.loads((folder / "config.json").read_text())["rope_parameters"]
+    edit_json(folder / "config.json", rope_parameters=rope | scaling, max_position_embeddings=8192)
+    with LLM(tiny_llama, rope_scaling=scaling, max_model_len=5000) as given, LLM(folder) as stored:
+        assert given.max_model_len == 5000
+        assert_same(given.generate("Hi there", traced(8))[0], stored.generate("Hi there", traced(8))[0])
 
 
 def test_a_mistral_repository_with_both_kinds_of_tokenizer(tmp_path):

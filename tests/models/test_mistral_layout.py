@@ -5,6 +5,7 @@ import shutil
 from fnmatch import fnmatch
 from importlib.resources import files as package_files
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -140,6 +141,7 @@ def test_one_copy_is_downloaded(both, tmp_path, monkeypatch, layout):
         return str(cache)
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.HfApi.model_info", lambda *_, **__: SimpleNamespace(sha=cache.name))
     monkeypatch.setattr("huggingface_hub.file_exists", lambda _, name, **__: (both / name).exists())
     spec, config = spec_of("some/model"), EngineConfig(model="some/model")
     assert (spec.weights_format, spec.dtype) == (layout, "float32")

@@ -8,6 +8,7 @@ from typing import Any
 
 import huggingface_hub  # its names load at first use, which spares a rank a tenth of its start
 
+from vlm.checkpoint import hub
 from vlm.checkpoint.spec import CheckpointFormat
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
@@ -15,7 +16,6 @@ from vlm.user_files import user_path
 
 CONFIG_FILES: dict[CheckpointFormat, str] = {"hf": "config.json", "mistral": "params.json"}
 _WEIGHTS = {"hf": "model.safetensors", "mistral": "consolidated.safetensors"}
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "tokenizer.model.v*"]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def on_the_hub(config: EngineConfig, folder: Path, name: str) -> bool:
     if user_path(config.model).is_dir():
         return False
     try:
-        return huggingface_hub.file_exists(config.model, name, revision=folder.name)
+        return huggingface_hub.file_exists(config.model, name, revision=folder.name, token=config.hf_token)
     except Exception:  # a download will name the cause
         return False
 
@@ -69,21 +69,20 @@ def mistral_tokenizer_file(folder: Path) -> str | None:
 
 def fetch_settings(config: EngineConfig, commit: str | None = None) -> Path:
     """The model's folder, with at least its configs and tokenizer in it."""
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Unseen(tqdm):
-        """The small files are checked at every start, and a bar for that is noise."""
-
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
-
-    return _fetch(config, _SMALL_FILES, commit, tqdm_class=Unseen)
+    if folder := _folder_on_disk(config):
+        return folder
+    folder = hub.download_settings(config, commit)
+    if commit is None:
+        hub.move_branch(config, folder, has_weights=has_weights(folder, "hf") or has_weights(folder, "mistral"))
+    return folder
 
 
 def fetch_weights(config: EngineConfig, folder: Path, weights_format: CheckpointFormat = "hf") -> None:
     names = weight_files(folder, weights_format)
-    if not has_weights(folder, weights_format):
-        _fetch(config, names, commit=folder.name)
+    if not has_weights(folder, weights_format) and not _folder_on_disk(config):
+        hub.download(config, folder.name, names)
+        if has_weights(folder, weights_format):
+            hub.move_branch(config, folder, has_weights=True)
     for name in names:
         if not (folder / name).is_file():
             raise ConfigError(f"{config.model} has no {name}; weights are read from safetensors files only")
@@ -95,7 +94,7 @@ def local_folder(config: EngineConfig, folder: str, weights_format: CheckpointFo
     if path.is_dir() and has_weights(path, weights_format):
         return path
     # The hub's cache names a model's folder after its commit.
-    if path.parent.name == "snapshots" and re.fullmatch(r"[0-9a-f]{40}", path.name) and _names_hub_model(config):
+    if path.parent.name == "snapshots" and hub.COMMIT.fullmatch(path.name) and _names_hub_model(config):
         try:
             path = fetch_settings(config, path.name)
             fetch_weights(config, path, weights_format)
@@ -112,26 +111,14 @@ def _names_hub_model(config: EngineConfig) -> bool:
     return not config.model.startswith((".", "/", "~"))
 
 
-def _fetch(config: EngineConfig, patterns: list[str], commit: str | None = None, **options: Any) -> Path:
+def _folder_on_disk(config: EngineConfig) -> Path | None:
+    """None for a model on the hub."""
     path = user_path(config.model)
     if path.is_dir():
         return path.resolve()
     if path.exists() or not _names_hub_model(config):
         raise ConfigError(f"the model {config.model!r} is not a folder")
-
-    try:
-        folder = huggingface_hub.snapshot_download(
-            config.model,
-            revision=commit or config.revision,
-            cache_dir=config.download_dir,
-            allow_patterns=patterns,
-            ignore_patterns=["*/*"],
-            **options,
-        )
-    except Exception as error:  # the hub's, its HTTP client's and the disk's share no base class
-        cause = " ".join(str(error).split())
-        raise ConfigError(f"the model {config.model!r} is not a folder, and the hub did not give it: {cause}") from None
-    return Path(folder)
+    return None
 
 
 def choose_weights_format(config: EngineConfig, folder: Path) -> CheckpointFormat:

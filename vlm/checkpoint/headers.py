@@ -8,6 +8,7 @@ from typing import NamedTuple
 import huggingface_hub
 
 from vlm.checkpoint.files import weight_files
+from vlm.checkpoint.hub import cause_of
 from vlm.checkpoint.spec import CheckpointFormat
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
@@ -63,8 +64,8 @@ def _entries(config: EngineConfig, folder: Path, name: str) -> list[Entry]:
     try:
         # A snapshot's folder is named after its commit.
         file = huggingface_hub.HfApi().parse_safetensors_file_metadata(
-            config.model, name, revision=folder.name, timeout=_HUB_TIMEOUT
+            config.model, name, revision=folder.name, token=config.hf_token, timeout=_HUB_TIMEOUT
         )
     except Exception as error:  # the hub's and its HTTP client's share no base class
-        raise NoHeadersError(f"the hub did not give the header of {name}: {' '.join(str(error).split())}") from None
+        raise NoHeadersError(f"the hub did not give the header of {name}: {cause_of(error)}") from None
     return [Entry(name, key, tuple(tensor.shape), tensor.dtype) for key, tensor in file.tensors.items()]

@@ -1,5 +1,6 @@
 """Turns a model's name into its spec: finds the checkpoint, reads its settings, and refuses what cannot be served."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from vlm.checkpoint.spec import CheckpointFormat, ModelSpec
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
 from vlm.models.config import overridden
+from vlm.models.family import VisionFamily
 from vlm.models.registry import family_of, filled_config
 from vlm.sampling_params import SamplingParams
 from vlm.tokenizer.mistral import ImageSizes, tokenizer_facts
@@ -38,7 +40,10 @@ def resolve_model(config: EngineConfig) -> ModelSpec:
     """Fetch the checkpoint if need be. What cannot be served is refused before any weight is downloaded."""
     spec = resolve_settings(config)
     folder = Path(spec.folder)
-    if config.load_format == "dummy" or has_weights(folder, spec.weights_format):
+    if config.load_format == "dummy":
+        return spec
+    _check_image_settings(config, spec)
+    if has_weights(folder, spec.weights_format):
         return spec
     fetch_weights(config, folder, spec.weights_format)
     # With params.json, only the weights say what type they have.
@@ -49,6 +54,33 @@ def resolve_settings(config: EngineConfig) -> ModelSpec:
     """The same spec, with no weight fetched."""
     folder = fetch_settings(config)
     return _spec(config, folder, choose_weights_format(config, folder))
+
+
+def longrope_choice(config: EngineConfig, folder: Path) -> str | None:
+    """Which of LongRoPE's factors `max_model_len` chooses, in words. None where the length changes no position."""
+    settings, _ = _read_settings(config, folder, choose_config_format(config, folder, "hf"), "hf")
+    text = settings.get("text_config") or settings
+    rope = text["rope_parameters"]
+    if rope["rope_type"] != "longrope" or rope.get("short_factor") == rope.get("long_factor"):
+        return None
+    trained = rope["original_max_position_embeddings"]
+    if (_given_length(config) or text["max_position_embeddings"]) > trained:
+        return f"over {trained} (LongRoPE's long factors)"
+    return f"at most {trained} (LongRoPE's short factors)"
+
+
+def _given_length(config: EngineConfig) -> int | None:
+    return config.max_model_len if isinstance(config.max_model_len, int) and config.max_model_len > 0 else None
+
+
+def _check_image_settings(config: EngineConfig, spec: ModelSpec) -> None:
+    """A fine-tune is often saved without its processor, and other settings than its own would garble its images."""
+    if spec.image_config or not config.max_images or not isinstance(family := family_of(spec), VisionFamily):
+        return
+    missing = f"{config.model} has no preprocessor_config.json, and no image_processor in a processor_config.json"
+    if not family.has_published_defaults:
+        raise ConfigError(f"{missing}; copy that file from the model that it was trained from, or save its processor")
+    logging.getLogger("vlm").warning("%s, so images are prepared with transformers' defaults", missing)
 
 
 def _spec(config: EngineConfig, folder: Path, weights_format: CheckpointFormat) -> ModelSpec:
@@ -77,7 +109,7 @@ def _spec(config: EngineConfig, folder: Path, weights_format: CheckpointFormat) 
         "vocab_size": text["vocab_size"],
         "stop_token_ids": [token for token in dict.fromkeys(eos_ids) if 0 <= token < text["vocab_size"]],
         **_generation_fields(config, generation),
-        "max_model_len": None if config.max_model_len in ("auto", -1) else config.max_model_len,
+        "max_model_len": _given_length(config),
         "scale_blocks": scale_blocks(quantization),
         "rounding": rounding(config, quantization),
         "weights_format": weights_format,
@@ -103,7 +135,18 @@ def _read_settings(
     settings = _filled_config(stored, f"the {CONFIG_FILES[source]} of {config.model}")
     if config.hf_overrides:
         settings = _filled_config(overridden(settings, config.hf_overrides), "the config, with hf_overrides,")
+    if config.rope_scaling:
+        settings = _with_rope_scaling(settings, config.rope_scaling, _given_length(config))
     return settings, image_config
+
+
+def _with_rope_scaling(settings: dict[str, Any], scaling: dict[str, Any], length: int | None) -> dict[str, Any]:
+    origin = "the config, with rope_scaling,"
+    settings = _filled_config(overridden(settings, {"rope_scaling": scaling}), origin)
+    # Given the factor, no angle depends on the number of positions.
+    if "factor" in scaling and (length or 0) > (settings.get("text_config") or settings)["max_position_embeddings"]:
+        settings = _filled_config(overridden(settings, {"max_position_embeddings": length}), origin)
+    return settings
 
 
 def _check_parallel_sizes(config: EngineConfig, decoder: DecoderConfig) -> None:

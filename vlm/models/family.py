@@ -77,6 +77,8 @@ class VisionFamily(Family):
     image_defaults: ClassVar[Json]
 
     tower: TowerConfig
+    # Whether those defaults are what the published models use, so that a checkpoint can do without its own.
+    has_published_defaults = False
 
     def __init__(self, spec: ModelSpec, text: Family) -> None:
         self.text = text

@@ -63,7 +63,9 @@ class Idefics3(VisionFamily):
         super().__init__(spec, text)
         vision = SiglipConfig.read(spec.config["vision_config"])
         require(spec.config["vision_config"], num_channels=3)
-        require(self.image_config, max_image_size={"longest_edge": vision.image_size})
+        tile_size = {"longest_edge": vision.image_size}
+        require(self.image_config if spec.image_config else {}, max_image_size=tile_size)
+        self.has_published_defaults = tile_size == self.image_defaults["max_image_size"]
         self._tile_edge, self._merge = vision.image_size, spec.config["scale_factor"]
         self._side = vision.image_size // vision.patch_size
         mean, std = self.pixel_statistics()

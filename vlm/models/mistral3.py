@@ -47,6 +47,7 @@ class Mistral3Config(MultimodalConfig, kw_only=True):
 
 class Mistral3(Pixtral):
     config_class = Mistral3Config
+    has_published_defaults = False
 
     def __init__(self, spec: ModelSpec, text: Family) -> None:
         super().__init__(spec, text, merge=spec.config["spatial_merge_size"])

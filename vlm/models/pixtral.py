@@ -58,6 +58,7 @@ class Pixtral(VisionFamily):
     tokenizer_class = TokenizerClass(forced=True)
     body_names = ("language_model.model", "model.language_model")
     head_names = ("language_model.lm_head", "lm_head")
+    has_published_defaults = True
     image_defaults: ClassVar[Json] = {
         "size": {"longest_edge": 1024},
         "resample": Image.Resampling.BICUBIC,
