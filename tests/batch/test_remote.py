@@ -146,7 +146,8 @@ def test_images_go_as_data_urls_and_other_files_stay_here(server, tmp_path):
     bodies = [*map(picture, (data, path, notes, tmp_path / "absent.png")), chat(temperature=float("nan"))]
     outcomes = answers(RemoteBackend(server.url), *bodies)
     assert [outcome.status for outcome in outcomes] == [200, 200, 400, 400, 400]
-    assert "notes.png is not an image" in outcomes[2].error and "absent.png" in outcomes[3].error
+    assert outcomes[2].error.startswith("messages[0].content[0].image_url: the data is not an image")
+    assert "absent.png" in outcomes[3].error
     sent = picture(f"data:image/png;base64,{base64.b64encode(data).decode()}")["messages"]
     assert [body["messages"] for body in server.bodies] == [sent, sent]
     assert bodies[0] == picture(data)

@@ -1,5 +1,6 @@
 """Jobs over folders and tables, through the job function and a backend that echoes."""
 
+import base64
 import codecs
 import csv
 import datetime
@@ -208,6 +209,76 @@ def test_image_cells():
     cells = ["sub/c.png", " sub\\c.png", "é.png", str(Path("a.png").absolute()), "https://example.invalid/x?y"]
     rows, _ = run(save("\n".join(["photo", *cells]), "data/in.csv"), "?")
     assert column(rows, "reply") == ["c ?", "c ?", r"e\u0301 ?", "a ?", "https://example.invalid/x?y ?"]
+
+
+def save_table(name, **columns):
+    if name.endswith(".parquet"):
+        pq.write_table(pa.table(columns), name)
+        return name
+    with Path(name).open("w", newline="") as file:
+        writer = csv.writer(file, delimiter="\t" if name.endswith(".tsv") else ",")
+        writer.writerows([columns, *zip(*columns.values(), strict=True)])
+    return name
+
+
+UNSEEN = {
+    "documents": ("file", ["report.pdf", "b.docx"]),
+    "files that exist": ("source", ["notes", "notes"]),
+    "paths that do not": ("input_file", ["scans/0001", "scans/0002"]),
+    "a bucket": ("source", ["s3://bucket/1", "s3://bucket/2"]),
+    "a list as text": ("pages", ["['a.png', 'b.png']", '["a.png"]']),
+    "base64": ("data", [base64.b64encode(b"%PDF-1.7" * 999).decode()] * 2),
+    "after the sample": ("extra", [""] * 70 + ["report.pdf"]),
+    "an image after the sample": ("extra", [""] * 70 + ["a.png"]),
+}
+
+
+@pytest.mark.parametrize("table", ["in.csv", "in.tsv", "in.parquet"])
+@pytest.mark.parametrize(("name", "cells"), UNSEEN.values(), ids=UNSEEN)
+def test_files_that_the_model_would_not_see_stop_the_job(table, name, cells):
+    save("text", "notes")
+    save_table(table, **{name: cells}, question=["Why?"] * len(cells))
+    with pytest.raises(ConfigError, match=f"'{name}'.*--no-images") as caught:
+        run(table, "{question}")
+    assert len(str(caught.value)) < 400
+    assert set(column(run(table, "{question}", image_columns=[])[0], "reply")) == {"Why?"}
+
+
+@pytest.mark.parametrize("cell", [b"%PDF" * 99, {"bytes": b"RIFF" * 99, "path": "a.wav"}, {"name": "a.pdf"}])
+def test_parquet_cells_that_hold_other_files_stop_the_job(cell):
+    with pytest.raises(ConfigError, match="'data' holds files"):
+        run(save_table("in.parquet", data=[cell], question=["Why?"]), "{question}")
+
+
+def test_text_is_not_taken_for_files(caplog):
+    Path("cat").mkdir()
+    others = {"label": ["cat"] * 3, "note": ["see a.pdf", "N/A", "1.5"], "mail": ["a@example.com"] * 3, "x": [""] * 3}
+    assert len(run(save_table("in.csv", q=list("abc"), **others), "{q}")[1]) == 3
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+@pytest.mark.parametrize(("content", "prompt"), [("file\na.pdf", "{file}"), ("image,file\na.png,a.pdf", "?")])
+def test_files_in_the_prompt_or_beside_images_get_a_warning(content, prompt, caplog):
+    assert len(run(save(content), prompt)[1]) == 1
+    assert "'file' holds files that the model would not see" in caplog.text
+
+
+@pytest.mark.parametrize("table", ["in.csv", "in.parquet"])
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.encodebytes, base64.urlsafe_b64encode])
+def test_an_image_in_bare_base64(table, encode):
+    text = encode(PNG + b"~?>" * 99).decode()
+    save_table(table, data=[text, text.rstrip("=\n")], origin=["gone.png"] * 2)
+    assert column(run(table, "?")[0], "reply") == ["~?>" * 99 + " ?"] * 2
+
+
+def test_a_folders_other_files_are_counted_but_not_the_jobs_own(caplog):
+    save("?", "prompt.txt"), save("%PDF", "a.pdf"), save("%PDF", "b.pdf")
+    for _ in range(2):
+        caplog.clear()
+        summary = run_job(table_source(".", "out.csv", Path("prompt.txt")), Echo(), progress=False)
+        assert (summary.total, summary.skipped) == (2, 2)
+        [warning] = [record.message for record in caplog.records if record.levelname == "WARNING"]
+        assert warning.endswith("not images: 2 .pdf")
 
 
 def test_several_image_columns_come_in_the_order_given():

@@ -73,7 +73,7 @@ def test_the_hub_gives_only_what_is_needed(tmp_path, monkeypatch):
     snapshot = write_mmmu(tmp_path / "abc123")
     fetched = []
 
-    def download(name, repo_type, allow_patterns, cache_dir):
+    def download(name, repo_type, allow_patterns, cache_dir, token):
         assert (name, repo_type) == ("MMMU/MMMU", "dataset")
         files = [str(file.relative_to(snapshot)) for file in snapshot.glob("*/*")]
         fetched.extend(file for file in files if any(fnmatch(file, pattern) for pattern in allow_patterns))

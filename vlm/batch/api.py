@@ -1,5 +1,6 @@
 """`run_batch`: picks the source and the backend that the arguments ask for."""
 
+import logging
 import os
 import shutil
 import sys
@@ -68,7 +69,10 @@ def run_batch(
             raise ConfigError("api_key and concurrency go with a url; a local engine runs max_num_seqs rows at once")
     with _as_local_path(os.fspath(input)) as path:
         source = _choose_source(path, user_path(output), table_options)
-        return run_job(source, backend, seed=seed, retry_failed=retry_failed, overwrite=overwrite, progress=progress)
+        summary = run_job(source, backend, seed=seed, retry_failed=retry_failed, overwrite=overwrite, progress=progress)
+    if summary.failed:
+        logging.getLogger("vlm").warning("%d of %d rows failed; %s says why", summary.failed, summary.total, output)
+    return summary
 
 
 def _choose_source(path: Path, output: Path, table_options: dict[str, Any]) -> Source:
@@ -135,4 +139,4 @@ def _download(url: str, file: BinaryIO) -> None:
                 raise VLMError(f"cannot download the input: the server answered {response.status_code}")
             file.writelines(response.iter_bytes())
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise VLMError(f"cannot download the input: {error or type(error).__name__}") from None
+        raise VLMError(f"cannot download the input: {str(error) or type(error).__name__}") from None

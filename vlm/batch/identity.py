@@ -3,12 +3,14 @@
 import hashlib
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from vlm.config import EngineConfig
+from vlm.errors import ConfigError
 from vlm.user_files import user_path
 
 # These decide where and how fast a row runs, or whether it is let in. Any other option is taken to change answers.
@@ -17,7 +19,7 @@ _DO_NOT_CHANGE_ANSWERS = {
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "mm_encoder_tp_mode"),
     *("max_num_seqs", "max_num_batched_tokens", "block_size", "num_gpu_blocks_override", "kv_cache_memory_bytes"),
     *("gpu_memory_utilization", "enable_prefix_caching", "mm_processor_cache_gb", "mm_encoder_cache_gb"),
-    *("max_model_len", "max_logprobs", "limit_mm_per_prompt"),
+    *("max_model_len", "max_logprobs", "limit_mm_per_prompt", "language_model_only", "hf_token"),
     *("allowed_media_domains", "allowed_local_media_path"),
 }
 _COVERED_ELSEWHERE = {"revision", "seed"}  # by the model's commit, and by the job's seed
@@ -32,22 +34,24 @@ def engine_identity(config: EngineConfig) -> dict[str, Any]:
 
     Defaults are left out, so that a release with a new option can resume an older release's job.
     """
+    from vlm.checkpoint.files import fetch_settings  # slow to import, and a job with a url does without them
+    from vlm.models.discovery import longrope_choice
+
     identity = {
         field.name: _ALIASES.get(value, value) if isinstance(value, str) else value
         for field in msgspec.structs.fields(config)
         if field.name not in _DO_NOT_CHANGE_ANSWERS | _COVERED_ELSEWHERE
         and (value := getattr(config, field.name)) != field.default
     }
-    identity["model"] = _fingerprint(config.model) or _hub_commit(config)
+    fingerprint = _fingerprint(config.model)
+    folder = user_path(config.model) if fingerprint else fetch_settings(config)
+    identity["model"] = fingerprint or f"{config.model}@{folder.name}"
+    with suppress(ConfigError):  # the engine will refuse such a model, if there is a row to do
+        if choice := longrope_choice(config, folder):
+            identity["max_model_len"] = choice
     for name in identity.keys() & {"tokenizer", "chat_template"}:
         identity[name] = _fingerprint(identity[name]) or identity[name]
     return identity
-
-
-def _hub_commit(config: EngineConfig) -> str:
-    from vlm.checkpoint.files import fetch_settings  # slow to import, and a local model does without it
-
-    return f"{config.model}@{fetch_settings(config).name}"
 
 
 def _fingerprint(name: str) -> str | None:

@@ -77,6 +77,7 @@ def run_job(
         completion_tokens=work["completion_tokens"],
         seconds=seconds,
         removed=counts["removed"],
+        skipped=source.skipped,
     )
 
 
@@ -105,7 +106,7 @@ def _answer(
     with engine, show_progress("Answering", plan.total - plan.pending, plan.total, progress) as tick:
 
         def record(row: Row, outcome: Outcome) -> None:
-            state.record(row, outcome)
+            state.record(row, outcome.reworded(row.reword) if row.reword else outcome)
             usage = outcome.body.get("usage") or {}
             work.update({name: usage.get(name) or 0 for name in ("prompt_tokens", "completion_tokens")}, rows=1)
             tick(not outcome.ok)

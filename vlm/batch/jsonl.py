@@ -19,6 +19,8 @@ class _Line(NamedTuple):
 
 
 class JsonlSource:
+    skipped = 0
+
     def __init__(self, path: Path, output: Path) -> None:
         if output.suffix.lower() in TABLE_SUFFIXES:
             raise ConfigError(f"a batch file's output is JSONL, not {output.suffix}; a table needs --prompt")

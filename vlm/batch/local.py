@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from os import PathLike
@@ -10,9 +11,9 @@ from typing import Any, Self
 import msgspec
 
 from vlm.batch.identity import engine_identity
-from vlm.batch.rows import CHAT, Body, Outcome
+from vlm.batch.rows import CHAT, Body, Outcome, shortened
 from vlm.config import EngineConfig
-from vlm.errors import EngineError, RequestError
+from vlm.errors import EngineError, OverloadedError, RequestError
 from vlm.protocol.chat import ChatRequest, ChatResponder
 from vlm.protocol.common import ModelNotFoundError, describe_error
 from vlm.protocol.completions import CompletionRequest, CompletionResponder
@@ -22,6 +23,7 @@ from vlm.sdk.serving import ServingLLM
 
 MAX_PIXEL_BYTES = 2**29  # of the open rows' tiles; further rows wait before they load their images
 _ROWS_LOADING_AT_ONCE = 16
+_FIRST_DELAY, _LONGEST_DELAY = 0.05, 5.0
 
 
 class LocalBackend:
@@ -59,18 +61,22 @@ class LocalBackend:
 
     async def answer(self, body: Body, endpoint: str = CHAT) -> Outcome:
         assert self._llm
-        replicas = self._config.data_parallel_size
+        replicas, delay = self._config.data_parallel_size, _FIRST_DELAY
         while True:
             try:
                 # In a task of its own, whose end releases the row's pixels.
                 return Outcome(200, await asyncio.create_task(self._reply(self._llm, body, endpoint)))
+            except OverloadedError:
+                # The job's other rows hold the room, and will finish. Jitter keeps those that wait from colliding.
+                await asyncio.sleep(delay * random.uniform(0.5, 1))
+                delay = min(2 * delay, _LONGEST_DELAY)
             except EngineError:
                 # While the engine lives, only the row's replica has died, and another one takes the row.
                 replicas -= 1
                 if self._llm.error or not replicas:
                     raise
             except ModelNotFoundError:
-                asked, running = body["model"], self._names[0]
+                asked, running = shortened(str(body["model"])), self._names[0]
                 message = f"the row asks for the model {asked!r}, and the job runs {running!r}; see --served-model-name"
                 return Outcome.failure(message, 404, "model")
             except RequestError as error:

@@ -1,8 +1,6 @@
 """Answers a job's rows with any OpenAI-compatible server."""
 
 import asyncio
-import base64
-import io
 import json
 import logging
 import random
@@ -13,13 +11,12 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import httpx
-from PIL import Image
 
 from vlm.batch.address import Address
+from vlm.batch.data_urls import with_data_urls
 from vlm.batch.rows import CHAT, Body, Outcome
 from vlm.errors import ConfigError, EngineError, RequestError
 
@@ -266,27 +263,8 @@ def _retry_after(header: str) -> float:
 
 def _encode(body: Body) -> bytes:
     try:
-        return json.dumps(body, default=_data_url, separators=(",", ":"), allow_nan=False).encode()
+        return json.dumps(with_data_urls(body), separators=(",", ":"), allow_nan=False).encode()
     except RequestError:
         raise
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"the request cannot be sent as JSON: {error}") from None
-
-
-def _data_url(source: object) -> str:
-    """An image as a data URL, typed by its content. A file that is no image is refused, and never sent."""
-    if not isinstance(source, bytes | Path):
-        raise TypeError(f"it holds a {type(source).__name__}")
-    name = source if isinstance(source, Path) else "the data"
-    try:
-        if isinstance(source, Path) and not source.is_file():
-            raise FileNotFoundError("no such file")
-        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
-            kind = (Image.open(file).format or "").lower()
-            file.seek(0)
-            data = file.read()
-    except Image.UnidentifiedImageError:
-        raise RequestError(f"{name} is not an image in a known format", "messages") from None
-    except Exception as error:  # Pillow's readers raise many kinds
-        raise RequestError(f"cannot read {name} as an image: {error}", "messages") from None
-    return f"data:image/{'jpeg' if kind == 'mpo' else kind};base64,{base64.b64encode(data).decode()}"

@@ -1,12 +1,13 @@
 """Resuming a job: whether the stored results may be used, which rows are left, and writing the output."""
 
 import json
+import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vlm.batch.rows import DUPLICATE_ID, Outcome, Row, Source
+from vlm.batch.rows import DUPLICATE_ID, Outcome, Row, Source, shortened
 from vlm.batch.store import Index, Journal, begins_with, partial_file, publish, sha256_of
 from vlm.errors import ConfigError, VLMError
 
@@ -32,6 +33,8 @@ class JobState:
         stored = self._journal.read_settings()
         if stored is not None:
             self._index.update()
+            if self._index.answered():
+                settings = _comparable(settings, stored)
         if stored is not None and stored != settings and self._index.answered():
             raise ConfigError(
                 f"{self._output} was begun with other settings: {'; '.join(_differences(stored, settings))}. "
@@ -73,7 +76,9 @@ class JobState:
         def results() -> Iterator[tuple[Row, Outcome]]:
             for row, outcome in self._outcomes():
                 if outcome is None:
-                    raise VLMError(f"the input changed while the job ran, at the row {row.id!r}; run the job again")
+                    raise VLMError(
+                        f"the input changed while the job ran, at the row {shortened(row.id)!r}; run the job again"
+                    )
                 counts.update(total=1, failed=int(not outcome.ok), cut_off=int(outcome.cut_off))
                 yield row, outcome
 
@@ -103,7 +108,9 @@ class JobState:
     def _outcomes(self) -> Iterator[tuple[Row, Outcome | None]]:
         for number, (row, found) in enumerate(self._index.match(self._source.rows()), start=1):
             if found == "duplicate":
-                outcome = Outcome.failure(f"row {number} has the id {row.id!r}, which an earlier row has too")
+                outcome = Outcome.failure(
+                    f"row {number} has the id {shortened(row.id)!r}, which an earlier row has too"
+                )
                 outcome.body["error"]["code"] = DUPLICATE_ID
                 yield row, outcome
             else:
@@ -114,6 +121,17 @@ class JobState:
         with partial_file(self._output) as partial:
             self._source.write(((row, outcome) for row, outcome in self._outcomes() if outcome), partial)
             return begins_with(partial, self._output)
+
+
+def _comparable(settings: Mapping[str, Any], stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The first release did not record which of LongRoPE's factors a job used, and its jobs must still resume."""
+    backend = dict(settings["backend"])
+    if (length := backend.pop("max_model_len", None)) and {**settings, "backend": backend} == stored:
+        logging.getLogger("vlm").warning(
+            "The journal does not say what max_model_len the job began with. It is now %s; keep it as it was", length
+        )
+        return stored
+    return settings
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:

@@ -33,6 +33,8 @@ class Row:
     endpoint: str = CHAT
     size: int = 0
     """About how many bytes the row itself holds, if that is many. It limits how far ahead the job reads."""
+    reword: Callable[[str], str] | None = None
+    """Puts a backend's error in the terms of the input, for a row whose request the user never sees."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,11 @@ class Outcome:
     def failure(cls, message: str, status: int = 400, param: str | None = None) -> "Outcome":
         kind = "invalid_request_error" if status < 500 else "server_error"
         return cls(status, {"error": {"message": message, "type": kind, "param": param, "code": None}})
+
+    def reworded(self, reword: Callable[[str], str]) -> "Outcome":
+        if self.error is None or not isinstance(details := self.body.get("error"), dict):
+            return self
+        return Outcome(self.status, self.body | {"error": details | {"message": reword(self.error)}})
 
     @property
     def ok(self) -> bool:
@@ -94,6 +101,10 @@ class Source(Protocol):
     def settings(self) -> Mapping[str, Any]:
         """Whatever changes every answer (prompt, schema, sampling), as JSON. A resume with others is refused."""
 
+    @property
+    def skipped(self) -> int:
+        """How many of the input's files are not rows. Asked after `rows`."""
+
     def count(self) -> int | None:
         """How many rows there are, if that is cheap to tell."""
 
@@ -132,6 +143,11 @@ def digest_of(*parts: object) -> str:
         digest.update(len(data).to_bytes(8, "little"))
         digest.update(data)
     return digest.hexdigest()
+
+
+def shortened(text: str, length: int = 120) -> str:
+    """Both ends of a text that is too long to quote in an error."""
+    return text if len(text) <= length else f"{text[: length // 2]}...{text[3 - length // 2 :]}"
 
 
 def size_and_mtime(image: bytes | str | Path) -> tuple[int, int] | None:

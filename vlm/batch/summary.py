@@ -28,6 +28,8 @@ class BatchSummary:
     seconds: float
     removed: int
     """Rows that have left the input, whose results stay in the journal."""
+    skipped: int = 0
+    """The files of an input folder that are not images, and have no row."""
 
 
 @contextmanager

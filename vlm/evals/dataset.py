@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from vlm.batch.rows import shortened
 from vlm.errors import ConfigError
 from vlm.evals.benchmarks import SUBJECTS, VARIANTS, subject_of
 from vlm.user_files import read_text, user_path
@@ -141,7 +142,9 @@ class Dataset:
         return (row for _, row in read_json_objects(file))
 
 
-def find_files(selection: Selection, data: str | None, cache_dir: str | None = None) -> DataFiles:
+def find_files(
+    selection: Selection, data: str | None, cache_dir: str | None = None, token: str | bool | None = None
+) -> DataFiles:
     """Find the selection's files. `data` is a file, a folder or a hub dataset; by default, the benchmark's own."""
     name = data or _HUB_NAMES[selection.benchmark]
     path = user_path(name)
@@ -152,7 +155,7 @@ def find_files(selection: Selection, data: str | None, cache_dir: str | None = N
     if data and path.is_dir():
         origin = str(path.resolve())
     elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and path.suffix.lower() not in (".parquet", ".jsonl"):
-        path = _download(name, selection, cache_dir)
+        path = _download(name, selection, cache_dir, token)
         origin = f"{name}@{path.name}"
     else:
         raise ConfigError(f"--data {name} is not a folder, a file or the name of a hub dataset")
@@ -187,7 +190,7 @@ def _is_selected(file: Path, selection: Selection) -> bool:
     return not selection.subjects or folder not in SUBJECTS or folder in selection.subjects
 
 
-def _download(name: str, selection: Selection, cache_dir: str | None) -> Path:
+def _download(name: str, selection: Selection, cache_dir: str | None, token: str | bool | None) -> Path:
     import huggingface_hub
 
     # lmms-lab/MMMU keeps all subjects together, in data/.
@@ -195,11 +198,14 @@ def _download(name: str, selection: Selection, cache_dir: str | None) -> Path:
     patterns = [f"{folder}/{selection.split}-*.parquet" for folder in folders]
     try:
         return Path(
-            huggingface_hub.snapshot_download(name, repo_type="dataset", allow_patterns=patterns, cache_dir=cache_dir)
+            huggingface_hub.snapshot_download(
+                name, repo_type="dataset", allow_patterns=patterns, cache_dir=cache_dir, token=token
+            )
         )
     except Exception as error:  # the hub's, its HTTP client's and the disk's share no base class
         raise ConfigError(
-            f"{name} is not a folder, and the hub did not give it; --data takes a folder of its Parquet files. {error}"
+            f"{name} is not a folder, and the hub did not give it; --data takes a folder of its Parquet files. "
+            + (str(error) or type(error).__name__)
         ) from None
 
 
@@ -259,11 +265,12 @@ def _images(row: dict[str, Any], file: Path, text: str) -> dict[int, bytes]:
 def _read_image(table: Path, name: str) -> bytes:
     # A downloaded table must not be able to send any file on this machine to a server.
     if Path(name).is_absolute() or ".." in Path(name).parts:
-        raise ConfigError(f"{table} names the image {name}, which is outside its folder")
+        raise ConfigError(f"{table} names the image {shortened(name)}, which is outside its folder")
     try:
         return (table.parent / name).read_bytes()
     except (OSError, ValueError) as error:
-        raise ConfigError(f"{table} names the image {name}, which cannot be read: {error}") from None
+        cause = getattr(error, "strerror", None) or error
+        raise ConfigError(f"{table} names the image {shortened(name)}, which cannot be read: {cause}") from None
 
 
 def _limit_evenly(questions: list[Question], limit: int | None) -> list[Question]:

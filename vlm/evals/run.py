@@ -81,6 +81,8 @@ def evaluate(
 class _QuestionSource:
     """The batch job's source: a row for each question, and results.jsonl as the output."""
 
+    skipped = 0
+
     def __init__(
         self, dataset: Dataset, options: EvalOptions, folder: Path, backend: "TimedBackend", model_settings: Body
     ) -> None:

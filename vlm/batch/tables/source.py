@@ -13,8 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from vlm.batch.rows import Body, Outcome, Row, Source, digest_of, size_and_mtime
+from vlm.batch.store import journal_path
 from vlm.batch.tables.delimited import open_delimited
-from vlm.batch.tables.images import Image, detect_image_columns, holds_bytes, images_in, is_image_name, open_folder
+from vlm.batch.tables.detection import detect_image_columns
+from vlm.batch.tables.images import (
+    Image,
+    holds_bytes,
+    images_in,
+    is_base64_image,
+    is_image_name,
+    name_image_in,
+    open_folder,
+)
 from vlm.batch.tables.output import ReplyColumns, write_csv, write_jsonl
 from vlm.batch.tables.request import Sampling, Schema, Template, request_fields
 from vlm.batch.tables.table import (
@@ -70,29 +80,33 @@ def table_source(
     if isinstance(image_columns, str):
         image_columns = [image_columns]
     named = [*templates["user"].names, *(image_columns or ()), id_column or "id", *_USUAL_NAMES]
-    table = _open(input, delimiter, encoding, set(map(fold_name, named)))
+    files = [file for file in (prompt, system_prompt, schema) if isinstance(file, Path)]
+    table = _open(input, delimiter, encoding, set(map(fold_name, named)), [output, journal_path(output), *files])
     if input.is_dir():
         if image_columns is not None and not image_columns:
             raise ConfigError("--no-images is for tables, and the input is a folder of images")
         image_columns, id_column = image_columns or table.columns, id_column or table.columns[0]
-    files = [file for file in (prompt, system_prompt, schema) if isinstance(file, Path)]
     return _TableSource(table, [input, *files], output, templates, fields, image_columns, id_column)
 
 
-def _open(path: Path, delimiter: str | None, encoding: str | None, expected: Collection[str]) -> Table:
+def _open(
+    path: Path, delimiter: str | None, encoding: str | None, expected: Collection[str], own_files: list[Path]
+) -> Table:
     try:
         path.stat()
         if path.is_file() and path.suffix.lower() in _DELIMITED:
             table = open_delimited(path, delimiter, encoding, expected)
-            if images := [name for name in table.columns if is_image_name(name)]:
-                raise ConfigError(f"{path} begins with the image {images[0]!r}; add a line that names the columns")
+            if images := [name for name in table.columns if is_image_name(name) or is_base64_image(name)]:
+                raise ConfigError(
+                    f"{path} begins with the image {quote_names(images[:1])}; add a line that names the columns"
+                )
             return table
         if not (path.is_dir() or (path.is_file() and path.suffix.lower() in _PARQUET)):
             raise ConfigError(f"the input {path} must be a folder, or a .csv, .tsv or .parquet file")
         if delimiter is not None or encoding is not None:
             raise ConfigError(f"--delimiter and --encoding are for a CSV input, and {path} is not one")
         if path.is_dir():
-            return open_folder(path)
+            return open_folder(path, own_files)
     except OSError as error:
         raise ConfigError(f"cannot read the input {path}: {error.strerror}") from None
     from vlm.batch.tables.parquet import open_parquet
@@ -130,6 +144,10 @@ class _TableSource:
         if schema is not None:
             self.settings["structured_outputs"] = fields["structured_outputs"] | {"json": None}
 
+    @property
+    def skipped(self) -> int:
+        return self._table.skipped.total()
+
     def count(self) -> int:
         return sum(1 for _ in self._table.records()) if self._table.length is None else self._table.length
 
@@ -141,7 +159,9 @@ class _TableSource:
             except RequestError as error:
                 problem = problem or str(error)
             digest = digest_of(cells_digest, problem, [size_and_mtime(image) for image in images])
-            yield Row(row_id, digest, partial(self._body, record, images, problem), record, size=size_of(record.cells))
+            body = partial(self._body, record, images, problem)
+            reword = partial(name_image_in, images=images, folder=self._table.folder)
+            yield Row(row_id, digest, body, record, size=size_of(record.cells), reword=reword)
 
     def write(self, results: Iterator[tuple[Row, Outcome]], path: Path) -> None:
         table, replies = self._table, self._replies
@@ -167,7 +187,7 @@ class _TableSource:
                 raise ConfigError(f"the prompt names {columns[index]!r}, which holds bytes; images come before it")
         if names is not None:
             return [find_column(name, columns, "--image-column") for name in names]
-        found = detect_image_columns(columns, sample, in_prompt)
+        found = detect_image_columns(self._table, sample, in_prompt)
         if sample and not (found or in_prompt):
             raise ConfigError(
                 "every row would ask the same: no column looks like images, and the prompt names none as {name}; "

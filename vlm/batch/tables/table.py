@@ -7,12 +7,14 @@ import json
 import math
 import sqlite3
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vlm.batch.rows import shortened
 from vlm.errors import ConfigError, VLMError
 
 
@@ -32,6 +34,7 @@ class Table:
     delimiter: str | None = None  # of a CSV file
     arrow_schema: Any = None  # of a Parquet file
     length: int | None = None  # if it is known without reading the rows
+    skipped: Counter[str] = field(default_factory=Counter)  # a folder's other files by suffix, once it is read
 
 
 def find_column(name: str, columns: Sequence[str], asked_by: str, hint: str = "") -> int:
@@ -52,7 +55,7 @@ def fold_name(name: str) -> str:
 
 
 def quote_names(names: Iterable[str]) -> str:
-    return ", ".join(map(repr, names))
+    return ", ".join(repr(shortened(name)) for name in names)
 
 
 def unique_names(names: Sequence[str], taken: Iterable[str] = ()) -> list[str]:
