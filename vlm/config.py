@@ -23,7 +23,6 @@ NO_OPS = (
     *("attention_backend", "enable_expert_parallel", "mm_encoder_attn_backend", "mm_processor_cache_type"),
     *("num_scheduler_steps", "prefix_caching_hash_algo", "scheduling_policy", "skip_mm_profiling"),
     *("speculative_config", "runner", "task", "convert", "media_io_kwargs"),
-    *("chat_template_content_format", "default_chat_template_kwargs"),
 )
 # Those that change nothing only with one of these values, or with only these keys.
 NO_OP_VALUES = {
@@ -32,9 +31,8 @@ NO_OP_VALUES = {
     "convert": ("auto", "none"),
     "mm_processor_cache_type": ("lru", "shm"),
     "scheduling_policy": ("fcfs", "priority"),
-    "chat_template_content_format": ("auto",),
 }
-_NO_OP_KEYS = {"media_io_kwargs": ("video", "audio"), "default_chat_template_kwargs": ()}
+_NO_OP_KEYS = {"media_io_kwargs": ("video", "audio")}
 # Why there is no such option, by a pattern for its name.
 REFUSALS = {
     r".*lora.*": "merge the adapter into the checkpoint",
@@ -141,6 +139,13 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
 
     chat_template: Annotated[str | None, _help("a Jinja file or text, in place of the model's template")] = None
+    chat_template_content_format: Annotated[
+        Literal["auto", "string", "openai"],
+        _help("whether a template first gets a message's text as a string or as parts; auto is as it was sent"),
+    ] = "auto"
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any] | None, _help("variables for the template; a request's chat_template_kwargs win")
+    ] = None
     tool_call_parser: Annotated[str | None, _help("the dialect of tool calls; inferred from the model by default")] = (
         None
     )

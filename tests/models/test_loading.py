@@ -103,7 +103,7 @@ def test_rope_scaling_is_as_in_the_config_and_lengthens_the_context(folder, tiny
     rope = json.loads((folder / "config.json").read_text())["rope_parameters"]
     edit_json(folder / "config.json", rope_parameters=rope | scaling, max_position_embeddings=8192)
     with LLM(tiny_llama, rope_scaling=scaling, max_model_len=5000) as given, LLM(folder) as stored:
-        assert given.max_model_len == 5000
+        assert given.generate({"prompt_token_ids": [20] * 2100}, SamplingParams(max_tokens=1))[0].finished
         assert_same(given.generate("Hi there", traced(8))[0], stored.generate("Hi there", traced(8))[0])
 
 

@@ -31,6 +31,11 @@ from vlm.verify.tower import engine_embeddings
 
 logger = logging.getLogger("vlm")
 
+_NOT_GIVEN_TO_THE_REFERENCE = (
+    *("tokenizer", "hf_overrides", "rope_scaling", "default_chat_template_kwargs"),
+    *("mm_processor_kwargs", "keep_newest_images"),
+)
+
 
 def verify(config: EngineConfig, picture: Image.Image | None = None, reference: str | None = None) -> Report:
     if not sys.stderr.isatty():
@@ -51,7 +56,7 @@ class _Verification:
             )
         if self._spec.mistral_tokenizer and config.chat_template:
             raise ConfigError("no reference puts --chat-template on Mistral's own tokenizer; add --tokenizer-mode hf")
-        for name in ("tokenizer", "hf_overrides", "mm_processor_kwargs", "keep_newest_images"):
+        for name in _NOT_GIVEN_TO_THE_REFERENCE:
             if getattr(config, name) is not None and not reference:
                 raise ConfigError(f"the reference does not get {name}; name a copy with that change in --reference")
         self.report = Report(config.model, reference or config.model)
@@ -61,6 +66,7 @@ class _Verification:
                 model=self.report.reference,
                 revision=config.revision if same else None,
                 download_dir=config.download_dir,
+                hf_token=config.hf_token,
                 load_format="hf",
                 config_format="hf",
             )
