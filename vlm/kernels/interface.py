@@ -113,6 +113,10 @@ class Kernels(ABC):
         scales = None if scales is None else scales.to(self.device, torch.float32).contiguous()
         return KVCache(format, keys, torch.empty_like(keys), block_size, scales)
 
+    def cached_head_size(self, size: int) -> int:
+        """The elements that the KV cache keeps for a head of this size, padding included."""
+        return size
+
     @abstractmethod
     def _empty_cache(self, format: str, blocks: int, block_size: int, heads: Heads) -> Tensor:
         """Uninitialised memory for one layer's keys, or for its values."""
@@ -190,3 +194,6 @@ class Kernels(ABC):
     def call(self, in_place: Callable[[], None]) -> None:
         """Run work that is not a kernel, such as a collective, so that a captured step repeats it."""
         in_place()
+
+    def release_large_scratch(self) -> None:  # noqa: B027
+        """Give back the memory that was kept for reuse after unusually large activations."""

@@ -22,7 +22,7 @@ class PagedKV:
 
     def block_bytes(self, kernels: Kernels, block_size: int) -> int:
         item_bytes = 1 if self.format == "fp8" else kernels.dtype.itemsize
-        return 2 * self.heads.kv * self.heads.size * block_size * item_bytes
+        return 2 * self.heads.kv * kernels.cached_head_size(self.heads.size) * block_size * item_bytes
 
     def allocate(self, kernels: Kernels, blocks: int, block_size: int) -> KVCache:
         return kernels.new_kv_cache(blocks, block_size, self.heads, self.scales)

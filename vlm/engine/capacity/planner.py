@@ -223,7 +223,7 @@ def planned_kernels(device: torch.device, dtype: torch.dtype, choice: str) -> Ke
 def measure_rank(
     config: EngineConfig, spec: ModelSpec, source: TensorSource, kernels: Kernels, rank: int
 ) -> RankReport:
-    """Load a rank on the meta device, and return what it would report on `kernels`, apart from their padding."""
+    """Load a rank on the meta device, and return what it would report on `kernels`, apart from weights' padding."""
     stage, tp_rank = divmod(rank, config.tensor_parallel_size)
     group = _StubGroup(tp_rank, config.tensor_parallel_size)
     return load_shard(config, spec, source, _MetaKernels(kernels), group, stage).report
@@ -243,11 +243,14 @@ class _MetaKernels(ReferenceKernels):
         data = torch.empty(size, dtype=torch.uint8, device=self.device)
         return Weight("meta", rows // 2 if gated else rows, columns, gated, data)
 
+    def cached_head_size(self, size: int) -> int:
+        return self._real.cached_head_size(size)
+
 
 class _TritonSizes(ReferenceKernels):
     """Gives the GPU back end's name and sizes without importing Triton."""
 
-    def resolve_model(self) -> str:
+    def describe(self) -> str:
         return "Triton"
 
     def packed_bytes(self, matrix: Matrix) -> int:

@@ -43,6 +43,9 @@ class CpuKernels(Kernels):
     def packed_bytes(self, matrix: Matrix) -> int:
         return unpadded_bytes(matrix, FORMATS[self._packer.format_of(matrix)].dtype)
 
+    def cached_head_size(self, size: int) -> int:
+        return size + -size % (2 * self._library.lanes)
+
     def lookup(self, weight: Weight, rows: Tensor) -> Tensor:
         if weight.gated:
             raise ValueError("a gated matrix has no rows to look up")
@@ -161,6 +164,9 @@ class CpuKernels(Kernels):
         else:
             in_place()
 
+    def release_large_scratch(self) -> None:
+        self._activations.release_large()
+
     def _empty(self, rows: int, width: int) -> Tensor:
         return (self._recording.get() or self._activations).empty(rows, width)
 
@@ -175,7 +181,7 @@ class CpuKernels(Kernels):
         return torch.empty(self._cache_shape(blocks * block_size, heads), dtype=FORMATS[format].dtype, device="cpu")
 
     def _cache_shape(self, slots: int, heads: Heads) -> tuple[int, int, int]:
-        return heads.kv, slots, heads.size + -heads.size % (2 * self._library.lanes)
+        return heads.kv, slots, self.cached_head_size(heads.size)
 
     def _cache(self, cache: KVCache, heads: Heads) -> ctypes.Structure:
         if cache.block_size < 1:

@@ -15,6 +15,7 @@ _SMALL = 128 << 10  # malloc reuses anything smaller by itself
 _HUGE_PAGE = 2 << 20
 _SLAB = 64 << 20
 _IDLE_BLOCKS_PER_SIZE = 4
+_LARGE = 32 << 20
 
 
 class WeightArena:
@@ -54,6 +55,12 @@ class ActivationPool:
         array = np.ndarray((rows, width), np.float32, block)
         weakref.finalize(array, idle.append, block)
         return torch.from_numpy(array)
+
+    def release_large(self) -> None:
+        """Unmap the large idle blocks, of which one big image leaves gigabytes."""
+        for capacity, idle in list(self._idle.items()):
+            if capacity > _LARGE:
+                idle.clear()
 
 
 def _map(size: int) -> mmap.mmap:
