@@ -2,6 +2,7 @@
 
 import gc
 import os
+import subprocess
 import sys
 import weakref
 from pathlib import Path
@@ -47,3 +48,28 @@ def test_the_callers_default_dtype_does_not_matter(tiny_llama):
         finally:
             torch.set_default_dtype(torch.float32)
     assert list(output.outputs[0].token_ids) == [50, 50]
+
+
+FORKING = """
+import os, pathlib, sys
+from vlm import LLM, SamplingParams
+
+def sockets():
+    return sum(path.is_socket() for path in list(pathlib.Path("/proc/self/fd").iterdir()))
+
+before, greedy = sockets(), SamplingParams(temperature=0, max_tokens=5)
+llm = LLM(sys.argv[1], device="cpu", **{sys.argv[2]: 2})
+[first] = llm.generate("Hi", greedy)
+if (child := os.fork()) == 0:
+    sys.exit(sockets() - before)
+assert os.waitpid(child, 0)[1] == 0
+[second] = llm.generate("Hi", greedy)
+assert second.outputs[0].token_ids == first.outputs[0].token_ids
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["tensor_parallel_size", "data_parallel_size"])
+def test_a_fork_holds_no_socket_and_exits_without_harming_the_engine(tiny_llama, layout):
+    run = subprocess.run([sys.executable, "-c", FORKING, tiny_llama, layout], capture_output=True, timeout=120)
+    assert run.returncode == 0 and b"Traceback" not in run.stderr, run.stderr.decode()

@@ -1,5 +1,6 @@
 """The scheduler against a pretend worker that checks every plan, with no model."""
 
+import hashlib
 import random
 from collections import deque
 
@@ -268,3 +269,49 @@ def test_idle_blocks_are_reused_before_untouched_memory():
         touched.update(sequence.blocks)
         scheduler.finish(sequence)
     assert len(touched) <= 6 + 3
+
+
+@pytest.mark.parametrize(
+    ("scarce", "preemptions"), [({"batch_rows": 1}, 1), ({"blocks": 11}, 1), ({"step_tokens": 8}, 0)], ids=str
+)
+def test_an_urgent_sequence_runs_in_the_next_step_whatever_is_scarce(scarce, preemptions):
+    scheduler = make_scheduler(**scarce)
+    scheduler.add(make_sequence([1] * 40, priority=100))
+    run_step(scheduler)
+    scheduler.add(urgent := make_sequence([2] * 5, arrival=1, priority=-5))
+    for _ in range(3):
+        assert urgent in run_step(scheduler).sampling
+    assert scheduler.preemptions == preemptions
+
+
+def test_nothing_is_preempted_for_an_equal_or_in_vain():
+    scheduler = make_scheduler(blocks=12)
+    running = [make_sequence([1] * 29, 0, priority=-9), make_sequence([2] * 5, 1, priority=5)]
+    for sequence in running:
+        scheduler.add(sequence)
+    run_step(scheduler)
+    for arrival, (length, priority) in enumerate([(9, 5), (20, 0)], start=2):
+        scheduler.add(make_sequence([3] * length, arrival, priority=priority))
+        assert run_step(scheduler).sequences == running
+    assert scheduler.preemptions == 0
+
+
+def test_choices_share_the_work_on_their_prompt_and_are_admitted_over_several_steps(monkeypatch):
+    scheduler, first = make_scheduler(step_admissions=120), make_sequence([1] * 41, reply=50)
+    for sequence in [first, *(first.sibling(choice, choice) for choice in range(1, 8))]:
+        scheduler.add(sequence)
+    hashed, sha256 = [], hashlib.sha256
+    monkeypatch.setattr(hashlib, "sha256", lambda parent: hashed.append(parent) or sha256(parent))
+    assert [len(run_step(scheduler).plan.new_sequences) for _ in range(3)] == [1, 3, 3]
+    assert len(hashed) == 10
+
+
+def test_abandoned_requests_are_not_kept_behind_a_full_batch():
+    scheduler = make_scheduler(batch_rows=1)
+    scheduler.add(make_sequence([1]))
+    run_step(scheduler)
+    scheduler.add(make_sequence([2], arrival=1))
+    for arrival in range(2, 50):
+        scheduler.add(abandoned := make_sequence([(0, 4)], arrival))
+        scheduler.finish(abandoned)
+    assert len(scheduler._waiting) <= 2

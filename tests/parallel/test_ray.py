@@ -46,13 +46,20 @@ def listening_hosts(processes):
     return {str(getattr(host, "ipv4_mapped", None) or host) for host in hosts}
 
 
+def temp_dir_of(processes):
+    words = {word for process in processes for word in command_of(process).split()}
+    [folder] = [Path(word.partition("=")[2]) for word in words if word.startswith("--temp_dir=")]
+    return folder
+
+
 class TestOwnRay:
     @pytest.fixture(autouse=True)
     def no_cluster(self, monkeypatch, tmp_path):
         monkeypatch.delenv("RAY_ADDRESS", raising=False)
         monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
 
-    def test_gives_the_one_rank_tokens_and_leaves_nothing(self, tiny_pixtral, one_rank):
+    def test_gives_the_one_rank_tokens_and_leaves_nothing(self, tiny_pixtral, one_rank, monkeypatch, capfd):
+        monkeypatch.setenv("HF_TOKEN", secret := "hf_made_up_for_this_test")
         before = set(psutil.Process().children(recursive=True))
         with LLM(tiny_pixtral, tensor_parallel_size=2, pipeline_parallel_size=2, **ON_RAY) as llm:
             assert_all_same(llm.chat(CONVERSATIONS, SETTINGS), one_rank)
@@ -63,6 +70,9 @@ class TestOwnRay:
             assert {rank.nice() for rank in ranks} == {psutil.Process().nice()}
             commands = " ".join(map(command_of, started))
             assert "dashboard/dashboard.py" not in commands and "/monitor.py" not in commands
+            logs = [path for path in temp_dir_of(started).glob("session_2*/logs/**/*") if path.is_file()]
+            assert logs and not [path for path in logs if secret.encode() in path.read_bytes()]
+            assert secret not in commands + "".join(capfd.readouterr())
         assert_all_end(started)
 
     def test_ends_with_a_killed_owner(self, tiny_llama):
@@ -71,8 +81,7 @@ class TestOwnRay:
             assert owner.stdout.readline() == b"ready\n"
             assert len(ranks_under(owner.pid)) == 1
             started = psutil.Process(owner.pid).children(recursive=True)
-            words = {word for process in started for word in command_of(process).split()}
-            [folder] = [Path(word.partition("=")[2]) for word in words if word.startswith("--temp_dir=")]
+            folder = temp_dir_of(started)
             assert folder.is_dir()
             owner.kill()
         assert_all_end(started)
@@ -107,7 +116,9 @@ class TestTwoNodes:
                 llm.chat(CONVERSATIONS, SETTINGS)
 
     def test_each_node_runs_a_replica(self, cluster, tiny_pixtral, one_rank):
+        environment = dict(os.environ)
         with LLM(tiny_pixtral, data_parallel_size=2, **ON_RAY) as llm:
+            assert os.environ == environment  # which the program's other children would inherit, with the ranks' tokens
             assert_all_same(llm.chat(CONVERSATIONS, SETTINGS), one_rank)
             assert list(map(len, cluster.ranks())) == [1, 1]
 

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from vlm.checkpoint import files
 from vlm.config import EngineConfig
 from vlm.engine.executor.ray import cluster as ray_cluster
+from vlm.engine.executor.ray.environment import forwarded_variables
 from vlm.engine.executor.ray.handshake import RankEndpoint, accept_driver, connect_to_rank, listen
 from vlm.engine.executor.ray.launcher import place_ranks
 from vlm.engine.executor.ray.local_cluster import LocalCluster
@@ -113,3 +114,29 @@ def test_a_node_says_which_folder_it_lacks(tmp_path):
     folder = str(tmp_path / "model")
     with pytest.raises(ConfigError, match=f"{socket.gethostname()} lacks the folder {folder}"):
         files.local_folder(EngineConfig(model=folder), folder)
+
+
+def test_a_node_takes_the_hub_and_nccl_settings_that_it_lacks(tmp_path):
+    (tmp_path / "hub").mkdir()
+    driver = {
+        "HF_TOKEN": "hf_made_up",
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_CACHE": str(tmp_path / "hub"),
+        "HF_HOME": str(tmp_path / "only on the driver"),
+        "NCCL_DEBUG": "INFO",
+        "NCCL_SOCKET_IFNAME": "eth0",
+        "VLLM_API_KEY": "for the server alone",
+    }
+    with mock.patch.dict(os.environ, driver, clear=True):
+        forwarded = forwarded_variables()
+    script = f"""
+import os
+from vlm.engine.executor.ray.actor import Rank
+Rank().open("127.0.0.1", 1, True, {forwarded})
+from huggingface_hub import constants, get_token
+print(get_token(), constants.HF_HUB_OFFLINE, constants.HF_HUB_CACHE)
+print(*map(os.environ.get, ["HF_HOME", "NCCL_DEBUG", "NCCL_SOCKET_IFNAME", "VLLM_API_KEY"]))
+"""
+    node = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "NCCL_", "VLLM_"))}
+    seen = subprocess.check_output([sys.executable, "-c", script], env=node | {"NCCL_SOCKET_IFNAME": "ib0"}, text=True)
+    assert seen.splitlines() == [f"hf_made_up True {tmp_path / 'hub'}", "None INFO ib0 None"]

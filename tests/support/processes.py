@@ -1,12 +1,14 @@
 """Processes, as Linux shows them, and ranks that start quickly."""
 
+import hashlib
 import multiprocessing
 import os
 import signal
 import socket
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -74,29 +76,50 @@ def assert_gone(pids, seconds=10):
     assert not left, f"processes {left} are still there after {seconds} s"
 
 
+def _compute_for(seconds):
+    deadline, data = time.monotonic() + seconds, bytes(2**20)
+    while time.monotonic() < deadline:
+        hashlib.sha256(data)  # without the GIL, as a kernel
+
+
+def slow_tower(seconds):
+    """A context in which each pass of a tower computes for this much longer."""
+    from vlm.vision.vit import PatchEmbedding
+
+    embed = PatchEmbedding.__call__
+
+    def slowly(*arguments, **options):
+        _compute_for(seconds)
+        return embed(*arguments, **options)
+
+    return mock.patch.object(PatchEmbedding, "__call__", slowly)
+
+
 @contextmanager
-def forked_ranks():
+def forked_ranks(context=nullcontext, *arguments):
     """An `LLM`'s ranks are forks of one process that has imported torch, which saves each of them over a second.
 
-    They run the usual program in real processes. Tests of how ranks are started or found should not use this.
+    They run the usual program in real processes, inside `context(*arguments)`. Tests of how ranks are started or found
+    should not use this.
     """
-    with mock.patch("vlm.engine.executor.executor.launch_locally", _fork_ranks):
+    with mock.patch("vlm.engine.executor.executor.launch_locally", partial(_fork_ranks, partial(context, *arguments))):
         yield
 
 
-def _fork_ranks(config, replica):
+def _fork_ranks(context, config, replica):
     folder, ranks = tempfile.TemporaryDirectory(), range(config.ranks)
     places = [local_placement(config, replica, rank, f"{folder.name}/rendezvous") for rank in ranks]
-    return Launch([_ForkedRank(f"rank {rank}", config.rank_timeout) for rank in ranks], places, folder.cleanup)
+    peers = [_ForkedRank(f"rank {rank}", config.rank_timeout, context) for rank in ranks]
+    return Launch(peers, places, folder.cleanup)
 
 
 class _ForkedRank(Peer):
-    def __init__(self, name, timeout):
+    def __init__(self, name, timeout, context):
         forks = multiprocessing.get_context("forkserver")
         forks.set_forkserver_preload([RANK, __name__])
         ours, theirs = socket.socketpair()
         with theirs:
-            self._process = forks.Process(target=_run_rank, args=(theirs, LOOPBACK | os.environ), daemon=True)
+            self._process = forks.Process(target=_run_rank, args=(theirs, LOOPBACK | os.environ, context), daemon=True)
             self._process.start()
         super().__init__(name, ours, Answer, timeout)
 
@@ -109,8 +132,9 @@ class _ForkedRank(Peer):
         self._process.join()
 
 
-def _run_rank(connection, environment):
+def _run_rank(connection, environment, context):
     os.setsid()
     os.environ.clear()
     os.environ.update(environment)
-    child_program.run(RANK, connection)
+    with context():
+        child_program.run(RANK, connection)

@@ -10,11 +10,12 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Any, Protocol
 
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.engine.executor.ipc import Child
+from vlm.engine.forks import FORKED, in_forks
 from vlm.engine.messages import Limits, LoadModel, Message, StartRanks, Updates
 from vlm.errors import EngineError, VLMError
 
@@ -60,6 +61,7 @@ class InlineEngine:
 
     def __init__(self) -> None:
         self._error: EngineError | None = EngineError("no model is loaded")
+        in_forks(self, InlineEngine._disown)
 
     def load(self, config: EngineConfig, spec: ModelSpec) -> None:
         from vlm.engine.core import Engine
@@ -99,6 +101,9 @@ class InlineEngine:
             self._error = EngineError(cause)
             self.engine.close()
 
+    def _disown(self) -> None:
+        self._error = EngineError(FORKED)
+
 
 @contextmanager
 def _interrupt_deferred() -> Iterator[None]:
@@ -129,15 +134,21 @@ class EngineProcess:
         # The child runs `vlm.engine.core.serve`.
         self._child = Child("the engine process", "vlm.engine.core", Limits | Updates, timeout=0)
         self._error: VLMError | None = None
-        self._ranks_started = False
+        self._ranks_started = self._in_fork = False
         self._outbox: queue.SimpleQueue[StartRanks | LoadModel | Message | None] = queue.SimpleQueue()
         threading.Thread(target=self._write, daemon=True).start()
+        in_forks(self, EngineProcess._disown)
 
     def start_ranks(self, config: EngineConfig) -> None:
         """Let the ranks import torch before the model is known. Otherwise `load` starts them."""
         if not self._ranks_started:
             self._ranks_started = True
-            self._outbox.put(StartRanks(config, self._replica))
+            endpoints = None
+            if config.distributed_executor_backend == "ray":
+                from vlm.engine.executor.ray.cluster import started_ranks
+
+                endpoints = started_ranks(config, self._replica)
+            self._outbox.put(StartRanks(config, self._replica, endpoints))
 
     def load(self, config: EngineConfig, spec: ModelSpec) -> None:
         self.start_ranks(config)
@@ -146,7 +157,7 @@ class EngineProcess:
         self._outbox.put(LoadModel(spec))
 
     def wait_ready(self) -> Limits:
-        limits: Limits = self._child.receive()
+        limits: Limits = self._receive()
         _log.info("%s%s", self._label, limits.summary)
         return limits
 
@@ -155,6 +166,18 @@ class EngineProcess:
         return self._replica
 
     def poll(self) -> Updates:
+        return self._receive()
+
+    def close(self) -> None:
+        if not self._in_fork:
+            self._error = self._error or EngineError("the engine is closed")
+            self._outbox.put(None)
+            self._child.close()
+
+    def _disown(self) -> None:
+        self._error, self._in_fork = EngineError(FORKED), True
+
+    def _receive(self) -> Any:
         if self._error is None:
             try:
                 return self._child.receive()
@@ -162,12 +185,11 @@ class EngineProcess:
                 self._error = self._error or error
         raise self._error
 
-    def close(self) -> None:
-        self._error = self._error or EngineError("the engine is closed")
-        self._outbox.put(None)
-        self._child.close()
-
     def _write(self) -> None:
         """Send from a thread, because a full socket would block the caller."""
-        while (message := self._outbox.get()) is not None:
-            self._child.send(message)
+        try:
+            while (message := self._outbox.get()) is not None:
+                self._child.send(message)
+        except Exception as error:  # whatever ends this thread, no request may be left waiting
+            self._error = self._error or EngineError(f"cannot write to the engine: {type(error).__name__}: {error}")
+            self._child.kill()

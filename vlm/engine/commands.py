@@ -125,6 +125,10 @@ class EncodeTimes(msgspec.Struct, tag=True):
     seconds: list[float]
 
 
+class Progress(msgspec.Struct, tag=True):
+    """From a CPU rank, twice a second while it computes a step. Nothing waits for it."""
+
+
 class Sample(msgspec.Struct, tag=True):
     """Choose the last plan's tokens. It is a command of its own so that masks can be made while the model runs."""
 
@@ -138,4 +142,4 @@ class StepResult(msgspec.Struct, tag=True):
 
 
 Command = Load | Allocate | StepPlan | Sample
-Answer = Loaded | Allocated | StepResult | EncodeTimes
+Answer = Loaded | Allocated | StepResult | EncodeTimes | Progress

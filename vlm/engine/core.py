@@ -35,8 +35,9 @@ from vlm.engine.messages import (
 )
 from vlm.engine.monitors import StatsTracker, Watchdog
 from vlm.engine.scheduler.budgets import choose_budgets
-from vlm.engine.scheduler.scheduler import Scheduler, Step
+from vlm.engine.scheduler.scheduler import Scheduler
 from vlm.engine.scheduler.sequence import Sequence
+from vlm.engine.scheduler.step import Step
 from vlm.errors import EngineError
 from vlm.models import family_of
 
@@ -60,9 +61,10 @@ class Engine:
             raise
         weight_bytes = [rank.report.weight_bytes for rank in ranks]
         self.limits = Limits(length, budgets.blocks, weight_bytes, summary(config, spec, ranks, budgets, length))
-        stall = EngineError(f"a step stalled: it did not end within {config.rank_timeout:g} s (rank_timeout)")
-        self._watchdog = Watchdog(config.rank_timeout, partial(executor.fail, stall))
+        stall = EngineError(f"a step stalled: it made no progress for {config.rank_timeout:g} s (rank_timeout)")
+        self._watchdog = Watchdog(config.rank_timeout, executor.made_progress, partial(executor.fail, stall))
         self.scheduler = Scheduler(budgets)
+        self._tile_pixels = budgets.tile_pixels
         self._new_stats_tracker = partial(StatsTracker, config, replica, self.scheduler, executor.encode_seconds)
         self._stats: StatsTracker | None = None  # until a client asks
         self._grammars = GrammarCompiler(spec)
@@ -114,14 +116,16 @@ class Engine:
 
     def _add_request(self, request: Request) -> None:
         """Make a sequence for each choice."""
+        if cause := self._oversized_image(request):
+            self._updates.failures.append(Failure(request.id, cause, too_large=True))
+            return
         request, root = salted(request)
         params, prompt = request.params, request.prompt.token_ids
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         max_length = min(self.limits.max_model_len, len(prompt) + (params.max_tokens or self.limits.max_model_len))
-        sequences = [
-            Sequence(request, choice, seed, (request.priority, next(self._arrivals)), max_length, list(prompt), root)
-            for choice in range(params.n)
-        ]
+        first = Sequence(request, 0, seed, (request.priority, next(self._arrivals)), max_length, prompt, root)
+        first.stop_token_ids = frozenset(params.stop_token_ids or ())
+        sequences = [first, *(first.sibling(choice, next(self._arrivals)) for choice in range(1, params.n))]
         self._unfinished[request.id] = sequences
         self._num_unfinished += params.n
         if request.grammar is None:
@@ -129,6 +133,16 @@ class Engine:
                 self.scheduler.add(sequence)
         else:
             self._compiling[request.id] = sequences, self._grammars.compile(request.grammar)
+
+    def _oversized_image(self, request: Request) -> str | None:
+        """Why the request cannot run, if encoding one of its tiles would have the system kill a rank."""
+        for tile in (span.tile for span in request.prompt.spans):
+            if tile.width * tile.height > self._tile_pixels:
+                return (
+                    f"an image is {tile.width}x{tile.height} after resizing, but the engine has the memory to encode "
+                    f"only {self._tile_pixels:,} pixels at once; send a smaller one, or set max_image_edge"
+                )
+        return None
 
     def _add_compiled_requests(self) -> None:
         """Pass the requests whose grammars have compiled to the scheduler."""
@@ -177,12 +191,12 @@ class Engine:
             assert sequence.first_admitted_at is not None
             update.cached_tokens = sequence.num_cached_tokens
             update.prefill_seconds = time.monotonic() - sequence.first_admitted_at
-            if params.prompt_logprobs is not None:
-                update.prompt_logprobs = sequence.prompt_logprobs
+            if params.prompt_logprobs is not None and sequence.choice == 0:
+                update.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
         # A grammar allows the end token only when it is complete, and allows nothing after it.
         if token in self._stop_token_ids and (matcher is not None or not params.ignore_eos):
             update.finish_reason = "stop"
-        elif params.stop_token_ids and token in params.stop_token_ids:
+        elif token in sequence.stop_token_ids:
             update.finish_reason, update.stop_token_id = "stop", token
         elif position + 1 == sequence.max_length:
             update.finish_reason = "length"
@@ -219,7 +233,7 @@ def serve(inbox: queue.SimpleQueue[Any], channel: Channel) -> None:
     """The main loop of an engine process. `executor/child.py` calls it, and fills the inbox with `Incoming`."""
     start: StartRanks = inbox.get()
     with importing():  # torch, if the one rank is in this process
-        executor = start_executor(start.config, start.replica, on_failure=partial(crash, channel))
+        executor = start_executor(start.config, start.replica, partial(crash, channel), start.endpoints)
     load: LoadModel = inbox.get()
     engine = Engine(start.config, load.spec, executor, start.replica)
     gc.freeze()  # the model too lasts as long as the process

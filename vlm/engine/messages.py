@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
+from vlm.engine.executor.ray.handshake import RankEndpoint
 from vlm.prompt import ImageSpan, Prompt
 from vlm.sampling_params import SamplingParams
 
@@ -17,6 +18,7 @@ class StartRanks(msgspec.Struct, frozen=True, tag=True):
 
     config: EngineConfig
     replica: int
+    endpoints: list[RankEndpoint] | None = None  # of ranks that the client has started on Ray, with their tokens
 
 
 class LoadModel(msgspec.Struct, frozen=True, tag=True):
@@ -64,18 +66,20 @@ class Update(msgspec.Struct, array_like=True):
     logprobs: TokenLogprobs | None = None
     finish_reason: Literal["stop", "length"] | None = None
     stop_token_id: int | None = None  # set when one of the request's own stop_token_ids ended it
-    # These come with a choice's first token. Prompt logprobs start at the second prompt token.
+    # These come with a choice's first token. Prompt logprobs start at the second prompt token, and come only with
+    # choice 0, whose token is then the request's first.
     cached_tokens: int = 0
     prefill_seconds: float = 0.0
     prompt_logprobs: list[TokenLogprobs] | None = None
 
 
 class Failure(msgspec.Struct, array_like=True):
-    """A request has been dropped, with all its choices, because its grammar cannot be followed or its replica died."""
+    """A request has been dropped, with all its choices. Unless a flag says otherwise, its grammar is the cause."""
 
     id: str
     message: str
     replica_died: bool = False
+    too_large: bool = False  # an image of it would exhaust a rank's memory
 
 
 class Stats(msgspec.Struct, frozen=True, array_like=True):
@@ -105,7 +109,7 @@ class Updates(msgspec.Struct, tag=True):
 
 
 class Limits(msgspec.Struct, frozen=True, tag=True):
-    """What a started engine can take. Any request inside these is served."""
+    """What a started engine can take. Any request inside these is served, if its images fit in memory."""
 
     max_model_len: int
     kv_blocks: int

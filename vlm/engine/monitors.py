@@ -49,12 +49,13 @@ class StatsTracker:
 
 
 class Watchdog:
-    """Calls `on_expiry`, from its own thread, if a `with` block lasts more than `timeout` seconds.
+    """Calls `on_expiry`, from its own thread, if a `with` block goes `timeout` seconds without progress.
 
     It counts its own ticks, so time that the process spends suspended does not count.
     """
 
-    def __init__(self, timeout: float, on_expiry: Callable[[], None]) -> None:
+    def __init__(self, timeout: float, made_progress: Callable[[], bool], on_expiry: Callable[[], None]) -> None:
+        self._made_progress = made_progress
         self._elapsed: list[float] | None = None  # a new cell for each block, so that no tick counts against the next
         self._closed = threading.Event()
         threading.Thread(target=self._watch, args=(timeout, on_expiry), name="vlm-watchdog", daemon=True).start()
@@ -71,7 +72,7 @@ class Watchdog:
     def _watch(self, timeout: float, on_expiry: Callable[[], None]) -> None:
         while not self._closed.wait(_TICK_SECONDS):
             if elapsed := self._elapsed:
-                elapsed[0] += _TICK_SECONDS
+                elapsed[0] = 0 if self._made_progress() else elapsed[0] + _TICK_SECONDS
                 # The extra ticks let a silent rank time out first, since that error names the rank.
                 if elapsed[0] > timeout + 2 * _TICK_SECONDS:
                     on_expiry()

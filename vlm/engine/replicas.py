@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.engine.client import EngineProcess
+from vlm.engine.forks import FORKED, in_forks
 from vlm.engine.messages import Abort, EnableStats, Failure, Limits, Message, Request, Updates, salted
 from vlm.errors import EngineError
 from vlm.prompt import Prompt
@@ -31,6 +32,7 @@ class Replicas:
         self._router_lock = threading.Lock()
         self._error: EngineError | None = None
         self._closed = False
+        in_forks(self, Replicas._disown)
 
     def start_ranks(self, config: EngineConfig) -> None:
         for engine in self._engines:
@@ -95,6 +97,9 @@ class Replicas:
         self._inbox.put(self._error)
         for engine in self._engines:
             engine.close()
+
+    def _disown(self) -> None:
+        self._error, self._router_lock = EngineError(FORKED), threading.Lock()
 
     def _update_router(self, updates: Updates) -> None:
         with self._router_lock:

@@ -11,7 +11,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import msgspec
@@ -39,7 +39,7 @@ def run(module: str, connection: socket.socket) -> NoReturn:
         inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=_fill_inbox, args=(channel, program.Incoming, inbox), daemon=True).start()
         program.serve(inbox, channel)
-    except Exception as error:
+    except BaseException as error:  # a panic in a Rust extension is not an Exception
         crash(channel, error)
     os._exit(0)
 
@@ -58,22 +58,29 @@ def importing() -> Iterator[None]:
         gc.enable()
 
 
-def crash(channel: Channel, error: Exception) -> NoReturn:
+def crash(channel: Channel, error: BaseException) -> NoReturn:
     """Report the error and exit, from any thread."""
-    if isinstance(error, VLMError):
-        channel.send(Crash(str(error), "config" if isinstance(error, ConfigError) else "engine"))
-    else:
-        time.sleep(0.3)  # if a lost rank broke a collective, its loss is the cause and should be reported first
-        traceback.print_exception(error)
-        channel.send(Crash(f"{type(error).__name__}: {error}", "unexpected"))
-    os._exit(1)
+    try:
+        cause = str(error).encode(errors="backslashreplace").decode()  # a path may not be valid UTF-8
+        if isinstance(error, VLMError):
+            channel.send(Crash(cause, "config" if isinstance(error, ConfigError) else "engine"))
+        else:
+            time.sleep(0.3)  # if a lost rank broke a collective, its loss is the cause and should be reported first
+            with suppress(OSError):  # nobody reads the log any more
+                traceback.print_exception(error)
+            channel.send(Crash(f"{type(error).__name__}: {cause}", "unexpected"))
+    finally:
+        os._exit(1)
 
 
 def _send_heartbeats(connection: socket.socket, channel: Channel) -> None:
-    hang_up = select.poll()
-    hang_up.register(connection, getattr(select, "POLLRDHUP", select.POLLHUP))
-    while not hang_up.poll(_HEARTBEAT_MS):
-        channel.send(Heartbeat())
+    try:
+        hang_up = select.poll()
+        hang_up.register(connection, getattr(select, "POLLRDHUP", select.POLLHUP))
+        while not hang_up.poll(_HEARTBEAT_MS):
+            channel.send(Heartbeat())
+    except Exception as error:
+        crash(channel, error)
     os._exit(0)  # at once, even if the main thread is stuck in a collective
 
 

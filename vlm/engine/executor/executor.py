@@ -10,19 +10,25 @@ from msgspec.structs import replace
 
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
-from vlm.engine.commands import Allocate, EncodeTimes, Load, Loaded, Placement, Sample, StepPlan, StepResult
+from vlm.engine.commands import Allocate, EncodeTimes, Load, Loaded, Placement, Progress, Sample, StepPlan, StepResult
 from vlm.engine.executor.launch import Launch, launch_locally, local_placement
+from vlm.engine.executor.ray.handshake import RankEndpoint
 from vlm.errors import EngineError, VLMError
 
 OnFailure = Callable[[VLMError], None]
 
 
-def start_executor(config: EngineConfig, replica: int, on_failure: OnFailure) -> "Executor":
-    """Start a replica's ranks. `on_failure` is called, from any thread, when one is lost or a step never ends."""
+def start_executor(
+    config: EngineConfig, replica: int, on_failure: OnFailure, endpoints: list[RankEndpoint] | None = None
+) -> "Executor":
+    """Start a replica's ranks, or reach those that another process has started on Ray, at `endpoints`.
+
+    `on_failure` is called, from any thread, when a rank is lost or a step stalls.
+    """
     if config.distributed_executor_backend == "ray":
         from vlm.engine.executor.ray.cluster import launch
 
-        return ProcessExecutor(config, launch(config, replica), on_failure)
+        return ProcessExecutor(config, launch(config, replica, endpoints), on_failure)
     if config.ranks == 1:
         return LocalExecutor(local_placement(config, replica, 0), on_failure)
     return ProcessExecutor(config, launch_locally(config, replica), on_failure)
@@ -49,6 +55,9 @@ class Executor(Protocol):
     def sample(self, command: Sample) -> StepFuture:
         """Have the ranks choose the tokens of the plan that was last started."""
 
+    def made_progress(self) -> bool:
+        """From one other thread: whether a CPU rank has worked on a step since the last call."""
+
     def fail(self, error: VLMError) -> None:
         """From any thread: end the ranks, and call `on_failure` with the error."""
 
@@ -61,16 +70,19 @@ class LocalExecutor:
     max_in_flight = 1
 
     def __init__(self, placement: Placement, on_failure: OnFailure) -> None:
+        from vlm.engine.worker.meter import WorkMeter
         from vlm.engine.worker.worker import Worker  # imports torch, which a driver of other processes does without
 
         self.encode_seconds: deque[float] = deque()
         self._placement = placement
         self._on_failure = on_failure
-        self._worker = Worker()
+        self._worker, self._meter = Worker(), WorkMeter()
+        self._on_cpu = True
 
     def load(self, config: EngineConfig, spec: ModelSpec) -> list[Loaded]:
         loaded = self._worker.load(Load(config, spec, 0, self._placement))
-        if loaded.device_type != "cpu":
+        self._on_cpu = loaded.device_type == "cpu"
+        if not self._on_cpu:
             self.max_in_flight = 2  # the next step is queued while the GPU runs this one
         return [loaded]
 
@@ -78,13 +90,18 @@ class LocalExecutor:
         self._worker.allocate(command)
 
     def execute(self, plan: StepPlan) -> None:
-        if times := self._worker.execute(plan):
-            self.encode_seconds += times.seconds
+        with self._meter:
+            if times := self._worker.execute(plan):
+                self.encode_seconds += times.seconds
 
     def sample(self, command: Sample) -> StepFuture:
-        pending = self._worker.sample(command)
+        with self._meter:
+            pending = self._worker.sample(command)
         assert pending  # the only rank leads its group
         return pending
+
+    def made_progress(self) -> bool:
+        return self._on_cpu and self._meter.has_advanced()
 
     def fail(self, error: VLMError) -> None:
         self._on_failure(error)
@@ -104,6 +121,7 @@ class ProcessExecutor:
         self._stage_size = config.tensor_parallel_size
         self._on_failure = on_failure
         self._error: VLMError | None = None
+        self._progressed = False
         self._lock = threading.Lock()
         self._expected: list[deque[Future[Any]]] = [deque() for _ in self._ranks]  # answers, oldest first
         for rank in range(len(self._ranks)):
@@ -128,6 +146,10 @@ class ProcessExecutor:
         for peer in self._ranks[leader:]:
             peer.send(command)
         return future
+
+    def made_progress(self) -> bool:
+        progressed, self._progressed = self._progressed, False
+        return progressed
 
     def fail(self, error: VLMError) -> None:
         with self._lock:
@@ -163,12 +185,16 @@ class ProcessExecutor:
                 answer = self._ranks[rank].receive()
                 if isinstance(answer, EncodeTimes):
                     self.encode_seconds.extend(answer.seconds)
-                    continue
-                with self._lock:
-                    if not self._error:
-                        self._expected[rank].popleft().set_result(answer)
+                elif isinstance(answer, Progress):
+                    self._progressed = True
+                else:
+                    with self._lock:
+                        if not self._error:
+                            self._expected[rank].popleft().set_result(answer)
         except VLMError as error:
             self.fail(error)
+        except Exception as error:  # whatever ends this thread, no step may be left waiting
+            self.fail(EngineError(f"cannot follow {self._ranks[rank].name}: {type(error).__name__}: {error}"))
 
     def _kill_ranks(self, error: VLMError) -> bool:
         """Kill every rank, and fail the open futures. False if an earlier error, the real cause, has done so."""

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from vlm.engine.forks import close_in_forks
 from vlm.errors import ConfigError, EngineError
 
 _LENGTH = struct.Struct("<Q")
@@ -69,6 +70,7 @@ class Peer:
     """A process that runs `vlm.engine.executor.child.run` at the other end of a socket."""
 
     def __init__(self, name: str, connection: socket.socket, incoming: Any, timeout: float) -> None:
+        close_in_forks(connection)
         self.name = name
         self._connection, self.timeout = connection, timeout
         self._decoder = msgspec.msgpack.Decoder(incoming | Heartbeat | Crash)

@@ -1,9 +1,11 @@
 """Starts the processes of one replica's ranks on this machine."""
 
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from vlm.config import EngineConfig
@@ -43,5 +45,5 @@ def _rendezvous_file() -> tuple[str, tuple[int, ...], Callable[[], None]]:
         # A file with no name, because an engine process exits without cleaning up.
         file = tempfile.TemporaryFile()  # noqa: SIM115
         return f"/proc/self/fd/{file.fileno()}", (file.fileno(),), file.close
-    folder = tempfile.TemporaryDirectory(prefix="vlm-")
-    return str(Path(folder.name, "rendezvous")), (), folder.cleanup
+    folder = tempfile.mkdtemp(prefix="vlm-")  # a TemporaryDirectory would be removed by any fork that exits
+    return str(Path(folder, "rendezvous")), (), partial(shutil.rmtree, folder, ignore_errors=True)

@@ -16,6 +16,8 @@ _GIB = 2**30
 _CPU_POOL_BYTES = 8 * _GIB
 _CPU_IDLE_TOKENS = 4096
 _STEP_LOGPROBS = 2**24  # prompt logprobs in one step; a device holds them all, 16 bytes each, until it ends
+# Tokens of the sequences that one step admits, cached or not. Each costs the driver and the ranks some bookkeeping.
+_STEP_ADMISSIONS = 2**18
 HUGE_EDGE = 2**14  # in pixels; every family shrinks such an image
 
 
@@ -31,6 +33,8 @@ class Budgets:
     prefix_caching: bool
     stages: int = 1
     step_scores: int = sys.maxsize  # prompt tokens whose logprobs one step may compute
+    step_admissions: int = _STEP_ADMISSIONS
+    tile_pixels: int = sys.maxsize  # of the largest tile that the ranks have the memory to encode
 
 
 def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) -> tuple[Budgets, int]:
@@ -68,6 +72,7 @@ def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) ->
         prefix_caching=config.enable_prefix_caching,
         stages=config.pipeline_parallel_size,
         step_scores=step_scores(config, family),
+        tile_pixels=_tile_pixels(family, ranks) if on_cpu else sys.maxsize,  # a GPU's warm-up encodes the largest
     )
     return budgets, length
 
@@ -119,6 +124,21 @@ def tile_rows(config: EngineConfig, family: Family, edge: int) -> int:
         if isinstance(piece, Slots):
             rows[piece.tile] += piece.count
     return max(rows.values())
+
+
+def _tile_pixels(family: Family, ranks: list[Loaded]) -> int:
+    """The largest tile whose float32 activations fit in what each CPU rank had free after loading."""
+    if not isinstance(family, VisionFamily):
+        return sys.maxsize
+    tower = family.tower
+
+    def patches(rank: Loaded) -> int:
+        # The residual and its copies are whole on each rank. The heads and the MLP's columns are shared out.
+        shared_out = (4 * tower.width + tower.mlp_width) * rank.report.tower_heads // tower.head_count
+        return max(0, rank.free_bytes) // (4 * (9 * tower.width + shared_out))
+
+    fits = [patches(rank) * tower.patch_edge**2 for rank in ranks if rank.report.feature_bytes]
+    return min(fits, default=sys.maxsize)
 
 
 def _blocks_that_fit(rank: Loaded, encoder_bytes: int) -> int:

@@ -33,9 +33,13 @@ class BlockPool:
             blocks.append(self._block_of[block_hash])
         return blocks
 
+    def shortfall(self, cached: list[int], new: int) -> int:
+        """How many more free blocks `allocate` would need."""
+        return max(0, new + sum(block in self._idle for block in cached) - self.free)
+
     def allocate(self, cached: list[int], new: int) -> list[int] | None:
         """Reference the `cached` blocks and `new` others, and return them all. None if they do not fit."""
-        if new > self.free - sum(block in self._idle for block in cached):
+        if self.shortfall(cached, new):
             return None
         for block in cached:
             self._idle.pop(block, None)

@@ -2,23 +2,13 @@
 
 import heapq
 from bisect import bisect_left, insort
-from dataclasses import dataclass
 
-from vlm.engine.commands import LAST_SAMPLED, Features, NewSequence, Scoring, StepPlan, has_penalties
 from vlm.engine.scheduler.budgets import Budgets
 from vlm.engine.scheduler.caches import BlockPool, EncoderCache
 from vlm.engine.scheduler.sequence import Sequence
-from vlm.models.family import PlacedTile
-from vlm.prompt import ImageSpan
+from vlm.engine.scheduler.step import Step, StepBuilder
 
-
-@dataclass(frozen=True)
-class Step:
-    """A plan for the workers, and the sequences behind its rows."""
-
-    plan: StepPlan
-    sequences: list[Sequence]  # one for each row of the plan
-    sampling: list[Sequence]  # one for each of its `sampling_rows`
+_SETTING_COST = 8  # in tokens: each rank decodes and checks every id of a new sequence's `logit_bias` and stops
 
 
 class Scheduler:
@@ -32,6 +22,8 @@ class Scheduler:
         self.prefix_queries = self.prefix_hits = 0  # tokens; a return from preemption is not counted
         self._running: list[Sequence] = []  # sorted by priority, then arrival
         self._waiting: list[Sequence] = []  # a heap in that order, which may hold finished sequences
+        self._finished_waiting = 0  # at most this many of those
+        self._admissions_left = 0  # of this step's budget
         self._free_batch_rows = list(reversed(range(budgets.batch_rows)))
 
     @property
@@ -43,6 +35,9 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, or None if no sequence can run before a step in flight retires."""
+        self._admissions_left = self._budgets.step_admissions
+        if self._waiting and not self._admit_urgent():
+            return None
         builder = StepBuilder(self._budgets, self.encodings)
         if self._schedule_running(builder):
             self._schedule_waiting(builder)
@@ -72,8 +67,53 @@ class Scheduler:
             self._running.remove(sequence)
             if sequence.steps_in_flight == 0:
                 self._release(sequence)
+            return
+        # Behind a full batch the heap is never popped, and would keep the pixels of every abandoned request.
+        self._finished_waiting += 1
+        if 2 * self._finished_waiting > len(self._waiting):
+            self._waiting = [other for other in self._waiting if not other.finished]
+            heapq.heapify(self._waiting)
+            self._finished_waiting = 0
 
-    def _schedule_running(self, builder: "StepBuilder") -> bool:
+    def _admit_urgent(self) -> bool:
+        """Admit the waiting sequences that outrank a running one by priority, preempting for them if need be.
+
+        A victim's place is taken at once, so it cannot come back only to be preempted again. False if a victim's step
+        must retire first.
+        """
+        waiting, running = self._waiting, self._running
+        while waiting and running and waiting[0].priority < running[-1].priority and self._admissions_left > 0:
+            sequence = waiting[0]
+            if sequence.finished:
+                heapq.heappop(waiting)
+                continue
+            ahead = running[: bisect_left(running, sequence)]
+            busy = sum(len(other.tokens) + other.num_pending - other.num_scheduled for other in ahead)
+            if busy >= self._budgets.step_tokens or sequence.waits_for_scorer:
+                break  # it could not run in this step
+            cached, next_hash = self._cached_prefix(sequence)
+            if next_hash in self._being_computed():
+                break
+            new = self._blocks_for(sequence) - len(cached)
+            victims = [other for other in running if other.priority > sequence.priority]
+            if self.pool.shortfall(cached, new) > sum(len(victim.blocks) for victim in victims):
+                break  # preempting would be in vain
+            while not (self._free_batch_rows and self._admit(sequence, cached)):
+                if not victims:  # they shared their blocks with others
+                    return True
+                if victims.pop().steps_in_flight:
+                    return False
+                self._preempt_last()
+            heapq.heappop(waiting)  # still the first, as it outranks its victims
+        return True
+
+    def _preempt_last(self) -> None:
+        victim = self._running.pop()
+        self._release(victim)
+        self.add(victim)
+        self.preemptions += 1
+
+    def _schedule_running(self, builder: StepBuilder) -> bool:
         """Schedule the running sequences. False if KV blocks ran out."""
         running, block_size, preemptions = self._running, self._budgets.block_size, self.preemptions
         # Each pipeline stage works on a different step, so the decoding sequences are spread over that many.
@@ -102,29 +142,28 @@ class Scheduler:
             victim = self._running[-1]
             if victim.steps_in_flight:
                 return False  # retry when the victim's step retires; scheduling stops here, so it gets no other
-            self._running.pop()
-            self._release(victim)
-            self.add(victim)
-            self.preemptions += 1
+            self._preempt_last()
             if victim is sequence:
                 return False
         sequence.blocks.extend(block)
         return True
 
-    def _schedule_waiting(self, builder: "StepBuilder") -> None:
+    def _schedule_waiting(self, builder: StepBuilder) -> None:
         """Admit waiting sequences in order, while batch rows, blocks and the step's tokens last."""
         if not (self._waiting and self._free_batch_rows):
             return
-        being_computed = {
-            other.block_hashes[other.num_published_blocks]
-            for other in self._running
-            if other.num_published_blocks < len(other.block_hashes)
-        }
+        being_computed = self._being_computed()
         deferred: list[Sequence] = []
         most_deferred = self._budgets.batch_rows  # so that a step never walks a long queue of equal prompts
         while self._waiting and self._free_batch_rows and builder.tokens_left and len(deferred) < most_deferred:
+            if self._admissions_left <= 0:
+                break
             sequence = heapq.heappop(self._waiting)
             if sequence.finished:
+                continue
+            # A choice that shares its tokens with one that must wait would only find the same again.
+            if sequence.waits_for_scorer or (deferred and deferred[-1].tokens is sequence.tokens):
+                deferred.append(sequence)
                 continue
             cached, next_hash = self._cached_prefix(sequence)
             if next_hash in being_computed:
@@ -140,6 +179,18 @@ class Scheduler:
         for sequence in deferred:
             self.add(sequence)
 
+    def _being_computed(self) -> set[bytes]:
+        """The hash of each running sequence's next block, where it is known."""
+        return {
+            other.block_hashes[other.num_published_blocks]
+            for other in self._running
+            if other.num_published_blocks < len(other.block_hashes)
+        }
+
+    def _blocks_for(self, sequence: Sequence) -> int:
+        """A sequence is admitted with blocks for all its tokens, so that a prefill never has to preempt."""
+        return -(-len(sequence.tokens) // self._budgets.block_size)
+
     def _cached_prefix(self, sequence: Sequence) -> tuple[list[int], bytes | None]:
         """The cached blocks that the sequence begins with, and the hash of its first full block that is not cached."""
         if not self._budgets.prefix_caching or sequence.needs_prompt_logprobs:
@@ -152,11 +203,12 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, cached: list[int]) -> bool:
         """Make a sequence a running one. False if its blocks do not fit."""
-        block_size = self._budgets.block_size
-        # Blocks for all its tokens at once, so that a prefill never has to preempt.
-        blocks = self.pool.allocate(cached, -(-len(sequence.tokens) // block_size) - len(cached))
+        block_size, params = self._budgets.block_size, sequence.request.params
+        blocks = self.pool.allocate(cached, self._blocks_for(sequence) - len(cached))
         if blocks is None:
             return False
+        settings = len(params.logit_bias or ()) + len(sequence.stop_token_ids)
+        self._admissions_left -= len(sequence.tokens) + _SETTING_COST * settings
         if sequence.first_admitted_at is None and self._budgets.prefix_caching and not sequence.needs_prompt_logprobs:
             self.prefix_queries += sequence.prompt_length
             self.prefix_hits += len(cached) * block_size
@@ -170,102 +222,3 @@ class Scheduler:
             self.encodings.release(sequence.held_tile)
         self._free_batch_rows.append(sequence.batch_row)
         sequence.release()
-
-
-class StepBuilder:
-    """Fills one step with rows, within its budgets of tokens, pixels and prompt logprobs."""
-
-    def __init__(self, budgets: Budgets, encodings: EncoderCache) -> None:
-        self._plan = StepPlan()
-        self._sequences: list[Sequence] = []
-        self._sampling: list[Sequence] = []
-        self.tokens_left = budgets.step_tokens
-        self._pixels_left, self._scores_left = budgets.step_pixels, budgets.step_scores
-        self._encodings = encodings
-        self._encoder_full = False
-        self._finished_tiles: list[bytes] = []  # those whose last slot is in this step
-
-    def add(self, sequence: Sequence, limit: int) -> None:
-        """Add a row with up to `limit` of a running sequence's next tokens, or no row if a budget is spent."""
-        plan, start = self._plan, sequence.num_scheduled
-        count = len(sequence.tokens) + sequence.num_pending - start
-        if count > limit:
-            count = limit
-        if start < sequence.prompt_length and (count := self._add_prompt_chunk(sequence, start, count)) == 0:
-            return
-        if sequence.num_sent_blocks < len(sequence.blocks):
-            self._add_blocks(sequence)
-        if count == 1:
-            plan.token_ids.append(LAST_SAMPLED if sequence.num_pending else sequence.tokens[start])
-        else:
-            plan.token_ids.extend(sequence.tokens[start : start + count])
-        if sequence.schedule(count):
-            plan.sampling_rows.append(len(plan.batch_rows))
-            self._sampling.append(sequence)
-        plan.batch_rows.append(sequence.batch_row)
-        plan.starts.append(start)
-        plan.counts.append(count)
-        self._sequences.append(sequence)
-        self.tokens_left -= count
-
-    def build(self) -> Step | None:
-        # Workers take plans in order, so a later plan may evict what this one reads.
-        for key in self._finished_tiles:
-            self._encodings.release(key)
-        return Step(self._plan, self._sequences, self._sampling) if self._sequences else None
-
-    def _add_blocks(self, sequence: Sequence) -> None:
-        """Tell the workers of the sequence's new blocks, and of the sequence itself if it has just been admitted."""
-        batch_row, (first, blocks) = sequence.batch_row, sequence.take_unsent_blocks()
-        if first == 0:
-            params, spans = sequence.request.params, sequence.request.prompt.spans
-            history = list(sequence.tokens) if has_penalties(params) else []
-            tiles = [PlacedTile(span.slots[0], span.tile.width, span.tile.height) for span in spans]
-            self._plan.new_sequences.append(
-                NewSequence(batch_row, params, sequence.seed, sequence.choice, sequence.prompt_length, history, tiles)
-            )
-        self._plan.new_blocks.append((batch_row, first, blocks))
-
-    def _add_prompt_chunk(self, sequence: Sequence, start: int, count: int) -> int:
-        """Add the images and the prompt logprobs of up to `count` tokens. Returns how many the budgets allow."""
-        top = sequence.request.params.prompt_logprobs if sequence.needs_prompt_logprobs else None
-        if top is not None:
-            count = min(count, self._scores_left)
-        if count:
-            count = self._add_images(sequence, start, start + count) - start
-        if count and top is not None:
-            plan, next_tokens = self._plan, sequence.tokens[start + 1 : start + count + 1]
-            plan.scorings.append(Scoring(len(plan.batch_rows), len(plan.token_ids), next_tokens, top))
-            self._scores_left -= count
-        return count
-
-    def _add_images(self, sequence: Sequence, start: int, stop: int) -> int:
-        """Add features for the image slots in [start, stop). Returns `stop`, or less if a tile must wait."""
-        for span in sequence.spans_between(start, stop):
-            key = span.tile.key
-            if key not in self._encodings and not self._add_tile(span):
-                return max(start, span.slots[0])
-            if sequence.held_tile is None:
-                self._encodings.acquire(key)
-            first, last = bisect_left(span.slots, start), bisect_left(span.slots, stop)
-            if last > first:
-                offset = len(self._plan.token_ids) - start
-                self._plan.features.append(Features(key, first, [slot + offset for slot in span.slots[first:last]]))
-            if last == len(span.slots):
-                self._finished_tiles.append(key)
-            sequence.held_tile = key if last < len(span.slots) else None
-        return stop
-
-    def _add_tile(self, span: ImageSpan) -> bool:
-        """Have this step encode the span's tile. False if the pixel budget or the encoder cache is full."""
-        tile, rows = span.tile, len(span.slots)
-        pixels = tile.width * tile.height
-        # A step's first tile always fits the budget, or a large one would wait for ever.
-        over_budget = bool(self._plan.encode) and pixels > self._pixels_left
-        if self._encoder_full or over_budget or not self._encodings.has_room(rows):
-            self._encoder_full = True  # later sequences may not overtake this one
-            return False
-        self._pixels_left -= pixels
-        self._plan.evict += self._encodings.add(tile.key, rows)
-        self._plan.encode.append(tile)
-        return True

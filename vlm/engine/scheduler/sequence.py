@@ -5,7 +5,7 @@ import time
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from vlm.engine.messages import UNSALTED, Request, TokenLogprobs
@@ -33,6 +33,8 @@ class Sequence:
     max_length: int
     tokens: list[int]  # the prompt, then all that was sampled, which may run past the end of a finished reply
     root_hash: bytes = UNSALTED  # the parent of its first block's hash
+    stop_token_ids: frozenset[int] = frozenset()  # the request's own
+    scorer: "Sequence | None" = None  # the choice that computes the prompt logprobs for this one, and goes first
     matcher: "LLMatcher | None" = None  # its place in the request's grammar
     finished: bool = False
     prompt_length: int = field(init=False)
@@ -60,6 +62,17 @@ class Sequence:
     def __lt__(self, other: "Sequence") -> bool:
         return self.order < other.order
 
+    @property
+    def priority(self) -> int:
+        return self.order[0]
+
+    def sibling(self, choice: int, arrival: int) -> "Sequence":
+        """Another choice of a new request. Until admitted they share one list of tokens, and one of block hashes."""
+        scorer = self if self.needs_prompt_logprobs else None
+        return replace(
+            self, choice=choice, order=(self.priority, arrival), scorer=scorer, blocks=[], prompt_logprobs=[]
+        )
+
     def admit(self, batch_row: int, blocks: list[int], cached_blocks: int, block_size: int) -> None:
         """Take a batch row and KV blocks, of which the first `cached_blocks` are already computed."""
         cached_tokens = cached_blocks * block_size
@@ -70,6 +83,7 @@ class Sequence:
             self.num_cached_tokens, self.prompt_logprobs = cached_tokens, []
         if self.first_admitted_at is None:
             self.first_admitted_at = time.monotonic()
+            self.tokens, self.block_hashes = list(self.tokens), list(self.block_hashes)  # shared until now
 
     def schedule(self, count: int) -> bool:
         """Put the next `count` tokens in a step. True if they include the last one, so the step samples."""
@@ -117,7 +131,12 @@ class Sequence:
 
     @property
     def needs_prompt_logprobs(self) -> bool:
-        return self.request.params.prompt_logprobs is not None and len(self.tokens) == self.prompt_length
+        wanted = self.request.params.prompt_logprobs is not None and self.choice == 0
+        return wanted and len(self.tokens) == self.prompt_length
+
+    @property
+    def waits_for_scorer(self) -> bool:
+        return self.scorer is not None and self.scorer.needs_prompt_logprobs and not self.scorer.finished
 
     def spans_between(self, start: int, stop: int) -> Iterator[ImageSpan]:
         """The image spans that overlap the tokens [start, stop)."""

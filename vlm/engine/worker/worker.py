@@ -1,6 +1,7 @@
 """One rank: its share of the weights, its KV cache and its tile encodings. It carries out the driver's commands."""
 
 import queue
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from vlm.engine.commands import (
     EncodeTimes,
     Load,
     Loaded,
+    Progress,
     Sample,
     Scoring,
     StepPlan,
@@ -28,6 +30,7 @@ from vlm.engine.scheduler.budgets import longest_length
 from vlm.engine.worker import device
 from vlm.engine.worker.inputs import InputBuilder, StepInputs
 from vlm.engine.worker.load import load_shard, open_weights
+from vlm.engine.worker.meter import WorkMeter
 from vlm.engine.worker.runner import Runner
 from vlm.engine.worker.sampler import PendingResult, RowLogprobs, Sampler, pack_logprobs
 from vlm.engine.worker.warmup import warmup_steps
@@ -39,6 +42,7 @@ from vlm.text.decoder import LayerFeatures
 
 # Prompt logprobs need a row of logits for every token, so they are made this many at a time.
 _SCORED_ROWS = 64
+_PROGRESS_SECONDS = 0.5
 
 
 class Worker:
@@ -110,6 +114,8 @@ class Worker:
         step = self._input_builder.build(plan)
         if self._mesh.is_first:
             self._update_encodings(plan)
+            if plan.encode:
+                self._kernels.release_large_scratch()
             embeddings, features = self._merge_images(plan, step) if plan.features else (None, None)
         else:
             embeddings, features = self._receive_from_previous_stage(step)
@@ -240,7 +246,17 @@ def serve(inbox: queue.SimpleQueue[Command], channel: Channel) -> None:
         except Exception as error:  # a GPU reports a fault to whoever waits for it
             crash(channel, error)
 
-    worker = Worker()
+    def report_progress() -> None:
+        try:
+            while True:
+                time.sleep(_PROGRESS_SECONDS)
+                if meter.has_advanced() and not worker.on_gpu:
+                    channel.send(Progress())
+        except Exception as error:
+            crash(channel, error)
+
+    worker, meter = Worker(), WorkMeter()
+    threading.Thread(target=report_progress, name="vlm-progress", daemon=True).start()
     result_thread = ThreadPoolExecutor(1, "vlm-results")  # waits for a GPU, while this thread queues the next step
     while True:
         match command := inbox.get():
@@ -249,10 +265,14 @@ def serve(inbox: queue.SimpleQueue[Command], channel: Channel) -> None:
             case Allocate():
                 channel.send(worker.allocate(command))
             case StepPlan():
-                if times := worker.execute(command):
+                with meter:
+                    times = worker.execute(command)
+                if times:
                     channel.send(times)
             case Sample():
-                if (pending := worker.sample(command)) and worker.on_gpu:
+                with meter:
+                    pending = worker.sample(command)
+                if pending and worker.on_gpu:
                     result_thread.submit(send_when_ready, pending)
                 elif pending:
                     channel.send(pending.result())

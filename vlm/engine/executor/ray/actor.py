@@ -10,6 +10,7 @@ import psutil
 import ray
 
 from vlm.engine.executor import child
+from vlm.engine.executor.ray.environment import adopt_variables
 from vlm.engine.executor.ray.handshake import RankEndpoint, accept_driver, listen
 from vlm.errors import ConfigError
 
@@ -18,7 +19,7 @@ class Rank:
     def open(self, host: str, local_ranks: int, hosts_store: bool, environment: dict[str, str]) -> RankEndpoint:
         """Listen for the driver and, if `hosts_store`, for the other ranks, which meet at this one's TCP store."""
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray sets it to 1
-        os.environ.update(environment)
+        adopt_variables(environment)
         interface = _interface_of(host)
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # NCCL takes a bare name as a prefix

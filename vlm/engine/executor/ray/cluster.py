@@ -20,14 +20,13 @@ import msgspec
 
 from vlm.config import EngineConfig
 from vlm.engine.executor.ipc import Peer
-from vlm.engine.executor.ray.handshake import Endpoints, connect_to_rank
+from vlm.engine.executor.ray.handshake import Endpoints, RankEndpoint, connect_to_rank
+from vlm.engine.forks import close_in_forks
 from vlm.errors import ConfigError, EngineError
 
 if TYPE_CHECKING:
     from vlm.engine.executor.launch import Launch
 
-# Carries the ranks' addresses to the drivers, which may be child processes.
-_ENDPOINTS_VARIABLE = "VLM_RAY_ENDPOINTS"
 _QUIET_RAY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # On any system, this stops Ray from replacing 127.0.0.1 with the address that routes to a public DNS server.
@@ -39,6 +38,8 @@ _START_SECONDS = 180
 _STOP_SECONDS = 10
 
 logger = logging.getLogger(__name__)
+# The ranks of each open `ranks_on_ray`, by the id of its config: engines with equal configs have ranks of their own.
+_started: dict[int, Endpoints] = {}
 
 
 class LaunchFailure(msgspec.Struct):
@@ -50,7 +51,10 @@ class LaunchFailure(msgspec.Struct):
 
 @contextlib.contextmanager
 def ranks_on_ray(config: EngineConfig) -> Iterator[None]:
-    """Join a running cluster or start a local one, and start every replica's ranks on it. Other backends skip this."""
+    """Join a running cluster or start a local one, and start every replica's ranks on it. Other backends skip this.
+
+    The engine that is then started with the same `config` object drives them.
+    """
     if config.distributed_executor_backend != "ray":
         yield
         return
@@ -61,24 +65,31 @@ def ranks_on_ray(config: EngineConfig) -> Iterator[None]:
         endpoints = _request_ranks(connection, config)
         nodes = "; ".join(", ".join(endpoint.host for endpoint in replica) for replica in endpoints)
         logger.info("Ray: %s. Ranks on %s", "started locally" if address == "local" else f"joined {address}", nodes)
-        os.environ[_ENDPOINTS_VARIABLE] = published = msgspec.json.encode(endpoints).decode()
+        _started[id(config)] = endpoints
         try:
             yield
         finally:
-            if os.environ.get(_ENDPOINTS_VARIABLE) == published:  # a later engine may have replaced it
-                del os.environ[_ENDPOINTS_VARIABLE]
+            if _started.get(id(config)) is endpoints:  # a later engine may have replaced them
+                del _started[id(config)]
 
 
-def launch(config: EngineConfig, replica: int) -> "Launch":
-    """Connect one replica's driver to its ranks."""
+def started_ranks(config: EngineConfig, replica: int) -> list[RankEndpoint] | None:
+    """Where a replica's ranks listen, if this process has started them with `ranks_on_ray`."""
+    replicas = _started.get(id(config))
+    return replicas[replica] if replicas else None
+
+
+def launch(config: EngineConfig, replica: int, endpoints: list[RankEndpoint] | None = None) -> "Launch":
+    """Connect one replica's driver to its ranks. Give `endpoints` if another process started them."""
     # Only a driver needs these. The HTTP process and the launcher import this module too, and must start quickly.
     from vlm.engine.commands import Answer, Placement
     from vlm.engine.executor.launch import Launch
 
     with ExitStack() as cluster, ExitStack() as opened:
-        if _ENDPOINTS_VARIABLE not in os.environ:  # an engine with no SDK above it
-            cluster.enter_context(ranks_on_ray(config))
-        endpoints = msgspec.json.decode(os.environ[_ENDPOINTS_VARIABLE], type=Endpoints)[replica]
+        if endpoints is None:
+            if id(config) not in _started:  # an engine with no SDK above it
+                cluster.enter_context(ranks_on_ray(config))
+            endpoints = _started[id(config)][replica]
         names = [f"rank {rank} on {endpoint.host}" for rank, endpoint in enumerate(endpoints)]
         connections = [
             opened.enter_context(connect_to_rank(endpoint, name))
@@ -140,6 +151,7 @@ def _run_launcher(address: str) -> Iterator[socket.socket]:
     if address == "local":
         environment |= local_cluster_environment()
     ours, theirs = socket.socketpair()
+    close_in_forks(ours)
     with theirs:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "vlm.engine.executor.ray.launcher", str(theirs.fileno())],

@@ -20,6 +20,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from vlm.config import EngineConfig
 from vlm.engine.executor.ray.actor import Rank
 from vlm.engine.executor.ray.cluster import LaunchFailure
+from vlm.engine.executor.ray.environment import forwarded_variables
 from vlm.engine.executor.ray.handshake import Endpoints
 from vlm.engine.executor.ray.local_cluster import LocalCluster
 from vlm.errors import ConfigError
@@ -27,7 +28,6 @@ from vlm.errors import ConfigError
 _RELEASE_SECONDS = 10  # for a job that has just ended to give its share back
 _RESERVE_SECONDS = 30
 _RETURN_SECONDS = 5  # for Ray to count our own share as free again
-_FORWARDED_VARIABLES = ("OMP_", "VLM_FP8_ACTIVATIONS")  # an actor has its node's environment, not ours
 
 
 class _Launcher:
@@ -57,7 +57,7 @@ class _Launcher:
         hosts = [nodes[name]["NodeManagerAddress"] for name in rank_nodes]
         per_host, per_node = Counter(hosts), Counter(rank_nodes)
         store_hosts = {index * config.ranks for index, replica in enumerate(layout) if len(set(replica)) > 1}
-        environment = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED_VARIABLES)}
+        environment = forwarded_variables()
         endpoints = ray.get([
             actor.open.remote(host, per_host[host], index in store_hosts, environment)
             for index, (actor, host) in enumerate(zip(self._actors, hosts, strict=True))

@@ -1,0 +1,119 @@
+"""One step: the plan that is built for the workers, row by row."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from vlm.engine.commands import LAST_SAMPLED, Features, NewSequence, Scoring, StepPlan, has_penalties
+from vlm.engine.scheduler.budgets import Budgets
+from vlm.engine.scheduler.caches import EncoderCache
+from vlm.engine.scheduler.sequence import Sequence
+from vlm.models.family import PlacedTile
+from vlm.prompt import ImageSpan
+
+
+@dataclass(frozen=True)
+class Step:
+    """A plan for the workers, and the sequences behind its rows."""
+
+    plan: StepPlan
+    sequences: list[Sequence]  # one for each row of the plan
+    sampling: list[Sequence]  # one for each of its `sampling_rows`
+
+
+class StepBuilder:
+    """Fills one step with rows, within its budgets of tokens, pixels and prompt logprobs."""
+
+    def __init__(self, budgets: Budgets, encodings: EncoderCache) -> None:
+        self._plan = StepPlan()
+        self._sequences: list[Sequence] = []
+        self._sampling: list[Sequence] = []
+        self.tokens_left = budgets.step_tokens
+        self._pixels_left, self._scores_left = budgets.step_pixels, budgets.step_scores
+        self._encodings = encodings
+        self._encoder_full = False
+        self._finished_tiles: list[bytes] = []  # those whose last slot is in this step
+
+    def add(self, sequence: Sequence, limit: int) -> None:
+        """Add a row with up to `limit` of a running sequence's next tokens, or no row if a budget is spent."""
+        plan, start = self._plan, sequence.num_scheduled
+        count = len(sequence.tokens) + sequence.num_pending - start
+        if count > limit:
+            count = limit
+        if start < sequence.prompt_length and (count := self._add_prompt_chunk(sequence, start, count)) == 0:
+            return
+        if sequence.num_sent_blocks < len(sequence.blocks):
+            self._add_blocks(sequence)
+        if count == 1:
+            plan.token_ids.append(LAST_SAMPLED if sequence.num_pending else sequence.tokens[start])
+        else:
+            plan.token_ids.extend(sequence.tokens[start : start + count])
+        if sequence.schedule(count):
+            plan.sampling_rows.append(len(plan.batch_rows))
+            self._sampling.append(sequence)
+        plan.batch_rows.append(sequence.batch_row)
+        plan.starts.append(start)
+        plan.counts.append(count)
+        self._sequences.append(sequence)
+        self.tokens_left -= count
+
+    def build(self) -> Step | None:
+        # Workers take plans in order, so a later plan may evict what this one reads.
+        for key in self._finished_tiles:
+            self._encodings.release(key)
+        return Step(self._plan, self._sequences, self._sampling) if self._sequences else None
+
+    def _add_blocks(self, sequence: Sequence) -> None:
+        """Tell the workers of the sequence's new blocks, and of the sequence itself if it has just been admitted."""
+        batch_row, (first, blocks) = sequence.batch_row, sequence.take_unsent_blocks()
+        if first == 0:
+            params, spans = sequence.request.params, sequence.request.prompt.spans
+            history = list(sequence.tokens) if has_penalties(params) else []
+            tiles = [PlacedTile(span.slots[0], span.tile.width, span.tile.height) for span in spans]
+            self._plan.new_sequences.append(
+                NewSequence(batch_row, params, sequence.seed, sequence.choice, sequence.prompt_length, history, tiles)
+            )
+        self._plan.new_blocks.append((batch_row, first, blocks))
+
+    def _add_prompt_chunk(self, sequence: Sequence, start: int, count: int) -> int:
+        """Add the images and the prompt logprobs of up to `count` tokens. Returns how many the budgets allow."""
+        top = sequence.request.params.prompt_logprobs if sequence.needs_prompt_logprobs else None
+        if top is not None:
+            count = min(count, self._scores_left)
+        if count:
+            count = self._add_images(sequence, start, start + count) - start
+        if count and top is not None:
+            plan, next_tokens = self._plan, sequence.tokens[start + 1 : start + count + 1]
+            plan.scorings.append(Scoring(len(plan.batch_rows), len(plan.token_ids), next_tokens, top))
+            self._scores_left -= count
+        return count
+
+    def _add_images(self, sequence: Sequence, start: int, stop: int) -> int:
+        """Add features for the image slots in [start, stop). Returns `stop`, or less if a tile must wait."""
+        for span in sequence.spans_between(start, stop):
+            key = span.tile.key
+            if key not in self._encodings and not self._add_tile(span):
+                return max(start, span.slots[0])
+            if sequence.held_tile is None:
+                self._encodings.acquire(key)
+            first, last = bisect_left(span.slots, start), bisect_left(span.slots, stop)
+            if last > first:
+                offset = len(self._plan.token_ids) - start
+                self._plan.features.append(Features(key, first, [slot + offset for slot in span.slots[first:last]]))
+            if last == len(span.slots):
+                self._finished_tiles.append(key)
+            sequence.held_tile = key if last < len(span.slots) else None
+        return stop
+
+    def _add_tile(self, span: ImageSpan) -> bool:
+        """Have this step encode the span's tile. False if the pixel budget or the encoder cache is full."""
+        tile, rows = span.tile, len(span.slots)
+        pixels = tile.width * tile.height
+        # A step's first tile always fits the budget, or a large one would wait for ever.
+        over_budget = bool(self._plan.encode) and pixels > self._pixels_left
+        if self._encoder_full or over_budget or not self._encodings.has_room(rows):
+            self._encoder_full = True  # later sequences may not overtake this one
+            return False
+        self._pixels_left -= pixels
+        self._plan.evict += self._encodings.add(tile.key, rows)
+        self._plan.encode.append(tile)
+        return True
