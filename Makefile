@@ -64,10 +64,10 @@ bench-gpu:
 # Only the instruction sets that this CPU runs.
 asan-library: install
 	cmake -S . -B build/asan -DVLM_SANITIZE=ON -DVLM_EMULATE_AVX512=ON
-	cmake --build build/asan --parallel 2 --target vlm_avx512_emulated vlm_bf16_emulated \
+	cmake --build build/asan --parallel 2 --target vlm_amx_emulated vlm_bf16_emulated \
 		$$($(BIN)/python -c 'from vlm.kernels.cpu import available_isas as a; print(*("vlm_" + isa for isa in a()))')
 
-# Also the only run of AVX-512's vector width on a CPU without it.
+# Also the only run of AVX-512's vector width, and of AMX, on a CPU without them.
 test-asan: asan-library
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 VLM_CPU_LIBRARY_DIR=build/asan $(BIN)/pytest -q -s tests/kernels

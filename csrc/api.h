@@ -9,8 +9,8 @@ namespace vlm {
 using Int = int64_t;
 
 enum class Kind : Int { pack, lookup, linear, norm, packed_attention, paged_attention, sample, norm_heads };
-// The x2 formats, for matrices only, keep two adjacent input features together for dot-product instructions.
-enum class Format : Int { float32, bfloat16, float16, int8x2, bfloat16x2, fp8 };
+// The x2 and x4 formats, for matrices only, keep that many input features in a lane, for dot-product instructions.
+enum class Format : Int { float32, bfloat16, float16, int8x4, bfloat16x2, fp8, fp8x2 };
 enum class Activation : Int { none, silu, gelu, gelu_tanh };
 
 // A matrix in panels; see panels.h.
@@ -18,8 +18,9 @@ struct Matrix {
   void* data;
   Format format;
   Int out_features, in_features, gated;
-  const float* scales;           // of a quantized matrix, packed as a matrix with one input feature for each group
+  float* scales;                 // of a quantized matrix, packed as a matrix with one input feature for each group
   Int group_size, group_offset;  // as in QuantizedMatrix, with the offset less than the size
+  Int rotated;                   // see int8.h; packing then chooses the scales
 };
 
 struct Pack {
@@ -73,6 +74,7 @@ struct Attention {
   const float *cos, *sin, *query_gain;  // may be null
   const int32_t* starts;                // each sequence's first token, then the number of tokens
   Int sequences;
+  Int rounded;  // whether to multiply in bfloat16, which the library must have instructions for
   float* out;
 };
 
@@ -81,7 +83,7 @@ struct PackedAttention {
   Attention attention;
 };
 
-// Keys and values are each [kv heads, slots, head size rounded up to whole pairs of vectors].
+// Keys and values each hold whole pages for one KV head after another; see pages.h.
 struct Cache {
   void *keys, *values;
   Format format;
@@ -127,6 +129,10 @@ Int vlm_lanes();
 
 // A bit for each member of `Feature` in library.py. Ask the portable library.
 Int vlm_cpu_features();
+
+// Whether this process may use the library's matrix instructions, and they agree with its vector ones.
+// Call it first. True if there are none.
+Int vlm_start();
 
 // Does nothing but multiply-adds in registers, and returns how many, for measuring the machine's peak.
 Int vlm_multiply_adds(Int rounds, Format weights);

@@ -1,14 +1,13 @@
 // Packed and paged attention: rotation, the cache write, and the division of the work into tasks.
-#include "decode_attention.h"
+#include "attend.h"
 #include "ops.h"
-#include "tiled_attention.h"
 
 namespace vlm {
 namespace {
 
-constexpr Int kMostTaskQueries = 512;
-
-Int token_count(const Attention& a, Int sequence) { return a.starts[sequence + 1] - a.starts[sequence]; }
+constexpr Int kQueryStep = 96;  // whole bands of either size
+constexpr Int kMostPieceQueries = 1056;
+constexpr Int kFewQueries = 32;  // with no more, threads may divide a context instead
 
 void rotate(const Attention& a, Int token) {
   if (a.query_gain) {
@@ -23,8 +22,8 @@ void rotate(const Attention& a, Int token) {
     for (Int head = 0; head < a.query_heads + a.kv_heads; ++head) {
       float* x = fused_head(a, token, head) + i;
       const Vec first = load(x, left), second = load(x + half, left);
-      store(x, first * cos - second * sin, left);
-      store(x + half, second * cos + first * sin, left);
+      store(x, fma(first, cos, -second * sin), left);
+      store(x + half, fma(second, cos, first * sin), left);
     }
   }
 }
@@ -32,91 +31,101 @@ void rotate(const Attention& a, Int token) {
 template <class T>
 void write_cache(const PagedAttention& op, Int token) {
   const Attention& a = op.attention;
+  const Int slot = op.slots[token], size = padded_size(a);
   for (Int head = 0; head < a.kv_heads; ++head) {
-    const Int at = (head * op.cache.slots + op.slots[token]) * padded_size(a);
-    for (const Side side : {kKeys, kValues}) {
-      const float* from = fused_head(a, token, a.query_heads + side * a.kv_heads + head);
-      T* to = static_cast<T*>(side == kKeys ? op.cache.keys : op.cache.values) + at;
-      for (Int d = 0; d < a.head_size; d += kPair) {
-        Vec pair[2];
-        load_padded(a, from, d, pair);
-        if constexpr (kIsFp8<T>)
-          for (Vec& x : pair) x /= cache_scale(op, side, head);
-        store_pair(to + d, pair);
+    // A key touches every line of its page, and stores would wait for them one at a time.
+    const T* keys = cache_page<T>(op, kKeys, head, slot);
+    for (Int byte = 0; byte < page_size(a) * Int(sizeof(T)); byte += kCacheLine) prefetch(keys, byte);
+    for (const Side side : {kValues, kKeys}) {
+      const float* from = fused_head(a, token, side, head);
+      T* page = cache_page<T>(op, side, head, slot);
+      for (Int d = 0; d < size; d += kLanes) {
+        Vec x = load(from + d, a.head_size - d);
+        if constexpr (kIsFp8<T>) x /= cache_scale(op, side, head);
+        T rounded[kLanes], *to = page + place<T>(side, size, slot % kPageKeys, d);
+        store(rounded, x);
+        // One at a time, since another thread may be writing the position that shares their lanes.
+        if (side == kKeys) {
+          VLM_UNROLL for (int i = 0; i < kLanes; ++i) to[place<T>(kKeys, size, 0, i)] = rounded[i];
+        } else {
+          VLM_UNROLL for (int i = 0; i < kLanes; ++i) to[place<T>(kValues, size, 0, i)] = rounded[i];
+        }
       }
     }
   }
 }
 
-// The queries of the sequences with at least `fewest_tokens`, in pieces small enough to keep all threads busy.
+Range chunks_seen(const Attention& a, const Visibility& visible, Range queries) {
+  const Range first = visible.of(queries.first / group_size(a)), last = visible.of((queries.end - 1) / group_size(a));
+  return {first.first / kChunkKeys, ceil_div(last.end, kChunkKeys)};
+}
+
+// A sequence's queries, in pieces small enough to keep all threads busy.
 // Later queries come first, because in causal attention they take longest.
-std::vector<Queries> divide_queries(const Attention& a, Int fewest_tokens, Int threads) {
-  const Int share = round_up(ceil_div(a.tokens * a.query_heads, 8 * threads), kBandQueries);
-  const Int size = std::min(share, kMostTaskQueries);
-  std::vector<Queries> pieces;
-  for (Int sequence = 0; sequence < a.sequences; ++sequence) {
-    if (token_count(a, sequence) < fewest_tokens) continue;
-    const Int count = token_count(a, sequence) * group_size(a);
-    for (Int first = (count - 1) / size * size; first >= 0; first -= size)
-      for (Int head = 0; head < a.kv_heads; ++head)
-        pieces.push_back({sequence, head, first, std::min(count, first + size)});
+void divide_queries(const Attention& a, Int sequence, const Visibility& visible, Int threads, std::vector<Piece>& to) {
+  const Int count = token_count(a, sequence) * group_size(a);
+  const Int most = std::clamp(a.tokens * a.query_heads / (4 * threads), kQueryStep, kMostPieceQueries);
+  const Int size = round_up(ceil_div(count, ceil_div(count, most)), kQueryStep);
+  for (Int first = (count - 1) / size * size; first >= 0; first -= size) {
+    const Range queries{first, std::min(count, first + size)};
+    for (Int head = 0; head < a.kv_heads; ++head)
+      to.push_back({sequence, head, queries, chunks_seen(a, visible, queries), visible});
   }
-  return pieces;
 }
 
-Visibility causal(const PagedAttention& op, Int sequence) {
-  const Int length = op.context_lengths[sequence];
-  return {length - token_count(op.attention, sequence), length, (op.window ? op.window : length) - 1, 0};
-}
+// The tasks of paged attention, and the whole contexts that are divided among several of them.
+struct Division {
+  std::vector<Piece> pieces, divided;
+  Int floats = 0;
 
-// The contexts of the sequences that have one token, in order.
-std::vector<Span> divide_contexts(const PagedAttention& op) {
-  std::vector<Span> spans;
-  for (Int sequence = 0; sequence < op.attention.sequences; ++sequence) {
-    if (token_count(op.attention, sequence) != 1) continue;
-    const Visibility visible = causal(op, sequence);
-    const Int keys = visible.length - visible.first(0);
-    const Int size = std::clamp(round_up(keys / 8, 64), kMinSpanKeys, kMaxSpanKeys);
-    for (Int first = visible.first(0); first < visible.length; first += size)
-      spans.push_back({sequence, first, std::min(visible.length, first + size), ceil_div(keys, size)});
+  Division(const PagedAttention& op, Int threads) {
+    const Attention& a = op.attention;
+    std::vector<Piece> wholes;
+    for (Int sequence = 0; sequence < a.sequences; ++sequence) {
+      const Int length = op.context_lengths[sequence], tokens = token_count(a, sequence);
+      const Visibility visible{length - tokens, length, (op.window ? op.window : length) - 1, 0};
+      if (tokens) divide_queries(a, sequence, visible, threads, wholes);
+    }
+    Int work = 0;
+    for (const Piece& whole : wholes) work += whole.chunks.size();
+    const Int most = threads == 1 ? work : ceil_div(work, 4 * threads);
+    for (Piece& whole : wholes) {
+      const Int parts = ceil_div(whole.chunks.size(), most), chunk_floats = whole.queries.size() * partial_size(a);
+      if (parts == 1 || whole.queries.size() > kFewQueries) {
+        pieces.push_back(whole);
+        continue;
+      }
+      whole.partials = floats;
+      divided.push_back(whole);
+      for (Int part = 0; part < parts; ++part) {
+        pieces.push_back(
+            {whole.sequence, whole.head, whole.queries, whole.chunks.part(part, parts), whole.visible, floats});
+        floats += pieces.back().chunks.size() * chunk_floats;
+      }
+    }
   }
-  return spans;
-}
+};
 
-template <class T>
-void prefill(const PagedAttention& op, Worker& worker) {
-  const std::vector<Queries> pieces = divide_queries(op.attention, 2, worker.team.size);
-  worker.share(pieces.size(), [&](Int task) {
-    const Queries& queries = pieces[task];
-    attend_tiled(op.attention, queries, causal(op, queries.sequence),
-                 PagedContext<T>{op, queries.sequence, queries.head});
-  });
-}
-
-template <class T>
-void decode(const PagedAttention& op, Worker& worker) {
+template <class Input, class T>
+void attend_paged(const PagedAttention& op, Worker& worker) {
   const Attention& a = op.attention;
-  const std::vector<Span> spans = divide_contexts(op);
-  const Int count = spans.size(), group = group_size(a), step = a.query_heads * partial_size(a);
-  const auto partial = [&](Int span, Int head) { return worker.team.workspace + span * step + head * partial_size(a); };
-
-  const auto merge = [&](Int first, Int kv_head) {
-    const Int sequence = spans[first].sequence;
-    for (Int head = kv_head * group; head < (kv_head + 1) * group; ++head)
-      merge_spans(a, partial(first, head), spans[first].parts, step, output_head(a, a.starts[sequence], head));
-  };
-
-  worker.share(count * a.kv_heads, [&](Int task) {
-    const Int span = task % count, kv_head = task / count;
-    attend_span(PagedContext<T>{op, spans[span].sequence, kv_head}, spans[span], partial(span, kv_head * group));
-    if (spans[span].parts == 1) merge(span, kv_head);
+  worker.share(a.tokens, a.tokens > 64 ? kPageKeys : 4, [&](Int token) {
+    rotate(a, token);
+    write_cache<T>(op, token);
   });
-
-  // Short contexts are done by now, and need no second wait.
-  std::vector<Int> divided;
-  for (Int first = 0; first < count; first += spans[first].parts)
-    if (spans[first].parts > 1) divided.push_back(first);
-  worker.share(divided.size() * a.kv_heads, [&](Int task) { merge(divided[task / a.kv_heads], task % a.kv_heads); });
+  const Division division(op, worker.team.size);
+  worker.share(division.pieces.size(), [&](Int task) {
+    const Piece& piece = division.pieces[task];
+    attend<Input>(a, piece, PagedContext<T>{op, piece.sequence, piece.head}, worker.team.workspace);
+  });
+  worker.share(division.divided.size(), [&](Int task) {
+    const Piece& whole = division.divided[task];
+    const Int count = whole.queries.size();
+    float* totals = worker.team.workspace + whole.partials;
+    for (Int chunk = 1; chunk < whole.chunks.size(); ++chunk)
+      merge_partials(a, totals, totals + chunk * count * partial_size(a), count);
+    write_results(a, whole, totals, PagedContext<T>{op, whole.sequence, whole.head}.factor(kValues));
+  });
 }
 
 }  // namespace
@@ -124,11 +133,18 @@ void decode(const PagedAttention& op, Worker& worker) {
 void run(const PackedAttention& op, Worker& worker) {
   const Attention& a = op.attention;
   if (a.cos) worker.share(a.tokens, 16, [&](Int token) { rotate(a, token); });
-  const std::vector<Queries> pieces = divide_queries(a, 1, worker.team.size);
+  std::vector<Piece> pieces;
+  for (Int sequence = 0; sequence < a.sequences; ++sequence) {
+    const Int length = token_count(a, sequence);
+    if (length) divide_queries(a, sequence, {0, length, length, length}, worker.team.size, pieces);
+  }
   worker.share(pieces.size(), [&](Int task) {
-    const Queries& queries = pieces[task];
-    const Int length = token_count(a, queries.sequence);
-    attend_tiled(a, queries, Visibility{0, length, length, length}, FusedContext{a, queries.sequence, queries.head});
+    const Piece& piece = pieces[task];
+    if constexpr (kBFloat16Dot) {
+      if (a.rounded)
+        return attend<BFloat16x2>(a, piece, FusedContext<BFloat16>{a, piece.sequence, piece.head}, nullptr);
+    }
+    attend<float>(a, piece, FusedContext<float>{a, piece.sequence, piece.head}, nullptr);
   });
 }
 
@@ -150,21 +166,16 @@ const char* check(const PagedAttention& op) {
   return nullptr;
 }
 
-Int workspace(const PagedAttention& op) {
-  return divide_contexts(op).size() * op.attention.query_heads * partial_size(op.attention);
-}
+Int workspace(const PagedAttention& op, Int threads) { return Division(op, threads).floats; }
 
 void run(const PagedAttention& op, Worker& worker) {
-  const auto attend = [&]<class T>(T) {
-    worker.share(op.attention.tokens, 8, [&](Int token) {
-      rotate(op.attention, token);
-      write_cache<T>(op, token);
-    });
-    prefill<T>(op, worker);
-    decode<T>(op, worker);
+  const auto in_format = [&]<class T>(T) {
+    if constexpr (kBFloat16Dot && kTerms<T> == 2) {
+      if (op.attention.rounded) return attend_paged<BFloat16x2, T>(op, worker);
+    }
+    attend_paged<float, T>(op, worker);
   };
-  if (op.cache.format == Format::fp8) return attend(Fp8{});
-  with_format(op.cache.format, attend);
+  op.cache.format == Format::fp8 ? in_format(Fp8{}) : with_format(op.cache.format, in_format);
 }
 
 }  // namespace vlm

@@ -1,81 +1,87 @@
-// Dot-product instructions, which take two adjacent input features in each lane, and the x2 types that hold those two.
-// With vec.h and fp8.h, this is all that depends on the instruction set.
+// Dot-product instructions, which take several input features in each lane, and the types that hold those.
 #pragma once
 
 #include "vec.h"
 
-#if defined(__SSE2__)
-#include <emmintrin.h>
-#elif defined(__aarch64__)
-#include <arm_neon.h>
-#endif
-
 namespace vlm {
 
-enum class Int8x2 : uint16_t {};
-enum class Int16x2 : uint32_t {};
+enum class Int8x4 : uint32_t {};
 enum class BFloat16x2 : uint32_t {};
 
-using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint16_t __attribute__((vector_size(4 * kLanes)));
 using Register = long long __attribute__((vector_size(4 * kLanes)));
 
-// Rounds to the nearest even integer, into the low half of each lane. NaN becomes zero.
-VLM_INLINE Bits to_int16(Vec x) { return Bits(x + 0x1.8p23f) & Bits(x == x) & 0xFFFF; }
-VLM_INLINE Bits to_int8(Vec x) { return to_int16(max(splat(-127), min(splat(127), x))) & 0xFF; }
+#ifdef VLM_BFLOAT16_DOT
+constexpr bool kBFloat16Dot = true;
+#else
+constexpr bool kBFloat16Dot = false;
+#endif
 
-VLM_INLINE void store(Int8x2* to, Vec first, Vec second) {
-  write(to, __builtin_convertvector(to_int8(first) | to_int8(second) << 8, Halves));
-}
+// x86 multiplies signed bytes by unsigned ones, so there a weight is stored with this added.
+#ifdef __aarch64__
+constexpr int kWeightOffset = 0;
+#else
+constexpr int kWeightOffset = 128;
+#endif
 
-VLM_INLINE void store(BFloat16x2* to, Vec first, Vec second) {
-  write(to, to_bfloat16(first) | to_bfloat16(second) << 16);
-}
+// Without VNNI, two neighbouring products are added in 16 bits. They fit if their inputs' sum is at most 128.
+#if defined(VLM_X86) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
+constexpr bool kPairsSaturate = true;
+#else
+constexpr bool kPairsSaturate = false;
+#endif
 
-VLM_INLINE float element(Int8x2 both, Int which) { return int8_t(uint16_t(both) >> 8 * which); }
-VLM_INLINE float element(BFloat16x2 both, Int which) {
-  const uint32_t bits = uint32_t(both) >> 16 * which << 16;
-  return read<float>(&bits);
-}
-
-VLM_INLINE Shorts splat(Int16x2 x) { return Shorts(uint32_t(x) + Bits{}); }
+VLM_INLINE Bytes splat(Int8x4 x) { return Bytes(uint32_t(x) + Bits{}); }
 VLM_INLINE Bits splat(BFloat16x2 x) { return uint32_t(x) + Bits{}; }
-VLM_INLINE Bits load(const BFloat16x2* from) { return read<Bits>(from); }
 
-VLM_INLINE Shorts load(const Int8x2* from) {
-#if defined(VLM_X86)
-  return Shorts(VLM_X86(cvtepi8_epi16)(read<HalfRegister>(from)));
-#elif defined(__aarch64__)
-  return vmovl_s8(vtbl1_s8(read<int8x8_t>(from), int8x8_t{0, 2, 4, 6, 1, 3, 5, 7}));  // firsts, then seconds
-#else
-  return __builtin_convertvector(read<Bytes>(from), Shorts);
-#endif
+VLM_INLINE void load_pair(const Int8x4* from, Bytes* pair) {
+  pair[0] = read<Bytes>(from), pair[1] = read<Bytes>(from + kLanes);
 }
-
-VLM_INLINE void load_pair(const Int8x2* from, Shorts* pair) { pair[0] = load(from), pair[1] = load(from + kLanes); }
 VLM_INLINE void load_pair(const BFloat16x2* from, Bits* pair) {
-  pair[0] = load(from), pair[1] = load(from + kLanes);
+  pair[0] = read<Bits>(from), pair[1] = read<Bits>(from + kLanes);
 }
 
-// Adds the products of both features to each lane, exactly.
-VLM_INLINE Ints fma(Shorts x, Shorts weights, Ints sums) {
-#if defined(__AVX512VNNI__)
-  return Ints(_mm512_dpwssd_epi32(Register(sums), Register(x), Register(weights)));
-#elif defined(__AVXVNNI__)
-  return Ints(_mm256_dpwssd_avx_epi32(Register(sums), Register(x), Register(weights)));
-#elif defined(VLM_X86)
-  return sums + Ints(VLM_X86(madd_epi16)(Register(x), Register(weights)));
-#elif defined(__SSE2__) && VLM_LANES == 4
-  return sums + Ints(_mm_madd_epi16(Register(x), Register(weights)));
-#elif defined(__aarch64__)
-  return vmlal_high_laneq_s16(vmlal_laneq_s16(sums, vget_low_s16(weights), x, 0), weights, x, 1);
+// The two vectors as bfloat16, a lane of each in every lane.
+VLM_INLINE Bits interleave_rounded(Vec first, Vec second) { return to_bfloat16(first) | to_bfloat16(second) << 16; }
+
+// The two vectors as bfloat16, one after the other. Subnormals may become zero, as dot products take them for.
+VLM_INLINE Bits join_rounded(Vec first, Vec second) {
+#ifdef __AVX512BF16__
+  return Bits(_mm512_cvtne2ps_pbh(second, first));
 #else
-  const auto first = [](Shorts both) { return Ints(Bits(both) << 16) >> 16; };
-  return sums + first(x) * first(weights) + (Ints(x) >> 16) * (Ints(weights) >> 16);
+  return Bits(shuffle<[](int lane) { return 2 * lane; }>(Words(to_bfloat16(first)), Words(to_bfloat16(second))));
 #endif
 }
 
-// The same for bfloat16. The instruction differs from its emulation only in taking subnormals for zero.
+// Adds the products of a lane's four features to it, exactly.
+VLM_INLINE Ints fma(Bytes x, Bytes weights, Ints sums) {
+#if defined(__AVX512VNNI__)
+  return Ints(_mm512_dpbusd_epi32(Register(sums), Register(weights), Register(x)));
+#elif defined(__AVXVNNI__)
+  return Ints(_mm256_dpbusd_avx_epi32(Register(sums), Register(weights), Register(x)));
+#elif defined(VLM_X86)
+  const Register pairs = VLM_X86(maddubs_epi16)(Register(weights), Register(x));
+  return sums + Ints(VLM_X86(madd_epi16)(pairs, Register(Shorts{} + 1)));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return vdotq_s32(sums, weights, x);
+#elif defined(__aarch64__)
+  return vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(weights), vget_low_s8(x)), vmull_high_s8(weights, x)));
+#else
+  const auto add_products = [](Shorts a, Words b) {
+#if defined(__SSE2__) && VLM_LANES == 4
+    return Ints(_mm_madd_epi16(Register(a), Register(b)));
+#else
+    return (Ints(Bits(a) << 16) >> 16) * (Ints(b) & 0xFFFF) + (Ints(a) >> 16) * (Ints(b) >> 16);
+#endif
+  };
+  return sums + add_products(Shorts(Words(x) << 8) >> 8, Words(weights) & 0xFF) +
+         add_products(Shorts(x) >> 8, Words(weights) >> 8);
+#endif
+}
+
+// The same for two of bfloat16. The instruction differs from its emulation only in taking subnormals for zero.
 VLM_INLINE Vec fma(Bits x, Bits weights, Vec sums) {
 #ifdef __AVX512BF16__
   return _mm512_dpbf16_ps(sums, __m512bh(x), __m512bh(weights));

@@ -6,6 +6,7 @@
 namespace vlm {
 
 enum class Fp8 : uint8_t {};
+enum class Fp8x2 : uint16_t {};
 
 template <class T>
 constexpr bool kIsFp8 = std::is_same_v<T, Fp8>;
@@ -22,22 +23,47 @@ VLM_INLINE Bits to_fp8(Vec x) {
   return (size < 0x1p-6f ? subnormal : normal) | (Bits(x != x) & 0x7F) | (Bits(x) >> 24 & 0x80);
 }
 
-VLM_INLINE void store_pair(Fp8* to, const Vec* pair) {
+VLM_INLINE void store(Fp8* to, Vec x) {
   using Codes = uint8_t __attribute__((vector_size(kLanes)));
-  for (int v = 0; v < 2; ++v) write(to + v * kLanes, __builtin_convertvector(to_fp8(pair[v]), Codes));
+  write(to, __builtin_convertvector(to_fp8(x), Codes));
 }
 
-// Widens a pair of vectors, to 1 / kFp8BiasFactor of their values.
-// No subnormal float32 arises, which Intel's CPUs are slow on.
-template <bool MayBeNan>
-VLM_INLINE void widen_fp8(const Fp8* from, Vec* pair) {
-  using Words = uint16_t __attribute__((vector_size(4 * kLanes)));
+// Two vectors' worth of codes, each with its sign extended to 16 bits.
+VLM_INLINE Shorts extend_codes(const void* from) {
 #ifdef VLM_X86
-  const Words codes = Words(VLM_X86(cvtepi8_epi16)(read<HalfRegister>(from)));
-  // Adding one wraps only NaN's magnitude round, and taking it off again then fills the exponent.
-  const Words words = (((codes + uint16_t(MayBeNan)) << 7) & 0xBFFF) - uint16_t(MayBeNan << 7);
+  return Shorts(VLM_X86(cvtepi8_epi16)(read<HalfRegister>(from)));
 #else
-  const Words words = Words(__builtin_convertvector(read<Bytes>(from), Shorts));
+  using Codes = int8_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(read<Codes>(from), Shorts);
+#endif
+}
+
+// The same codes as bfloat16, which holds each exactly.
+template <bool MayBeNan>
+VLM_INLINE Bits fp8_to_bfloat16(const void* from) {
+  const Shorts codes = extend_codes(from), size = codes & 0x7F;
+  Shorts bits = (size << 4) + 0x3C00;
+#ifdef __AVX512BW__
+  constexpr Shorts kSubnormals = {0, 0x3B00, 0x3B80, 0x3BC0, 0x3C00, 0x3C20, 0x3C40, 0x3C60};
+  const __mmask32 subnormal = _mm512_testn_epi16_mask(Register(codes), _mm512_set1_epi16(0x78));
+  bits = Shorts(_mm512_mask_permutexvar_epi16(Register(bits), subnormal, Register(codes), Register(kSubnormals)));
+#else
+  // Below the normal codes the bits are a concave function of the code: the least of a few lines.
+  const auto least = [](Shorts a, Shorts b) { return a < b ? a : b; };
+  bits = least(least(bits, (size << 5) + 0x3B80), (size << 6) + 0x3B00) + ((size == 1) & -64);
+  bits &= size != 0;
+#endif
+  if constexpr (MayBeNan) bits |= size == 0x7F;
+  return Bits(bits) | (Bits(codes) & 0x80008000);
+}
+
+// Widens a pair of vectors that hold no NaN, to 1 / kFp8BiasFactor of their values.
+// No subnormal float32 arises, which Intel's CPUs are slow on.
+VLM_INLINE void widen_fp8(const Fp8* from, Vec* pair) {
+#ifdef VLM_X86
+  const Words words = Words(extend_codes(from)) << 7 & 0xBFFF;
+#else
+  const Words words = Words(extend_codes(from));
 #endif
   [&]<int... Lane>(std::integer_sequence<int, Lane...>) __attribute__((always_inline)) {
     const Halves halves[] = {__builtin_shufflevector(words, words, Lane...),
@@ -49,29 +75,33 @@ VLM_INLINE void widen_fp8(const Fp8* from, Vec* pair) {
       const Bits code = extend(halves[v]);
       const Ints magnitude = Ints(code & 0x7F);
       const Vec subnormal = __builtin_convertvector(magnitude, Vec) * 0x1p-17f;
-      Bits bits = Bits(magnitude < 8 ? subnormal : Vec((magnitude << 20) + (112 << 23))) | code >> 7 << 31;
-      if constexpr (MayBeNan) bits |= Bits(magnitude == 0x7F);
-      pair[v] = Vec(bits);
+      pair[v] = Vec(Bits(magnitude < 8 ? subnormal : Vec((magnitude << 20) + (112 << 23))) | code >> 7 << 31);
 #endif
     }
-  }
-  (std::make_integer_sequence<int, kLanes>{});
+  }(std::make_integer_sequence<int, kLanes>{});
 }
-
-VLM_INLINE void load_pair(const Fp8* from, Vec* pair) { widen_fp8<true>(from, pair); }
 
 // Decoders: the ways in which a product may read FP8 weights, which hold no NaN. `load` gives one step of a panel.
 // `restore` turns a pair of sums of its products into what they would be with the weights' true values.
 struct ThroughFloat16 {
-  VLM_INLINE static void load(const Fp8* from, Vec* pair) { widen_fp8<false>(from, pair); }
+  using Stored = Fp8;
+  VLM_INLINE static void load(const Fp8* from, Vec* pair) { widen_fp8(from, pair); }
   VLM_INLINE static void restore(Vec* sums) { sums[0] *= kFp8BiasFactor, sums[1] *= kFp8BiasFactor; }
 };
 
-// From floats that `widen` has left in memory, for unchanged inputs.
+struct ToBFloat16 {
+  using Stored = Fp8x2;
+  VLM_INLINE static void load(const Fp8x2* from, Bits* pair) {
+    pair[0] = fp8_to_bfloat16<false>(from), pair[1] = fp8_to_bfloat16<false>(from + kLanes);
+  }
+  VLM_INLINE static void restore(Vec*) {}
+};
+
+// From what `widen` has left in memory, for unchanged inputs.
 template <class Decoder>
 struct Widened : Decoder {
-  VLM_INLINE static void widen(const Fp8* from, Vec* pair) { Decoder::load(from, pair); }
-  VLM_INLINE static void load(const float* from, Vec* pair) { load_pair(from, pair); }
+  VLM_INLINE static void widen(const typename Decoder::Stored* from, auto* pair) { Decoder::load(from, pair); }
+  VLM_INLINE static void load(const auto* from, auto* pair) { load_pair(from, pair); }
 };
 
 #if VLM_LANES == 8 && defined(VLM_X86)
@@ -80,6 +110,7 @@ struct Widened : Decoder {
 // Moves a code's bits into a float32's, in two cheap instructions a vector. That is the weight times 2^-120, so inputs
 // must be multiplied by kInputFactor, and a subnormal code is a subnormal float.
 struct ByShifts {
+  using Stored = Fp8;
   static constexpr float kInputFactor = 0x1p96f;
   // With nonzero inputs in this range nothing overflows or underflows, so sums equal ThroughFloat16's to the bit.
   static constexpr float kSmallestInput = 0x1p-70f, kLargestInput = 0x1p31f;

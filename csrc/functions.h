@@ -7,20 +7,6 @@ namespace vlm {
 
 constexpr float kLog2E = 1.44269504089f;
 
-using Four = float __attribute__((vector_size(16), may_alias));
-
-VLM_INLINE Four four(const Vec& x, int group) { return reinterpret_cast<const Four*>(&x)[group]; }
-
-// The same shuffle in each group of four lanes. Lanes 0 to 3 are those of `a`, and 4 to 7 those of `b`.
-template <int... From>
-VLM_INLINE Vec shuffle(Vec a, Vec b) {
-  static constexpr int from[] = {From % 4 + From / 4 * kLanes...};
-  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
-    return __builtin_shufflevector(a, b, Lane / 4 * 4 + from[Lane % 4]...);
-  }
-  (std::make_integer_sequence<int, kLanes>{});
-}
-
 // Coefficients go from the highest power to the constant.
 VLM_INLINE Vec polynomial(Vec x, float highest, auto... rest) {
   Vec y = splat(highest);
@@ -37,12 +23,23 @@ VLM_INLINE Vec exp2(Vec x) {
   return x < -100.0f ? Vec{} : power * Vec(Bits(rounded) << 23);
 }
 
+// The same for x up to zero, good only to a tenth of bfloat16's rounding.
+VLM_INLINE Vec rough_exp2(Vec x) {
+#ifdef __AVX512DQ__
+  const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  const Vec power = polynomial(fraction, 0.0770671f, 0.2276450f, 0.6951168f, 1.0f);
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-100), _CMP_NLT_UQ), power, x);
+#else
+  return exp2(x);
+#endif
+}
+
 // x * sigmoid(gate)
 VLM_INLINE Vec swish(Vec x, Vec gate) { return x / (1.0f + exp2(min(splat(128), gate * -kLog2E))); }
 
 // The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun.
 VLM_INLINE Vec gelu(Vec x) {
-  const Vec z = abs(x) * 0.70710678119f, t = 1.0f / (1.0f + 0.3275911f * z);
+  const Vec z = abs(x) * 0.70710678119f, t = 1.0f / polynomial(z, 0.3275911f, 1.0f);
   const Vec series = polynomial(t, 1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f);
   const Vec tail = 0.5f * t * series * exp2(z * z * -kLog2E);
   return x * (x < 0.0f ? tail : 1.0f - tail);

@@ -1,58 +1,83 @@
 // The rows of a product's input, in the type that its weights are multiplied by.
 #pragma once
 
+#include "int8.h"
 #include "panels.h"
 #include "team.h"
 
 namespace vlm {
 
-template <class W>
-struct Inputs {
-  const typename Product<W>::Input* data;
-  Int stride;
-  const float* scales;  // of integer rows
+// What turns an integer row's sums into floats.
+struct RowScale {
+  int32_t excess;  // that kWeightOffset adds to each sum
+  float scale;
+
+  VLM_INLINE Vec operator()(Ints sums) const { return __builtin_convertvector(Ints(Bits(sums) - excess), Vec) * scale; }
 };
 
-// The room, in floats, that an input row takes once it is rounded to 16 bits.
-inline Int rounded_row_floats(const Linear& op) { return round_up(op.matrix.in_features, kLanes) / 2; }
+// Rows lie `stride` apart. For AMX, rounded rows are cut into whole tiles instead, and each sixteen rows' tiles are
+// one stream.
+template <class W>
+struct Inputs {
+  static constexpr bool kTiled = kAmx && kDotProduct<W>;
 
-// Rounds a row to 16-bit integers and returns their scale, which is not finite if the row is not.
-// The scale also holds the sum of magnitudes to 2^23. Rounding at most doubles that and a weight is at most 127,
-// so no sum of products, however long, overflows 32 bits.
-inline float quantize(const float* x, Int width, float* to) {
-  Vec largest{}, total{};
-  for (Int k = 0; k < width; k += kLanes) {
-    const Vec magnitude = abs(load(x + k, width - k));
-    largest = max(largest, magnitude);
-    total += magnitude * 0x1p-23f;
+  const typename Product<W>::Input* data;
+  Int stride;
+  const RowScale* scales = nullptr;  // of integer rows
+
+  VLM_INLINE Int offset(Int row, Int step) const {
+    if constexpr (!kTiled) return row * stride + step;
+    const Int in_tile = row % kAmxRows * kAmxSteps + step % kAmxSteps;
+    return row / kAmxRows * kAmxRows * stride + step / kAmxSteps * kAmxSteps * kAmxRows + in_tile;
   }
-  const float scale = std::max({sum(total), max(largest) / 32767, std::numeric_limits<float>::min()});
-  const float inverse = 1 / scale;
-  for (Int k = 0; k < width; k += kLanes) {
-    write(to + k / 2, __builtin_convertvector(to_int16(load(x + k, width - k) * inverse), Halves));
+};
+
+// The room, in floats, for rounded rows and then their scales.
+template <class W>
+Int rounded_floats(const Matrix& matrix, Int rows) {
+  return kDotProduct<W> ? round_up(rows, kAmxRows) * (panel_steps<W>(matrix) + 2) : 0;
+}
+
+// Calls emit(step, vector) along a row that is rounded for weights of type W.
+template <class W>
+VLM_INLINE RowScale round_row(const Matrix& matrix, const float* x, auto emit) {
+  const Int width = matrix.in_features, steps = panel_steps<W>(matrix);
+  const auto features = [&](Int k) { return prefetch(x + k, 2048), load(x + k, width - k); };
+  if constexpr (kInteger<W>) {
+    float* floats = scratch(4 * steps);
+    const float scale = measure_row<kPairsSaturate>(width, matrix.rotated, floats, features), inverse = 1 / scale;
+    Ints excess{};
+    for (Int step = 0; step < steps; step += kLanes) {
+      const Bytes quads = to_int8<0>(floats + 4 * step, inverse);
+      excess = fma(quads, Bytes{} + int8_t(kWeightOffset), excess);
+      emit(step, quads);
+    }
+    uint32_t total = 0;
+    for (int i = 0; i < kLanes; ++i) total += excess[i];
+    return {int32_t(total), scale};
+  } else {
+    for (Int step = 0; step < steps; step += kLanes)
+      emit(step, join_rounded(features(2 * step), features(2 * step + kLanes)));
+    return {};
   }
-  return scale;
 }
 
 // Every thread calls this. Rounded rows are left in the team's workspace.
 template <class W>
 Inputs<W> prepare(const Linear& op, Worker& worker) {
-  const Int width = op.matrix.in_features;
   if constexpr (kDotProduct<W>) {
-    const Int stride = rounded_row_floats(op);
-    float *rounded = worker.team.workspace, *scales = rounded + op.rows * stride;
-    worker.share(op.rows, 8, [&](Int row) {
-      const float* x = op.x + row * width;
-      float* to = rounded + row * stride;
-      if constexpr (kScaled<W>) {
-        scales[row] = quantize(x, width, to);
-      } else {
-        for (Int k = 0; k < width; k += kLanes) store(reinterpret_cast<BFloat16*>(to + k / 2), load(x + k, width - k));
-      }
+    const Int steps = panel_steps<W>(op.matrix);
+    auto* rounded = reinterpret_cast<typename Product<W>::Input*>(worker.team.workspace);
+    auto* scales = reinterpret_cast<RowScale*>(rounded + round_up(op.rows, kAmxRows) * steps);
+    const Inputs<W> inputs{rounded, steps, scales};
+    worker.share(op.rows, op.rows > 64 ? kAmxRows : 4, [&](Int row) {
+      auto* to = rounded + inputs.offset(row, 0);
+      scales[row] = round_row<W>(op.matrix, op.x + row * op.matrix.in_features,
+                                 [&](Int step, auto vector) { write(to + inputs.offset(0, step), vector); });
     });
-    return {reinterpret_cast<const typename Product<W>::Input*>(rounded), stride, kScaled<W> ? scales : nullptr};
+    return inputs;
   } else {
-    return {op.x, width, nullptr};
+    return {op.x, op.matrix.in_features};
   }
 }
 

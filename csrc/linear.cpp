@@ -1,5 +1,4 @@
 // Matrix products over panels, with bias, activation, gate and residual applied as each tile is finished.
-#include "inputs.h"
 #include "ops.h"
 #include "products.h"
 
@@ -43,8 +42,14 @@ template <class W, int Rows, int Panels>
   }
 
   Vec sums[Panels][2 * Rows];
-  tile.each([&](auto sum, int r, int v) { sums[v / 2][2 * r + v % 2] = __builtin_convertvector(sum, Vec); });
-  for (int p = 0; p < Panels; ++p) epilogue(op, sums[p], inputs.scales, {row, row + Rows}, panel + p * spacing);
+  tile.each([&](auto sum, int r, int v) {
+    if constexpr (kInteger<W>) {
+      sums[v / 2][2 * r + v % 2] = inputs.scales[row + r](sum);
+    } else {
+      sums[v / 2][2 * r + v % 2] = sum;
+    }
+  });
+  for (int p = 0; p < Panels; ++p) epilogue(op, sums[p], {row, row + Rows}, panel + p * spacing, kInteger<W>);
 }
 
 // A tile takes one panel from each of several long streams, since a core reads several faster than one.
@@ -81,27 +86,38 @@ void share_blocks(const Linear& op, Worker& worker, Int block_rows, auto multipl
   });
 }
 
+template <class W>
+void multiply_on_vectors(const Linear& op, Worker& worker) {
+  const Inputs<W> inputs = prepare<W>(op, worker);
+  // Each block widens FP8 weights again, so those are taller.
+  const Int height = block_rows(inputs.stride * sizeof(*inputs.data)) * (kFp8Weights<W> ? 2 : 1);
+  share_blocks(op, worker, height, [&](Range rows, Range strip) {
+    if constexpr (kFp8Weights<W>) {
+      multiply_fp8(op, inputs, rows, strip);
+    } else {
+      if (op.rows == 1) return multiply_block<W, 1, 4>(op, inputs, rows, strip);
+      if (op.rows <= 3) return multiply_block<W, 3, 2>(op, inputs, rows, strip);
+      multiply_block<W, kTileRows, kTileVectors / 2>(op, inputs, rows, strip);
+    }
+  });
+}
+
 }  // namespace
 
-Int workspace(const Linear& op) {
-  const bool rounds_inputs = op.matrix.format == Format::int8x2 || op.matrix.format == Format::bfloat16x2;
-  return rounds_inputs ? op.rows * (rounded_row_floats(op) + 1) : 0;
+Int workspace(const Linear& op, Int) {
+  Int floats = 0;
+  with_weights(op.matrix.format, [&]<class W>(W) { floats = rounded_floats<W>(op.matrix, op.rows); });
+  return floats;
 }
 
 void run(const Linear& op, Worker& worker) {
   if (op.rows == 0 || op.matrix.out_features == 0) return;
-  if (op.matrix.format == Format::fp8) {
-    // Each block widens the weights again, so these are taller.
-    return share_blocks(op, worker, 2 * block_rows(op.matrix.in_features * sizeof(float)),
-                        [&](Range rows, Range strip) { multiply_fp8(op, rows, strip); });
-  }
   with_weights(op.matrix.format, [&]<class W>(W) {
-    const Inputs<W> inputs = prepare<W>(op, worker);
-    share_blocks(op, worker, block_rows(inputs.stride * sizeof(*inputs.data)), [&](Range rows, Range strip) {
-      if (op.rows == 1) return multiply_block<W, 1, 4>(op, inputs, rows, strip);
-      if (op.rows <= 3) return multiply_block<W, 3, 2>(op, inputs, rows, strip);
-      multiply_block<W, kTileRows, kTileVectors / 2>(op, inputs, rows, strip);
-    });
+    if constexpr (Inputs<W>::kTiled) {
+      multiply_on_amx<W>(op, worker);
+    } else {
+      multiply_on_vectors<W>(op, worker);
+    }
   });
 }
 

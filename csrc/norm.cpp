@@ -25,8 +25,8 @@ void normalize(const Norm& op, const float* x, float* out) {
 
   const auto emit = [&](Int i, Int available) {
     prefetch(x + width + i);
-    const Vec y = (load(x + i, available) - mean) * factor * load(scale + i, available);
-    store(out + i, shift ? y + load(shift + i, available) : y, available);
+    const Vec y = (load(x + i, available) - mean) * factor, gain = load(scale + i, available);
+    store(out + i, shift ? fma(y, gain, load(shift + i, available)) : y * gain, available);
   };
   Int i = 0;
   for (; i + kLanes <= width; i += kLanes) emit(i, kLanes);

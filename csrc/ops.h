@@ -20,8 +20,8 @@ const char* check(const PagedAttention&);
 const char* check(const auto&) { return nullptr; }
 
 // How many floats the threads need to pass between them.
-Int workspace(const Linear&);
-Int workspace(const PagedAttention&);
-Int workspace(const auto&) { return 0; }
+Int workspace(const Linear&, Int threads);
+Int workspace(const PagedAttention&, Int threads);
+Int workspace(const auto&, Int) { return 0; }
 
 }  // namespace vlm

@@ -1,8 +1,9 @@
 // The layout of weights. A panel holds a pair of vectors of output features for each input feature in turn, so a
 // product reads it as one stream. In a gated matrix the two are a vector of gates and the vector that they gate.
-// In an x2 format, each step of the stream holds two input features.
+// In an x2 or x4 format each step of the stream holds that many input features, and zeros pad it to whole AMX tiles.
 #pragma once
 
+#include "amx.h"
 #include "fp8.h"
 
 namespace vlm {
@@ -19,11 +20,11 @@ struct Product {
 };
 
 template <>
-struct Product<Int8x2> {
-  using Input = Int16x2;
-  using Operand = Shorts;
+struct Product<Int8x4> {
+  using Input = Int8x4;
+  using Operand = Bytes;
   using Sum = Ints;
-  static constexpr Int kFeatures = 2;
+  static constexpr Int kFeatures = 4;
 };
 
 template <>
@@ -34,17 +35,24 @@ struct Product<BFloat16x2> {
   static constexpr Int kFeatures = 2;
 };
 
-template <class W>
-constexpr bool kDotProduct = Product<W>::kFeatures == 2;
-template <class W>
-constexpr bool kScaled = std::is_same_v<W, Int8x2>;
+template <>
+struct Product<Fp8x2> : Product<BFloat16x2> {};
 
-// As `with_format`, for the formats that a matrix may have, other than FP8.
+template <class W>
+constexpr bool kDotProduct = Product<W>::kFeatures > 1;
+template <class W>
+constexpr bool kInteger = std::is_same_v<W, Int8x4>;
+template <class W>
+constexpr bool kFp8Weights = std::is_same_v<W, Fp8> || std::is_same_v<W, Fp8x2>;
+
+// As `with_format`, for the formats that a matrix may have.
 void with_weights(Format format, auto body) {
   with_format(format, body);
-  if (format == Format::int8x2) body(Int8x2{});
+  if (format == Format::int8x4) body(Int8x4{});
+  if (format == Format::fp8) body(Fp8{});
 #ifdef VLM_BFLOAT16_DOT
   if (format == Format::bfloat16x2) body(BFloat16x2{});
+  if (format == Format::fp8x2) body(Fp8x2{});
 #endif
 }
 
@@ -53,7 +61,7 @@ inline Int panel_count(const Matrix& matrix) { return ceil_div(matrix.out_featur
 
 template <class W>
 Int panel_steps(const Matrix& matrix) {
-  return ceil_div(matrix.in_features, Product<W>::kFeatures);
+  return round_up(ceil_div(matrix.in_features, Product<W>::kFeatures), kDotProduct<W> ? kAmxSteps : 1);
 }
 
 template <class W>
@@ -68,13 +76,20 @@ inline Int source_row(const Matrix& matrix, Int panel, Int lane) {
   return matrix.gated && lane >= kLanes ? matrix.out_features + output : output;
 }
 
-// An FP8 panel's scales: a pair of vectors for each group in turn.
-inline const float* group_scales(const Matrix& matrix, Int panel) {
+// A quantized panel's scales: a pair of vectors for each group in turn.
+inline float* group_scales(const Matrix& matrix, Int panel) {
   const Int groups = matrix.group_size ? ceil_div(matrix.in_features + matrix.group_offset, matrix.group_size) : 1;
   return matrix.scales + panel * groups * kPanelWidth;
 }
 
-void pack_fp8_panel(const Pack& op, Int panel);
-void unpack_fp8_row(const Matrix& matrix, Int row, float* out);
+// Calls body(part, group) for each part of `steps` that shares its scales. In an x2 format, groups are whole tiles.
+template <class W>
+VLM_INLINE void each_group(const Matrix& matrix, Range steps, auto body) {
+  const Int size = matrix.group_size / Product<W>::kFeatures, offset = matrix.group_offset / Product<W>::kFeatures;
+  for (Int first = steps.first, group = size ? (first + offset) / size : 0; first < steps.end; ++group) {
+    const Int end = size ? std::min(steps.end, (group + 1) * size - offset) : steps.end;
+    body(Range{std::exchange(first, end), end}, group);
+  }
+}
 
 }  // namespace vlm

@@ -2,45 +2,65 @@
 #pragma once
 
 #include "functions.h"
-#include "panels.h"
-#include "team.h"
+#include "inputs.h"
 #include "tile.h"
 
 namespace vlm {
 
-struct Range {
-  Int first, end;
-
-  Int size() const { return end - first; }
-  Range part(Int index, Int parts) const {
-    return {first + size() * index / parts, first + size() * (index + 1) / parts};
+// Applies a panel's scales if they are still due, then bias, activation, gate and residual, and writes the result.
+class Epilogue {
+ public:
+  VLM_INLINE Epilogue(const Linear& op, Int panel, bool scaled)
+      : width(op.matrix.out_features),
+        column(panel * outputs_per_panel(op.matrix)),
+        activation(op.activation),
+        gated(op.matrix.gated),
+        residual(op.residual),
+        out(op.out) {
+    if (scaled) load_pair(group_scales(op.matrix, panel), scales);
+    if (op.bias) load_pair(op.bias + panel * kPanelWidth, bias);
   }
-};
 
-// Applies bias, activation, gate and residual. `sums` has a pair of vectors for each row.
-inline void epilogue(const Linear& op, const Vec* sums, const float* row_scales, Range rows, Int panel) {
-  const Int width = op.matrix.out_features, column = panel * outputs_per_panel(op.matrix), left = width - column;
-  const Activation activation = op.activation;
-  const bool gated = op.matrix.gated;
-  const float* residual = op.residual;
-  float* out = op.out;
-  const auto emit = [&](Int at, Vec y, Int available) {
-    store(out + at, residual ? y + load(residual + at, available) : y, available);
-  };
-  Vec bias[2] = {}, scales[2] = {};
-  if (row_scales) load_pair(op.matrix.scales + panel * kPanelWidth, scales);
-  if (op.bias) load_pair(op.bias + panel * kPanelWidth, bias);
-
-  for (Int row = rows.first; row < rows.end; ++row, sums += 2) {
-    const Int at = row * width + column;
-    const auto biased = [&](int v) { return (row_scales ? sums[v] * scales[v] * row_scales[row] : sums[v]) + bias[v]; };
-    const Vec first = activate(biased(0), activation), second = biased(1);
+  VLM_INLINE void operator()(Int row, Vec first, Vec second) const {
+    const Int at = row * width + column, left = width - column;
+    first = activate(fma(first, scales[0], bias[0]), activation), second = fma(second, scales[1], bias[1]);
     emit(at, gated ? first * second : first, left);
     if (!gated && left > kLanes) emit(at + kLanes, activate(second, activation), left - kLanes);
   }
+
+  template <CacheLevel Level>
+  VLM_INLINE void prefetch_row(Int row) const {
+    for (Int i = 0; i < (gated ? kLanes : kPanelWidth); i += kCacheLine / sizeof(float)) {
+      prefetch<Level>(out + row * width + column + i);
+      if (residual) prefetch<Level>(residual + row * width + column + i);
+    }
+  }
+
+ private:
+  VLM_INLINE void emit(Int at, Vec y, Int available) const {
+    store(out + at, residual ? y + load(residual + at, available) : y, available);
+  }
+
+  Int width, column;
+  Activation activation;
+  bool gated;
+  const float* residual;
+  float* out;
+  Vec scales[2] = {splat(1), splat(1)}, bias[2] = {};
+};
+
+// `sums` has a pair of vectors for each row.
+[[gnu::noinline]] inline void epilogue(const Linear& op, const Vec* sums, Range rows, Int panel, bool scaled) {
+  const Epilogue finish(op, panel, scaled);
+  for (Int row = rows.first; row < rows.end; ++row, sums += 2) finish(row, sums[0], sums[1]);
 }
 
-// One task of a product with an FP8 matrix.
-void multiply_fp8(const Linear& op, Range rows, Range panels);
+// One task of a product with an FP8 matrix, on vector instructions.
+void multiply_fp8(const Linear& op, const Inputs<Fp8>& inputs, Range rows, Range panels);
+void multiply_fp8(const Linear& op, const Inputs<Fp8x2>& inputs, Range rows, Range panels);
+
+// A whole product on AMX. Every thread calls it.
+template <class W>
+void multiply_on_amx(const Linear& op, Worker& worker);
 
 }  // namespace vlm

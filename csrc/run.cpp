@@ -2,6 +2,11 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
+#ifdef __linux__
+#include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #include "ops.h"
 #include "panels.h"
@@ -23,23 +28,68 @@ void visit(const Kind* op, auto body) {
   }
 }
 
+#ifdef VLM_AMX
+// Multiplies small integers, which every order of addition sums exactly, on tiles and on vectors.
+template <class Input>
+bool tiles_agree_with_vectors() {
+  Input x[2 * kAmxRows][kAmxSteps], weights[kAmxSteps][kPanelWidth];
+  uint32_t random = 1;
+  const auto next = [&] {
+    random = random * 1664525 + 1013904223;
+    return Input(kInteger<Input> ? random : interleave_rounded(splat(random >> 26), splat(int32_t(random) >> 27))[0]);
+  };
+  for (auto& row : x) std::generate(std::begin(row), std::end(row), next);
+  for (auto& row : weights) std::generate(std::begin(row), std::end(row), next);
+
+  float sums[2 * kAmxRows][kPanelWidth];
+  AmxSums<Input, 2> tiles;
+  tiles.zero();
+  tiles.template add<kL1, kL1>({x, sizeof x / 2, sizeof *x}, {weights, kCacheLine, sizeof *weights});
+  tiles.store(*sums, kPanelWidth);
+  for (Int row = 0; row < 2 * kAmxRows; ++row) {
+    Tile<1, 2, typename Product<Input>::Sum> tile{};
+    for (Int k = 0; k < kAmxSteps; ++k) {
+      typename Product<Input>::Operand pair[2];
+      load_pair(weights[k], pair);
+      tile.add(x[row] + k, 0, pair);
+    }
+    if (std::memcmp(tile.sums, sums[row], sizeof tile.sums)) return false;
+  }
+  return true;
+}
+#endif
+
 }  // namespace
 
+Int vlm_start() {
+#ifdef __AMX_TILE__
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData)) return false;
+#endif
+#ifdef VLM_AMX
+  const AmxScope tiles;
+  return tiles_agree_with_vectors<Int8x4>() && tiles_agree_with_vectors<BFloat16x2>();
+#else
+  return true;
+#endif
+}
+
 const char* vlm_run(const Kind* const* ops, Int count, Parallel parallel, Int threads) {
+  if (!parallel) threads = 1;
   const char* error = nullptr;
   Int floats = 0;
   for (Int i = 0; i < count; ++i) {
     visit(ops[i], [&](const auto& op) {
       error = check(op);
-      if (!error) floats = std::max(floats, workspace(op));
+      if (!error) floats = std::max(floats, workspace(op, threads));
     });
     if (error) return error;
   }
 
-  static thread_local std::vector<float> shared;  // kept, so that its pages are not faulted in again
-  if (Int(shared.size()) < floats) shared = std::vector<float>(floats);
-  Team team{parallel ? threads : 1, shared.data()};
+  static thread_local Buffer shared;
+  Team team{threads, shared.reserve(floats)};
   auto work = [&] {
+    const AmxScope tiles;
     Worker worker(team);
     for (Int i = 0; i < count; ++i) visit(ops[i], [&](const auto& op) { run(op, worker); });
   };
@@ -55,15 +105,18 @@ Int vlm_lanes() { return kLanes; }
 
 Int vlm_cpu_features() {
 #ifdef __x86_64__
-  // Every CPU with AVX2 and FMA has F16C, which older compilers cannot ask about. Nor can they about the last two here.
-  unsigned eax = 0, unused;
+  // Every CPU with AVX2 and FMA has F16C, which older compilers cannot ask about. Nor can they about those below.
+  unsigned eax = 0, edx = 0, unused;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &edx);
   __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused);
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool avx512_vnni = __builtin_cpu_supports("avx512vnni"), amd = __builtin_cpu_is("amd");
-  const bool avx_vnni = eax >> 4 & 1, avx512_bf16 = eax >> 5 & 1;
-  return avx2 | avx512 << 1 | avx_vnni << 2 | avx512_vnni << 3 | avx512_bf16 << 4 | amd << 5;
+  const bool avx_vnni = eax >> 4 & 1, avx512_bf16 = eax >> 5 & 1, amx = edx >> 22 & edx >> 24 & edx >> 25 & 1;
+  return avx2 | avx512 << 1 | avx_vnni << 2 | avx512_vnni << 3 | avx512_bf16 << 4 | amd << 5 | amx << 6;
+#elif defined(__aarch64__) && defined(__linux__)
+  return bool(getauxval(AT_HWCAP) & HWCAP_ASIMDDP) << 7;
 #else
   return 0;
 #endif
@@ -73,13 +126,26 @@ Int vlm_multiply_adds(Int rounds, Format weights) {
   Int count = 0;
   with_weights(weights, [&]<class W>(W) {
     using Operand = typename Product<W>::Operand;
+    if constexpr (kAmx && kDotProduct<W>) {
+      using Input = typename Product<W>::Input;
+      const AmxScope tiles;
+      Bits operands[kAmxRows];
+      for (Int i = 0; i < kAmxRows; ++i) operands[i] = 0x3F003F00 + (lane_numbers() + uint32_t(i)) * 0x80078003;
+      AmxSums<Input, 2>::template add<kL1, kL1>({operands, 0, kCacheLine}, {operands, 0, kCacheLine});
+      for (Int i = 0; i < rounds; ++i) {
+        multiply_tiles<Input, 0, 4, 6>(), multiply_tiles<Input, 1, 4, 7>();
+        multiply_tiles<Input, 2, 5, 6>(), multiply_tiles<Input, 3, 5, 7>();
+      }
+      count = rounds * 4 * kAmxRows * kAmxSteps * kLanes * Product<W>::kFeatures;
+      return;
+    }
     volatile float opaque = 0.5f;
     Tile<kTileRows, kTileVectors, typename Product<W>::Sum> tile;
     tile.each([&]<class Sum>(Sum& sum, int, int) { sum = Sum(splat(opaque)); });
     const Operand factor = Operand(splat(opaque));
     // An integer product would be computed only once, unless the sum were a factor.
     for (Int i = 0; i < rounds; ++i) {
-      tile.each([&](auto& sum, int, int) { sum = fma(kScaled<W> ? Operand(sum) : factor, factor, sum); });
+      tile.each([&](auto& sum, int, int) { sum = fma(kInteger<W> ? Operand(sum) : factor, factor, sum); });
     }
     tile.each([&](auto total, int, int) { opaque = sum(Vec(total)); });
     count = rounds * kTileRows * kTileVectors * kLanes * Product<W>::kFeatures;

@@ -58,15 +58,26 @@ class Worker {
   Int end = 0;
 };
 
-// The calling thread's own memory, valid until it next asks.
-inline float* scratch(Int floats) {
+// Aligned memory that only grows, so that its pages are not faulted in again.
+class Buffer {
+ public:
+  float* reserve(Int floats) {
+    const size_t needed = ceil_div(floats * sizeof(float), kCacheLine);
+    if (lines.size() < needed) lines = std::vector<Line>(needed);
+    return reinterpret_cast<float*>(lines.data());
+  }
+
+ private:
   struct alignas(kCacheLine) Line {
     float floats[kCacheLine / sizeof(float)];
   };
-  static thread_local std::vector<Line> lines;
-  const size_t needed = ceil_div(floats * sizeof(float), kCacheLine);
-  if (lines.size() < needed) lines = std::vector<Line>(needed);
-  return reinterpret_cast<float*>(lines.data());
+  std::vector<Line> lines;
+};
+
+// The calling thread's own memory, valid until it next asks.
+inline float* scratch(Int floats) {
+  static thread_local Buffer buffer;
+  return buffer.reserve(floats);
 }
 
 }  // namespace vlm

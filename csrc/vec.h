@@ -1,4 +1,5 @@
 // The vector type, and its operations on each instruction set. CMake sets the lane and register counts.
+// Only `fma` fuses: the compiler must not, or two copies of one expression could round differently.
 #pragma once
 
 #include <algorithm>
@@ -17,9 +18,14 @@
 #pragma GCC diagnostic push
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns about its own header
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#elif defined(__SSE2__)
+#include <emmintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define VLM_INLINE __attribute__((always_inline)) inline
@@ -45,6 +51,15 @@ enum class Float16 : uint16_t {};
 
 constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
 constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
+
+struct Range {
+  Int first, end;
+
+  Int size() const { return end - first; }
+  Range part(Int index, Int parts) const {
+    return {first + size() * index / parts, first + size() * (index + 1) / parts};
+  }
+};
 
 // Calls `body` with a value of the type that `format` names.
 void with_format(Format format, auto body) {
@@ -81,7 +96,11 @@ VLM_INLINE Halves to_float16(Vec x) { return Halves(VLM_X86(cvtps_ph)(x, _MM_FRO
 
 #else
 
+#ifdef __aarch64__
+VLM_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+#else
 VLM_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+#endif
 VLM_INLINE Bits extend(Halves x) { return __builtin_convertvector(x, Bits); }
 
 VLM_INLINE Vec from_float16(Halves x) {
@@ -115,7 +134,7 @@ VLM_INLINE void store(float* to, Vec x) { write(to, x); }
 VLM_INLINE void store(BFloat16* to, Vec x) { write(to, __builtin_convertvector(to_bfloat16(x), Halves)); }
 VLM_INLINE void store(Float16* to, Vec x) { write(to, to_float16(x)); }
 
-// Weights and the KV cache are stored in pairs of vectors.
+// Weights are stored in pairs of vectors.
 constexpr Int kPair = 2 * kLanes;
 
 template <class T>
@@ -175,9 +194,33 @@ VLM_INLINE float max(Vec x) {
   return reduce(x, [](auto a, auto b) { return a > b ? a : b; });
 }
 
+// The lanes of `a` then `b` that pick(0), pick(1) and so on name.
+template <auto pick, class V>
+VLM_INLINE V shuffle(V a, V b) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) __attribute__((always_inline)) {
+    return __builtin_shufflevector(a, b, pick(Lane)...);
+  }(std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
+}
+
+// Transposes as many vectors as each has lanes, by perfect shuffles.
+template <class V, int N>
+VLM_INLINE void transpose(V (&square)[N]) {
+  VLM_UNROLL for (int round = 1; round < N; round *= 2) {
+    V next[N];
+    VLM_UNROLL for (int i = 0; i < N / 2; ++i) {
+      next[2 * i] = shuffle<[](int lane) { return lane / 2 + lane % 2 * N; }>(square[i], square[i + N / 2]);
+      next[2 * i + 1] = shuffle<[](int lane) { return (lane + N) / 2 + lane % 2 * N; }>(square[i], square[i + N / 2]);
+    }
+    VLM_UNROLL for (int i = 0; i < N; ++i) square[i] = next[i];
+  }
+}
+
+enum CacheLevel { kL2 = 2, kL1 = 3 };
+
 // Asks for the line `bytes` past `base`, which need not be inside any array.
+template <CacheLevel Level = kL1>
 VLM_INLINE void prefetch(const void* base, Int bytes = 0) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0, Level);
 }
 
 }  // namespace vlm

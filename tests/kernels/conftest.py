@@ -33,6 +33,12 @@ def native(isa, dtype) -> CpuKernels:
 
 
 @pytest.fixture
+def rounds(isa, dtype) -> bool:
+    """Whether `native` rounds the inputs of its products to bfloat16."""
+    return dtype == torch.bfloat16 and ("bf16" in isa or "amx" in isa)
+
+
+@pytest.fixture
 def reference(dtype) -> ReferenceKernels:
     return ReferenceKernels(torch.device("cpu"), dtype)
 

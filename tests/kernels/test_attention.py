@@ -34,6 +34,11 @@ def random_inputs(tokens, heads):
     return qkv, Rotation((rotation.cos * 256).round() / 256, (rotation.sin * 256).round() / 256)
 
 
+def assert_attention_close(actual, expected, rounds):
+    """Rounding queries and weights to bfloat16 moves each by up to 2^-8 of itself, and values here reach 4."""
+    assert_close(actual, expected, atol=2**-6 if rounds else 1e-5, rtol=1e-5)
+
+
 class Sequences:
     """Sequences in scattered blocks of a cache that starts full of NaN."""
 
@@ -61,17 +66,30 @@ class Sequences:
 
 
 @pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_packed_attention_matches_the_reference(kernels, heads):
-    reference = ReferenceKernels(torch.device("cpu"), torch.float32)
+def test_packed_attention_matches_the_reference(native, reference, rounds, heads):
     for lengths, rotated in [([1], True), ([5, 1, 17], False), ([97, 0, 403], True)]:
         qkv = torch.randn(sum(lengths), sum(heads.widths))
         rotation = random_rotation(len(qkv), heads) if rotated else None
-        actual, expected = (k.packed_attention(qkv.clone(), heads, lengths, rotation) for k in (kernels, reference))
-        assert_close(actual, expected, atol=1e-5, rtol=1e-5)
+        actual, expected = (k.packed_attention(qkv.clone(), heads, lengths, rotation) for k in (native, reference))
+        # Keys and values are rounded too.
+        assert_close(actual, expected, atol=2**-5 if rounds else 1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("block_size", "window"), [(16, None), (32, 300), (7, 41)])
+def test_equal_scores_weigh_every_visible_value_exactly_once(native, reference, block_size, window):
+    """Nothing here needs rounding, so one key too many would show in bfloat16 too."""
+    heads, lengths = Heads(6, 2, 72), [601, 47]
+    both = [Sequences(k, heads, block_size, lengths) for k in (native, reference)]
+    for counts in [[299, 15], [1, 1], [300, 30], [1, 1]]:
+        qkv, rotation = random_inputs(sum(counts), heads)
+        qkv = qkv.bfloat16().float().index_fill(1, torch.arange(heads.widths[0]), 0)
+        assert_attention_close(*(sequences.step(counts, qkv, rotation, window) for sequences in both), rounds=False)
+        packed = (k.packed_attention(qkv.clone(), heads, counts, None) for k in (native, reference))
+        assert_attention_close(*packed, rounds=False)
 
 
 @pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_paged_attention_matches_the_reference(native, reference, heads):
+def test_paged_attention_matches_the_reference(native, reference, rounds, heads):
     choose = random.Random(f"{heads}{native.dtype}").choice
     steps = [[1, 3, 254], [1, 101, 1], [15, 1, 1], [1, 2, 1], [1, 1, 20], [1, 1, 1]]
     lengths = [sum(counts) for counts in zip(*steps, strict=True)]
@@ -80,32 +98,17 @@ def test_paged_attention_matches_the_reference(native, reference, heads):
         for counts in steps:
             inputs = random_inputs(sum(counts), heads)
             actual, expected = (sequences.step(counts, *inputs, window) for sequences in both)
-            assert_close(actual, expected, atol=1e-5, rtol=1e-5)
+            assert_attention_close(actual, expected, rounds)
 
 
 @pytest.mark.parametrize(("block_size", "window"), [(16, None), (7, 2500)])
-def test_decoding_a_long_context_matches_the_reference(native, reference, block_size, window):
+def test_decoding_a_long_context_matches_the_reference(native, reference, rounds, block_size, window):
     heads = Heads(3, 1, 8)
     both = [Sequences(k, heads, block_size, [4100, 4]) for k in (native, reference)]
     for counts in [[820, 0]] * 4 + [[816, 0]] + [[1, 1]] * 4:
         inputs = random_inputs(sum(counts), heads)
         actual, expected = (sequences.step(counts, *inputs, window) for sequences in both)
-        assert_close(actual, expected, atol=1e-5, rtol=1e-5)
-
-
-def test_decoding_does_not_depend_on_batch_mates_or_threads(kernels):
-    heads, lengths = Heads(6, 2, 24), [40, 700, 257]
-    prompts, (qkv, rotation) = random_inputs(sum(lengths), heads), random_inputs(3, heads)
-
-    def run(groups, threads):
-        torch.set_num_threads(threads)
-        sequences = Sequences(kernels, heads, 16, [length + 1 for length in lengths])
-        sequences.step(lengths, *prompts)
-        for rows in groups:
-            counts = [int(row in rows) for row in range(3)]
-            yield sequences.step(counts, qkv[rows], Rotation(rotation.cos[rows], rotation.sin[rows]))
-
-    assert torch.equal(torch.cat([*run([[0], [1], [2]], 1)]), *run([[0, 1, 2]], 3))
+        assert_attention_close(actual, expected, rounds)
 
 
 def test_scores_far_apart_do_not_overflow(native, reference):
@@ -123,34 +126,40 @@ def test_scores_far_apart_do_not_overflow(native, reference):
         assert_close(actual, expected, atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("window", [None, 130])
-def test_results_do_not_depend_on_chunks_or_threads(kernels, window):
-    heads, tokens = Heads(6, 2, 24), 601
-    qkv, rotation = random_inputs(tokens, heads)
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(("heads", "window"), [(Heads(6, 2, 24), None), (Heads(1, 1, 80), 300)], ids=str)
+def test_no_bit_depends_on_chunks_batch_mates_blocks_or_threads(native, heads, window, fp8):
+    tokens, choose = 801, random.Random(0).choice
+    qkv, rotation = torch.randn(tokens, sum(heads.widths)), random_rotation(tokens, heads)
 
-    def run(chunks, threads):
+    def run(sizes, mates, block_size, threads):
         torch.set_num_threads(threads)
-        sequences = Sequences(kernels, heads, 16, [tokens])
-        parts = zip(chunks, qkv.split(chunks), rotation.cos.split(chunks), rotation.sin.split(chunks), strict=True)
-        return torch.cat([sequences.step([n], part, Rotation(cos, sin), window) for n, part, cos, sin in parts])
+        sequences = Sequences(native, heads, block_size, [tokens, tokens], torch.ones(2, heads.kv) if fp8 else None)
+        while left := tokens - sequences.done[1]:
+            count = min(left, choose(sizes))
+            mate = min(choose(mates), count)
+            rows = torch.cat([torch.arange(mate), torch.arange(count) + sequences.done[1]])
+            part = Rotation(rotation.cos[rows], rotation.sin[rows])
+            yield sequences.step([mate, count], qkv[rows], part, window)[mate:]
 
-    assert torch.equal(run([600, 1], 1), run([2, 95, 300, 203, 1], 3))
+    (whole,) = run([tokens], [0], 16, 1)
+    for conditions in [([1, 1, 2, 5, 100], [0, 1, 40], 16, 3), ([1, 8, 130], [0, 3], 5, 2), ([1, 17, 64], [0], 32, 1)]:
+        assert torch.equal(torch.cat([*run(*conditions)]), whole)
 
 
 @pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_an_fp8_cache_matches_the_reference(kernels, heads):
-    reference = ReferenceKernels(torch.device("cpu"), torch.float32)
+def test_an_fp8_cache_matches_the_reference(native, reference, rounds, heads):
     steps = [[1, 3, 254], [1, 101, 1], [15, 1, 1], [1, 1, 20], [1, 1, 1]]
     lengths = [sum(counts) for counts in zip(*steps, strict=True)]
     # From scales that clamp to those that leave mostly subnormals.
     scales = 10 ** (torch.rand(2, heads.kv) * 4.5 - 2.5)
     for block_size, window in [(16, None), (7, 100)]:
-        both = [Sequences(k, heads, block_size, lengths, scales) for k in (kernels, reference)]
+        both = [Sequences(k, heads, block_size, lengths, scales) for k in (native, reference)]
         assert both[0].cache.keys.element_size() == 1
         for counts in steps:
             inputs = random_inputs(sum(counts), heads)
             actual, expected = (sequences.step(counts, *inputs, window) for sequences in both)
-            assert_close(actual, expected, atol=1e-5, rtol=1e-5)
+            assert_attention_close(actual, expected, rounds)
 
 
 @pytest.mark.parametrize("scale", [1, 0.3])

@@ -23,10 +23,10 @@ def random_matrices():
     """Each with a number of input rows and whether it is gated, over odd shapes, groups and strides."""
     choose = random.Random(0).choice
     for rows in [*range(15), 63, 130, 301] * 8:
-        outputs, inputs = choose([0, 1, 7, 16, 17, 33, 64, 100, 203]), choose([0, 1, 3, 16, 37, 256, 700, 1501])
+        outputs, inputs = choose([0, 1, 7, 16, 17, 33, 64, 100, 203]), choose([0, 1, 3, 16, 37, 256, 700, 1601])
         gated, groups = (
             choose([False, True]),
-            choose([(0, 0), (0, 0), (1, 0), (5, 3), (128, 0), (128, 127), (300, 640)]),
+            choose([(0, 0), (0, 0), (1, 0), (5, 3), (128, 0), (128, 127), (128, 96), (300, 640)]),
         )
         matrix = random_matrix(outputs * (1 + gated), inputs, *groups)
         codes = matrix.values.view(torch.uint8)
@@ -34,23 +34,30 @@ def random_matrices():
         yield rows, replace(matrix, values=codes.view(FP8)), gated
 
 
-def test_linear_matches_the_reference(kernels):
+@pytest.fixture(params=["float32", "bfloat16"])
+def dtype(request):
+    """Float16 takes the same path as float32."""
+    return getattr(torch, request.param)
+
+
+def test_linear_matches_the_reference(native):
     choose = random.Random(1).choice
     for rows, matrix, gated in random_matrices():
         height, inputs = matrix.shape
-        x, bias = torch.randn(rows, inputs), choose([None, torch.randn(height)])
+        # Neither needs rounding, where bfloat16 is what the weights are multiplied in.
+        x, bias = torch.randn(rows, inputs).bfloat16().float(), choose([None, torch.randn(height).bfloat16()])
         residual, activation = choose([None, torch.randn(rows, height // (1 + gated))]), choose([None, "silu", "gelu"])
         actual, expected = (
             k.linear(x, k.pack(matrix, bias, gated=gated), activation=activation, residual=residual)
-            for k in (kernels, REFERENCE)
+            for k in (native, REFERENCE)
         )
         assert_close(actual, expected, atol=2e-5, rtol=1e-5)
 
 
-def test_lookup_is_exact(kernels):
+def test_lookup_is_exact(native):
     for _, matrix, _ in random_matrices():
         rows = torch.randperm(matrix.shape[0])
-        assert torch.equal(kernels.lookup(kernels.pack(matrix), rows), matrix.dequantize()[rows])
+        assert torch.equal(native.lookup(native.pack(matrix), rows), matrix.dequantize()[rows])
 
 
 @pytest.mark.parametrize("rows", [1, 2, 6, 7])
@@ -67,16 +74,16 @@ def test_every_code_is_multiplied_exactly(native, rows, size, flush):
     assert torch.equal(actual, x * matrix.dequantize().T)
 
 
-@pytest.mark.parametrize("groups", [(0, 0), (128, 37)])
+@pytest.mark.parametrize("groups", [(0, 0), (128, 37), (128, 32)])
 @pytest.mark.parametrize("last", [1.0, 1e20, torch.nan])
-def test_a_row_does_not_depend_on_its_batch_or_the_threads(kernels, groups, last):
-    weight = kernels.pack(random_matrix(2 * 75, 700, *groups), torch.randn(2 * 75), gated=True)
-    x = torch.randn(200, 700)
+def test_a_row_does_not_depend_on_its_batch_or_the_threads(native, groups, last):
+    weight = native.pack(random_matrix(2 * 75, 1700, *groups), torch.randn(2 * 75), gated=True)
+    x = torch.randn(200, 1700)
     x[-2, 5] = last
-    whole = kernels.linear(x, weight, activation="silu")
-    for threads, rows in enumerate([1, 2, 3, 4, 5, 6, 7, 16, 200]):
+    whole = native.linear(x, weight, activation="silu")
+    for threads, rows in enumerate([1, 2, 3, 4, 5, 6, 7, 16, 33, 200]):
         torch.set_num_threads(1 + threads % 3)
-        actual = kernels.linear(x[-rows:], weight, activation="silu")
+        actual = native.linear(x[-rows:], weight, activation="silu")
         assert_close(actual, whole[-rows:], atol=0, rtol=0, equal_nan=True)
 
 
@@ -87,11 +94,11 @@ def test_weights_take_a_byte_each_beside_their_scales(native):
 
 @pytest.mark.parametrize("code", [0x7F, 0xFF])
 @pytest.mark.parametrize("place", [(0, 0), (20, 17), (34, 36)])
-def test_nan_is_refused(kernels, code, place):
+def test_nan_is_refused(native, code, place):
     matrix = random_matrix(35, 37)
     matrix.values.view(torch.uint8)[place] = code
     with pytest.raises(ConfigError, match="NaN"):
-        kernels.pack(matrix)
+        native.pack(matrix)
 
 
 def test_a_malformed_matrix_is_refused(kernels):

@@ -21,6 +21,12 @@ def _no_override(monkeypatch):
     monkeypatch.delenv("VLM_CPU_ISA", raising=False)
 
 
+def pretend(monkeypatch, features, amx_works):
+    monkeypatch.setattr(library, "_built", lambda: dict.fromkeys(library._ISAS))
+    monkeypatch.setattr(library, "_features", lambda _: Feature(sum(Feature[name] for name in features.split())))
+    monkeypatch.setattr(library, "_starts", lambda _: amx_works)
+
+
 def test_the_best_instruction_set_is_the_default():
     assert available_isas(), "the native library was not built"
     assert available_isas()[0] in select_kernels(CPU, torch.bfloat16).describe()
@@ -40,12 +46,18 @@ def test_the_environment_chooses_the_instruction_set(isa, monkeypatch):
         ("AVX2 AVX512", "avx512"),
         ("AVX2 AVX512 AVX_VNNI AVX512_VNNI AVX512_BF16", "avx512_vnni"),
         ("AVX2 AVX512 AVX512_VNNI AVX512_BF16 AMD", "avx512_bf16"),
+        ("AVX2 AVX512 AVX512_VNNI AVX512_BF16 AMX", "amx"),
+        ("NEON_DOT", "neon_dot"),
     ],
 )
 def test_each_cpu_gets_its_best_instruction_set(features, best, monkeypatch):
-    monkeypatch.setattr(library, "_built", lambda: dict.fromkeys(library._ISAS))
-    monkeypatch.setattr(library, "_features", lambda _: Feature(sum(Feature[name] for name in features.split())))
+    pretend(monkeypatch, features, amx_works=True)
     assert library.choose_isa() == best
+
+
+def test_amx_that_is_refused_or_wrong_is_passed_over(monkeypatch):
+    pretend(monkeypatch, "AVX2 AVX512 AVX512_VNNI AVX512_BF16 AMX", amx_works=False)
+    assert library.choose_isa() == "avx512_vnni"
 
 
 def test_an_unknown_instruction_set_is_named(monkeypatch):

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from vlm import SamplingParams
 
 # The largest difference in a logprob, by the narrowest format on either side.
-# Products with int8 weights round their inputs to int16, and each rank rounds its own part of a row.
 # With an FP8 cache on both sides, the last bit of a key now and then decides which way it is rounded.
 # Over 14 prompts that moved a logprob by at most 0.06, and leaving the rounding out moved one by at least 0.33.
-TOLERANCE = {"float32": 5e-4, "int16": 5e-3, "fp8_cache": 0.15, "float16": 0.05, "bfloat16": 0.3}
+TOLERANCE = {"float32": 5e-4, "fp8_cache": 0.15, "float16": 0.05, "bfloat16": 0.3}
 
 
 @dataclass

@@ -23,7 +23,7 @@ class QuantizedMatrix:
     scales: Tensor  # float32 [out, groups]
     group_size: int = 0  # columns that share a scale; 0 if the whole row does
     group_offset: int = 0  # columns of the first group that belong to another rank
-    # If set, `values` are still the original floats. A back end may round them as it packs, which saves a pass.
+    # If set, `values` are still the original floats. A back end may round them its own way as it packs.
     unrounded: bool = False
 
     @classmethod

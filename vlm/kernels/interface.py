@@ -54,6 +54,7 @@ class KVCache:
     format: str  # "fp8", or the name of the back end's `dtype`
     keys: Tensor
     values: Tensor
+    blocks: int
     block_size: int
     # Float32 [2, KV heads] for an FP8 cache, which holds each key and value divided by its scale, and clamped.
     scales: Tensor | None = None
@@ -99,19 +100,20 @@ class Kernels(ABC):
     def pack(self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
         """Copy an [out, in] matrix of any type and stride. A gated one has its gate rows, then its up rows.
 
-        Floats are rounded to `dtype`. A QuantizedMatrix keeps the exact values that it stands for.
+        Floats are rounded to `dtype`. A QuantizedMatrix keeps the exact values that it stands for, unless it is
+        `unrounded` and the back end has a better way to round it.
         """
 
     @abstractmethod
     def packed_bytes(self, matrix: Matrix) -> int:
-        """The memory that `pack` would give a matrix, apart from padding. It may be on the meta device."""
+        """The memory that `pack` would give a matrix, apart from rows of padding. It may be on the meta device."""
 
     def new_kv_cache(self, blocks: int, block_size: int, heads: Heads, scales: Tensor | None = None) -> KVCache:
         """Reserve a layer's cache without touching its memory. Giving `scales` asks for an FP8 cache."""
         format = dtype_name(self.dtype) if scales is None else "fp8"
         keys = self._empty_cache(format, blocks, block_size, heads)
         scales = None if scales is None else scales.to(self.device, torch.float32).contiguous()
-        return KVCache(format, keys, torch.empty_like(keys), block_size, scales)
+        return KVCache(format, keys, torch.empty_like(keys), blocks, block_size, scales)
 
     def cached_head_size(self, size: int) -> int:
         """The elements that the KV cache keeps for a head of this size, padding included."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from vlm.architecture import TowerConfig
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
+from vlm.kernels.cpu import choose_isa
 from vlm.prompt import Tile
 from vlm.verify.cases import Answer
 from vlm.verify.report import Gap
@@ -18,6 +19,8 @@ from vlm.verify.report import Gap
 # docs/cli.md has the measurements behind each bound.
 PIXELS = 1e-4  # one level of 255 is at least 0.004
 MISTRAL_PIXELS = 0.008  # half a level, since mistral-common resizes floats and the engine keeps bytes
+# The native kernels rotate weights before they round them, and round inputs too. The reference rounds neither.
+INT8_PRODUCTS = "int8 weights and inputs"
 
 
 class Tolerance(NamedTuple):
@@ -32,6 +35,7 @@ _BY_FORMAT = {
     # The reference has the same rounded weights. Neither side rounds the products' inputs.
     "fp8 weights": Tolerance(1e-4, 5e-4, excused_share=0),
     "int8 weights": Tolerance(3e-3, 0.015),
+    INT8_PRODUCTS: Tolerance(0.1, 0.35),
     "float16": Tolerance(0.01, 0.03),
     "bfloat16": Tolerance(0.05, 0.2),
     "fp8 KV cache": Tolerance(0, 0.35),
@@ -40,7 +44,10 @@ _BY_FORMAT = {
 
 def formats_in_play(config: EngineConfig, spec: ModelSpec, reference_dtype: str) -> list[str]:
     formats = [spec.dtype, reference_dtype]
-    if spec.rounding:
+    on_cpu = config.device == "cpu" or not torch.cuda.device_count()
+    if spec.rounding == "int8" and on_cpu and config.kernels in ("auto", "native") and choose_isa():
+        formats.append(INT8_PRODUCTS)
+    elif spec.rounding:
         formats.append(f"{spec.rounding} weights")
     if config.kv_cache_dtype != "auto":
         formats.append("fp8 KV cache")

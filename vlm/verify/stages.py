@@ -135,13 +135,13 @@ class _Verification:
         logger.info("Running transformers in %s", dtype)
         if kept := pin_longrope(self._settings, spec.max_model_len):
             report.notes.append(f"Both sides use LongRoPE's {kept} factors, which transformers would choose by length.")
-        if spec.rounding:
-            report.notes.append(f"The reference's weights are rounded to {spec.rounding} too.")
         formats = measures.formats_in_play(config, spec, dtype)
+        if rounding := None if measures.INT8_PRODUCTS in formats else spec.rounding:
+            report.notes.append(f"The reference's weights are rounded to {rounding} too.")
         tolerance = measures.tolerance_of(formats)
         embedding_gaps, logit_gaps = {}, {}
         with _in_transformers():
-            model = ReferenceModel.like_the_engines(self._reference, self._settings, dtype, spec.rounding)
+            model = ReferenceModel.like_the_engines(self._reference, self._settings, dtype, rounding)
             for case, prompt, theirs, answer in zip(cases, prompts, inputs, answers, strict=True):
                 logprobs = model.logprobs_at(answer, theirs.arguments)
                 logit_gaps[case.name] = measures.logits_gap(answer, logprobs, tolerance.excused_share)

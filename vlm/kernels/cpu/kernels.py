@@ -16,8 +16,10 @@ from vlm.kernels.cpu.library import Library, Program
 from vlm.kernels.cpu.memory import ActivationPool
 from vlm.kernels.cpu.ops import ACTIVATIONS, Kind, matrix_shape, pointer
 from vlm.kernels.cpu.weights import FLOAT_DTYPES, FORMATS, Packer
-from vlm.kernels.formats import Matrix, unpadded_bytes
+from vlm.kernels.formats import Matrix
 from vlm.kernels.interface import Draw, Experts, Kernels, KVCache, PagedBatch, Rotation, Weight
+
+_PAGE_KEYS = 16  # see csrc/pages.h
 
 
 class CpuKernels(Kernels):
@@ -30,6 +32,7 @@ class CpuKernels(Kernels):
         self._isa = isa
         self._library = Library(isa)
         self._packer = Packer(self._library, dtype)
+        self._rounds_attention = dtype == torch.bfloat16 and self._library.has_bfloat16_dot
         self._activations = ActivationPool()
         self._recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
@@ -41,7 +44,7 @@ class CpuKernels(Kernels):
         return self._packer.pack(matrix, bias, gated)
 
     def packed_bytes(self, matrix: Matrix) -> int:
-        return unpadded_bytes(matrix, FORMATS[self._packer.format_of(matrix)].dtype)
+        return self._packer.packed_bytes(matrix)
 
     def cached_head_size(self, size: int) -> int:
         return size + -size % (2 * self._library.lanes)
@@ -116,7 +119,7 @@ class CpuKernels(Kernels):
         out = self._empty(len(qkv), heads.widths[0])
         if heads.query:
             starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
-            attention = _attention(qkv, heads, rotation, starts, len(lengths), out)
+            attention = self._attention(qkv, heads, rotation, starts, len(lengths), out)
             self._run(ops.PackedAttention(Kind.PACKED_ATTENTION, attention), qkv, rotation, starts)
         return out
 
@@ -131,7 +134,7 @@ class CpuKernels(Kernels):
         if heads.query:
             op = ops.PagedAttention(
                 Kind.PAGED_ATTENTION,
-                _attention(qkv, heads, rotation, batch.query_starts, sequences, out),
+                self._attention(qkv, heads, rotation, batch.query_starts, sequences, out),
                 self._cache(cache, heads),
                 pointer("slots", batch.slots, (qkv.shape[0],), torch.int64),
                 pointer("context_lengths", batch.context_lengths, (sequences,), torch.int32),
@@ -181,36 +184,37 @@ class CpuKernels(Kernels):
         return torch.empty(self._cache_shape(blocks * block_size, heads), dtype=FORMATS[format].dtype, device="cpu")
 
     def _cache_shape(self, slots: int, heads: Heads) -> tuple[int, int, int]:
-        return heads.kv, slots, self.cached_head_size(heads.size)
+        return heads.kv, slots + -slots % _PAGE_KEYS, self.cached_head_size(heads.size)
 
     def _cache(self, cache: KVCache, heads: Heads) -> ctypes.Structure:
         if cache.block_size < 1:
             raise ValueError(f"block_size must be positive, not {cache.block_size}")
-        stored, shape = FORMATS[cache.format], self._cache_shape(cache.keys.shape[1], heads)
+        slots = cache.blocks * cache.block_size
+        stored, shape = FORMATS[cache.format], self._cache_shape(slots, heads)
         if (cache.format == "fp8") != (cache.scales is not None):
             raise ValueError("an FP8 cache must have scales, and no other cache may")
         keys = pointer("cache.keys", cache.keys, shape, stored.dtype)
         values = pointer("cache.values", cache.values, shape, stored.dtype)
         scales = pointer("cache.scales", cache.scales, (2, heads.kv))
-        return ops.Cache(keys, values, stored.code, shape[1], cache.block_size, scales)
+        return ops.Cache(keys, values, stored.code, slots, cache.block_size, scales)
 
-
-def _attention(
-    qkv: Tensor, heads: Heads, rotation: Rotation | None, starts: Tensor, sequences: int, out: Tensor
-) -> ctypes.Structure:
-    if heads.kv < 1 or heads.query % heads.kv or heads.size < 1 or (rotation and heads.size % 2):
-        raise ValueError(f"{heads} needs whole groups of query heads, and an even size if it is rotated")
-    tokens = qkv.shape[0]
-    return ops.Attention(
-        pointer("qkv", qkv, (tokens, sum(heads.widths))),
-        tokens,
-        heads.query,
-        heads.kv,
-        heads.size,
-        pointer("cos", rotation.cos if rotation else None, (tokens, heads.size // 2)),
-        pointer("sin", rotation.sin if rotation else None, (tokens, heads.size // 2)),
-        pointer("query_gain", rotation.query_gain if rotation else None, (tokens,)),
-        pointer("query_starts", starts, (sequences + 1,), torch.int32),
-        sequences,
-        out.data_ptr(),
-    )
+    def _attention(
+        self, qkv: Tensor, heads: Heads, rotation: Rotation | None, starts: Tensor, sequences: int, out: Tensor
+    ) -> ctypes.Structure:
+        if heads.kv < 1 or heads.query % heads.kv or heads.size < 1 or (rotation and heads.size % 2):
+            raise ValueError(f"{heads} needs whole groups of query heads, and an even size if it is rotated")
+        tokens = qkv.shape[0]
+        return ops.Attention(
+            pointer("qkv", qkv, (tokens, sum(heads.widths))),
+            tokens,
+            heads.query,
+            heads.kv,
+            heads.size,
+            pointer("cos", rotation.cos if rotation else None, (tokens, heads.size // 2)),
+            pointer("sin", rotation.sin if rotation else None, (tokens, heads.size // 2)),
+            pointer("query_gain", rotation.query_gain if rotation else None, (tokens,)),
+            pointer("query_starts", starts, (sequences + 1,), torch.int32),
+            sequences,
+            self._rounds_attention,
+            out.data_ptr(),
+        )

@@ -1,6 +1,7 @@
 """Finding, choosing and calling the compiled libraries, of which there is one for each instruction set."""
 
 import ctypes
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -23,17 +24,21 @@ class Feature(IntFlag):
     AVX512_VNNI = auto()
     AVX512_BF16 = auto()
     AMD = auto()
+    AMX = auto()
+    NEON_DOT = auto()
 
 
 # Best first, each with what it needs. Only test builds have the emulated ones.
 _ISAS = {
+    "amx": Feature.AVX2 | Feature.AVX512 | Feature.AVX512_VNNI | Feature.AVX512_BF16 | Feature.AMX,
     "avx512_bf16": Feature.AVX2 | Feature.AVX512 | Feature.AVX512_VNNI | Feature.AVX512_BF16,
     "avx512_vnni": Feature.AVX2 | Feature.AVX512 | Feature.AVX512_VNNI,
     "avx512": Feature.AVX2 | Feature.AVX512,
     "avx_vnni": Feature.AVX2 | Feature.AVX_VNNI,
     "avx2": Feature.AVX2,
+    "neon_dot": Feature.NEON_DOT,
     "portable": Feature(0),
-    "avx512_emulated": Feature.AVX2,
+    "amx_emulated": Feature.AVX2,
     "bf16_emulated": Feature.AVX2,
 }
 
@@ -42,11 +47,14 @@ class Library:
     """The loaded library of one instruction set."""
 
     def __init__(self, isa: str) -> None:
-        native = ctypes.CDLL(str(_built()[isa]))
+        path = _built()[isa]
+        if not _starts(path):
+            raise ConfigError(f"the {isa} kernels cannot run in this process")
+        native = ctypes.CDLL(str(path))
         native.vlm_run.argtypes = [c_void_p, c_int64, c_void_p, c_int64]
         native.vlm_run.restype = c_char_p
         self.lanes: int = native.vlm_lanes()
-        self.has_bfloat16_dot = "bf16" in isa
+        self.has_bfloat16_dot = "bf16" in isa or "amx" in isa
         self.native = native
         self._run = native.vlm_run
         self._parallel = _torch_openmp()
@@ -75,7 +83,7 @@ def available_isas() -> list[str]:
     if "portable" not in built:
         return []
     features = _features(built["portable"])
-    isas = [isa for isa in built if _ISAS[isa] in features]
+    isas = [isa for isa in built if _ISAS[isa] in features and ("amx" not in isa or _starts(built[isa]))]
     # Intel's BF16 dot products do no more in a cycle than its float32 multiply-adds.
     return sorted(isas, key=lambda isa: isa == "avx512_bf16" and Feature.AMD not in features)
 
@@ -92,6 +100,15 @@ def choose_isa() -> str | None:
 
 def _features(portable: Path) -> Feature:
     return Feature(ctypes.CDLL(str(portable)).vlm_cpu_features())
+
+
+@cache
+def _starts(library: Path) -> bool:
+    """Ask the kernel for AMX, if the library uses it, and check its products against those of vector instructions."""
+    works = bool(ctypes.CDLL(str(library)).vlm_start())
+    if not works:
+        logging.getLogger("vlm").warning("Not using AMX: the system refuses it, or its results are wrong.")
+    return works
 
 
 def _built() -> dict[str, Path]:

@@ -37,6 +37,7 @@ Matrix = _structure(
     scales=Pointer,
     group_size=Int,
     group_offset=Int,
+    rotated=Int,
 )
 Pack = _structure(
     "Pack", kind=Int, source=Pointer, format=Int, row_stride=Int, column_stride=Int, matrix=Matrix, found_nan=Pointer
@@ -72,6 +73,7 @@ Attention = _structure(
     query_gain=Pointer,
     starts=Pointer,
     sequences=Int,
+    rounded=Int,
     out=Pointer,
 )
 PackedAttention = _structure("PackedAttention", kind=Int, attention=Attention)

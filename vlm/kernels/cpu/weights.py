@@ -1,6 +1,7 @@
 """The library's weight formats, and the packing of matrices into its panels (see `csrc/panels.h`)."""
 
 import ctypes
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,7 +12,7 @@ from vlm.kernels.cpu import ops
 from vlm.kernels.cpu.library import Library, Program
 from vlm.kernels.cpu.memory import WeightArena
 from vlm.kernels.cpu.ops import Kind, matrix_shape, pointer
-from vlm.kernels.formats import FP8, Matrix, QuantizedMatrix, dtype_name
+from vlm.kernels.formats import FP8, Matrix, QuantizedMatrix, dtype_name, unpadded_bytes
 from vlm.kernels.interface import Weight
 
 
@@ -22,16 +23,21 @@ class Format:
     features_per_step: int = 1  # adjacent input features that one lane of a panel holds
     packs_floats: bool = True  # the library converts floats to it; otherwise it copies values that are already in it
     has_groups: bool = False  # a row may have several scales
+    rotated: bool = False  # the library chooses the scales, after it has spread each row's outliers (csrc/int8.h)
 
 
 FORMATS = {
     "float32": Format(0, torch.float32),
     "bfloat16": Format(1, torch.bfloat16),
     "float16": Format(2, torch.float16),
-    "int8": Format(3, torch.int8, features_per_step=2),
+    "int8": Format(3, torch.int8, features_per_step=4),
+    "rotated int8": Format(3, torch.int8, features_per_step=4, rotated=True),
     "bfloat16x2": Format(4, torch.bfloat16, features_per_step=2),  # for BF16 dot-product instructions
     "fp8": Format(5, FP8, packs_floats=False, has_groups=True),
+    "fp8x2": Format(6, FP8, features_per_step=2, packs_floats=False, has_groups=True),  # widened to bfloat16x2
 }
+_TILE_STEPS = 16  # panels for dot products are padded to a multiple of this
+_MOST_INT8_COLUMNS = 2**17  # more could overflow a 32-bit sum
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -45,13 +51,20 @@ class Packer:
 
     def format_of(self, matrix: Matrix) -> str:
         """The row of `FORMATS` that a matrix is stored in."""
+        in_bfloat16 = self._dtype == torch.bfloat16 and self._library.has_bfloat16_dot
         if isinstance(matrix, QuantizedMatrix):
-            return matrix.format
+            if matrix.format == "int8" and matrix.unrounded:
+                return "rotated int8"
+            whole_tiles = not math.gcd(matrix.group_size, matrix.group_offset) % (2 * _TILE_STEPS)
+            return "fp8x2" if matrix.format == "fp8" and in_bfloat16 and whole_tiles else matrix.format
         if self._dtype == torch.float32 and matrix.dtype in FLOAT_DTYPES:
             return dtype_name(matrix.dtype)  # 16 bits convert to float32 exactly, so they can stay as they are
-        if self._dtype == torch.bfloat16 and self._library.has_bfloat16_dot:
-            return "bfloat16x2"
-        return dtype_name(self._dtype)
+        return "bfloat16x2" if in_bfloat16 else dtype_name(self._dtype)
+
+    def packed_bytes(self, matrix: Matrix) -> int:
+        stored, (rows, columns) = FORMATS[self.format_of(matrix)], matrix.shape
+        padding = _steps(columns, stored.features_per_step) * stored.features_per_step - columns
+        return unpadded_bytes(matrix, stored.dtype) + rows * padding * stored.dtype.itemsize
 
     def pack(self, matrix: Matrix, bias: Tensor | None, gated: bool) -> Weight:
         rows, _ = matrix_shape("matrix", matrix.values if isinstance(matrix, QuantizedMatrix) else matrix)
@@ -72,17 +85,19 @@ class Packer:
         groups = _group_count(weight.in_features, weight.group_size, weight.group_offset)
         data = pointer("weight", weight.data, shape, stored.dtype)
         scales = pointer("scales", weight.scales, self.panels_shape(outputs, groups, gated))
-        return ops.Matrix(
-            data, stored.code, outputs, weight.in_features, gated, scales, weight.group_size, weight.group_offset
-        )
+        grouping = weight.group_size, weight.group_offset
+        return ops.Matrix(data, stored.code, outputs, weight.in_features, gated, scales, *grouping, stored.rotated)
 
     def panels_shape(self, outputs: int, inputs: int, gated: bool, features_per_step: int = 1) -> tuple[int, int, int]:
         """Panels, steps in each, and elements in a step. Biases and scales are packed as float32 matrices."""
         lanes = 2 * self._library.lanes
-        return -(-outputs * (1 + gated) // lanes), -(-inputs // features_per_step), lanes * features_per_step
+        return -(-outputs * (1 + gated) // lanes), _steps(inputs, features_per_step), lanes * features_per_step
 
     def _pack_quantized(self, matrix: QuantizedMatrix, gated: bool) -> Weight:
-        stored, (rows, columns), group_size = FORMATS[matrix.format], matrix.shape, matrix.group_size
+        format, (rows, columns), group_size = self.format_of(matrix), matrix.shape, matrix.group_size
+        stored = FORMATS[format]
+        if matrix.format == "int8" and columns > _MOST_INT8_COLUMNS:
+            raise ConfigError(f"an int8 matrix may have {_MOST_INT8_COLUMNS:,} columns, not {columns:,}")
         if not matrix.unrounded and matrix.values.dtype != stored.dtype:
             raise ValueError(f"{matrix.format} values must be {stored.dtype}, not {matrix.values.dtype}")
         if group_size < 0 or matrix.group_offset < 0:
@@ -96,14 +111,12 @@ class Packer:
         if scales.shape != (rows, groups):
             raise ValueError(f"scales must have shape {(rows, skipped + groups)}, not {tuple(matrix.scales.shape)}")
         scales = self._write_panels(scales, "float32", gated).data
-        if stored.packs_floats:  # which it divides by the scales and rounds
-            divisors = scales if matrix.unrounded else torch.ones_like(scales)
-            weight = self._write_panels(matrix.values, matrix.format, gated, divisors)
-        else:
-            weight = self._write_panels(matrix.rounded().values, matrix.format, gated)
+        if stored.rotated:
+            return self._write_panels(matrix.values, format, gated, new_scales=scales)
+        weight = self._write_panels(matrix.rounded().values, format, gated)
         return replace(weight, scales=scales, group_size=group_size, group_offset=offset)
 
-    def _write_panels(self, matrix: Tensor, format: str, gated: bool, divisors: Tensor | None = None) -> Weight:
+    def _write_panels(self, matrix: Tensor, format: str, gated: bool, new_scales: Tensor | None = None) -> Weight:
         stored = FORMATS[format]
         if stored.packs_floats:
             source = matrix.to("cpu", matrix.dtype if matrix.dtype in FLOAT_DTYPES else torch.float32)
@@ -112,13 +125,17 @@ class Packer:
             source, source_code = matrix.cpu(), stored.code
         outputs, inputs = len(source) // (1 + gated), source.shape[1]
         data = self._arena.empty(self.panels_shape(outputs, inputs, gated, stored.features_per_step), stored.dtype)
-        weight, found_nan = Weight(format, outputs, inputs, gated, data, scales=divisors), ctypes.c_int64()
+        weight, found_nan = Weight(format, outputs, inputs, gated, data, scales=new_scales), ctypes.c_int64()
         target = self.describe(weight)
         op = ops.Pack(Kind.PACK, source.data_ptr(), source_code, *source.stride(), target, ctypes.addressof(found_nan))
         self._library.run(Program([op]))
         if found_nan:
             raise ConfigError(f"an FP8 matrix of shape {tuple(matrix.shape)} holds NaN")
         return weight
+
+
+def _steps(columns: int, features_per_step: int) -> int:
+    return columns if features_per_step == 1 else -(-columns // (features_per_step * _TILE_STEPS)) * _TILE_STEPS
 
 
 def _group_count(columns: int, group_size: int, group_offset: int) -> int:

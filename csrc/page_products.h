@@ -1,0 +1,157 @@
+// Attention's two matrix products: queries by pages of keys, and weights by pages of values.
+// `Input` is float, or BFloat16x2 for dot-product instructions. A row's sums do not depend on the other rows.
+#pragma once
+
+#include "pages.h"
+#include "prefetcher.h"
+#include "tile.h"
+
+namespace vlm {
+
+constexpr Int kChunkKeys = 256, kChunkPages = kChunkKeys / kPageKeys;
+constexpr Int kKeyStep = std::max(kPageKeys, kPair);  // keys are taken in multiples of this
+constexpr Int kScoreStride = kChunkKeys + 16;         // an odd number of lines, so rows fall in different cache sets
+
+template <class Input>
+constexpr bool kOnAmx = kAmx && std::is_same_v<Input, BFloat16x2>;
+
+struct Listed {
+  const void* const* list;
+
+  const void* operator()(Int i) const { return list[i]; }
+};
+
+// The products report their work to `ahead`, in units of this many elements of the pages.
+constexpr Int kWorkElements = 128;
+
+template <class T>
+struct PageList {
+  const T* const* pages;
+  Int keys;
+  Prefetcher<Listed>& ahead;
+};
+
+// A vector of each step of `from`, which are `stride` apart, for each column of the tile.
+template <class Input, class T, int Rows, int Vectors>
+VLM_INLINE void add_step(Tile<Rows, Vectors>& tile, const Input* x, Int x_stride, const T* const* from, Int stride,
+                         Int k) {
+  const auto add = [&](Int term, auto fetch) __attribute__((always_inline)) {
+    decltype(fetch(*from)) vectors[Vectors];
+    VLM_UNROLL for (int v = 0; v < Vectors; ++v) vectors[v] = fetch(from[v] + k * stride);
+    tile.add(x + term, x_stride, vectors);
+  };
+  if constexpr (kTerms<T> == 1) {
+    add(k, [](const T* at) { return load(at); });
+  } else if constexpr (std::is_same_v<Input, BFloat16x2>) {
+    add(k, [](const T* at) { return read<Bits>(at); });
+  } else {
+    add(2 * k, [](const T* at) { return Vec(read<Bits>(at) << 16); });
+    asm volatile("" ::: "memory");  // reading them again is cheaper than keeping them, which spills sums
+    add(2 * k + 1, [](const T* at) { return Vec(read<Bits>(at) & 0xFFFF0000); });
+  }
+}
+
+// A short tile is bound by memory, and prefetches as it goes. A tall one keeps its loop tight.
+template <int Rows>
+constexpr bool kShort = Rows <= kTileRows / 2;
+
+template <int Rows, int Vectors, class Input, class T>
+[[gnu::noinline]] void score_tile(const Input* queries, Int stride, Int head_size, const PageList<T>& keys, Int first,
+                                  float* scores) {
+  const Int steps = ceil_div(head_size, kTerms<T>), run = kShort<Rows> ? kPageKeys : steps;
+  const T* from[Vectors];
+  VLM_UNROLL for (int v = 0; v < Vectors; ++v) {
+    const size_t key = first + v * kLanes;
+    from[v] = keys.pages[key / kPageKeys] + key % kPageKeys * kTerms<T>;
+  }
+  Tile<Rows, Vectors> tile{};
+  for (Int start = 0; start < steps; start += run) {
+    keys.ahead.after(Vectors * kLanes * run * kTerms<T> / kWorkElements);
+    const Int end = std::min(steps, start + run);
+    VLM_UNROLL_FOUR for (Int k = start; k < end; ++k) add_step(tile, queries, stride, from, kPageKeys * kTerms<T>, k);
+  }
+  tile.each([&](Vec sum, int row, int v) { store(scores + row * kScoreStride + first + v * kLanes, sum); });
+}
+
+template <int Rows, int Vectors, class Input, class T>
+[[gnu::noinline]] void weigh_tile(const Input* weights, Int size, const PageList<T>& values, Int first, float* out,
+                                  Int out_stride) {
+  constexpr Int kPageInputs = std::is_same_v<Input, float> ? kPageKeys : kPageKeys / 2;
+  constexpr Int kPageWork = Vectors * kLanes * kPageKeys / kWorkElements;
+  const Int pages = values.keys / kPageKeys;
+  if constexpr (!kShort<Rows>) values.ahead.after(pages * kPageWork);
+  Tile<Rows, Vectors> tile{};
+  for (Int page = 0; page < pages; ++page, weights += kPageInputs) {
+    const T* from[Vectors];
+    VLM_UNROLL for (int v = 0; v < Vectors; ++v) from[v] = values.pages[page] + (first + v * kLanes) * kTerms<T>;
+    if constexpr (kShort<Rows>) values.ahead.after(kPageWork);
+    VLM_UNROLL_FOUR for (Int k = 0; k < kPageKeys / kTerms<T>; ++k)
+        add_step(tile, weights, kScoreStride, from, size * kTerms<T>, k);
+  }
+  tile.each([&](Vec sum, int row, int v) { store(out + row * out_stride + first + v * kLanes, sum); });
+}
+
+// Covers a result with calls to body(row, height, column, vectors). Few rows need wider tiles, or their sums stall.
+VLM_INLINE void each_tile(Int rows, Int columns, auto body) {
+  const auto cover = [&]<int MaxRows, int MaxPairs>() {
+    in_pieces<MaxPairs>(columns / kPair, [&](Int pair, auto pairs) {
+      const std::integral_constant<int, 2 * pairs.value> vectors;
+      in_pieces<MaxRows>(rows, [&](Int row, auto height) { body(row, height, pair * kPair, vectors); });
+    });
+  };
+  rows <= 3 ? cover.template operator()<3, 2>() : cover.template operator()<kTileRows, kTileVectors / 2>();
+}
+
+// Writes rows of scores, kScoreStride apart. Queries are `padded_size` apart.
+template <class Input, class T>
+void score(const Attention& a, const Input* queries, Int rows, const PageList<T>& keys, float* scores) {
+  const Int size = padded_size(a), head_size = a.head_size;
+  if constexpr (kOnAmx<Input>) {
+    with_constant<2>(ceil_div(rows, kAmxRows), [&](auto height) {
+      const AmxSums<Input, height.value> sums;
+      for (Int page = 0; page < keys.keys / kPageKeys; page += 2) {
+        const Int apart =
+            reinterpret_cast<intptr_t>(keys.pages[page + 1]) - reinterpret_cast<intptr_t>(keys.pages[page]);
+        sums.zero();
+        for (Int d = 0; d < size; d += kPair) {
+          sums.template add<kL1, kL2>({queries + d / 2, 4 * kAmxRows * size, 4 * size},
+                                      {keys.pages[page] + d * kPageKeys, apart, kCacheLine});
+          keys.ahead.after(2 * kPageKeys * kPair / kWorkElements);
+        }
+        sums.store(scores + page * kPageKeys, kScoreStride);
+      }
+    });
+  } else {
+    each_tile(rows, keys.keys, [&](Int row, auto height, Int key, auto vectors) {
+      score_tile<height.value, vectors.value>(queries + row * size, size, head_size, keys, key,
+                                              scores + row * kScoreStride);
+    });
+  }
+}
+
+// Writes each row's weighted sum of values. On AMX, each odd page must follow the even one before it in memory.
+template <class Input, class T>
+void weigh(const Attention& a, const Input* weights, Int rows, const PageList<T>& values, float* out, Int out_stride) {
+  const Int size = padded_size(a);
+  if constexpr (kOnAmx<Input>) {
+    with_constant<2>(ceil_div(rows, kAmxRows), [&](auto height) {
+      const AmxSums<Input, height.value> sums;
+      for (Int d = 0; d < size; d += kPair) {
+        sums.zero();
+        for (Int page = 0; page < values.keys / kPageKeys; page += 2) {
+          sums.template add<kL1, kL2>({weights + page * kPageKeys / 2, 4 * kAmxRows * kScoreStride, 4 * kScoreStride},
+                                      {values.pages[page] + 2 * d, kCacheLine, 4 * size});
+          values.ahead.after(2 * kPageKeys * kPair / kWorkElements);
+        }
+        sums.store(out + d, out_stride);
+      }
+    });
+  } else {
+    each_tile(rows, size, [&](Int row, auto height, Int d, auto vectors) {
+      weigh_tile<height.value, vectors.value>(weights + row * kScoreStride, size, values, d, out + row * out_stride,
+                                              out_stride);
+    });
+  }
+}
+
+}  // namespace vlm
