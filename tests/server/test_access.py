@@ -36,7 +36,8 @@ def pem(tmp_path_factory):
 def guarded_server(tiny_llama, pem):
     flags = (
         f'--served-model-name tiny --api-key first second --allowed-origins ["{ORIGIN}/"] --ssl-certfile {pem}/own.crt '
-        f"--ssl-keyfile {pem}/own.key --ssl-ca-certs {pem}/other.crt --ssl-cert-reqs 2"
+        f"--ssl-keyfile {pem}/own.key --ssl-ca-certs {pem}/other.crt --ssl-cert-reqs 2 "
+        "--uvicorn-log-level warning"
     )
     with running_server(tiny_llama, *flags.split()) as server:
         yield server
@@ -54,7 +55,7 @@ def guarded(guarded_server, pem):
 def test_work_needs_a_key(guarded):
     paths = guarded.get("/openapi.json").json()["paths"]
     locked = [(method, path) for path in paths for method in paths[path] if "security" in paths[path][method]]
-    assert {path for _, path in locked} == paths.keys() - {"/health", "/metrics", "/version"}
+    assert {path for _, path in locked} == paths.keys() - {"/health", "/live", "/ready", "/metrics", "/version"}
     for method, path in locked:
         for wrong in (b"", b"Bearer", b"Bearer firs", b"Bearer first2", b"Basic first", b"first", b"Bearer \xff"):
             response = guarded.request(method, path, headers={"Authorization": wrong} if wrong else {})
@@ -65,7 +66,7 @@ def test_work_needs_a_key(guarded):
 
 
 def test_probes_and_pages_need_none(guarded):
-    for path in ("/health", "/metrics", "/version", "/docs", "/", "/playground.js"):
+    for path in ("/health", "/live", "/ready", "/metrics", "/version", "/docs", "/", "/playground.js"):
         assert guarded.get(path).status_code == 200
 
 
@@ -106,6 +107,9 @@ def test_only_listed_origins_are_let_in(guarded, server):
         ("", "VLLM_API_KEY must be printable ASCII"),
         ("--allowed-origins app.example", "an origin such as"),
         ("--allowed-methods [GET]", "not a JSON list"),
+        ("--root-path /a?b", "not a plain path"),
+        ("--client-timeout 0", "seconds above 0"),
+        ("--log-level loud", "not one of debug, info"),
     ],
 )
 def test_bad_flags_are_reported_before_the_model_loads(pem, monkeypatch, capsys, flags, message):
@@ -142,6 +146,7 @@ def test_when_the_engine_dies_clients_are_told_and_the_server_exits(guarded_serv
         os.kill(pid, signal.SIGKILL)
     with pytest.raises(openai.APIError, match="engine has stopped"):
         list(stream)
-    assert guarded.get("/health").status_code == 503
+    assert [guarded.get(path).status_code for path in ("/health", "/ready", "/live")] == [503, 503, 200]
     assert guarded_server.process.wait(60) == 1
+    assert "route=" not in guarded_server.log()  # --uvicorn-log-level
     assert guarded_server.log().splitlines()[-1].startswith("vlm serve: error:")

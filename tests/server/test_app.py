@@ -2,41 +2,55 @@
 
 import asyncio
 import json
+from itertools import groupby
 from types import SimpleNamespace
 
 import httpx
+import msgspec
 import pytest
 
-from vlm.errors import EngineError
+from vlm.errors import EngineError, OverloadedError, RequestError
 from vlm.outputs import CompletionOutput, Delta, ToolCallDelta
-from vlm.server import asgi
+from vlm.server import asgi, middleware
+from vlm.server import body as body_limits
 from vlm.server.app import create_app
+from vlm.server.options import ServerOptions
 
 CHAT = "/v1/chat/completions"
 REQUEST = {"messages": [{"role": "user", "content": "Hi"}]}
 # What releases have promised. Add to these lists, and never take from them.
 ROUTES = {
     "POST": "/v1/chat/completions /v1/completions /tokenize /detokenize",
-    "GET": "/v1/models /v1/models/{model} /health /version /metrics /openapi.json /docs",
+    "GET": "/v1/models /v1/models/{model} /health /live /ready /version /metrics /openapi.json /docs",
     "GET, HEAD": "/ /playground.css /playground.js",
 }
 
 
 class ScriptedReply:
-    """Gives each delta of the script, and raises each exception."""
+    """Gives each delta of the script, raises each exception, and sleeps for each float.
+
+    `start` takes the steps of a tuple at its beginning.
+    """
 
     def __init__(self, script):
-        self.script = script
+        self.starting, self.script = (script[0], script[1:]) if script and type(script[0]) is tuple else ((), script)
         self.output = SimpleNamespace(prompt_token_ids=[1, 2, 3], outputs=[CompletionOutput(0, "", [])])
 
     async def start(self):
-        pass
+        async for _ in self._play(self.starting):
+            pass
 
-    async def deltas(self):
-        for step in self.script:
+    def deltas(self):
+        return self._play(self.script)
+
+    async def _play(self, steps):
+        for step in steps:
             if isinstance(step, Exception):
                 raise step
-            yield step
+            if isinstance(step, float):
+                await asyncio.sleep(step)
+            else:
+                yield step
 
     def __await__(self):
         raise self.script[-1]
@@ -45,15 +59,16 @@ class ScriptedReply:
         pass
 
 
-def scripted_app(script=(), error=None):
+def scripted_app(script=(), error=None, options=None):
     llm = SimpleNamespace(
         submit=lambda *_, **__: ScriptedReply(script),
         watch=lambda observer: None,
         sampling_defaults={},
         max_model_len=8,
+        max_running=8,
         error=error,
     )
-    return create_app(llm, ["m"], "m")
+    return create_app(llm, ["m"], "m", options)
 
 
 def call(method, path, script=(), error=None, **request):
@@ -118,7 +133,7 @@ def test_an_oversized_body_is_a_413_with_or_without_a_declared_length(monkeypatc
         while True:
             yield b" " * 100
 
-    monkeypatch.setattr(asgi, "MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr(body_limits, "MAX_BODY_BYTES", 1000)
     for content in (b" " * 1001, endless()):
         response = call("POST", CHAT, content=content)
         assert response.status_code == response.json()["error"]["code"] == 413
@@ -129,8 +144,83 @@ def test_limits_on_nesting_and_on_values(monkeypatch):
         return call("POST", CHAT, content='{"a":' * depth + "1" + "}" * depth).json()["error"]["message"]
 
     assert (refusal(128), refusal(129)) == ("messages is required", "the request body is nested more than 128 deep")
-    monkeypatch.setattr(asgi, "MAX_VALUES", 100)
-    assert call("POST", CHAT, json={"a": [[]] * 50}).status_code == 413
+    monkeypatch.setattr(body_limits, "MAX_VALUES", 100)
+    assert [call("POST", CHAT, json={"a": [0] * count}).status_code for count in (100, 101)] == [400, 413]
+
+
+@pytest.mark.parametrize("item", ["[]", "{}", '""', '{"a":1}', "9" * 20])
+def test_a_body_of_too_many_objects_is_refused_before_its_end(item):
+    async def endless():
+        yield b'{"ignored": ['
+        for _ in range(body_limits.MAX_OBJECTS // 4096 + 32):
+            yield f"{item},".encode() * 4096
+        pytest.fail("the server read on")
+
+    response = call("POST", CHAT, content=endless())
+    assert response.status_code == 413
+    assert "strings, keys, arrays and objects" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("scan_bytes", [1, 2, 3, 7, 2**16])
+def test_text_is_not_taken_for_structure_wherever_the_body_is_cut(monkeypatch, scan_bytes):
+    monkeypatch.setattr(body_limits, "_SCAN_BYTES", scan_bytes)
+    monkeypatch.setattr(body_limits, "MAX_OBJECTS", 7)
+    texts = ['"[{,' * 200, "\\", '\\"\\\\"[\n', "1" * 200]
+    assert [call("POST", CHAT, json={"a": texts + more}).status_code for more in ([], [""])] == [400, 413]
+
+
+def test_large_bodies_share_a_budget_and_small_ones_always_have_room(monkeypatch):
+    monkeypatch.setattr(middleware, "MAX_OPEN_BODY_BYTES", 1000)
+    monkeypatch.setattr(middleware, "SMALL_BODY_BYTES", 100)
+    transport = httpx.ASGITransport(scripted_app(options=ServerOptions(max_queued_requests=0)))
+    http, statuses = httpx.AsyncClient(transport=transport, base_url="http://test"), []
+
+    async def others():
+        statuses.append([(await http.post(CHAT, content=b"{}".ljust(size))).status_code for size in (100, 101)])
+
+    async def upload():
+        yield b" " * 950
+        await others()
+
+    async def in_turn():
+        await http.post(CHAT, content=upload())
+        await others()
+
+    asyncio.run(in_turn())
+    assert statuses == [[400, 429], [400, 400]]  # a body that is read is refused for having no messages
+
+
+def test_a_byte_order_mark_is_skipped():
+    response = call("POST", CHAT, content=b"\xef\xbb\xbf{}")
+    assert response.json()["error"]["message"] == "messages is required"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_overloaded_server_says_when_to_try_again(stream):
+    response = call("POST", CHAT, [(OverloadedError("no room"),)], json=REQUEST | {"stream": stream})
+    assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+
+
+def test_comments_fill_each_silence_of_a_stream(monkeypatch):
+    def kinds(script):
+        response = call("POST", CHAT, script, json=REQUEST | {"stream": True})
+        return response.status_code, [kind for kind, _ in groupby(event[:8] for event in response.text.split("\n\n"))]
+
+    comment, chunk, error, done = ": keep-a", 'data: {"', '{"error"', "data: [D"
+    assert kinds([(0.05,), Delta(0, "a")]) == (200, [chunk, done, ""])
+    assert kinds([(0.05, RequestError("a bad image"))]) == (400, [error])
+    monkeypatch.setattr(asgi, "MAX_SILENCE_SECONDS", 0.02)
+    status, events = kinds([(0.1,), 0.1, Delta(0, "a"), 0.1, Delta(0, "b")])
+    assert (status, events) == (200, [comment, chunk] * 3 + [done, ""])
+    late = call("POST", CHAT, [(0.1, RequestError("a bad image"))], json=REQUEST | {"stream": True})
+    assert json.loads(late.text.split("\n\n")[-3].removeprefix("data: "))["error"]["code"] == 400
+
+
+@pytest.mark.parametrize("wrap", [bytes, msgspec.Raw])
+@pytest.mark.parametrize("size", [1, 2**20 - 2, 2**21 - 2, 2**21])
+def test_encoded_json_is_sent_as_it_is(wrap, size):
+    transport = httpx.ASGITransport(asgi.json_response(wrap(b'"%b"' % (b"a" * size))))
+    assert asyncio.run(httpx.AsyncClient(transport=transport).get("http://test")).json() == "a" * size
 
 
 @pytest.mark.parametrize(("path", "status"), [("/v1/embeddings", 404), (CHAT, 405)])

@@ -1,9 +1,12 @@
 """The document against the real server. FUZZ_EXAMPLES=500 makes a longer run, with fresh random choices."""
 
+import html
 import json
 import math
 import os
 import re
+import shutil
+import subprocess
 
 import httpx
 import hypothesis
@@ -11,6 +14,7 @@ import jsonschema
 import msgspec
 import pytest
 import schemathesis
+from playwright.sync_api import sync_playwright
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
@@ -23,6 +27,7 @@ from vlm.server.schemas import SCHEMAS, ref
 
 pytestmark = pytest.mark.slow
 
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
 CHECKS = [
     not_a_server_error,
@@ -45,7 +50,7 @@ def api(server):
     return api
 
 
-@pytest.mark.parametrize("path", ["/v1/models", "/health", "/version", "/metrics"])
+@pytest.mark.parametrize("path", ["/v1/models", "/health", "/live", "/ready", "/version", "/metrics"])
 def test_routes_without_input(api, path):
     api[path]["GET"].Case().call_and_validate(checks=CHECKS)
 
@@ -147,4 +152,21 @@ def test_the_page_shows_every_route_and_loads_nothing(server, api):
     page = httpx.get(f"{server.url}/docs").text
     assert all(path in page for path in api.raw_schema["paths"])
     assert set(re.findall(r'href="#(\w+)"', page)) == set(re.findall(r'id="(\w+)"', page))
-    assert not re.search(r"<script|<link|src=|://", page)
+    assert not re.search(r"<script|<link|src=|://", re.sub(r"(?s)<pre>.*</pre>", "", page))
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_the_pages_request_runs_as_copied(server):
+    page = httpx.get(f"{server.url}/docs").text
+    command = html.unescape(re.search(r"(?s)<pre>(.*)</pre>", page)[1])
+    assert json.loads(subprocess.check_output(command, shell=True))["usage"]["completion_tokens"] > 0
+    assert "Authorization: Bearer" in page
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
+def test_the_page_fits_a_phone(server):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-background-networking"])
+        page = browser.new_page(viewport={"width": 390, "height": 844})
+        page.goto(f"{server.url}/docs")
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390

@@ -37,7 +37,7 @@ class RunningServer:
 def running_server(model: str | Path, *flags: str, trace_imports: bool = False) -> Iterator[RunningServer]:
     """Serves on a free loopback port."""
     with starting_server(model, *flags, trace_imports=trace_imports) as (process, log_file):
-        yield RunningServer(_announced_url(process, log_file), process, log_file)
+        yield RunningServer(announced_url(process, log_file), process, log_file)
 
 
 @contextmanager
@@ -64,10 +64,10 @@ def starting_server(
                 print(_without_imports(log_file.read_text()))
 
 
-def _announced_url(process: subprocess.Popen, log_file: Path) -> str:
+def announced_url(process: subprocess.Popen, log_file: Path, words: str = "Serving on") -> str:
     deadline = time.monotonic() + 300
     while process.poll() is None and time.monotonic() < deadline:
-        if match := re.search(r"Serving on (\S+)\n", log_file.read_text()):
+        if match := re.search(words + r' ([^\s"]+)[\n"]', log_file.read_text()):
             return match[1]
         time.sleep(0.05)
     raise RuntimeError(f"vlm serve did not start:\n{_without_imports(log_file.read_text())}")

@@ -1,20 +1,32 @@
 """`vlm serve MODEL`"""
 
 import argparse
+import gc
 import json
+import logging
 import os
 import re
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from itertools import chain
+from typing import TypeVar
 
 from vlm.cli.engine_flags import add_engine_flags, engine_options
 from vlm.cli.parser import FlagParser
 from vlm.engine.host import release_loading_scratch
 from vlm.errors import ConfigError
 from vlm.server.listener import listen, tls_context
+from vlm.server.logs import configure_logging
+from vlm.server.options import ServerOptions
+from vlm.server.thread import ServerThread
+
+T = TypeVar("T")
+
+_LEVELS = {name.lower(): level for name, level in logging.getLevelNamesMapping().items() if level} | {"trace": 5}
 
 
 def add_flags(parser: FlagParser) -> None:
@@ -36,7 +48,16 @@ def add_flags(parser: FlagParser) -> None:
         metavar="N",
         help="how many requests may be open beyond --max-num-seqs; more get a 429 (default: 1024)",
     )
+    add(
+        "--client-timeout",
+        type=_positive_seconds,
+        default=30.0,
+        metavar="SECONDS",
+        help="how long a client may stall in sending its request or in reading the reply (default: 30)",
+    )
+    add("--root-path", type=_root_path, default="", metavar="PATH", help="the prefix that a proxy serves this under")
     _add_access_flags(parser)
+    _add_logging_flags(parser)
     add_engine_flags(parser)
 
 
@@ -70,36 +91,85 @@ def _add_access_flags(parser: FlagParser) -> None:
     parser.refusals["--ssl-.*"] = "the TLS flags are --ssl-certfile, -keyfile, -ca-certs, -cert-reqs and -ciphers"
 
 
+def _add_logging_flags(parser: FlagParser) -> None:
+    add = parser.add_argument_group("logging").add_argument
+    switch = partial(add, action=argparse.BooleanOptionalAction)
+    add(
+        "--log-level",
+        type=_level,
+        metavar="LEVEL",
+        help="debug, info, warning, error or critical (default: $VLLM_LOGGING_LEVEL, else info)",
+    )
+    add("--log-format", choices=("text", "json"), default="text", help="json is an object a line (default: text)")
+    add("--uvicorn-log-level", dest="web_level", type=_level, metavar="LEVEL", help="for uvicorn and the access log")
+    switch("--disable-uvicorn-access-log", dest="no_access_log", help="log no line for each request")
+    switch("--disable-log-requests", dest="no_request_log", help="the same")
+    switch("--enable-log-requests", dest="log_arrivals", help="also log each request as it arrives")
+    add(
+        "--disable-access-log-for-endpoints",
+        dest="unlogged_routes",
+        default="",
+        metavar="LIST",
+        help="routes to leave out of the access log, such as /live,/ready,/metrics",
+    )
+    switch("--disable-log-stats", dest="no_stats_log", help="log no periodic line of throughput, queue and cache use")
+    add("--max-log-len", type=_count, metavar="N", help="has no effect, since no prompt is logged")
+
+
 def run(args: argparse.Namespace) -> None:
+    level = args.log_level or _from_environment("VLLM_LOGGING_LEVEL", _level, logging.INFO)
+    configure_logging(level, args.web_level, as_json=args.log_format == "json")
     options = engine_options(args)
-    api_keys = _api_keys(args)
-    tls = tls_context(args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs, args.ssl_cert_reqs, args.ssl_ciphers)
+    server_options = _server_options(args)
     # While the model loads there is nothing to drain. Leave through the `with` blocks, which end the engine.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with listen(args.host, args.port) as listener:
         from vlm.sdk.serving import ServingLLM
 
-        with ServingLLM(**options, while_loading=_while_loading) as llm:
-            from vlm.server.app import ServerOptions, create_app
-            from vlm.server.lifecycle import serve
+        with (
+            ServerThread(listener, server_options) as http,
+            ServingLLM(**options, while_loading=partial(_while_loading, http)) as llm,
+        ):
+            from vlm.server.app import create_app
 
-            server_options = ServerOptions(
-                api_keys=api_keys,
-                allowed_origins=list(chain(*args.allowed_origins)),
-                allowed_methods=[method.upper() for method in chain(*args.allowed_methods)],
-                allowed_headers=list(chain(*args.allowed_headers)),
-                allow_credentials=args.allow_credentials,
-                max_open_requests=llm.max_running + args.max_queued_requests,
-            )
-            app = create_app(llm, args.served_model_name or [options["model"]], options["model"], server_options)
-            serve(app, listener, llm, args.shutdown_timeout, tls)
+            names = args.served_model_name or [options["model"]]
+            app = create_app(llm, names, options["model"], server_options, http.server().registry)
+            gc.freeze()  # a full collection holds the event loop, so it should not walk all that the start has made
+            http.serve(app, llm)
 
 
-def _while_loading() -> None:
+def _while_loading(http: ServerThread) -> None:
     """The HTTP process's own start-up work, done here so that it delays neither the engine nor the first reply."""
-    for module in ("vlm.server.app", "vlm.server.lifecycle"):
-        import_module(module)
+    http.server()  # two threads must not import the same packages at once
+    import_module("vlm.server.app")
     release_loading_scratch()  # what parsing the tokenizer's files has freed
+
+
+def _server_options(args: argparse.Namespace) -> ServerOptions:
+    stats_interval = _from_environment("VLLM_LOG_STATS_INTERVAL", _positive_seconds, 10.0)
+    return ServerOptions(
+        api_keys=_api_keys(args),
+        allowed_origins=list(chain(*args.allowed_origins)),
+        allowed_methods=[method.upper() for method in chain(*args.allowed_methods)],
+        allowed_headers=list(chain(*args.allowed_headers)),
+        allow_credentials=args.allow_credentials,
+        tls=tls_context(args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs, args.ssl_cert_reqs, args.ssl_ciphers),
+        root_path=args.root_path,
+        max_queued_requests=args.max_queued_requests,
+        client_timeout=args.client_timeout,
+        shutdown_timeout=args.shutdown_timeout,
+        access_log=not (args.no_access_log or args.no_request_log or args.log_arrivals is False),
+        log_arrivals=bool(args.log_arrivals),
+        unlogged_routes={route.strip() for route in args.unlogged_routes.split(",")},
+        stats_interval=None if args.no_stats_log else stats_interval,
+    )
+
+
+def _from_environment(name: str, parse: Callable[[str], T], default: T) -> T:
+    try:
+        return parse(text) if (text := os.environ.get(name)) else default
+    except argparse.ArgumentTypeError as error:
+        raise ConfigError(f"{name}: {error}") from None
 
 
 def _api_keys(args: argparse.Namespace) -> list[str]:
@@ -139,6 +209,26 @@ def _seconds(text: str) -> float:
         if float(text) >= 0:
             return float(text)
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, 0 or more")
+
+
+def _positive_seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= 86400:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0, and at most 86400")
+
+
+def _level(text: str) -> int:
+    if level := _LEVELS.get(text.strip().lower()):
+        return level
+    raise argparse.ArgumentTypeError(f"{text!r} is not one of debug, info, warning, error, critical")
+
+
+def _root_path(text: str) -> str:
+    path = f"/{text.strip('/')}".rstrip("/")
+    if not re.fullmatch(r"(/[\w.~:@+=,-]+)*", path, re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a plain path, such as /models/pixtral")
+    return path
 
 
 def _port(text: str) -> int:

@@ -1,8 +1,8 @@
 """The ASGI app: every route, behind its middleware."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
+from prometheus_client import CollectorRegistry
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -16,41 +16,36 @@ from vlm.server.asgi import json_response
 from vlm.server.metrics import metrics_route
 from vlm.server.middleware import LimitQueue, RequireKey
 from vlm.server.openapi import openapi_routes
+from vlm.server.options import ServerOptions
 from vlm.server.playground import PLAYGROUND_PATHS, playground_routes
 from vlm.server.routes import model_routes
 
-_PUBLIC_PATHS = PLAYGROUND_PATHS | {"/health", "/metrics", "/version", "/docs", "/openapi.json"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class ServerOptions:
-    """Who may use the server, and how many requests may be open."""
-
-    api_keys: Sequence[str] = field(default=(), repr=False)
-    allowed_origins: Sequence[str] = ()
-    allowed_methods: Sequence[str] = ("*",)
-    allowed_headers: Sequence[str] = ("*",)
-    allow_credentials: bool = False
-    max_open_requests: int | None = None
+# The empty path is `--root-path` itself, which is redirected to the playground.
+_PUBLIC_PATHS = PLAYGROUND_PATHS | {"", "/health", "/live", "/ready", "/metrics", "/version", "/docs", "/openapi.json"}
 
 
 def create_app(
-    llm: ServingLLM, model_names: Sequence[str], model_root: str, options: ServerOptions | None = None
+    llm: ServingLLM,
+    model_names: Sequence[str],
+    model_root: str,
+    options: ServerOptions | None = None,
+    registry: CollectorRegistry | None = None,
 ) -> Starlette:
-    """Requests may use any of `model_names`, and replies carry the first."""
+    """Requests may use any of `model_names`, and replies carry the first. /metrics shows `registry`."""
     options = options or ServerOptions()
     routes = [
         *model_routes(llm, model_names, model_root),
-        metrics_route(llm, model_names[0]),
+        metrics_route(llm, model_names[0], registry or CollectorRegistry()),
         *playground_routes(),
-        *openapi_routes(needs_key=bool(options.api_keys)),
+        *openapi_routes(needs_key=bool(options.api_keys), root_path=options.root_path),
     ]
     errors = (VLMError, HTTPException, ClientDisconnect, Exception)
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _error_response))
+    app.state.client_timeout = options.client_timeout
 
     # The last one added runs first. A CORS preflight carries no key, and a request without a key must not be queued.
-    if options.max_open_requests is not None:
-        app.add_middleware(LimitQueue, limit=options.max_open_requests)
+    if options.max_queued_requests is not None:
+        app.add_middleware(LimitQueue, limit=llm.max_running + options.max_queued_requests)
     if options.api_keys:
         app.add_middleware(RequireKey, keys=options.api_keys, public_paths=_PUBLIC_PATHS)
     if options.allowed_origins:
@@ -60,7 +55,7 @@ def create_app(
             allow_methods=options.allowed_methods,
             allow_headers=options.allowed_headers,
             allow_credentials=options.allow_credentials,
-            expose_headers=["Retry-After"],
+            expose_headers=["Retry-After", "X-Request-Id"],
         )
     return app
 
@@ -72,4 +67,5 @@ async def _error_response(request: Request, error: Exception) -> Response:
         body = error_body(error.status_code, f"{request.method} {request.scope['path']}: {error.detail}")
         return json_response(body, error.status_code, error.headers)
     body = describe_error(error)
-    return json_response(body, body["error"]["code"])
+    status = body["error"]["code"]
+    return json_response(body, status, {"Retry-After": "1"} if status == 429 else None)

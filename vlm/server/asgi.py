@@ -1,29 +1,29 @@
-"""What routes are built from: reading a request's JSON within limits, and sending a reply or a stream."""
+"""What routes are built from: sending a reply or a stream, and noticing that the client has left."""
 
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
+from time import monotonic
 from typing import Any
 
 import msgspec
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from vlm.errors import RequestError, VLMError
+from vlm.errors import VLMError
 from vlm.protocol.common import describe_error
+from vlm.server.record import current_request
 
 logger = logging.getLogger("vlm")
 
-MAX_BODY_BYTES = 100 * 2**20
-MAX_NESTING = 128
-# Three bytes of JSON can take sixty once decoded, and decoding blocks the event loop.
-MAX_VALUES = 2**22
-# Every byte but those that begin a value in an array or an object. Deleting these counts values without decoding.
-_NOT_STRUCTURAL = bytes(set(range(256)) - set(b",[{"))
+# The longest that a stream is silent. Proxies cut idle connections, some after as little as 15 s.
+MAX_SILENCE_SECONDS = 12
+# A stream that has fallen behind never has to wait for a chunk, so it gives others a turn after this many.
+_CHUNKS_PER_TURN = 32
+_WRITE_BYTES = 2**20
 
 
 def route(method: str, path: str, endpoint: Callable[[Request], Awaitable[Response]]) -> Route:
@@ -33,56 +33,38 @@ def route(method: str, path: str, endpoint: Callable[[Request], Awaitable[Respon
     return result
 
 
-async def read_json(request: Request) -> Any:
-    headers = request.headers
-    # A browser sends other content types across sites without a CORS preflight.
-    if "origin" in headers and not headers.get("content-type", "").lower().startswith("application/json"):
-        raise RequestError("a request from a web page must have the Content-Type application/json")
-    too_large = HTTPException(413, f"the request body is over the limit of {MAX_BODY_BYTES} bytes")
-    if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    if len(body) > MAX_VALUES and len(body.translate(None, _NOT_STRUCTURAL)) > MAX_VALUES:
-        raise HTTPException(413, f"the request body has more than {MAX_VALUES} commas and opening brackets")
-    try:
-        value = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
-    except ValueError as error:
-        raise RequestError(f"the request body is not valid JSON: {error}") from None
-    except RecursionError:
-        raise _too_deep() from None
-    _check_nesting(value)
-    return value
-
-
-def _check_nesting(value: Any) -> None:
-    level = [[value]]
-    for _ in range(MAX_NESTING + 1):
-        children = (item.values() if type(item) is dict else item for item in level)
-        if not (level := [child for group in children for child in group if type(child) in (dict, list)]):
-            return
-    raise _too_deep()
-
-
-def _too_deep() -> RequestError:
-    return RequestError(f"the request body is nested more than {MAX_NESTING} deep")
+def route_path(scope: Scope) -> str:
+    """The request's path, without `--root-path`."""
+    return scope["path"].removeprefix(scope.get("root_path", ""))
 
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(body), status, headers, "application/json")
+    content = _encoded(body)
+    return (_LargeResponse if len(content) > _WRITE_BYTES else Response)(content, status, headers, "application/json")
+
+
+class _LargeResponse(Response):
+    """Is written in pieces, as fast as the client reads. TLS would encrypt one write all at once, into a copy."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        for start in range(0, len(self.body), _WRITE_BYTES):
+            await asyncio.sleep(0)
+            end = start + _WRITE_BYTES
+            await send({"type": "http.response.body", "body": self.body[start:end], "more_body": end < len(self.body)})
 
 
 class EventStream(Response):
-    """Server-sent events: each chunk, then an error if there is one, then [DONE].
+    """Server-sent events: each chunk, then an error if there is one, then [DONE]. Comments fill long silences.
 
-    It writes straight to ASGI, so that a token costs one encoding and one write.
+    The status is held back until `start` has checked the request, or until the first comment is due. Chunks are
+    written straight to ASGI, so that a token costs one encoding and one write.
     """
 
-    def __init__(self, chunks: AsyncGenerator[Any, None]) -> None:
-        self._chunks = chunks
+    def __init__(self, start: Callable[[], Awaitable[AsyncGenerator[Any, None]]]) -> None:
+        self._start = start
+        self._has_status = False
+        self._last_sent = monotonic()
         self.raw_headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),
             (b"cache-control", b"no-cache"),
@@ -90,17 +72,45 @@ class EventStream(Response):
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         ending = b"data: [DONE]\n\n"
+        comments = asyncio.create_task(self._fill_silences(send))
         try:
-            async with aclosing(self._chunks):
-                async for chunk in self._chunks:
-                    await send({"type": "http.response.body", "body": _event(chunk), "more_body": True})
+            await self._send_chunks(send)
         except Exception as error:
+            if not self._has_status:
+                raise
             if not isinstance(error, VLMError):
                 logger.exception("A stream failed")
-            ending = _event(describe_error(error)) + ending
+            body = describe_error(error)
+            if record := current_request.get():
+                record.stream_error = body["error"]["code"]
+            ending = _event(body) + ending
+        finally:
+            comments.cancel()
         await send({"type": "http.response.body", "body": ending})
+
+    async def _send_chunks(self, send: Send) -> None:
+        async with aclosing(await self._start()) as chunks:
+            await self._send_status(send)
+            sent = 0
+            async for chunk in chunks:
+                await send({"type": "http.response.body", "body": _event(chunk), "more_body": True})
+                self._last_sent = monotonic()
+                if (sent := sent + 1) % _CHUNKS_PER_TURN == 0:
+                    await asyncio.sleep(0)
+
+    async def _fill_silences(self, send: Send) -> None:
+        while True:
+            while (remaining := self._last_sent + MAX_SILENCE_SECONDS - monotonic()) > 0:
+                await asyncio.sleep(remaining)
+            await self._send_status(send)
+            await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+            self._last_sent = monotonic()
+
+    async def _send_status(self, send: Send) -> None:
+        if not self._has_status:
+            self._has_status = True
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
 
 
 class AbortOnDisconnect(Response):
@@ -131,5 +141,10 @@ class AbortOnDisconnect(Response):
             answering.result()
 
 
+def _encoded(body: Any) -> bytes:
+    """Bytes are JSON already. So is a `msgspec.Raw`, which the encoder copies."""
+    return body if type(body) is bytes else msgspec.json.encode(body)
+
+
 def _event(body: Any) -> bytes:
-    return b"data: " + msgspec.json.encode(body) + b"\n\n"
+    return b"data: %b\n\n" % _encoded(body)

@@ -22,6 +22,7 @@ from vlm.outputs import Delta
 from vlm.sdk.generation import Generation
 from vlm.sdk.serving import ServingLLM
 from vlm.server.asgi import route
+from vlm.server.record import ChoiceProgress, RequestRecord, current_request
 
 # For each field of `Stats`: its metric's name and help text.
 _GAUGES = {
@@ -63,9 +64,8 @@ _HISTOGRAMS = {
 }
 
 
-def metrics_route(llm: ServingLLM, model_name: str) -> Route:
+def metrics_route(llm: ServingLLM, model_name: str, registry: CollectorRegistry) -> Route:
     """Begins to record the metrics of `llm`."""
-    registry = CollectorRegistry()
     llm.watch(_Observer(registry, model_name))
 
     async def metrics(request: Request) -> Response:
@@ -172,18 +172,8 @@ class _RequestMetrics:
         )
 
 
-@dataclass(slots=True)
-class _Choice:
-    """The progress of one choice. Times are by `time.monotonic`."""
-
-    tokens: int = 0
-    scheduled: float = 0
-    first_token: float = 0
-    last_token: float = 0
-
-
 class _RequestTracker:
-    """Records the metrics of one request, token by token."""
+    """Records the metrics of one request, token by token, and fills in the record of its HTTP request."""
 
     def __init__(self, series: _Series, generation: Generation) -> None:
         output = generation.snapshot()
@@ -192,9 +182,12 @@ class _RequestTracker:
         self._sent = time.monotonic()
         self._arrived = self._sent - max(0, time.time() - output.metrics.arrival_time)
         self._prompt_tokens = len(output.prompt_token_ids)
-        self._unfinished = {choice.index: _Choice() for choice in output.outputs}
+        self._unfinished = {choice.index: ChoiceProgress() for choice in output.outputs}
         self._prefilled = False
         self._longest = 0
+        self._record = current_request.get() or RequestRecord("")
+        self._record.prompt_tokens += self._prompt_tokens
+        self._record.choices += self._unfinished.values()
         for seconds in generation.fetch_seconds:
             self._observe(image_fetch_time_seconds=seconds)
         for seconds in generation.decode_seconds:
@@ -210,6 +203,9 @@ class _RequestTracker:
             if not self._prefilled:  # once for all choices, as in a reply's usage
                 self._prefilled = True
                 self._series.prompt_tokens.inc(self._prompt_tokens)
+                self._record.cached_tokens += update.cached_tokens
+            if self._record.first_token is None:
+                self._record.first_token, self._record.queue_seconds = now, choice.scheduled - self._sent
         choice.tokens += 1
         choice.last_token = now
         self._series.generation_tokens.inc()
@@ -220,7 +216,7 @@ class _RequestTracker:
     def on_ended_early(self, reason: str) -> None:
         self._series.cut_short[reason].inc(len(self._unfinished))
 
-    def _finish(self, choice: _Choice, reason: str) -> None:
+    def _finish(self, choice: ChoiceProgress, reason: str) -> None:
         self._series.finished[reason].inc()
         decode_seconds = choice.last_token - choice.first_token
         self._observe(

@@ -4,6 +4,7 @@ The API's routes read raw bodies for speed, so the document is written out, and 
 """
 
 import json
+import shlex
 from collections.abc import Iterable
 from functools import cache
 from html import escape
@@ -20,28 +21,35 @@ from vlm.server.schemas import SCHEMAS, Schema, ref
 _ERRORS = {
     400: "Bad JSON, a bad or unsupported field, a bad image, or more tokens than the context holds",
     404: "An unknown model",
+    408: "The body stalled",
     413: "The body is too large",
-    429: "The queue is full; Retry-After says how long to wait",
+    429: "The server is overloaded; Retry-After says how long to wait",
     503: "The engine has died, or the server is stopping",
 }
 _PAGE_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _PAGE_STYLE = """
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
-body { max-width: 64rem; margin: 2rem auto; padding: 0 1rem }
+body { max-width: 64rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+pre { padding: .75rem; background: #8882; white-space: pre-wrap; user-select: all }
 h3 { margin: 2rem 0 .25rem; font-family: ui-monospace, monospace }
 table { width: 100%; border-collapse: collapse }
 td { padding: .3rem .75rem .3rem 0; border-top: 1px solid #8884; vertical-align: top }
 td:first-child { width: 15rem; font-family: ui-monospace, monospace }
 td:last-child { width: 40% }
+@media (max-width: 44rem) {
+  tr { display: block; padding: .3rem 0; border-top: 1px solid #8884 }
+  td, td:first-child, td:last-child { display: block; width: auto; padding: 0; border: 0 }
+  td:first-child { font-weight: bold }
+}
 """
 _BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most"}
 
 
-def openapi_routes(needs_key: bool) -> list[Route]:
+def openapi_routes(needs_key: bool, root_path: str) -> list[Route]:
     """The document and the page are built on first use, since most servers are never asked for them."""
     version = cache(lambda: vlm.__version__)
-    document = cache(lambda: _document(version(), needs_key))
-    page = cache(lambda: _page(document()))
+    document = cache(lambda: _document(version(), needs_key, root_path))
+    reference = cache(lambda: _reference_html(document()))
 
     async def get_version(request: Request) -> Response:
         return json_response({"version": version()})
@@ -50,7 +58,9 @@ def openapi_routes(needs_key: bool) -> list[Route]:
         return json_response(document())
 
     async def get_page(request: Request) -> Response:
-        return HTMLResponse(page(), headers={"Content-Security-Policy": _PAGE_POLICY})
+        example = _example_html(f"{request.url.scheme}://{request.url.netloc}{root_path}", needs_key)
+        page = _page(document()["info"], example + reference())
+        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
 
     return [
         route("GET", "/version", get_version),
@@ -59,7 +69,7 @@ def openapi_routes(needs_key: bool) -> list[Route]:
     ]
 
 
-def _document(version: str, needs_key: bool) -> dict[str, Any]:
+def _document(version: str, needs_key: bool, root_path: str) -> dict[str, Any]:
     stopping = {"503": _json("The server is stopping", "Error")}
     models = _operation("listModels", "The served names", {"200": _json("One entry for each", "Models"), **stopping})
     found = {"200": _json("Its entry", "Model"), "404": _json(_ERRORS[404], "Error"), **stopping}
@@ -82,11 +92,15 @@ def _document(version: str, needs_key: bool) -> dict[str, Any]:
             operation["security"] = [{"apiKey": []}]
             operation["responses"]["401"] = _json("The API key is missing or wrong", "Error")
     health = {"200": {"description": "Ready; the body is empty"}, "503": {"description": _ERRORS[503]}}
+    ready = health | {"503": {"description": "The model is loading, the engine has died, or the server is stopping"}}
+    live = {"200": {"description": "Always, also while the model loads; the body is empty"}}
     metrics = {"description": "Prometheus text", "content": {"text/plain": {"schema": {"type": "string"}}}}
     gets = {
         "/v1/models": models,
         "/v1/models/{model}": model,
         "/health": _operation("health", "Whether the engine runs", health),
+        "/live": _operation("live", "Whether the process answers", live),
+        "/ready": _operation("ready", "Whether a request would be served now", ready),
         "/version": _operation("version", "The version of vlm", {"200": _json("The version", "Version"), **stopping}),
         "/metrics": _operation("metrics", "Metrics under vLLM's names", {"200": metrics, **stopping}),
     }
@@ -96,7 +110,7 @@ def _document(version: str, needs_key: bool) -> dict[str, Any]:
         "paths": {path: {"post": operation} for path, operation in posts.items()}
         | {path: {"get": operation} for path, operation in gets.items()},
         "components": components,
-    }
+    } | ({"servers": [{"url": root_path}]} if root_path else {})
 
 
 def _post(name: str, summary: str, request: Schema, reply: str, chunk: str | None = None) -> dict[str, Any]:
@@ -121,22 +135,39 @@ def _json(description: str, schema: str) -> dict[str, Any]:
     return {"description": description, "content": {"application/json": {"schema": ref(schema)}}}
 
 
-def _page(document: dict[str, Any]) -> str:
-    """The document as HTML that has no script and loads nothing."""
-    info = document["info"]
+def _page(info: dict[str, str], content: str) -> str:
+    """HTML that has no script and loads nothing."""
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        f'<meta name="viewport" content="width=device-width"><title>vlm API</title><style>{_PAGE_STYLE}</style>'
+        f"<h1>vlm {escape(info['version'])}</h1><p>{escape(info['description'])} "
+        f'See also <a href="openapi.json">openapi.json</a> and the <a href="./">playground</a>.</p>{content}</html>'
+    )
+
+
+def _example_html(base_url: str, needs_key: bool) -> str:
+    """A command to copy. `base_url` comes from the client's Host header."""
+    body = {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 32}
+    lines = [
+        f"curl {shlex.quote(base_url + '/v1/chat/completions')}",
+        *(['-H "Authorization: Bearer $VLLM_API_KEY"'] if needs_key else []),
+        "-H 'Content-Type: application/json'",
+        f"-d '{json.dumps(body)}'",
+    ]
+    command = " \\\n  ".join(lines)
+    server = "This server needs an API key" if needs_key else "This server needs no API key. One that does takes it"
+    key = f"{server} in the header <code>Authorization: Bearer KEY</code>."
+    return f"<h2>A first request</h2><pre>{escape(command)}</pre><p>{key}</p>"
+
+
+def _reference_html(document: dict[str, Any]) -> str:
     routes = (
         _route_html(f"{method.upper()} {path}", operation)
         for path, methods in document["paths"].items()
         for method, operation in methods.items()
     )
     objects = (_object_html(name, schema) for name, schema in document["components"]["schemas"].items())
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8">'
-        f'<meta name="viewport" content="width=device-width"><title>vlm API</title><style>{_PAGE_STYLE}</style>'
-        f"<h1>vlm {escape(info['version'])}</h1><p>{escape(info['description'])} "
-        'See also <a href="openapi.json">openapi.json</a> and the <a href="./">playground</a>.</p>'
-        f"<h2>Routes</h2>{''.join(routes)}<h2>Objects</h2><p>* marks a required field.</p>{''.join(objects)}</html>"
-    )
+    return f"<h2>Routes</h2>{''.join(routes)}<h2>Objects</h2><p>* marks a required field.</p>{''.join(objects)}"
 
 
 def _route_html(title: str, operation: dict[str, Any]) -> str:

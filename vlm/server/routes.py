@@ -13,7 +13,8 @@ from vlm.protocol.common import Json, check_model
 from vlm.protocol.completions import CompletionRequest, CompletionResponder
 from vlm.protocol.responder import Responder
 from vlm.sdk.serving import ServingLLM
-from vlm.server.asgi import AbortOnDisconnect, EventStream, json_response, read_json, route
+from vlm.server.asgi import AbortOnDisconnect, EventStream, json_response, route
+from vlm.server.body import read_json
 
 
 def model_routes(llm: ServingLLM, model_names: Sequence[str], model_root: str) -> list[Route]:
@@ -54,6 +55,9 @@ def model_routes(llm: ServingLLM, model_names: Sequence[str], model_root: str) -
     async def health(request: Request) -> Response:
         return Response(status_code=503 if llm.error else 200)
 
+    async def live(request: Request) -> Response:
+        return Response()
+
     return [
         route("POST", "/v1/chat/completions", chat_completions),
         route("POST", "/v1/completions", completions),
@@ -62,13 +66,16 @@ def model_routes(llm: ServingLLM, model_names: Sequence[str], model_root: str) -
         route("GET", "/v1/models", models),
         route("GET", "/v1/models/{model:path}", model),  # a name may hold slashes
         route("GET", "/health", health),
+        # While the model loads and while the server drains, `Gate` answers for these two.
+        route("GET", "/ready", health),
+        route("GET", "/live", live),
     ]
 
 
 def _respond(responder: Responder) -> Response:
     async def respond() -> Response:
         if responder.request.stream:
-            return EventStream(await responder.stream())
+            return EventStream(responder.stream)
         return json_response(await responder.whole())
 
     return AbortOnDisconnect(respond, responder.abort)

@@ -89,7 +89,7 @@ _SAMPLING = {
 _MESSAGES = _list(ref("Message"), minItems=1)
 _CHAT_PROMPT = {
     "tools": _list(ref("Tool")),
-    "tool_choice": _any_of(_enum("none", "auto", "required"), ref("NamedTool")),
+    "tool_choice": _any_of(_enum("none", "auto", "required"), ref("NamedTool"), ref("AllowedTools")),
     "parallel_tool_calls": _type("boolean", default=True),
     "chat_template_kwargs": _type("object", "Variables for the model's template."),
     "add_generation_prompt": _BOOLEAN,
@@ -135,15 +135,22 @@ _REQUESTS = {
         {"name": _TEXT}, description=_TEXT, parameters=_type("object", "A JSON schema."), strict=_BOOLEAN
     ),
     "NamedTool": _request({"type": _enum("function"), "function": _request({"name": _TEXT})}),
+    "AllowedTools": _request(
+        {
+            "type": _enum("allowed_tools"),
+            "allowed_tools": _request({"mode": _enum("auto", "required"), "tools": _list(ref("NamedTool"))}),
+        }
+    ),
     "ResponseFormat": _request(
         {"type": _enum("text", "json_object", "json_schema")},
-        json_schema=_request({"schema": _OBJECT}, name=_TEXT, description=_TEXT, strict=_BOOLEAN),
+        json_schema=_request({}, schema=_OBJECT, name=_TEXT, description=_TEXT, strict=_BOOLEAN),
     ),
     "StructuredOutputs": _request(
         {}, json=_any_of(_OBJECT, _TEXT), regex=_TEXT, choice=_list(_TEXT), grammar=_TEXT, json_object=_BOOLEAN
     )
     | {"description": "Give exactly one."},
-    "StreamOptions": _request({}, include_usage=_BOOLEAN, continuous_usage_stats=_BOOLEAN),
+    "StreamOptions": _request({}, include_usage=_BOOLEAN, continuous_usage_stats=_BOOLEAN)
+    | {"description": "It has no effect without stream."},
 }
 
 _FINISH = {
