@@ -2,6 +2,8 @@
 
 from typing import Self
 
+_EXCERPT_LENGTH = 80
+
 
 class VLMError(Exception):
     """The base of every error that vlm raises on purpose."""
@@ -48,3 +50,10 @@ class EngineError(VLMError, RuntimeError):
 
 class OverloadedError(VLMError):
     """There is no room for a sound request just now. It may be sent again."""
+
+
+def excerpt(value: object) -> str:
+    """A client's value for a message, short however large the value is."""
+    if isinstance(value, str):
+        return repr(value[:_EXCERPT_LENGTH]) + "..." * (len(value) > _EXCERPT_LENGTH)
+    return f"a {type(value).__name__}" if isinstance(value, list | dict) else repr(value)[:_EXCERPT_LENGTH]

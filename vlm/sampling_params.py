@@ -1,16 +1,23 @@
 """How a reply's tokens are chosen, and when it ends."""
 
-import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from vlm.errors import RequestError
+from vlm.errors import RequestError, excerpt
 
 MAX_CHOICES = 128
+# Each stop string and stop token is looked for after every token.
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKEN_IDS = 1024
+# The step loop copies the biases for each choice.
+MAX_BIASES = 2**16
+MAX_BIASES_IN_ALL = 2**18
 
 if TYPE_CHECKING:
     _Stops = str | Sequence[str] | None
@@ -58,7 +65,7 @@ class StructuredOutputsParams(msgspec.Struct, frozen=True, kw_only=True, omit_de
             if getattr(self, name) is not None:
                 raise _constraint_error("is not supported", name)
         if self.backend not in (None, "auto", "guidance"):
-            raise _constraint_error(f"must be 'auto' or 'guidance', not {self.backend!r}", "backend")
+            raise _constraint_error(f"must be 'auto' or 'guidance', not {excerpt(self.backend)}", "backend")
         for name in ("json_object", "disable_any_whitespace", "disable_additional_properties", "disable_fallback"):
             if not isinstance(getattr(self, name), bool | None):
                 raise _constraint_error("must be true or false", name)
@@ -110,8 +117,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     def __post_init__(self) -> None:
         normalised: dict[str, Any] = {name: _number(name, getattr(self, name), *rule) for name, rule in _RANGES.items()}
         normalised["stop"] = _stop_strings(self.stop)
-        normalised["stop_token_ids"] = _token_ids("stop_token_ids", self.stop_token_ids)
-        normalised["logit_bias"] = _logit_bias(self.logit_bias)
+        normalised["stop_token_ids"] = _token_ids("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKEN_IDS)
+        normalised["logit_bias"] = _logit_bias(self.logit_bias, normalised["n"])
         for name, value in normalised.items():
             msgspec.structs.force_setattr(self, name, value)
         for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
@@ -128,17 +135,34 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
             self._check_constrained()
 
     def _check_constrained(self) -> None:
-        """Only the grammar may end a constrained reply with `stop`, or the reply might not fit it."""
+        """Refuse what would end a constrained reply before it fits, or never."""
         if not isinstance(self.structured_outputs, StructuredOutputsParams):
             kind = type(self.structured_outputs).__name__
             raise _constraint_error(f"must be StructuredOutputsParams, not {kind}")
+        # Agent frameworks send their stop strings with every request, and OpenAI takes them beside JSON.
+        is_json = self.structured_outputs.json_object or self.structured_outputs.json is not None
         for name in ("stop", "stop_token_ids", "ignore_eos"):
-            if getattr(self, name):
+            if getattr(self, name) and not (name == "stop" and is_json):
                 raise RequestError.about(name, "cannot be used with structured output, which ends when complete")
         if self.include_stop_str_in_output and not self.skip_special_tokens:
             raise RequestError.about(
                 "include_stop_str_in_output", "with skip_special_tokens=False puts the end token in structured output"
             )
+
+
+class EditableSamplingParams(SamplingParams, frozen=False):  # type: ignore[misc]
+    """For vLLM's scripts, which set fields on the default parameters. A request checks them, and takes a copy."""
+
+    def frozen_copy(self) -> SamplingParams:
+        return SamplingParams(**msgspec.structs.asdict(self))
+
+
+def check_bias_count(count: int, choices: int) -> None:
+    if count > MAX_BIASES:
+        raise RequestError.about("logit_bias", f"may hold at most {MAX_BIASES} entries")
+    if count * choices > MAX_BIASES_IN_ALL:
+        cause = f"has {count} entries for each of {choices} choices; the limit is {MAX_BIASES_IN_ALL} in all"
+        raise RequestError.about("logit_bias", cause)
 
 
 def _constraint_error(cause: str, key: str | None = None) -> RequestError:
@@ -153,28 +177,39 @@ def _number(name: str, value: Any, kind: type, optional: bool, test: Callable[[A
     if value is None and optional:
         return None
     if isinstance(value, bool) or not isinstance(value, Integral if kind is int else Real) or not test(value):
-        raise RequestError.about(name, f"must be {'an integer' if kind is int else 'a number'} {words}, not {value!r}")
+        noun = "an integer" if kind is int else "a number"
+        raise RequestError.about(name, f"must be {noun} {words}, not {excerpt(value)}")
     return kind(value)
 
 
 def _stop_strings(stop: Any) -> tuple[str, ...]:
-    stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
+    stops = () if stop is None else stop if isinstance(stop, list | tuple | set) else (stop,)
+    if len(stops) > MAX_STOP_STRINGS:
+        raise RequestError.about("stop", f"may hold at most {MAX_STOP_STRINGS} strings")
     if not all(isinstance(text, str) and text for text in stops):
         raise RequestError.about("stop", "must be a string or a list of strings, none of them empty")
-    return stops
+    if any(len(text) > MAX_STOP_LENGTH for text in stops):
+        raise RequestError.about("stop", f"strings may have at most {MAX_STOP_LENGTH} characters each")
+    return tuple(stops)
 
 
-def _token_ids(name: str, ids: Iterable[int] | None) -> tuple[int, ...]:
+def _token_ids(name: str, given: Iterable[int] | None, most: int) -> tuple[int, ...]:
     try:
-        return () if ids is None else tuple(map(operator.index, ids))
+        ids = () if given is None else tuple(map(operator.index, islice(given, most + 1)))
     except TypeError:
         raise RequestError.about(name, "must hold integer token ids") from None
+    if len(ids) > most:
+        raise RequestError.about(name, f"may hold at most {most} token ids")
+    return ids
 
 
-def _logit_bias(bias: Any) -> dict[int, float] | None:
+def _logit_bias(bias: Any, choices: int) -> dict[int, float] | None:
     if not bias:
         return None
-    if not isinstance(bias, Mapping) or not all(isinstance(x, Real) and not math.isnan(x) for x in bias.values()):
-        raise RequestError.about("logit_bias", "must map token ids to numbers")
-    clamped = (float(min(100, max(-100, x))) for x in bias.values())
-    return dict(zip(_token_ids("logit_bias", bias), clamped, strict=True))
+    if isinstance(bias, Mapping):
+        check_bias_count(len(bias), choices)
+        # Type by type, which is many times faster than value by value. The engine runs this again as it decodes.
+        if all(issubclass(kind, Real) for kind in set(map(type, bias.values()))) and all(x == x for x in bias.values()):
+            clamped = [100.0 if x > 100 else -100.0 if x < -100 else float(x) for x in bias.values()]
+            return dict(zip(_token_ids("logit_bias", bias, MAX_BIASES), clamped, strict=True))
+    raise RequestError.about("logit_bias", "must map token ids to numbers")

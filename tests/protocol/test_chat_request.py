@@ -23,6 +23,11 @@ def test_omitted_and_null_fields_take_the_models_defaults():
     [
         ({"max_tokens": 5, "max_completion_tokens": 7}, {"max_tokens": 7}),
         ({"logprobs": False}, {}),
+        ({"stream_options": {"include_usage": True}}, {}),
+        ({"max_completion_tokens": 7.0, "priority": 1.0, "n": 2.0}, {"max_tokens": 7, "n": 2}),
+        ({"max_tokens": 3.0, "min_tokens": 1.0, "top_k": 5.0}, {"max_tokens": 3, "min_tokens": 1, "top_k": 5}),
+        ({"seed": 1e3, "stop_token_ids": [4.0, 5]}, {"seed": 1000, "stop_token_ids": [4, 5]}),
+        ({"logprobs": True, "top_logprobs": 3.0, "prompt_logprobs": 0.0}, {"logprobs": 3, "prompt_logprobs": 0}),
         ({"logprobs": True}, {"logprobs": 0}),
         ({"logprobs": True, "top_logprobs": 3}, {"logprobs": 3}),
         ({"logit_bias": {"17": -100}}, {"logit_bias": {17: -100}}),
@@ -42,7 +47,15 @@ def test_fields_map_to_sampling_params(fields, expected):
         {"messages": "Hi"},
         {"model": 5},
         {"stream": "yes"},
-        {"stream_options": {"include_usage": True}},
+        {"stream_options": True},
+        {"max_tokens": 3.5},
+        {"stop_token_ids": [1.0, 2.5]},
+        {"stop_token_ids": [1] * 1025},
+        {"stop": ["a"] * 257},
+        {"stop": "a" * 1025},
+        {"logit_bias": dict.fromkeys(map(str, range(65537)), 1)},
+        {"logit_bias": dict.fromkeys(map(str, range(2049)), 1), "n": 128},
+        {"temperature": "hot" * 10**6},
         {"temperature": "hot"},
         {"max_completion_tokens": 0},
         {"top_logprobs": 2},
@@ -67,7 +80,7 @@ def test_fields_map_to_sampling_params(fields, expected):
         {"echo": True},
         {"functions": [{"name": "f"}]},
     ],
-    ids=str,
+    ids=lambda fields: str(fields)[:80],
 )
 def test_a_bad_or_unsupported_field_is_named(fields):
     name = next(iter(fields))
@@ -75,6 +88,7 @@ def test_a_bad_or_unsupported_field_is_named(fields):
         sampling(**fields)
     error = describe_error(raised.value)["error"]
     assert (error["code"], error["type"], error["param"]) == (400, "BadRequestError", name)
+    assert len(error["message"]) < 300
 
 
 @pytest.mark.parametrize(
@@ -84,6 +98,8 @@ def test_a_bad_or_unsupported_field_is_named(fields):
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": {}}}}, {"json": {}}),
         ({"structured_outputs": {"regex": "a", "json": None, "disable_fallback": False, "x": False}}, {"regex": "a"}),
         ({"guided_json": {"type": "integer"}, "response_format": {"type": "text"}}, {"json": {"type": "integer"}}),
+        ({"response_format": {"type": "json_schema", "json_schema": {"name": "x"}}}, {"json_object": True}),
+        ({"response_format": {"type": "json_object"}, "stop": "END"}, {"json_object": True}),
         ({"guided_choice": ["a", "b"]}, {"choice": ["a", "b"]}),
     ],
 )
@@ -96,7 +112,8 @@ def test_each_spelling_of_a_constraint(fields, expected):
     [
         ({"type": "xml"}, "response_format.type"),
         ({"type": "json_schema"}, "response_format.json_schema"),
-        ({"type": "json_schema", "json_schema": {"name": "x"}}, "response_format.json_schema.schema"),
+        ({"type": "json_schema", "json_schema": {"schema": 1}}, "response_format.json_schema.schema"),
+        ({"type": "json_schema", "json_schema": {"name": "x"}, "schema": {}}, "response_format.schema"),
     ],
 )
 def test_a_nested_field_is_named_by_its_path(response_format, param):

@@ -53,6 +53,12 @@ def test_each_kind_is_followed(llm, constraint, pattern):
         assert reply.finish_reason == "stop" and re.fullmatch(pattern, reply.text)
 
 
+def test_a_stop_string_may_cut_json_short(llm):
+    for constraint in ({"json_object": True}, {"json": Point}):
+        [reply] = replies(llm, constraint, n=1, stop="{")
+        assert (reply.text, reply.stop_reason, reply.parsed) == ("", "{", None)
+
+
 def test_the_name_of_a_control_token_is_written_as_text(llm):
     for reply in replies(llm, {"choice": ["<image>"]}, logit_bias={3: 100}):
         assert reply.text == "<image>" and 3 not in reply.token_ids

@@ -1,15 +1,22 @@
 """OpenAI's messages, checked and brought into one form."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vlm.chat.checks import as_json, as_list, as_object, as_text
-from vlm.errors import RequestError
+from vlm.chat.checks import as_json, as_list, as_object, as_text, utf8_size
+from vlm.errors import RequestError, excerpt
+
+MAX_MESSAGES = 8192
+MAX_PARTS = 32768  # in a whole conversation, where a tool call counts as one
+MAX_CALLS = 1024  # in one message
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _OMITTED_IMAGE = "(image omitted)"
+# How clients replay a call that had no arguments.
+_NO_ARGUMENTS = re.compile(r'\s*+(?:null|\{\s*+\}|\[\s*+\]|"(?:\{\})?")?\s*+')
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,18 @@ class Message:
     def images(self) -> list[ImagePart]:
         return [part for part in self.parts if isinstance(part, ImagePart)]
 
+    @property
+    def text_bytes(self) -> int:
+        """The size of all its text that a template may show."""
+        texts = [
+            self.name,
+            *self.parts,
+            *(text for call in self.calls for text in (call.id, call.name, call.arguments)),
+        ]
+        if self.answers:
+            texts += [self.answers.id, self.answers.name]
+        return sum(utf8_size(text) for text in texts if isinstance(text, str))
+
     def followed_by(self, separator: str, *parts: Part) -> "Message":
         """This message with `parts` appended. Adjacent text is joined, as templates put marks between parts."""
         before, after = list(self.parts), list(parts)
@@ -57,9 +76,12 @@ class Message:
 def parse_messages(messages: object) -> list[Message]:
     parsed: list[Message] = []
     calls: dict[str, Call] = {}
-    for index, raw in enumerate(as_list(messages, "messages")):
+    parts = 0
+    for index, raw in enumerate(as_list(messages, "messages", MAX_MESSAGES)):
         parsed.append(_message(raw, calls, f"messages[{index}]"))
         calls.update((call.id, call) for call in parsed[-1].calls)
+        if (parts := parts + len(parsed[-1].parts) + len(parsed[-1].calls)) > MAX_PARTS:
+            raise RequestError.about("messages", f"may hold at most {MAX_PARTS} parts and tool calls in all")
     if not parsed:
         raise RequestError.about("messages", "must not be empty")
     return parsed
@@ -89,7 +111,7 @@ def _message(raw: Any, earlier_calls: Mapping[str, Call], param: str) -> Message
         if raw.get(field):
             raise RequestError.about(f"{param}.{field}", "is not supported")
 
-    listed = as_list(raw.get("tool_calls") or (), f"{param}.tool_calls")
+    listed = as_list(raw.get("tool_calls") or (), f"{param}.tool_calls", MAX_CALLS)
     calls = tuple(_call(call, f"{param}.tool_calls[{index}]") for index, call in enumerate(listed))
     if calls and role != "assistant":
         raise RequestError(f"{param}: only an assistant message may have tool_calls", f"{param}.tool_calls")
@@ -97,7 +119,7 @@ def _message(raw: Any, earlier_calls: Mapping[str, Call], param: str) -> Message
     if role == "tool":
         call_id = as_text(raw.get("tool_call_id") or "", f"{param}.tool_call_id")
         if (answers := earlier_calls.get(call_id)) is None:
-            raise RequestError.about(f"{param}.tool_call_id", f"{call_id!r} matches no earlier call")
+            raise RequestError.about(f"{param}.tool_call_id", f"{excerpt(call_id)} matches no earlier call")
 
     content = raw.get("content")
     if content is None and role in ("system", "user"):
@@ -112,7 +134,7 @@ def _parts(content: object, param: str) -> tuple[Part, ...]:
         return (as_text(content, param),) if content else ()
     if not isinstance(content, list | tuple):
         raise RequestError.about(param, "must be a string or a list of parts")
-    return tuple(_part(part, f"{param}[{index}]") for index, part in enumerate(content))
+    return tuple(_part(part, f"{param}[{index}]") for index, part in enumerate(as_list(content, param, MAX_PARTS)))
 
 
 def _part(raw: object, param: str) -> Part:
@@ -122,7 +144,7 @@ def _part(raw: object, param: str) -> Part:
     kind = as_text(part.get("type"), f"{param}.type")
     if kind not in ("text", "refusal", "image_url", "image_pil", "image"):
         raise RequestError(
-            f"{param}: parts of type {kind!r} are not supported; send text or image_url", f"{param}.type"
+            f"{param}: parts of type {excerpt(kind)} are not supported; send text or image_url", f"{param}.type"
         )
     detail, detail_param = part.get("detail"), f"{param}.detail"
     value, param = part.get(kind), f"{param}.{kind}"
@@ -145,6 +167,8 @@ def _call(raw: object, param: str) -> Call:
     arguments, arguments_param = function.get("arguments") or "{}", f"{param}.function.arguments"
     if not isinstance(arguments, str):
         arguments = json.dumps(as_json(arguments, arguments_param), ensure_ascii=False)
+    if _NO_ARGUMENTS.fullmatch(arguments):
+        arguments = "{}"
     return Call(
         as_text(call.get("id") or "", f"{param}.id"),
         as_text(function.get("name"), f"{param}.function.name"),

@@ -1,5 +1,6 @@
 """Stop strings, matched on text that arrives in pieces."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 
 
@@ -8,7 +9,8 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         self.matched: str | None = None
-        self._stops = stops
+        self._stops = sorted(stops)
+        self._initials = {stop[0] for stop in stops}
         self._include_stop = include_stop
         self._held = ""
 
@@ -20,9 +22,19 @@ class StopFilter:
             end, start = min(matches)
             self.matched = text[start:end]
             return text[: end if self._include_stop else start]
-        decided = len(text) - (0 if last else undecided_length(text, self._stops))
+        decided = len(text) if last else self._decided_length(text)
         self._held = text[decided:]
         return text[:decided]
+
+    def _decided_length(self, text: str) -> int:
+        """Where a stop string may have begun. What is passed over is let through, so it is never searched again."""
+        for start, character in enumerate(text):
+            if character in self._initials:
+                # In sorted order, the strings that continue a text come right after it.
+                after = bisect_right(self._stops, end := text[start:])
+                if after < len(self._stops) and self._stops[after].startswith(end):
+                    return start
+        return len(text)
 
 
 def undecided_length(text: str, words: Sequence[str]) -> int:

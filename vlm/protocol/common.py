@@ -4,17 +4,38 @@ import re
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
 
 from vlm.errors import EngineError, OverloadedError, RequestError
 from vlm.outputs import RequestOutput
+from vlm.sampling_params import MAX_BIASES, MAX_STOP_TOKEN_IDS
 
 Json = dict[str, Any]
 T = TypeVar("T")
 # Fields of OpenAI and vLLM that would change the answer, with the values that ask for nothing.
 Unsupported = Mapping[str, tuple[Any, ...]]
+
+MAX_FIELDS = 1024
+MAX_CHOICES_IN_ALL = 1024  # prompts times n
+MAX_PROMPT_IDS = 2**21  # in all of a request's prompts
+# The most items in each field that is walked on the event loop.
+_MAX_ITEMS = {
+    "logit_bias": MAX_BIASES,
+    "mm_processor_kwargs": MAX_FIELDS,
+    "prompt": MAX_PROMPT_IDS,
+    "stop_token_ids": MAX_STOP_TOKEN_IDS,
+    "structured_outputs": MAX_FIELDS,
+    "tokens": MAX_PROMPT_IDS,
+}
+# JSON has one kind of number, and some clients write every one as a float.
+_INTEGER_FIELDS = {
+    *("logprobs", "max_completion_tokens", "max_tokens", "min_tokens", "n", "priority", "prompt_logprobs", "seed"),
+    *("top_k", "top_logprobs"),
+}
+_TOKEN_ID_FIELDS = {"prompt", "stop_token_ids", "tokens"}
 
 _ERROR_TYPES = {
     400: "BadRequestError",
@@ -54,14 +75,41 @@ def describe_error(error: Exception) -> Json:
 
 
 def given_fields(body: Any, unsupported: Unsupported) -> dict[str, Any]:
-    """The body's fields that are not null, unless one of them is unsupported."""
+    """The body's fields that are not null, unless one of them is unsupported or too long."""
     if not isinstance(body, dict):
         raise RequestError("the request body must be a JSON object")
+    if len(body) > MAX_FIELDS:
+        raise RequestError(f"the request body may have at most {MAX_FIELDS} fields")
     fields = {name: value for name, value in body.items() if value is not None}
     for name, value in fields.items():
         if name in unsupported and value not in unsupported[name]:
             raise RequestError.about(name, "is not supported by this server")
+        if name in _MAX_ITEMS and isinstance(value, list | dict):
+            _check_length(name, value)
+        if name in _INTEGER_FIELDS and type(value) is float and value.is_integer():
+            fields[name] = int(value)
+        elif name in _TOKEN_ID_FIELDS and type(value) is list:
+            fields[name] = list(map(_as_integers, value)) if value and type(value[0]) is list else _as_integers(value)
     return fields
+
+
+def _check_length(name: str, items: list[Any] | dict[str, Any]) -> None:
+    """A list of lists counts as the items of those."""
+    count = len(items)
+    if count <= _MAX_ITEMS[name] and isinstance(items, list) and list in set(map(type, items)):
+        if count > MAX_CHOICES_IN_ALL:
+            raise RequestError.about(name, f"holds {count} lists, for more than {MAX_CHOICES_IN_ALL} choices")
+        count = sum(len(item) for item in items if type(item) is list)
+    if count > _MAX_ITEMS[name]:
+        raise RequestError.about(name, f"may hold at most {_MAX_ITEMS[name]} items")
+
+
+def _as_integers(items: Any) -> Any:
+    """A list of numbers with 3 for 3.0. Anything else is left for the checks of types."""
+    if type(items) is list and float in (kinds := set(map(type, items))) and kinds <= {int, float}:
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(items, list[int], strict=False)
+    return items
 
 
 def convert(value: Any, kind: type[T], param: str = "") -> T:
@@ -75,7 +123,7 @@ def convert(value: Any, kind: type[T], param: str = "") -> T:
 def check_model(model: str | None, model_names: Sequence[str]) -> None:
     if model and model not in model_names:
         served = ", ".join(model_names)
-        raise ModelNotFoundError(f"The model `{model}` does not exist. This server has: {served}", "model")
+        raise ModelNotFoundError(f"The model `{model[:256]}` does not exist. This server has: {served}", "model")
 
 
 def _validation_error(complaint: str, param: str) -> RequestError:

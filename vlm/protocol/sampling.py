@@ -82,14 +82,12 @@ class SamplingRequest(msgspec.Struct, frozen=True, kw_only=True):
 
     def _check(self) -> None:
         """Refuse fields that do not go together."""
-        if self.stream_options and not self.stream:
-            raise RequestError.about("stream_options", "needs stream to be true")
         if self.stream and "prompt_logprobs" in self.sampling:
             raise RequestError.about("prompt_logprobs", "cannot be streamed")
 
 
 class JsonSchemaFormat(msgspec.Struct, frozen=True):
-    schema: dict[str, Any]
+    schema: dict[str, Any] | None = None
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # a schema is always enforced
@@ -123,7 +121,7 @@ def _parse_constraint(name: str, value: Any) -> StructuredOutputsParams:
     for key, item in options.items():
         # vLLM's clients send its other options too, switched off.
         if key not in known and item is not None and item is not False:
-            raise RequestError.about(name, "is not supported", key=key)
+            raise RequestError.about(name, "is not supported", key=key[:64])
     return StructuredOutputsParams(**{key: options[key] for key in known if options.get(key) is not None})
 
 
@@ -132,4 +130,8 @@ def _from_response_format(given: ResponseFormat) -> StructuredOutputsParams:
         return StructuredOutputsParams(json_object=True)
     if given.json_schema is None:
         raise RequestError.about("response_format.json_schema", "is required")
+    if given.json_schema.schema is None:
+        if given.schema is not None:
+            raise RequestError.about("response_format.schema", "belongs in response_format.json_schema")
+        return StructuredOutputsParams(json_object=True)
     return StructuredOutputsParams(json=given.json_schema.schema)
