@@ -130,3 +130,28 @@ def test_keys_cover_shape_and_palette():
     red = grey.copy()
     red.putpalette([255, 0, 0])
     assert len({LazyImage(image, "image").key for image in (grey, grey.copy(), red, Image.new("P", (128, 32)))}) == 3
+
+
+def test_transparency_is_flattened_alike_in_every_band():
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(1500, 1500, 4), dtype=np.uint8))
+    expected = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    np.testing.assert_array_equal(decoded(image), expected)
+
+
+def test_a_data_url_of_many_pieces():
+    data = saved(image := noise(300, 300))
+    text = base64.encodebytes(data).decode()
+    np.testing.assert_array_equal(decoded(f"data:;base64,{quote(text, safe='')}"), image)
+    with pytest.raises(RequestError, match="not valid base64"):
+        decoded(f"data:;base64,{'AA==':{2**16}}{text}")
+
+
+def test_numpy_arrays():
+    pixels = np.asarray(noise(9, 7))
+    for array in (pixels, pixels.transpose(2, 0, 1), np.dstack([pixels, np.full((7, 9), 255, np.uint8)])):
+        np.testing.assert_array_equal(decoded(array), pixels)
+    for grey in (pixels[..., 0], pixels[..., :1]):
+        np.testing.assert_array_equal(decoded(grey), pixels[..., [0, 0, 0]])
+    for bad in (pixels / 255, pixels[None], pixels[..., :2]):
+        with pytest.raises(RequestError, match="an array must be uint8"):
+            decoded(bad)

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +12,8 @@ from vlm import RequestError
 from vlm.media import images
 from vlm.media.cache import TileCache
 from vlm.media.geometry import PatchRows
-from vlm.media.images import LazyImage, PixelBudget
+from vlm.media.images import LazyImage
+from vlm.media.memory import PixelBudget
 
 
 def test_a_burst_of_images_is_unpacked_a_few_at_a_time(monkeypatch):
@@ -44,3 +47,30 @@ def test_a_thousand_images_leave_memory_level():
 def test_an_endless_strip_is_refused():
     with pytest.raises(RequestError, match="no side may exceed"):
         LazyImage(Image.new("1", (70_000, 1)), "image").decode()
+
+
+def test_a_small_image_does_not_wait_for_the_budget():
+    with ThreadPoolExecutor(1) as thread, images._budget.holding(10**9):
+        assert thread.submit(LazyImage(noise(16, 16), "image").process, lambda image: image.size).result(10) == (16, 16)
+
+
+DECODE_ON_THREADS = """
+import sys, psutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from vlm.media.images import LazyImage
+
+def decode(_):
+    return LazyImage(Path(sys.argv[1]), "image").process(lambda image: image.crop((0, 0, 512, 512)).tobytes())
+
+before = psutil.Process().memory_info().rss
+threads = ThreadPoolExecutor(2)
+kept = list(threads.map(decode, range(3)))
+print(psutil.Process().memory_info().rss - before)
+"""
+
+
+@pytest.mark.slow
+def test_memory_returns_after_huge_images(tmp_path):
+    Image.new("RGBA", (6000, 5000), (9, 9, 9, 99)).save(path := tmp_path / "huge.png", compress_level=1)
+    assert int(subprocess.check_output([sys.executable, "-c", DECODE_ON_THREADS, path])) < 100e6  # of 240 MB for each

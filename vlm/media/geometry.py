@@ -251,9 +251,9 @@ def _flat_settings(settings: object, *known: str) -> dict[str, Any]:
 def _int_setting(flat: Mapping[str, Any], name: str, default: int, most: int) -> int:
     if name not in flat:
         return default
-    if type(value := flat[name]) is not int or not 0 < value <= most:
+    if type(value := flat[name]) not in (int, float) or not 0 < value <= most or value % 1:
         raise _settings_error(name, f"must be an integer from 1 to {most}, the limit of this model as it is served")
-    return value
+    return int(value)
 
 
 def _settings_error(name: str, cause: str) -> RequestError:

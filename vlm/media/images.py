@@ -10,16 +10,20 @@ from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import unquote_to_bytes
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from vlm.errors import RequestError
+from vlm.media.memory import PixelBudget, return_freed_memory
 from vlm.media.sources import read_path
 
 MAX_PIXELS = 80_000_000
 MAX_EDGE = 65_535  # resizing takes memory for each row and column, however thin the image
+SMALL_PIXELS = 2**22  # such an image never waits for a larger one
+_HUGE_PIXELS = 2**24  # below this, memory is better kept for the next photo
+_BAND_PIXELS = 2**20
 
 T = TypeVar("T")
 
@@ -45,14 +49,14 @@ _TURN_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/")
-_PIECE = 2**16  # bytes of a data URL that are unquoted at a time
+_PIECE = 2**16  # characters of a data URL that are unpacked at a time, since that holds the GIL
 
 # A caller may put one lazily opened image in many requests, and Pillow reads its file without a lock.
 _lazy_load = threading.Lock()
 
 
 class LazyImage:
-    """An image from a data URL, bytes, a `Path` or Pillow. Each step reads no more of it than it must.
+    """An image from a data URL, bytes, a `Path`, NumPy or Pillow. Each step reads no more of it than it must.
 
     A string is only ever a URL, so that nothing which arrives as JSON can name a file.
     """
@@ -83,8 +87,12 @@ class LazyImage:
 
     def process(self, function: Callable[[Image.Image], T]) -> T:
         """Apply `function` to the decoded image, once the pixel budget allows. Its result should be small."""
-        with _budget.holding(math.prod(self.size)):
-            return function(self.decode())
+        with _budget.holding(pixels := math.prod(self.size)):
+            try:
+                return function(self.decode())
+            finally:
+                if pixels > _HUGE_PIXELS:
+                    return_freed_memory()
 
     def decode(self) -> Image.Image:
         """The upright RGB image, outside the pixel budget."""
@@ -126,37 +134,15 @@ class LazyImage:
             raise RequestError(f"the image is corrupt or truncated{closed}").for_field(self._param) from None
 
 
-class PixelBudget:
-    """A semaphore that counts pixels, and serves its waiters in turn."""
-
-    def __init__(self, pixels: int) -> None:
-        self._free = self._capacity = pixels
-        self._first_in_line = threading.Lock()  # held while waiting, so that small images cannot starve a large one
-        self._released = threading.Condition()
-
-    @contextmanager
-    def holding(self, pixels: int) -> Iterator[None]:
-        pixels = min(pixels, self._capacity)
-        with self._first_in_line, self._released:
-            self._released.wait_for(lambda: self._free >= pixels)
-            self._free -= pixels
-        try:
-            yield
-        finally:
-            with self._released:
-                self._free += pixels
-                self._released.notify()
-
-
 # One image of the largest size, with room for photos beside it.
-_budget = PixelBudget(MAX_PIXELS * 3 // 2)
+_budget = PixelBudget(MAX_PIXELS * 3 // 2, exempt=SMALL_PIXELS)
 
 
 def held_bytes(source: object) -> int:
     """About how much memory an image takes as its caller gave it."""
     if isinstance(source, Image.Image):
         return 4 * source.width * source.height
-    return len(source) if isinstance(source, Sized) else 0
+    return getattr(source, "nbytes", len(source) if isinstance(source, Sized) else 0)
 
 
 def _checked_source(source: object) -> str | bytes | Image.Image:
@@ -166,14 +152,30 @@ def _checked_source(source: object) -> str | bytes | Image.Image:
         return bytes(source)
     if isinstance(source, os.PathLike):
         return read_path(Path(os.fsdecode(source)))
+    if hasattr(source, "__array_interface__"):
+        return _from_array(source)
     if not isinstance(source, str):
-        raise RequestError(f"an image is a URL, bytes, a Path or a PIL image, not {type(source).__name__}")
+        kind = type(source).__name__
+        raise RequestError(f"an image is a URL, bytes, a Path, a PIL image or a NumPy array, not {kind}")
     if source.lstrip()[:5].lower() != "data:":
         raise RequestError(
             "a string is never read as a path or as bare base64; send a data URL (data:image/png;base64,...), "
             "an http(s) URL or a file URL, or in Python a pathlib.Path"
         )
     return source
+
+
+def _from_array(array: Any) -> Image.Image:
+    channels = (1, 3, 4)
+    if array.ndim == 3 and array.shape[2] not in channels and array.shape[0] in channels:
+        array = array.transpose(1, 2, 0)
+    # Other types do not say which value is white.
+    if array.dtype != "uint8" or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in channels)):
+        raise RequestError(
+            "an array must be uint8, with a height, a width and 1, 3 or 4 channels, "
+            f"not {array.dtype} of shape {array.shape}"
+        )
+    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 
 def _read_header(data: bytes) -> Image.Image:
@@ -202,9 +204,19 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     if image.has_transparency_data:
-        straight = image.convert("LA") if image.mode == "La" else image
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), straight.convert("RGBA"))
+        return _on_white(image)
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    """Band by band: the whole image at once would be copied three more times, with the GIL held."""
+    flat = Image.new("RGB", image.size, None)
+    rows = _BAND_PIXELS // image.width
+    for top in range(0, image.height, rows):
+        band = image.crop((0, top, image.width, min(top + rows, image.height)))
+        band = (band.convert("LA") if band.mode == "La" else band).convert("RGBA")
+        flat.paste(Image.alpha_composite(Image.new("RGBA", band.size, "white"), band).convert("RGB"), (0, top))
+    return flat
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
@@ -223,29 +235,36 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
 
 def data_url_bytes(url: str) -> bytes:
     """The content of a data URL. Its media type is ignored, since clients often get it wrong."""
-    header, comma, text = url.partition(",")
-    if not comma:
+    if (comma := url.find(",")) < 0:
         raise RequestError("the image's data URL has no comma before its data")
+    pieces = _unquoted(url, comma + 1)
     try:
-        payload = _unquoted(text.encode())
+        return b"".join(_from_base64(pieces) if "base64" in url[:comma].lower() else pieces)
     except UnicodeEncodeError:
         raise RequestError("the image's data URL is corrupt: it holds a lone surrogate") from None
-    if "base64" not in header.lower():
-        return payload
-    digits = payload.translate(_STANDARD_BASE64, delete=b" \t\r\n\f").rstrip(b"=")
-    try:
-        return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
     except binascii.Error:
         raise RequestError("the image's data URL is not valid base64") from None
 
 
-def _unquoted(text: bytes) -> bytes:
+def _unquoted(text: str, start: int) -> Iterator[bytes]:
     """Undo percent-encoding in pieces: urllib makes an object for every escape, many times the text's size."""
-    pieces, start = [], 0
     while start < len(text):
         end = start + _PIECE
-        if (escape := text.rfind(b"%", end - 2, end)) >= 0:
+        if (escape := text.rfind("%", end - 2, end)) >= 0:
             end = escape
-        pieces.append(unquote_to_bytes(text[start:end]))
+        yield unquote_to_bytes(text[start:end])
         start = end
-    return b"".join(pieces)
+
+
+def _from_base64(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """Takes either alphabet, white space anywhere, and any amount of padding at the end."""
+    left, ended = b"", False
+    for piece in pieces:
+        digits, padding, rest = piece.translate(_STANDARD_BASE64, delete=b" \t\r\n\f").partition(b"=")
+        if rest.strip(b"=") or (ended and digits):
+            raise binascii.Error
+        digits, ended = left + digits, ended or bool(padding)
+        whole = len(digits) // 4 * 4
+        yield binascii.a2b_base64(digits[:whole], strict_mode=True)
+        left = digits[whole:]
+    yield binascii.a2b_base64(left + b"=" * (-len(left) % 4), strict_mode=True)
