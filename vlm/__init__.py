@@ -8,8 +8,10 @@ if TYPE_CHECKING:
     from vlm.batch.summary import BatchSummary
     from vlm.errors import ConfigError, EngineError, RequestError, VLMError
     from vlm.outputs import CompletionOutput, Delta, Logprob, RequestMetrics, RequestOutput, ToolCall, ToolCallDelta
+    from vlm.prompt import TextPrompt, TokensPrompt
     from vlm.sampling_params import SamplingParams, StructuredOutputsParams
     from vlm.sdk import LLM, AsyncLLM, Reply
+    from vlm.sdk.engine_args import EngineArgs
 
     __version__: str
 
@@ -20,6 +22,7 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "Delta",
+    "EngineArgs",
     "EngineError",
     "Logprob",
     "Reply",
@@ -28,6 +31,8 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "ToolCall",
     "ToolCallDelta",
     "VLMError",
@@ -42,7 +47,7 @@ def __getattr__(name: str) -> Any:
     if name in ("BatchSummary", "run_batch"):
         return getattr(import_module("vlm.batch.api"), name)
     if name in __all__:
-        for module in ("errors", "outputs", "sampling_params", "sdk"):
+        for module in ("errors", "outputs", "prompt", "sampling_params", "sdk", "sdk.engine_args"):
             if exported := getattr(import_module(f"vlm.{module}"), name, None):
                 return exported
     raise AttributeError(f"module 'vlm' has no attribute {name!r}")

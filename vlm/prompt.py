@@ -2,11 +2,36 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import msgspec
 
 from vlm.errors import RequestError
+
+# A prompt's text may have the larger of these, in UTF-8. Tokenizing takes over 100 bytes of memory for each.
+MAX_TEXT_BYTES = 2**22
+MAX_TEXT_BYTES_PER_TOKEN = 8
+# Clients know an overflow by its wording: LiteLLM by the opening, and LangChain by OpenAI's code for it.
+_OVERFLOW_OPENING = "This model's maximum context length is"
+_OVERFLOW_CODE = "(context_length_exceeded)"
+
+
+class _PromptExtras(TypedDict):
+    multi_modal_data: NotRequired[Mapping[str, Any] | None]
+    multi_modal_uuids: NotRequired[Mapping[str, Any] | None]  # unused, as images are known by their content
+    mm_processor_kwargs: NotRequired[Mapping[str, Any] | None]
+
+
+class TextPrompt(_PromptExtras):
+    """vLLM's name for a raw prompt of text, which is a plain dict."""
+
+    prompt: str
+
+
+class TokensPrompt(_PromptExtras):
+    """vLLM's name for a raw prompt of token ids, which is a plain dict."""
+
+    prompt_token_ids: Sequence[int]
 
 
 class ChatInput(msgspec.Struct, frozen=True):
@@ -46,12 +71,25 @@ class ContextLimit(msgspec.Struct, frozen=True):
         if needed <= self.max_model_len:
             return
         cause = (
-            f"this model's maximum context length is {self.max_model_len} tokens, but the request needs "
+            f"{_OVERFLOW_OPENING} {self.max_model_len} tokens, but the request needs "
             f"{'at least ' * at_least}{needed}: {prompt_tokens} in the prompt, images included, and {self.reply_tokens}"
         )
         if self.reply_param and prompt_tokens < self.max_model_len:  # a shorter reply would fit
-            raise RequestError.about(self.reply_param, cause, wording="{cause} for {field}")
-        raise RequestError(f"{cause} for {self.reply_param or 'the reply'}", param)
+            raise RequestError.about(self.reply_param, cause, wording="{cause} for {field} " + _OVERFLOW_CODE)
+        raise RequestError(f"{cause} for {self.reply_param or 'the reply'} {_OVERFLOW_CODE}", param)
+
+    @property
+    def max_text_bytes(self) -> int:
+        return max(MAX_TEXT_BYTES, MAX_TEXT_BYTES_PER_TOKEN * self.max_model_len)
+
+    def check_text(self, size: int, param: str) -> None:
+        """Refuse a text of `size` bytes that is too long even to be counted."""
+        if size > self.max_text_bytes:
+            raise RequestError(
+                f"{_OVERFLOW_OPENING} {self.max_model_len} tokens, and a prompt may have {self.max_text_bytes} bytes "
+                f"of text, but this one has at least {size} {_OVERFLOW_CODE}",
+                param,
+            )
 
 
 class Tile(msgspec.Struct, frozen=True, array_like=True):

@@ -54,6 +54,9 @@ def test_smolvlm_prompts_equal_the_processors(builder_for):
     ):
         images = [part["image_pil"] for m in messages for part in m["content"] if "image_pil" in part]
         plain = json.loads(json.dumps(messages, default=str).replace("image_pil", "image"))
+        for message in plain:  # the template reads only parts, and transformers lets it drop a plain string
+            if isinstance(message["content"], str):
+                message["content"] = [{"type": "text", "text": message["content"]}]
         expected = processor(text=processor.apply_chat_template(plain, add_generation_prompt=True), images=[images])
         prompt = build(builder, messages)
         assert prompt.token_ids == list(expected.input_ids[0])
@@ -132,6 +135,12 @@ def test_a_template_with_tools_gets_them(builder_for, tiny_llama):
         ([HI], {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
         ([HI], {"mm_processor_kwargs": {"size": 1}}, "mm_processor_kwargs"),
         ([HI], {"add_generation_prompt": True, "continue_final_message": True}, "continue_final_message"),
+        ([HI] * 8193, {}, "messages"),
+        ([user(*"a" * 32769)], {}, "messages[0].content"),
+        ([user(*"a" * 16385)] * 2, {}, "messages"),
+        (history("ok", ids=map(str, range(1025))), {}, "messages[1].tool_calls"),
+        (history("ok", arguments={"a": [0] * 2**18}), {}, "messages[1].tool_calls[0].function.arguments"),
+        ([HI], {"chat_template_kwargs": {"a": [0] * 2**18}}, "chat_template_kwargs"),
         ([HI], {"tool_choice": "required"}, "tool_choice"),
         ([HI], {"tool_choice": NAMED}, "tool_choice"),
         ([HI], {"tools": [TOOL, TOOL]}, "tools[1].function.name"),
@@ -149,6 +158,26 @@ def test_an_overlong_prompt_is_refused_before_pixels_are_decoded(builder_for, ti
         build(builder_for(tiny_pixtral), [user(file.getvalue()[:100])], context=50)
     with pytest.raises(RequestError, match=r"maximum context length .* at least"):
         build(builder_for(tiny_pixtral), [user("word " * 10_000)], context=50)
+
+
+@pytest.mark.parametrize("template", [None, TAKES_TOOLS])
+def test_no_arguments_in_any_spelling(builder_for, tiny_llama, template):
+    spellings = ("{}", {}, None, "", " \n", "{ }", "null", "[]", [], '""', '"{}"')
+    options = {"tools": [TOOL], "chat_template": template}
+    assert len({text(builder_for(tiny_llama), history("ok", arguments=each), **options) for each in spellings}) == 1
+
+
+def test_a_long_text_is_encoded_whole_only_if_it_fits(builder_for, tiny_llama, monkeypatch):
+    builder, messages = builder_for(tiny_llama), [user("the image </s> 猫 [INST]" * 12_000)]
+    count = len(build(builder, messages, context=10**6).token_ids)
+    assert len(build(builder, messages, context=count + 1).token_ids) == count
+    lengths, encode = [], builder.tokenizer.encode
+    monkeypatch.setattr(
+        builder.tokenizer, "encode", lambda text, *rest: lengths.append(len(text)) or encode(text, *rest)
+    )
+    with pytest.raises(RequestError, match="at least"):
+        build(builder, messages, context=count // 2)
+    assert max(lengths) < 50_000
 
 
 def test_tiles_are_reused_until_the_cache_is_full(builder_for, tiny_pixtral):

@@ -9,6 +9,7 @@ import ssl
 import subprocess
 import threading
 import time
+from contextlib import ExitStack
 
 import pytest
 
@@ -16,7 +17,7 @@ from tests.support.photos import noise
 from vlm import LLM, AsyncLLM, ConfigError, RequestError, SamplingParams
 from vlm.media import fetch, sources
 from vlm.prompt import ChatInput
-from vlm.sdk.frontend import IMAGE_THREADS
+from vlm.sdk.threads import IMAGE_THREADS
 
 
 def png(seed=0):
@@ -120,15 +121,27 @@ def test_time_and_bytes_are_bounded(listed, site, monkeypatch):
     refused(listed, site.url(lambda handler: handler.answer(png(), Content_Length="9999")), "could not be fetched")
     refused(listed, site.url(lambda handler: handler.wfile.write(b"not HTTP\r\n\r\n")), "could not be fetched")
     refused(listed, site.url(b"<html>"), "not an image")
-    for limit, cause in (("MAX_REQUEST_BYTES", "together"), ("MAX_HELD_BYTES", "try again")):
-        with monkeypatch.context() as patch:
-            patch.setattr(sources, limit, len(png()) + 1)
-            with pytest.raises(RequestError, match=cause):
-                listed(site.url(png()), site.url(png()))
-            assert listed(site.url(png())).image_tokens == [4]
+    with monkeypatch.context() as patch:
+        patch.setattr(sources, "MAX_REQUEST_BYTES", len(png()) + 1)
+        with pytest.raises(RequestError, match="together"):
+            listed(site.url(png()), site.url(png()))
+        assert listed(site.url(png())).image_tokens == [4]
     monkeypatch.setattr(sources, "FETCH_SECONDS", 0.2)
     refused(listed, site.url(stall), "within 0.2 s")
     refused(listed, site.url(endless(b"x", 0.02)), "within 0.2 s")
+
+
+def test_a_request_waits_while_too_many_fetched_bytes_do(listed, site, monkeypatch):
+    monkeypatch.setattr(sources, "MAX_HELD_BYTES", len(png()) + 1)
+    builder = listed.builder
+    first, second = (builder.render(ChatInput([user(site.url(png()))])) for _ in range(2))
+    with ExitStack() as holding:
+        holding.enter_context(builder.load_images(first)).fetched.result(10)
+        with builder.load_images(second) as waiting:
+            with pytest.raises(TimeoutError):
+                waiting.fetched.result(0.3)
+            holding.close()
+            assert [each.content for each in waiting.fetched.result(10).values()] == [png()]
 
 
 def test_urls_are_fetched_together_and_once_each(listed, site):

@@ -24,6 +24,6 @@ def held_decoding(llm, monkeypatch):
         return len(decoded)
 
     monkeypatch.setattr(LazyImage, "decode", held_decode)
-    monkeypatch.setattr(llm._frontend, "image_threads", threads := ThreadPoolExecutor(1))
+    monkeypatch.setattr(llm._frontend.threads, "images", threads := ThreadPoolExecutor(1))
     yield SimpleNamespace(entered=entered, finish=finish)
     finish()

@@ -1,15 +1,26 @@
 import asyncio
 import base64
+import gc
 import io
+import itertools
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+from langchain_core.exceptions import ContextOverflowError
+from langchain_openai import ChatOpenAI
 
 from tests.support.photos import noise, user
 from vlm import AsyncLLM, EngineError, RequestError, SamplingParams, VLMError
+from vlm.media import loader, sources
 from vlm.media.images import LazyImage
+from vlm.outputs import Logprob
+from vlm.prompt import ChatInput
+from vlm.protocol import encoding, responder
+from vlm.protocol.chat import ChatRequest, ChatResponder
+from vlm.protocol.completions import CompletionRequest, CompletionResponder
 from vlm.sdk.serving import ServingLLM
 from vlm.server.app import create_app
 
@@ -32,6 +43,14 @@ def run(coroutine):
 def data_url(image):
     image.save(file := io.BytesIO(), "PNG")
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def client(llm):
+    return httpx.AsyncClient(transport=httpx.ASGITransport(create_app(llm, ["tiny"], "tiny")), base_url="http://test")
+
+
+def post(llm, path, **body):
+    return run(client(llm).post(path, json=body))
 
 
 def test_streams_equal_the_whole_reply(llm):
@@ -92,6 +111,137 @@ def test_text_does_not_wait_for_images_and_a_bad_one_fails_at_start(llm, monkeyp
             await llm.chat([user(b"junk")]).start()
 
     run(main())
+
+
+def test_large_images_take_turns_and_a_small_one_waits_for_none(llm, monkeypatch):
+    release, order, decode = threading.Event(), [], LazyImage.decode
+
+    def held_decode(image):
+        if image.size[0] > 16:
+            order.append(image.size[0])
+            assert release.wait(60)
+        return decode(image)
+
+    monkeypatch.setattr(LazyImage, "decode", held_decode)
+    monkeypatch.setattr(loader, "SMALL_PIXELS", 16 * 16)
+    monkeypatch.setattr(llm._frontend.threads, "large_images", thread := ThreadPoolExecutor(1))
+
+    def ask(width, count):
+        images = (data_url(noise(width, 15, seed)) for seed in range(count))
+        parts = [{"type": "image_url", "image_url": image} for image in images]
+        return llm.chat([{"role": "user", "content": parts}], SHORT)
+
+    async def main():
+        large = asyncio.gather(ask(30, 4), ask(31, 4))
+        try:
+            while not (order and thread._work_queue.qsize()):
+                await asyncio.sleep(0.01)
+            assert (await ask(16, 1)).finished
+        finally:
+            release.set()
+        await large
+
+    run(main())
+    assert len(order) == 8 and order[0] != order[1]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        ("/tokenize", {"prompt": "猫" * 1_400_000}, "4200000 bytes of text, and this route takes 4194304"),
+        ("/tokenize", {"messages": [user("a" * 10**6)] * 5}, "messages holds at least 5000000 bytes"),
+        ("/v1/chat/completions", {"messages": [user("a" * 10**6)] * 5}, "may have 4194304 bytes of text"),
+        ("/v1/completions", {"prompt": ["a" * 10**6] * 17}, "16777216 characters in all"),
+        ("/v1/completions", {"prompt": [[1] * 2049] * 1024}, "at most 2097152 items"),
+        ("/v1/completions", {"prompt": [[]] * 1025}, "1024 choices"),
+        ("/v1/completions", {"prompt": ["a"] * 1024, "logit_bias": dict.fromkeys(range(257), 1)}, "262144 in all"),
+        ("/v1/completions", {"prompt": "a", "cache_salt": "a" * 1025}, "at most 1024 characters"),
+        ("/v1/completions", {"prompt": "a"} | dict.fromkeys(map(str, range(1024)), 0), "at most 1024 fields"),
+        (
+            "/v1/completions",
+            {"prompt": ["a"] * 8, "n": 128, "logprobs": 20, "max_tokens": 500, "ignore_eos": True},
+            "8388608 tokens and logprobs",
+        ),
+    ],
+)
+def test_a_request_past_a_limit_is_refused(llm, path, body, cause):
+    response = post(llm, path, **body)
+    assert response.status_code == 400 and cause in response.json()["error"]["message"]
+
+
+def test_a_whole_reply_is_counted_as_it_grows(llm, monkeypatch):
+    body = {"prompt": [5.0, 6.0], "max_tokens": 8, "logprobs": 1, "logit_bias": {50: 100}}
+    for limit, extra, status in ((16, {}, 200), (15, {}, 400), (15, {"stream": True}, 200), (16, {"echo": True}, 400)):
+        monkeypatch.setattr(responder, "MAX_REPLY_ENTRIES", limit)
+        assert post(llm, "/v1/completions", **body, **extra).status_code == status
+
+
+@pytest.mark.parametrize("prompt", ["a", ["a", "b"]])
+def test_a_stream_that_is_not_read_ends_at_a_bound(llm, monkeypatch, prompt):
+    monkeypatch.setattr("vlm.sdk.reply.MAX_UNREAD_TOKENS", 50)
+    body = {"prompt": prompt, "max_tokens": 2000, "ignore_eos": True, "stream": True}
+
+    async def main():
+        chunks = await CompletionResponder(CompletionRequest.parse(body, []), llm, "tiny").stream()
+        await anext(chunks)
+        await llm.generate("a", SamplingParams(max_tokens=100, ignore_eos=True))
+        read = 0
+        with pytest.raises(RequestError, match="read too slowly"):
+            async for _ in chunks:
+                read += 1
+        assert read <= 51
+
+    run(main())
+
+
+def test_a_request_that_finds_no_room_for_its_urls_gets_a_429(llm, monkeypatch):
+    async def fetch(self, url, claim):
+        self._count(claim, 2)
+        return b"ab"
+
+    monkeypatch.setattr(sources.UrlReader, "_fetch", fetch)
+    monkeypatch.setattr(sources, "MAX_HELD_BYTES", 3)
+    monkeypatch.setattr("vlm.sdk.serving.MAX_URL_WAIT_SECONDS", 0.2)
+    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": "file:///a.png"}]}]
+    with llm._builder.load_images(llm._builder.render(ChatInput(messages))) as held:
+        held.fetched.result(10)
+        for path in ("/v1/chat/completions", "/tokenize"):
+            assert post(llm, path, messages=messages).status_code == 429
+    assert "not an image" in post(llm, "/tokenize", messages=messages).text
+
+
+def test_a_reply_with_many_logprobs_is_written_in_turns_and_never_held_as_objects(llm, monkeypatch):
+    fields = {"n": 2, "seed": 1, "max_tokens": 60, "ignore_eos": True}
+    request = ChatRequest.parse({"messages": [user("a")], "logprobs": True, "top_logprobs": 20} | fields, [])
+    monkeypatch.setattr(encoding, "_TURN_SECONDS", 0)
+    alive, encode, turns = [], responder.encode_in_turns, itertools.count()
+
+    async def beside_another_task(value):
+        task = asyncio.create_task(encode(value))
+        while not task.done():
+            await asyncio.sleep(0)
+            if next(turns) == 100:
+                alive.append(sum(type(each) is Logprob for each in gc.get_objects()))
+        return task.result()
+
+    monkeypatch.setattr(responder, "encode_in_turns", beside_another_task)
+    gc.collect()
+    before = sum(type(each) is Logprob for each in gc.get_objects())
+    reply = run(ChatResponder(request, llm, "tiny").whole())
+    assert 0 < alive[0] - before <= 42
+    expected = run(llm.chat([user("a")], SamplingParams(logprobs=20, **fields)))
+    for choice, output in zip(reply["choices"], expected.outputs, strict=True):
+        content = choice["logprobs"]["content"]
+        scores = [position[id_].logprob for position, id_ in zip(output.logprobs, output.token_ids, strict=True)]
+        assert [each["logprob"] for each in content] == pytest.approx(scores, abs=5e-4)
+        assert {len(each["top_logprobs"]) for each in content} == {20}
+
+
+@pytest.mark.parametrize(("words", "max_tokens"), [(4000, None), (1, 4000), (10**6, None)])
+def test_langchain_knows_an_overflow(llm, words, max_tokens):
+    options = {"base_url": "http://test/v1", "api_key": "none", "http_async_client": client(llm)}
+    with pytest.raises(ContextOverflowError, match="This model's maximum context length is 2048"):
+        run(ChatOpenAI(model="tiny", max_tokens=max_tokens, **options).ainvoke("word " * words))
 
 
 def test_health_answers_while_images_are_being_decoded(llm, monkeypatch):

@@ -1,11 +1,12 @@
 import subprocess
 import sys
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
 
 from tests.support.photos import noise, user
-from vlm import LLM, EngineError, RequestError, SamplingParams
+from vlm import LLM, ConfigError, EngineArgs, EngineError, RequestError, SamplingParams, TextPrompt, TokensPrompt
 from vlm.engine.client import InlineEngine
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
@@ -114,6 +115,30 @@ def test_stop_token_ids_may_be_an_array(llm):
     for ids in ([0], [0, 7]):
         params = SamplingParams(stop_token_ids=np.array(ids), logit_bias={0: 100}, max_tokens=2)
         assert llm.generate("a", params)[0].outputs[0].stop_reason == 0
+
+
+def test_a_script_written_for_vllm(llm, tiny_pixtral):
+    args = EngineArgs(model=tiny_pixtral, max_model_len=64, trust_remote_code=True)
+    args.limit_mm_per_prompt = {"image": 1}
+    image, media = noise(32, 32), {"multi_modal_uuids": {"image": "uuid_0"}}
+    [expected] = llm.generate({"prompt": "[INST][IMG]", "multi_modal_data": {"image": image}}, GREEDY)
+    media["multi_modal_data"] = {"image": np.asarray(image)}
+    with LLM(**asdict(replace(args, seed=1))) as ported:
+        params = ported.get_default_sampling_params()
+        params.temperature, params.max_tokens, params.ignore_eos = 0, 8, True
+        prompts = [TextPrompt(prompt="[INST][IMG]", **media), TokensPrompt(prompt_token_ids=[1, 3, 10], **media)]
+        assert [each.outputs for each in ported.generate(prompts, params, lora_request=None)] == [expected.outputs] * 2
+        with pytest.raises(RequestError, match="allows 1"):
+            ported.chat([user(image, image)], lora_request=None)
+        with pytest.raises(RequestError, match="lora_request is not supported"):
+            ported.generate("a", lora_request=object())
+        params.top_p = 7
+        with pytest.raises(RequestError, match="top_p"):
+            ported.generate("a", params)
+    with pytest.raises(ConfigError, match="max_model_length"):
+        EngineArgs(model=tiny_pixtral, max_model_length=64)
+    with pytest.raises(ConfigError, match="enable_lora"):
+        args.enable_lora = True
 
 
 def test_a_text_model_refuses_images_and_a_closed_one_everything(tiny_llama):

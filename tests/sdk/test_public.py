@@ -15,12 +15,13 @@ CHAT = (
 # Those before the * may be given by position, so their order counts.
 ARGUMENTS = {
     "LLM": "model *",
-    "LLM.chat": f"messages sampling_params use_tqdm * {CHAT}",
+    "LLM.chat": f"messages sampling_params use_tqdm * {CHAT} lora_request",
     "LLM.chat_iter": f"conversations sampling_params * {CHAT}",
-    "LLM.generate": "prompts sampling_params use_tqdm *",
+    "LLM.generate": "prompts sampling_params use_tqdm * lora_request",
     "AsyncLLM": "model *",
     "AsyncLLM.chat": f"messages sampling_params * {CHAT} priority cache_salt request_id",
-    "AsyncLLM.generate": "prompt sampling_params request_id * priority cache_salt",
+    "AsyncLLM.generate": "prompt sampling_params request_id * priority cache_salt lora_request",
+    "EngineArgs": "model *",
     "SamplingParams": (
         "* n temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty logit_bias seed "
         "max_tokens min_tokens stop stop_token_ids ignore_eos include_stop_str_in_output skip_special_tokens logprobs "
@@ -36,7 +37,7 @@ ARGUMENTS = {
     ),
 }
 MEMBERS = {
-    "LLM": "chat chat_iter generate get_tokenizer close",
+    "LLM": "chat chat_iter generate get_tokenizer close get_default_sampling_params",
     "AsyncLLM": "chat generate get_tokenizer close max_model_len sampling_defaults error",
     "Reply": "start deltas output abort",
     "RequestOutput": (
@@ -50,9 +51,10 @@ MEMBERS = {
     "ToolCallDelta": "index id name arguments",
     "Logprob": "logprob rank decoded_token token_bytes",
     "RequestMetrics": "arrival_time first_token_time finished_time",
-    "BatchSummary": "output total failed cut_off answered prompt_tokens completion_tokens seconds removed",
+    "BatchSummary": "output total failed cut_off answered prompt_tokens completion_tokens seconds removed skipped",
 }
 ERRORS = "VLMError ConfigError RequestError EngineError"
+PROMPTS = {"TextPrompt": "prompt", "TokensPrompt": "prompt_token_ids"}
 OPTIONS = """
     model revision tokenizer hf_overrides download_dir dtype quantization kv_cache_dtype load_format config_format
     tokenizer_mode device kernels enforce_eager tensor_parallel_size pipeline_parallel_size data_parallel_size
@@ -61,11 +63,12 @@ OPTIONS = """
     limit_mm_per_prompt max_image_edge keep_newest_images mm_processor_kwargs allowed_media_domains
     allowed_local_media_path mm_processor_cache_gb mm_encoder_cache_gb chat_template tool_call_parser
     override_generation_config generation_config seed max_logprobs
+    rope_scaling hf_token language_model_only chat_template_content_format default_chat_template_kwargs
 """
 
 
 def test_names():
-    assert set(vlm.__all__) == {name.partition(".")[0] for name in (*ARGUMENTS, *MEMBERS, *ERRORS.split())}
+    assert set(vlm.__all__) == {name.partition(".")[0] for name in (*ARGUMENTS, *MEMBERS, *PROMPTS, *ERRORS.split())}
     assert all(issubclass(getattr(vlm, name), vlm.VLMError) for name in ERRORS.split())
 
 
@@ -82,6 +85,12 @@ def test_members(name):
     kind = getattr(vlm, name)
     members = {*dir(kind), *inspect.get_annotations(kind)}
     assert {member for member in members if not member.startswith("_")} == set(MEMBERS[name].split())
+
+
+@pytest.mark.parametrize("name", PROMPTS)
+def test_prompt_keys(name):
+    extras = {"multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs"}
+    assert set(getattr(vlm, name).__annotations__) == {PROMPTS[name], *extras}
 
 
 def test_engine_options():

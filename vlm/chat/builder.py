@@ -1,5 +1,6 @@
 """A conversation or a raw prompt becomes token ids and tiles in three steps: render, load images, tokenize."""
 
+import json
 import operator
 import threading
 from collections.abc import Mapping, Sequence
@@ -7,7 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from vlm.chat.checks import as_flag, as_json, as_object, as_text
+from vlm.chat.checks import as_flag, as_json, as_object, as_text, utf8_size
 from vlm.chat.loading import load_chat
 from vlm.chat.messages import ImagePart, parse_messages, with_newest_images
 from vlm.chat.templates.jinja import RESERVED_VARIABLES, TemplateRenderer
@@ -16,11 +17,16 @@ from vlm.chat.tools.definitions import parse_offer
 from vlm.chat.tools.grammar import ToolGrammar, tool_grammar
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
-from vlm.errors import RequestError
+from vlm.errors import RequestError, excerpt
 from vlm.media.geometry import ImageGeometry, Slots, TokenLayout
 from vlm.media.images import held_bytes
 from vlm.media.loader import ImageInput, ImageLoader, RequestImages
-from vlm.prompt import ChatInput, ContextLimit, ImageSpan, Prompt, PromptInput, RawInput
+from vlm.media.steps import Steps, run_steps
+from vlm.prompt import ChatInput, ContextLimit, ImageSpan, Prompt, PromptInput, RawInput, TextPrompt, TokensPrompt
+
+_LONG_TEXT_BYTES = 2**18
+_COUNTED_PIECE = 2**15  # characters
+_TOKENS_PER_CUT = 64  # more than a cut can add, apart from the characters of a token that it splits
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,11 @@ class RenderedPrompt:
     images: Sequence[ImageInput]
     add_special_tokens: bool = False
     tool_grammar: ToolGrammar | None = None  # set if the reply may hold tool calls
+
+    @property
+    def is_long(self) -> bool:
+        """Whether tokenizing it takes a good part of a second, or more."""
+        return isinstance(self.content, str) and utf8_size(self.content[: _LONG_TEXT_BYTES + 1]) > _LONG_TEXT_BYTES
 
     @property
     def source_bytes(self) -> int:
@@ -59,9 +70,9 @@ class PromptBuilder:
         )
         self._image_loader = ImageLoader(config, geometry)
 
-    def render(self, given: PromptInput) -> RenderedPrompt:
-        """Check the input's fields, and apply the chat template to a conversation."""
-        return self._render_chat(given) if isinstance(given, ChatInput) else self._render_raw(given)
+    def render(self, given: PromptInput, limit: ContextLimit | None = None) -> RenderedPrompt:
+        """Check the input's fields, and apply the chat template to a conversation. `limit` bounds its text."""
+        return self._render_chat(given, limit) if isinstance(given, ChatInput) else self._render_raw(given, limit)
 
     def load_images(
         self, rendered: RenderedPrompt, cancelled: threading.Event | None = None
@@ -73,14 +84,18 @@ class PromptBuilder:
         self, rendered: RenderedPrompt, limit: ContextLimit, images: RequestImages | None = None
     ) -> TokenizedPrompt:
         """Encode the text, and decode the images. No pixel is decoded until the prompt is known to fit."""
+        return run_steps(self.tokenize_in_steps(rendered, limit, images))
+
+    def tokenize_in_steps(
+        self, rendered: RenderedPrompt, limit: ContextLimit, images: RequestImages | None = None
+    ) -> Steps[TokenizedPrompt]:
+        if rendered.is_long:
+            yield True
         if text := self.text_of(rendered):
-            # Refuse a huge text without the cost of encoding it.
-            fewest_tokens = len(text) // self.tokenizer.longest_token
-            if fewest_tokens > limit.max_model_len:
-                limit.check(fewest_tokens, rendered.param, at_least=True)
+            self._refuse_huge_text(rendered, len(text), limit)
         if rendered.images:
             assert images
-            return self._tokenize_with_images(rendered, limit, images)
+            return (yield from self._tokenize_with_images(rendered, limit, images))
         token_ids = rendered.content
         if isinstance(token_ids, str):
             token_ids = self.tokenizer.encode(token_ids, rendered.add_special_tokens)
@@ -104,8 +119,26 @@ class PromptBuilder:
             if not 0 <= token_id < self._vocab_size:
                 raise RequestError(f"token id {token_id} is outside 0 to {self._vocab_size - 1}").for_field(param)
 
-    def _render_chat(self, chat: ChatInput) -> RenderedPrompt:
+    def _refuse_huge_text(self, rendered: RenderedPrompt, length: int, limit: ContextLimit) -> None:
+        """Refuse a text that is sure not to fit, without the time and memory that encoding it whole would take."""
+        longest_token, content = self.tokenizer.longest_token, rendered.content
+        if length // longest_token > limit.max_model_len:
+            limit.check(length // longest_token, rendered.param, at_least=True)
+        if isinstance(content, str) and rendered.is_long:
+            fewest = 0
+            for start in range(0, len(content), _COUNTED_PIECE):
+                count = len(self.tokenizer.encode(content[start : start + _COUNTED_PIECE]))
+                if (fewest := fewest + count - _TOKENS_PER_CUT - longest_token) > limit.max_model_len:
+                    limit.check(fewest, rendered.param, at_least=True)
+
+    def _render_chat(self, chat: ChatInput, limit: ContextLimit | None) -> RenderedPrompt:
         messages = parse_messages(chat.messages)
+        variables = _template_variables(chat.chat_template_kwargs)
+        if limit:
+            size = utf8_size(json.dumps(variables, ensure_ascii=False)) if variables else 0
+            limit.check_text(size, "chat_template_kwargs")
+            for message in messages:
+                limit.check_text(size := size + message.text_bytes, "messages")
         if self._config.keep_newest_images is not None:
             messages = with_newest_images(messages, self._config.keep_newest_images)
         self._check_image_count(sum(len(message.images) for message in messages), "messages")
@@ -117,7 +150,6 @@ class PromptBuilder:
             renderer = TemplateRenderer(source, self.tokenizer, self._config.tool_call_parser)
         if renderer is None:
             raise RequestError("this model has no chat template; give one with the chat_template option", "messages")
-        variables = _template_variables(chat.chat_template_kwargs)
         text, parts, dialect = renderer.render(Chat(messages, offer, variables, *_ending_flags(chat)))
 
         # transformers' processors, unlike its tokenizers, add a BOS token that the template left out.
@@ -126,11 +158,11 @@ class PromptBuilder:
         calls = tool_grammar(offer, dialect)
         return RenderedPrompt(text, "messages", self._image_inputs(parts, chat.mm_processor_kwargs), add_bos, calls)
 
-    def _render_raw(self, raw: RawInput) -> RenderedPrompt:
+    def _render_raw(self, raw: RawInput, limit: ContextLimit | None) -> RenderedPrompt:
         fields = {"prompt": raw.prompt} if isinstance(raw.prompt, str) else raw.prompt
         if not isinstance(fields, Mapping) or ("prompt" in fields) == ("prompt_token_ids" in fields):
             raise RequestError("a prompt is a string, or an object with either prompt or prompt_token_ids", "prompt")
-        _refuse_other_keys(fields, "prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs")
+        _refuse_other_keys(fields, *TextPrompt.__annotations__, *TokensPrompt.__annotations__)
         media = as_object(fields.get("multi_modal_data") or {}, "multi_modal_data")
         _refuse_other_keys(media, "image")
         sources = media.get("image", [])
@@ -140,6 +172,8 @@ class PromptBuilder:
 
         param = "prompt" if "prompt" in fields else "prompt_token_ids"
         content = as_text(fields[param], param) if param == "prompt" else _as_token_ids(fields[param], param)
+        if limit and isinstance(content, str):
+            limit.check_text(utf8_size(content), param)
         images = self._image_inputs(parts, fields.get("mm_processor_kwargs"))
         return RenderedPrompt(content, param, images, raw.add_special_tokens)
 
@@ -163,8 +197,10 @@ class PromptBuilder:
 
     def _tokenize_with_images(
         self, rendered: RenderedPrompt, limit: ContextLimit, images: RequestImages
-    ) -> TokenizedPrompt:
-        layouts = images.read_layouts()
+    ) -> Steps[TokenizedPrompt]:
+        layouts = yield from images.read_layouts()
+        if rendered.is_long:
+            yield True
         short_ids, slot_id = self._encode_with_layouts(rendered, layouts)
         self.check_token_ids(short_ids, rendered.param)
         runs = [(image, run) for image, layout in enumerate(layouts) for run in layout if isinstance(run, Slots)]
@@ -181,7 +217,7 @@ class PromptBuilder:
             else:
                 token_ids.append(token_id)
 
-        tiles = images.decode()
+        tiles = yield from images.decode()
         spans = [ImageSpan(tiles[image][tile], positions) for (image, tile), positions in slots.items()]
         image_tokens = [sum(run.count for run in layout if isinstance(run, Slots)) for layout in layouts]
         return TokenizedPrompt(Prompt(token_ids, spans), image_tokens, images.fetch_seconds, images.decode_seconds)
@@ -234,4 +270,4 @@ def _as_token_ids(given: Any, param: str) -> list[int]:
 
 def _refuse_other_keys(fields: Mapping[str, Any], *known: str) -> None:
     for key in fields.keys() - set(known):
-        raise RequestError(f"{key!r} is not supported in a prompt", str(key))
+        raise RequestError(f"{excerpt(key)} is not supported in a prompt", str(key))

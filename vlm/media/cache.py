@@ -34,6 +34,9 @@ class TileCache:
         entry = self._find(image, geometry)
         return geometry.layout(*(entry.size if entry else image.size))
 
+    def holds(self, image: LazyImage, geometry: ImageGeometry) -> bool:
+        return self._find(image, geometry) is not None
+
     def tiles(self, image: LazyImage, geometry: ImageGeometry) -> tuple[list[Tile], float | None]:
         """The image's tiles, and the seconds that decoding took: None if they were cached."""
         if entry := self._find(image, geometry):

@@ -1,20 +1,20 @@
 """The images of one request, loaded in three steps: fetch their URLs, read their headers, decode their pixels."""
 
+import math
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
 from vlm.media.cache import TileCache
 from vlm.media.geometry import SETTINGS_PARAM, ImageGeometry, TokenLayout
-from vlm.media.images import LazyImage
+from vlm.media.images import SMALL_PIXELS, LazyImage
 from vlm.media.sources import Fetched, UrlReader, needs_fetching
+from vlm.media.steps import Steps
 from vlm.prompt import Tile
-
-T = TypeVar("T")
 
 
 class ImageInput(NamedTuple):
@@ -64,7 +64,7 @@ class ImageLoader:
 
 
 class RequestImages:
-    """Wait for `fetched`, then call `read_layouts`, and `decode` only if the prompt fits."""
+    """Wait for `fetched`, then call `read_layouts`, and `decode` only if the prompt fits. Each image is a step."""
 
     def __init__(
         self,
@@ -84,26 +84,29 @@ class RequestImages:
     def fetch_seconds(self) -> list[float]:
         return [each.seconds for each in self.fetched.result().values()]
 
-    def read_layouts(self) -> list[TokenLayout]:
+    def read_layouts(self) -> Steps[list[TokenLayout]]:
         """The tokens that stand for each image, from its header alone."""
-        fetched = self.fetched.result()
-        for source, param, geometry in self._until_stopped(self._inputs):
-            content = fetched[source].content if needs_fetching(source) else source
-            self._opened.append((LazyImage(content, param), geometry))
-        return [self._cache.layout(image, geometry) for image, geometry in self._until_stopped(self._opened)]
+        fetched, layouts = self.fetched.result(), []
+        for source, param, geometry in self._inputs:
+            yield from self._next_step(heavy=False)
+            image = LazyImage(fetched[source].content if needs_fetching(source) else source, param)
+            self._opened.append((image, geometry))
+            layouts.append(self._cache.layout(image, geometry))
+        return layouts
 
-    def decode(self) -> list[list[Tile]]:
+    def decode(self) -> Steps[list[list[Tile]]]:
         """The tiles of each image."""
         decoded = []
-        for image, geometry in self._until_stopped(self._opened):
+        for image, geometry in self._opened:
+            if not self._cache.holds(image, geometry):
+                yield from self._next_step(heavy=math.prod(image.size) > SMALL_PIXELS)
             tiles, seconds = self._cache.tiles(image, geometry)
             decoded.append(tiles)
             if seconds is not None:
                 self.decode_seconds.append(seconds)
         return decoded
 
-    def _until_stopped(self, images: Iterable[T]) -> Iterator[T]:
-        for image in images:
-            if any(event.is_set() for event in self._stop_events):
-                raise CancelledError
-            yield image
+    def _next_step(self, heavy: bool) -> Steps[None]:
+        yield heavy
+        if any(event.is_set() for event in self._stop_events):
+            raise CancelledError

@@ -8,7 +8,8 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeGuard
@@ -26,6 +27,8 @@ MAX_REQUEST_BYTES = 256 * 2**20
 MAX_HELD_BYTES = 2**30  # by all the requests that wait to be decoded
 MAX_FILE_BYTES = 256 * 2**20
 _CONCURRENT_FETCHES = 8  # for each request
+_LEAST_RESERVED_BYTES = 2**24
+_ROOM_POLL_SECONDS = 0.05
 
 _SCHEME = re.compile(r"\s*(?ai:(https?)|file):")
 
@@ -33,6 +36,18 @@ _SCHEME = re.compile(r"\s*(?ai:(https?)|file):")
 class Fetched(NamedTuple):
     content: bytes
     seconds: float
+
+
+@dataclass(eq=False)
+class _Claim:
+    """One request's share of `MAX_HELD_BYTES`."""
+
+    fetched: int = 0
+    reserved: int = 0
+
+
+class _NoRoomError(Exception):
+    """The requests together have fetched more than may wait to be decoded."""
 
 
 def needs_fetching(source: object) -> TypeGuard[str]:
@@ -48,8 +63,9 @@ class UrlReader:
         self._fetcher = None if hosts is None else _new_fetcher(hosts)
         folder = config.allowed_local_media_path
         self._folder = None if folder is None else MediaFolder(folder)
-        self._held: dict[object, int] = {}  # bytes fetched, by each open request's claim
+        self._claims: set[_Claim] = set()  # of the open requests
         self._lock = threading.Lock()
+        self._waiting_for_room = asyncio.Lock()
 
     @contextmanager
     def fetching(self, params: Mapping[str, str]) -> Iterator[Future[dict[str, Fetched]]]:
@@ -62,19 +78,33 @@ class UrlReader:
             nothing.set_result({})
             yield nothing
             return
-        claim = object()
+        claim = _Claim()
         with self._lock:
-            self._held[claim] = 0
+            self._claims.add(claim)
             loop = _loop(os.getpid())
-        future = asyncio.run_coroutine_threadsafe(self._fetch_all(params, claim), loop)
+        future = asyncio.run_coroutine_threadsafe(self._fetch_when_room(params, claim), loop)
         try:
             yield future
         finally:
             future.cancel()
             with self._lock:
-                del self._held[claim]
+                self._claims.remove(claim)
 
-    async def _fetch_all(self, params: Mapping[str, str], claim: object) -> dict[str, Fetched]:
+    async def _fetch_when_room(self, params: Mapping[str, str], claim: _Claim) -> dict[str, Fetched]:
+        """Sizes are not known beforehand. A request that runs out of room drops all, reserves more, and starts over."""
+        while True:
+            with suppress(_NoRoomError):
+                fetched = await self._fetch_all(params, claim)
+                claim.reserved = 0
+                return fetched
+            wanted = min(MAX_REQUEST_BYTES, max(_LEAST_RESERVED_BYTES, 4 * claim.fetched))
+            claim.fetched = claim.reserved = 0
+            async with self._waiting_for_room:
+                claim.reserved = wanted  # before the wait, so that later requests cannot take what is freed
+                while self._held_bytes() > max(MAX_HELD_BYTES, wanted):
+                    await asyncio.sleep(_ROOM_POLL_SECONDS)
+
+    async def _fetch_all(self, params: Mapping[str, str], claim: _Claim) -> dict[str, Fetched]:
         deadline = asyncio.get_running_loop().time() + FETCH_SECONDS
         waiting = iter(params.items())
         fetched: dict[str, Fetched] = {}
@@ -100,7 +130,7 @@ class UrlReader:
             raise errors.exceptions[0] from None
         return fetched
 
-    async def _fetch(self, url: str, claim: object) -> bytes:
+    async def _fetch(self, url: str, claim: _Claim) -> bytes:
         if (scheme := _SCHEME.match(url)) and scheme[1]:
             self._fetcher = self._fetcher or _new_fetcher(None)
             return await self._fetcher.fetch(url, partial(self._count, claim))
@@ -110,16 +140,17 @@ class UrlReader:
         self._count(claim, len(content))
         return content
 
-    def _count(self, claim: object, size: int) -> None:
+    def _count(self, claim: _Claim, size: int) -> None:
         """Add `size` bytes to a request's claim, or refuse them."""
+        claim.fetched += size
+        if claim.fetched > MAX_REQUEST_BYTES:
+            raise RequestError(f"the request's images are larger than {MAX_REQUEST_BYTES} bytes together")
+        if claim.fetched > claim.reserved and self._held_bytes() > MAX_HELD_BYTES:
+            raise _NoRoomError
+
+    def _held_bytes(self) -> int:
         with self._lock:
-            if claim not in self._held:  # its request has left, and the cancellation is on its way
-                return
-            self._held[claim] += size
-            if self._held[claim] > MAX_REQUEST_BYTES:
-                raise RequestError(f"the request's images are larger than {MAX_REQUEST_BYTES} bytes together")
-            if sum(self._held.values()) > MAX_HELD_BYTES:
-                raise RequestError("too many fetched images are waiting to be decoded; try again shortly")
+            return sum(max(claim.fetched, claim.reserved) for claim in self._claims)
 
 
 def _new_fetcher(allowed_hosts: Sequence[str] | None) -> "Fetcher":

@@ -75,14 +75,12 @@ class ChatRequest(SamplingRequest, frozen=True, kw_only=True):
 class ChatResponder(Responder[ChatRequest]):
     async def _start(self) -> None:
         request = self.request
-        params = request.sampling_params(self._llm.sampling_defaults)
-        reply = self._llm.submit(request.chat_input(), params, priority=request.priority, cache_salt=request.cache_salt)
-        self._replies = [reply]
-        await reply.start()
+        self._submit([request.chat_input()], request.sampling_params(self._llm.sampling_defaults))
+        await self._start_reply(self._replies[0], prompt_copies=int("prompt_logprobs" in request.sampling))
 
-    async def _whole(self) -> Json:
-        request, output = self.request, await self._replies[0]
-        choices = [_choice(request, choice, "message", _message(choice)) for choice in output.outputs]
+    def _whole(self) -> Json:
+        request, output = self.request, self._replies[0].output
+        choices = (_choice(request, choice, "message", _message(choice)) for choice in output.outputs)
         completion = header("chatcmpl", "chat.completion", self._model) | {"choices": choices, "usage": usage([output])}
         if output.prompt_logprobs is not None:
             completion["prompt_logprobs"] = prompt_logprobs(output.prompt_logprobs)
@@ -117,7 +115,7 @@ def _choice(request: ChatRequest, source: CompletionOutput | Delta, key: str, co
     choice = {
         "index": source.index,
         key: content,
-        "logprobs": chat_logprobs(source.logprobs, request.top_logprobs),
+        "logprobs": chat_logprobs(source.logprobs, request.top_logprobs, lazy=not request.stream),
         "finish_reason": source.finish_reason,
         "stop_reason": source.stop_reason,
     }

@@ -2,8 +2,9 @@
 
 import asyncio
 import codecs
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import msgspec
@@ -11,17 +12,18 @@ import msgspec
 from vlm.errors import RequestError
 from vlm.outputs import CompletionOutput, Delta, PositionLogprobs, RequestOutput
 from vlm.prompt import RawInput
-from vlm.protocol.common import Json, Unsupported, header, token_counts, usage
+from vlm.protocol.common import MAX_CHOICES_IN_ALL, Json, Unsupported, header, token_counts, usage
+from vlm.protocol.encoding import encode_in_turns
 from vlm.protocol.logprobs import completion_logprobs, prompt_logprobs
-from vlm.protocol.responder import Responder
+from vlm.protocol.responder import Responder, gather_or_cancel
 from vlm.protocol.sampling import SamplingRequest, StreamOptions
-from vlm.sampling_params import SamplingParams
-from vlm.sdk.reply import Reply
+from vlm.sampling_params import SamplingParams, check_bias_count
+from vlm.sdk.reply import Reply, check_backlog
 
 if TYPE_CHECKING:
     from vlm.tokenizer.base import Tokenizer
 
-MAX_CHOICES_IN_ALL = 1024  # prompts times n
+MAX_CHARACTERS_IN_ALL = 2**24  # of a list of prompts
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -79,29 +81,41 @@ class CompletionResponder(Responder[CompletionRequest]):
         params = request.sampling_params(self._llm.sampling_defaults)
         if (choices := len(request.prompts) * params.n) > MAX_CHOICES_IN_ALL:
             raise RequestError(f"prompt and n ask for {choices} choices; the limit is {MAX_CHOICES_IN_ALL}", "prompt")
+        if len(request.prompts) > 1 and sum(map(len, request.prompts)) > MAX_CHARACTERS_IN_ALL:
+            raise RequestError.about("prompt", f"may hold at most {MAX_CHARACTERS_IN_ALL} characters in all")
+        check_bias_count(len(request.logit_bias or ()), choices)
         self._header = header("cmpl", "text_completion", self._model)
-        self._replies = [
-            self._llm.submit(prompt, params, priority=request.priority, cache_salt=request.cache_salt)
-            for prompt in request.raw_inputs()
-        ]
-        self._writers = await asyncio.gather(*map(self._start_prompt, range(len(self._replies))))
+        self._submit(request.raw_inputs(), params)
+        self._writers = await gather_or_cancel(map(self._start_prompt, range(len(self._replies))))
 
-    async def _whole(self) -> Json:
-        choices = []
-        for reply, writers in zip(self._replies, self._writers, strict=True):
-            output, scores = await reply, {}
-            if output.prompt_logprobs is not None and "prompt_logprobs" in self.request.sampling:
-                scores = {"prompt_logprobs": prompt_logprobs(output.prompt_logprobs)}
-            choices += [writers[choice.index].write(choice, output) | scores for choice in output.outputs]
-        return self._header | {"choices": choices, "usage": self._usage()}
+    def _whole(self) -> Json:
+        outputs = [reply.output for reply in self._replies]
+        generated = None if self.request.max_tokens else 0  # an echo alone leaves its one token out
+        return self._header | {"choices": self._whole_choices(outputs), "usage": usage(outputs, generated)}
+
+    def _whole_choices(self, outputs: Sequence[RequestOutput]) -> Iterator[Json]:
+        for output, writers in zip(outputs, self._writers, strict=True):
+            for choice in output.outputs:
+                written = writers[choice.index].write(choice, output)
+                if output.prompt_logprobs is not None and "prompt_logprobs" in self.request.sampling:
+                    written["prompt_logprobs"] = prompt_logprobs(output.prompt_logprobs)
+                yield written
 
     async def _chunks(self) -> AsyncGenerator[Json, None]:
         options = self.request.stream_options or StreamOptions()
         prompt_lengths = [len(reply.output.prompt_token_ids) for reply in self._replies]
+        scored: dict[int, RequestOutput] = {}  # each reply as of its first token, which brings its prompt's scores
         async with aclosing(_interleaved(self._replies)) as deltas:
             async for number, delta in deltas:
                 writer = self._writers[number][delta.index]
-                choice = writer.write(delta, None if writer.generated else self._replies[number].output)
+                choice: Json | msgspec.Raw
+                if writer.generated:
+                    choice = writer.write(delta, None)
+                else:
+                    scored[number] = scored.get(number) or self._replies[number].output
+                    choice = writer.write(delta, scored[number])
+                    if self.request.logprobs is not None:
+                        choice = msgspec.Raw(await encode_in_turns(choice))
                 chunk = self._header | {"choices": [choice]}
                 if options.include_usage and options.continuous_usage_stats:
                     chunk["usage"] = token_counts(prompt_lengths[number], writer.generated)
@@ -112,14 +126,15 @@ class CompletionResponder(Responder[CompletionRequest]):
     async def _start_prompt(self, number: int) -> list["_ChoiceWriter"]:
         request, reply = self.request, self._replies[number]
         try:
-            await reply.start()
+            shows_prompt = request.echo or request.return_token_ids or "prompt_logprobs" in request.sampling
+            await self._start_reply(reply, prompt_copies=self._params.n if shows_prompt else 0)
         except RequestError as error:
             if len(self._replies) > 1 and error.param in ("prompt", "prompt_token_ids", "max_tokens"):
                 raise error.in_item(f"prompt[{number}]") from None
             raise
         prompt = request.prompts[number] if request.echo else ""
         echo = prompt if isinstance(prompt, str) else await self._llm.detokenize(prompt)
-        n = len(reply.output.outputs)
+        n = self._params.n
         return [_ChoiceWriter(request, number * n + index, echo, self._llm.tokenizer) for index in range(n)]
 
     def _usage(self) -> Json:
@@ -136,8 +151,10 @@ async def _interleaved(replies: Sequence[Reply]) -> AsyncGenerator[tuple[int, De
     arrivals: asyncio.Queue[tuple[int, Delta] | asyncio.Task[None]] = asyncio.Queue()
 
     async def read(number: int) -> None:
-        async for delta in replies[number].deltas():
-            arrivals.put_nowait((number, delta))
+        async with aclosing(replies[number].deltas()) as deltas:
+            async for delta in deltas:
+                check_backlog(arrivals.qsize())
+                arrivals.put_nowait((number, delta))
 
     readers = [asyncio.create_task(read(number)) for number in range(len(replies))]
     for reader in readers:
@@ -167,7 +184,10 @@ class _ChoiceWriter:
         self.generated = 0
 
     def write(self, new: CompletionOutput | Delta, prompt: RequestOutput | None) -> Json:
-        """The JSON of one piece. `prompt` is given with the first piece only, which echoes it."""
+        """The JSON of one piece. `prompt` is given with the first piece only, which echoes it.
+
+        That piece may be long, so its logprobs are left for `encode_in_turns` to make.
+        """
         request = self._request
         if not request.max_tokens:  # only an echo was asked for
             new = Delta(new.index, finish_reason="length")
@@ -186,14 +206,17 @@ class _ChoiceWriter:
         return choice
 
     def _logprobs(self, new: CompletionOutput | Delta, prompt: RequestOutput | None, top: int) -> Json:
-        token_ids, offsets = new.token_ids, list(map(self._advance, new.token_ids))
-        positions: list[PositionLogprobs | None] = list(new.logprobs or ())
+        token_ids: Iterable[int] = new.token_ids
+        offsets: Iterable[int] = map(self._advance, new.token_ids)
+        runs: list[Iterable[PositionLogprobs | None]] = [new.logprobs or ()]
         if prompt and prompt.prompt_logprobs and self._request.echo:
-            token_ids = prompt.prompt_token_ids + token_ids
-            offsets = self._offsets_in_echo(prompt.prompt_token_ids) + offsets
-            positions = prompt.prompt_logprobs + positions
-        tokens = [self._tokenizer.token_bytes(token_id).decode(errors="replace") for token_id in token_ids]
-        return {"tokens": tokens, "text_offset": offsets} | completion_logprobs(positions, top)
+            token_ids = chain(prompt.prompt_token_ids, token_ids)
+            offsets = chain(self._offsets_in_echo(prompt.prompt_token_ids), offsets)
+            runs.insert(0, prompt.prompt_logprobs)
+        tokens = (self._tokenizer.token_bytes(token_id).decode(errors="replace") for token_id in token_ids)
+        if prompt:
+            return {"tokens": tokens, "text_offset": offsets} | completion_logprobs(runs, top, lazy=True)
+        return {"tokens": list(tokens), "text_offset": list(offsets)} | completion_logprobs(runs, top, lazy=False)
 
     def _advance(self, token_id: int) -> int:
         """Move past a token of the reply, and return the offset at which its text begins."""
@@ -202,14 +225,13 @@ class _ChoiceWriter:
         self._offset += len(self._utf8.decode(b"" if hidden else self._tokenizer.token_bytes(token_id)))
         return start
 
-    def _offsets_in_echo(self, token_ids: list[int]) -> list[int]:
+    def _offsets_in_echo(self, token_ids: list[int]) -> Iterator[int]:
         """Each prompt token's offset in the echo. What the tokenizer added, a BOS token or a space, has no width."""
-        utf8, offset, offsets = _Utf8Decoder(errors="replace"), 0, []
+        utf8, offset = _Utf8Decoder(errors="replace"), 0
         for token_id in token_ids:
-            offsets.append(offset)
+            yield offset
             piece = utf8.decode(self._tokenizer.token_bytes(token_id))
             if self._echo.startswith(piece, offset):
                 offset += len(piece)
             elif token_id not in self._tokenizer.control_ids:
                 offset = min(offset + len(piece.removeprefix(" ")), len(self._echo))
-        return offsets

@@ -1,6 +1,7 @@
-"""Log probabilities as OpenAI and vLLM report them."""
+"""Log probabilities as OpenAI and vLLM report them. Long lists are iterators, for `encode_in_turns`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from vlm.outputs import Logprob, PositionLogprobs
@@ -9,38 +10,43 @@ from vlm.outputs import Logprob, PositionLogprobs
 _LOWEST = -9999.0
 
 
-def chat_logprobs(positions: Sequence[PositionLogprobs] | None, top: int) -> dict[str, Any] | None:
+def chat_logprobs(positions: Iterable[PositionLogprobs] | None, top: int, lazy: bool = False) -> dict[str, Any] | None:
     """A chat choice's `logprobs`, with `top` alternatives for each token, or all for -1."""
     if positions is None:
         return None
-    content = []
-    for position in positions:
-        chosen = next(iter(position.values()))
-        likeliest = sorted(position.values(), key=lambda entry: entry.rank)[: None if top < 0 else top]
-        content.append(_token(chosen) | {"top_logprobs": [_token(entry) for entry in likeliest]})
-    return {"content": content}
+    content = (
+        _token(_chosen(each)) | {"top_logprobs": [_token(entry) for entry in _likeliest(each, top)]}
+        for each in positions
+    )
+    return {"content": content if lazy else list(content)}
 
 
-def completion_logprobs(positions: Sequence[PositionLogprobs | None], top: int) -> dict[str, Any]:
-    """The scores in a text completion's `logprobs`. A prompt's first token has none."""
-    return {
-        "token_logprobs": [max(next(iter(each.values())).logprob, _LOWEST) if each else None for each in positions],
-        "top_logprobs": [_by_text(each, top) if each else None for each in positions],
+def completion_logprobs(runs: list[Iterable[PositionLogprobs | None]], top: int, lazy: bool) -> dict[str, Any]:
+    """The scores in a text completion's `logprobs`, for runs of positions. A prompt's first token has none."""
+    scores = {
+        "token_logprobs": (max(_chosen(each).logprob, _LOWEST) if each else None for each in chain(*runs)),
+        "top_logprobs": (_by_text(each, top) if each else None for each in chain(*runs)),
     }
+    return scores if lazy else {key: list(items) for key, items in scores.items()}
 
 
-def prompt_logprobs(positions: Sequence[PositionLogprobs | None]) -> list[dict[str, Any] | None]:
-    return [
-        None if position is None else {str(token): _ranked(entry) for token, entry in position.items()}
-        for position in positions
-    ]
+def prompt_logprobs(positions: Iterable[PositionLogprobs | None]) -> Iterator[dict[str, Any] | None]:
+    for position in positions:
+        yield None if position is None else {str(token): _ranked(entry) for token, entry in position.items()}
+
+
+def _chosen(position: PositionLogprobs) -> Logprob:
+    return next(iter(position.values()))
+
+
+def _likeliest(position: PositionLogprobs, top: int) -> list[Logprob]:
+    return sorted(position.values(), key=lambda entry: entry.rank)[: None if top < 0 else top]
 
 
 def _by_text(position: PositionLogprobs, top: int) -> dict[str, float]:
     """The `top` likeliest and the chosen one. Of tokens that read alike, the likeliest counts."""
     scores: dict[str, float] = {}
-    chosen = next(iter(position.values()))
-    for entry in [*sorted(position.values(), key=lambda entry: entry.rank)[: None if top < 0 else top], chosen]:
+    for entry in [*_likeliest(position, top), _chosen(position)]:
         scores.setdefault(entry.decoded_token, max(entry.logprob, _LOWEST))
     return scores
 

@@ -1,5 +1,6 @@
 """Tokenizing and detokenizing, as vLLM offers them."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,12 +40,12 @@ async def tokenize(body: Any, llm: ServingLLM, model_names: Sequence[str]) -> Js
         names = (*PROMPT_FIELDS, *UNSUPPORTED_IN_PROMPTS)
         chat = ChatRequest.parse({name: fields.get(name) for name in names}, model_names)
         token_ids, image_tokens = await llm.tokenize(chat.chat_input())
-    spell = llm.tokenizer.token_bytes
+    texts = (llm.tokenizer.token_bytes(id_).decode(errors="replace") for id_ in token_ids)
     return {
         "count": len(token_ids),
         "max_model_len": llm.max_model_len,
         "tokens": token_ids,
-        "token_strs": [spell(id_).decode(errors="replace") for id_ in token_ids] if request.return_token_strs else None,
+        "token_strs": await asyncio.to_thread(list, texts) if request.return_token_strs else None,
         "image_tokens": image_tokens,
     }
 

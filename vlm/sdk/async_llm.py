@@ -5,7 +5,6 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from os import PathLike
@@ -13,15 +12,17 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from vlm.config import EngineConfig
 from vlm.errors import EngineError
+from vlm.media.steps import Steps
 from vlm.prompt import ChatInput, PromptInput, RawInput
 from vlm.sampling_params import SamplingParams
 from vlm.sdk.dispatcher import Dispatcher
-from vlm.sdk.frontend import Frontend, RequestOptions
+from vlm.sdk.frontend import Frontend, RequestOptions, refuse_lora
 from vlm.sdk.reply import Reply
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from vlm.media.loader import RequestImages
     from vlm.sdk.generation import Generation
 
 T = TypeVar("T")
@@ -49,9 +50,7 @@ class AsyncLLM:
         config = EngineConfig.from_options(model=model, **options)
         self._frontend = frontend = Frontend(config, inline=False, while_loading=self._while_loading)
         self._builder, self._processor = frontend.builder, frontend.processor
-        self._dispatcher = Dispatcher(frontend.engine)
-        # Apart from the image threads, so that text never queues behind a burst of photos.
-        self._text_threads = ThreadPoolExecutor(4, thread_name_prefix="vlm-text")
+        self._dispatcher = Dispatcher(frontend.engine, frontend.check_process)
         self._close_frontend = weakref.finalize(self, frontend.close)
 
     @property
@@ -107,8 +106,10 @@ class AsyncLLM:
         *,
         priority: int = 0,
         cache_salt: str | None = None,
+        lora_request: None = None,
     ) -> Reply:
         """Continue one raw prompt. No template is applied, and control tokens are obeyed."""
+        refuse_lora(lora_request)
         return self._new_reply(RawInput(prompt), sampling_params, request_id, priority, cache_salt)
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
@@ -118,7 +119,6 @@ class AsyncLLM:
         """Stop the engine. Open replies raise `EngineError`."""
         self._dispatcher.error = self.error or EngineError("this AsyncLLM has been closed")
         self._close_frontend()
-        self._text_threads.shutdown(wait=False)
 
     def __enter__(self) -> Self:
         return self
@@ -143,18 +143,21 @@ class AsyncLLM:
         """Render, load the images, and tokenize. Once this is cancelled, no further image is fetched or decoded."""
         request = await self._on_text_thread(self._processor.render, prompt, params)
         if not request.prompt.images:
-            return await self._on_text_thread(self._processor.new_generation, request, options)
+            return await self._run_steps(self._processor.new_generation(request, options))
         async with self._image_throttle.admit():
             with self._builder.load_images(request.prompt) as images:
-                await asyncio.wrap_future(images.fetched)  # holds no thread
-                generation = await self._on_image_thread(self._processor.new_generation, request, options, images)
+                await self._wait_for_urls(images)
+                steps = self._processor.new_generation(request, options, images)
+                generation = await self._run_steps(steps, with_images=True)
             self._image_throttle.hold(generation.pixel_bytes)
         return generation
 
+    async def _wait_for_urls(self, images: "RequestImages") -> None:
+        await asyncio.wrap_future(images.fetched)  # holds no thread
+
     async def _on_text_thread(self, function: Callable[..., T], *args: object) -> T:
         self._dispatcher.check_alive()
-        return await asyncio.get_running_loop().run_in_executor(self._text_threads, function, *args)
+        return await asyncio.get_running_loop().run_in_executor(self._frontend.threads.text, function, *args)
 
-    async def _on_image_thread(self, function: Callable[..., T], *args: object) -> T:
-        self._dispatcher.check_alive()
-        return await asyncio.get_running_loop().run_in_executor(self._frontend.image_threads, function, *args)
+    async def _run_steps(self, steps: Steps[T], with_images: bool = False) -> T:
+        return await self._frontend.threads.run(steps, with_images, self._dispatcher.check_alive)

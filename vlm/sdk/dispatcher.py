@@ -44,7 +44,8 @@ class Observer(Protocol):
 
 
 class Dispatcher:
-    def __init__(self, engine: EngineClient) -> None:
+    def __init__(self, engine: EngineClient, check_process: Callable[[], None]) -> None:
+        self.check_process = check_process
         self.error: EngineError | None = None
         self.observer: Observer | None = None
         self._engine = engine
@@ -66,12 +67,14 @@ class Dispatcher:
         self._receivers.pop(request_id, None)
 
     def check_alive(self) -> None:
+        self.check_process()
         if self.error:
             raise EngineError(*self.error.args)
 
     def send(self, message: Message) -> int:
         """Send to the engine, and return the replica that a request went to."""
         with suppress(EngineError):  # the reading thread tells every receiver of a death
+            self.check_process()
             return self._engine.send(message)
         return 0
 

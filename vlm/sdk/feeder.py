@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from vlm.errors import RequestError, VLMError
+from vlm.media.steps import run_steps
 from vlm.outputs import RequestOutput
-from vlm.sdk.frontend import IMAGE_THREADS, Frontend, RequestOptions
+from vlm.sdk.frontend import Frontend, RequestOptions
 from vlm.sdk.shared_engine import FinishedQueue, SharedEngine
+from vlm.sdk.threads import IMAGE_THREADS
 
 if TYPE_CHECKING:
     from vlm.sdk.generation import Generation
@@ -129,8 +131,8 @@ class Feeder:
         frontend = self._frontend
         with frontend.builder.load_images(row.request.prompt, self._cancelled) as images:
             images.fetched.result()
-            work = frontend.image_threads.submit(frontend.processor.new_generation, row.request, row.options, images)
-            return work.result()
+            steps = frontend.processor.new_generation(row.request, row.options, images)
+            return frontend.threads.images.submit(run_steps, steps).result()
 
     def _submit_next(self) -> list[tuple[int, Result]]:
         """Submit the oldest prepared row. If it is refused, return its error."""

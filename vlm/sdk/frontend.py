@@ -4,9 +4,9 @@ This module, and all that `vlm.sdk` imports with it, must stay light. An engine'
 torch, so it is started first, and the caller's own heavy imports are made meanwhile.
 """
 
+import ctypes
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING
 
 from vlm.config import EngineConfig
 from vlm.engine.client import start_engine
+from vlm.errors import EngineError, RequestError
+from vlm.sdk.threads import Threads
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-IMAGE_THREADS = max(2, min(8, (os.cpu_count() or 1) // 2))
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,21 @@ class RequestOptions:
     priority: int = 0
     cache_salt: str | None = None
     arrival_time: float | None = None  # by default, when it is tokenized
+    # For the server, which only writes logprobs out.
+    packs_logprobs: bool = False  # as `PackedLogprobs`
+    keeps_logprobs: bool = True  # in the output, and not only in the deltas
+
+
+def refuse_lora(lora_request: object) -> None:
+    if lora_request is not None:
+        raise RequestError.about("lora_request", "is not supported: merge the adapter into the checkpoint")
 
 
 class Frontend:
     def __init__(self, config: EngineConfig, *, inline: bool, while_loading: Callable[[], None] | None = None) -> None:
         """Block until the model has loaded. `inline` asks for an engine in this process."""
         self.config = config
+        self._process_id = os.getpid()
         with ExitStack() as resources:
             if config.distributed_executor_backend == "ray":
                 from vlm.engine.executor.ray.cluster import ranks_on_ray
@@ -61,7 +70,7 @@ class Frontend:
             self.max_model_len = self.engine.wait_ready().max_model_len
             self.processor = InputProcessor(config, spec, self.builder, self.max_model_len)
             self._resources = resources.pop_all()
-        self.image_threads = ThreadPoolExecutor(IMAGE_THREADS, thread_name_prefix="vlm-images")
+        self.threads = Threads()
 
     @cached_property
     def transformers_tokenizer(self) -> "PreTrainedTokenizerBase":
@@ -70,6 +79,18 @@ class Frontend:
 
         return load_transformers_tokenizer(self.spec)
 
+    def check_process(self) -> None:
+        """A forked child has none of the engine's threads, and shares its sockets with the parent."""
+        if os.getpid() != self._process_id:
+            raise EngineError(
+                f"this model belongs to process {self._process_id}, and cannot be used after a fork; "
+                "load one in a process that was started with the 'spawn' method"
+            )
+
     def close(self) -> None:
+        if os.getpid() != self._process_id:
+            # The engine is the parent's. Freeing it as the child exits would run its cleanup, so it is never freed.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+            return
         self._resources.close()
-        self.image_threads.shutdown(wait=False)
+        self.threads.close()

@@ -1,16 +1,19 @@
 """One request in flight: the engine's updates go in, and deltas and outputs come out."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 from vlm.chat.builder import TokenizedPrompt
 from vlm.chat.detokenizer import Detokenizer
 from vlm.chat.grammar.structured import parsed
-from vlm.engine.messages import Abort, Failure, Request, TokenLogprobs, Update
+from vlm.engine.messages import Abort, Failure, Request, Update
 from vlm.errors import EngineError, RequestError, VLMError
-from vlm.outputs import CompletionOutput, Delta, Logprob, PositionLogprobs, RequestMetrics, RequestOutput, ToolCall
+from vlm.outputs import CompletionOutput, Delta, RequestMetrics, RequestOutput, ToolCall
 from vlm.sampling_params import StructuredOutputsParams
+from vlm.sdk.frontend import RequestOptions
+from vlm.sdk.logprobs import PackedLogprobs, Scored, position_logprobs
 from vlm.tokenizer.base import Tokenizer
 
 
@@ -21,7 +24,7 @@ class Generation:
         detokenizers: list[Detokenizer],
         tokenizer: Tokenizer,
         *,
-        request_id: str,
+        options: RequestOptions,
         prompt_text: str | None,
         arrival_time: float,
         tokenized: TokenizedPrompt,
@@ -35,12 +38,20 @@ class Generation:
         self._request: Request | None = request
         self._detokenizers = detokenizers
         self._tokenizer = tokenizer
+        self._packs_logprobs = options.packs_logprobs
         self._unfinished = len(detokenizers)
         choices = [CompletionOutput(index, "", []) for index in range(len(detokenizers))]
-        if request.params.logprobs is not None:
-            choices = [replace(choice, cumulative_logprob=0.0, logprobs=[]) for choice in choices]
+        if request.params.logprobs is not None and options.keeps_logprobs:
+            choices = [replace(choice, cumulative_logprob=0.0, logprobs=self._logprobs(())) for choice in choices]
         self._output = RequestOutput(
-            request_id, prompt_text, request.prompt.token_ids, None, choices, False, 0, RequestMetrics(arrival_time)
+            options.request_id,
+            prompt_text,
+            request.prompt.token_ids,
+            None,
+            choices,
+            False,
+            0,
+            RequestMetrics(arrival_time),
         )
         self._output.image_tokens = list(tokenized.image_tokens)
 
@@ -57,13 +68,15 @@ class Generation:
 
     def advance(self, update: Update) -> Delta | None:
         """Add one token to the output. None for a token that the engine made before it heard of an abort."""
-        if self._output.outputs[update.choice].finished():
+        if (choice := self._output.outputs[update.choice]).finished():
             return None
         if self._output.metrics.first_token_time is None:
             self._note_first_token(update)
         delta = self._detokenizers[update.choice].add_token(update.token_id, update.finish_reason, update.stop_token_id)
         if update.logprobs:
-            delta.logprobs = [self._logprobs(update.token_id, update.logprobs)]
+            delta.logprobs = self._logprobs([(update.token_id, update.logprobs)])
+            if choice.cumulative_logprob is not None:
+                choice.cumulative_logprob += update.logprobs.logprob
         if delta.finish_reason and not update.finish_reason:  # a stop string, which the engine cannot see
             self._send(Abort(self.engine_id, update.choice))
         self._collect(delta)
@@ -105,26 +118,22 @@ class Generation:
         output.metrics = replace(output.metrics, first_token_time=time.time())
         output.num_cached_tokens = update.cached_tokens
         if update.prompt_logprobs is not None:
-            output.prompt_logprobs = [None, *map(self._logprobs, output.prompt_token_ids[1:], update.prompt_logprobs)]
+            scored = zip(output.prompt_token_ids, [None, *update.prompt_logprobs], strict=False)
+            output.prompt_logprobs = self._logprobs(scored)
 
-    def _logprobs(self, token_id: int, scores: TokenLogprobs) -> PositionLogprobs:
-        ranked = {token_id: (scores.logprob, scores.rank)}
-        for rank, (top_id, logprob) in enumerate(zip(scores.top_ids, scores.top_logprobs, strict=True), start=1):
-            ranked[top_id] = (logprob, rank)
-        entries = {}
-        for id_, (logprob, rank) in ranked.items():
-            token_bytes = self._tokenizer.token_bytes(id_)
-            entries[id_] = Logprob(logprob, rank, token_bytes.decode(errors="replace"), token_bytes)
-        return entries
+    def _logprobs(self, scored: Iterable[Scored]) -> Any:
+        """A list of `PositionLogprobs`, or the server's stand-in for one."""
+        if self._packs_logprobs:
+            return PackedLogprobs(self._tokenizer, scored)
+        return [position_logprobs(self._tokenizer, *each) for each in scored]
 
     def _collect(self, delta: Delta) -> None:
-        """Append a delta to the output. Nothing else changes a choice, so a stream and a whole reply cannot differ."""
+        """Append a delta to the output. Text comes in no other way, so a stream and a whole reply cannot differ."""
         choice = self._output.outputs[delta.index]
         choice.text += delta.text
         choice.token_ids += delta.token_ids
         if delta.logprobs and choice.logprobs is not None:
-            choice.logprobs += delta.logprobs
-            choice.cumulative_logprob = (choice.cumulative_logprob or 0) + delta.logprobs[0][delta.token_ids[0]].logprob
+            choice.logprobs.extend(delta.logprobs)
         for piece in delta.tool_calls:
             if piece.id and piece.name:
                 choice.tool_calls.append(ToolCall(piece.id, piece.name, ""))
@@ -132,7 +141,7 @@ class Generation:
             choice.tool_calls[piece.index] = ToolCall(call.id, call.name, call.arguments + piece.arguments)
         if delta.finish_reason:
             choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
-            if self._constraint and delta.finish_reason == "stop" and not choice.tool_calls:
+            if self._constraint and delta.finish_reason == "stop" and not (choice.tool_calls or choice.stop_reason):
                 choice.parsed = parsed(self._constraint, choice.text)
             self._unfinished -= 1
             if not self._unfinished:

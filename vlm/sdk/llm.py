@@ -14,9 +14,9 @@ from vlm.config import EngineConfig
 from vlm.errors import RequestError
 from vlm.outputs import RequestOutput
 from vlm.prompt import ChatInput, PromptInput, RawInput
-from vlm.sampling_params import SamplingParams
+from vlm.sampling_params import EditableSamplingParams, SamplingParams
 from vlm.sdk.feeder import Feeder, PendingRequest
-from vlm.sdk.frontend import Frontend, RequestOptions
+from vlm.sdk.frontend import Frontend, RequestOptions, refuse_lora
 from vlm.sdk.shared_engine import SharedEngine
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class LLM:
         self._frontend = Frontend(EngineConfig.from_options(model=model, **options), inline=True)
         self._processor = self._frontend.processor
         self._request_ids = itertools.count()
-        self._engine = SharedEngine(self._frontend.engine)
+        self._engine = SharedEngine(self._frontend.engine, self._frontend.check_process)
         self._close_frontend = weakref.finalize(self, self._frontend.close)
 
     def chat(
@@ -50,8 +50,10 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, in order. Messages, tools and tool_choice are OpenAI's."""
+        refuse_lora(lora_request)
         options = ChatInput(
             messages=None,
             tools=tools,
@@ -114,11 +116,18 @@ class LLM:
         prompts: RawPrompt | Sequence[RawPrompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
+        *,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """Continue one raw prompt or many, in order. No template is applied, and control tokens are obeyed."""
+        refuse_lora(lora_request)
         many = isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping)
         inputs = [RawInput(each) for each in (prompts if many else [prompts])]
         return self._answer_all(inputs, sampling_params, use_tqdm)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a request without its own gets. Unlike other `SamplingParams`, this copy has fields that can be set."""
+        return EditableSamplingParams(**self._frontend.spec.sampling_defaults)
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
         return self._frontend.transformers_tokenizer

@@ -15,12 +15,13 @@ from vlm.config import EngineConfig
 from vlm.engine.messages import Request
 from vlm.errors import RequestError
 from vlm.media.loader import RequestImages
+from vlm.media.steps import Steps
 from vlm.prompt import ContextLimit, PromptInput
-from vlm.sampling_params import SamplingParams
+from vlm.sampling_params import EditableSamplingParams, SamplingParams
 from vlm.sdk.frontend import RequestOptions
 from vlm.sdk.generation import Generation
 
-MAX_STOP_STRINGS = 256  # each is looked for after every token
+MAX_SALT_LENGTH = 1024
 
 
 class RenderedRequest(NamedTuple):
@@ -41,17 +42,19 @@ class InputProcessor:
 
     def render(self, prompt: PromptInput, params: object) -> RenderedRequest:
         """Apply the template and check the sampling parameters. No image is touched."""
-        return RenderedRequest(self._builder.render(prompt), self.check_params(params))
+        return RenderedRequest(
+            self._builder.render(prompt, ContextLimit(self._max_model_len)), self.check_params(params)
+        )
 
     def new_generation(
         self, request: RenderedRequest, options: RequestOptions, images: RequestImages | None = None
-    ) -> Generation:
-        """Make the grammar, tokenize the prompt and decode its images. This is the slow step."""
+    ) -> Steps[Generation]:
+        """Make the grammar, tokenize the prompt and decode its images. This is the slow part."""
         arrival_time = options.arrival_time or time.time()
         rendered, params = request
         _check_options(options)
         grammar = _grammar(rendered, params)
-        tokenized = self._builder.tokenize(rendered, self._context_limit(params), images)
+        tokenized = yield from self._builder.tokenize_in_steps(rendered, self._context_limit(params), images)
 
         engine_id, engine_params = str(next(self._engine_ids)), self._engine_params(params)
         tokenizer, calls = self._builder.tokenizer, rendered.tool_grammar
@@ -59,7 +62,7 @@ class InputProcessor:
             Request(engine_id, tokenized.prompt, engine_params, grammar, options.priority, options.cache_salt),
             [Detokenizer(index, tokenizer, params, calls.new_parser() if calls else None) for index in range(params.n)],
             tokenizer,
-            request_id=options.request_id,
+            options=options,
             prompt_text=self._builder.text_of(rendered),
             arrival_time=arrival_time,
             tokenized=tokenized,
@@ -72,17 +75,22 @@ class InputProcessor:
             return SamplingParams(**self._spec.sampling_defaults)
         if not isinstance(params, SamplingParams):
             raise RequestError.about("sampling_params", f"must be SamplingParams, not {type(params).__name__}")
+        if isinstance(params, EditableSamplingParams):
+            params = params.frozen_copy()
         self._builder.check_token_ids(list(params.stop_token_ids or ()), "stop_token_ids")
         self._builder.check_token_ids(list(params.logit_bias or ()), "logit_bias")
-        if len([as_text(stop, "stop") for stop in params.stop or ()]) > MAX_STOP_STRINGS:
-            raise RequestError.about("stop", f"may hold at most {MAX_STOP_STRINGS} strings")
+        for stop in params.stop or ():
+            as_text(stop, "stop")
+        self.check_logprobs(params)
+        return params
+
+    def check_logprobs(self, params: SamplingParams) -> None:
         vocab_size = self._spec.vocab_size
         limit = vocab_size if self._config.max_logprobs == -1 else min(self._config.max_logprobs, vocab_size)
         for name in ("logprobs", "prompt_logprobs"):
             count = getattr(params, name) or 0
             if (vocab_size if count == -1 else count) > limit:
                 raise RequestError.about(name, f"is {count}, but max_logprobs allows at most {limit}")
-        return params
 
     def _context_limit(self, params: SamplingParams) -> ContextLimit:
         if params.max_tokens:
@@ -92,9 +100,9 @@ class InputProcessor:
         return ContextLimit(self._max_model_len)
 
     def _engine_params(self, params: SamplingParams) -> SamplingParams:
-        """`params` without the constraint, which travels as a grammar, and under the checkpoint's cap on length."""
-        if params.structured_outputs:
-            params = replace(params, structured_outputs=None)
+        """`params` under the checkpoint's cap on length, without stop strings or what travels as a grammar."""
+        if params.structured_outputs or params.stop:
+            params = replace(params, structured_outputs=None, stop=())
         if cap := self._spec.max_new_tokens:
             return replace(
                 params, max_tokens=min(cap, params.max_tokens or cap), min_tokens=min(cap, params.min_tokens)
@@ -107,6 +115,8 @@ def _check_options(options: RequestOptions) -> None:
         raise RequestError.about("priority", "must be an integer that fits in 64 bits")
     if options.cache_salt is not None and not as_text(options.cache_salt, "cache_salt"):
         raise RequestError.about("cache_salt", "must not be empty")
+    if len(options.cache_salt or "") > MAX_SALT_LENGTH:
+        raise RequestError.about("cache_salt", f"may have at most {MAX_SALT_LENGTH} characters")
 
 
 def _grammar(rendered: RenderedPrompt, params: SamplingParams) -> str | None:

@@ -7,19 +7,33 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 from vlm.engine.messages import Failure, Update
-from vlm.errors import EngineError, VLMError
+from vlm.errors import EngineError, RequestError, VLMError
 from vlm.outputs import Delta, RequestOutput
 from vlm.sdk.dispatcher import Dispatcher, EngineOutput, Tracker
 
 if TYPE_CHECKING:
     from vlm.sdk.generation import Generation
 
+MAX_UNREAD_TOKENS = 2**17  # of one of the server's streams
+
+
+def check_backlog(unread: int) -> None:
+    if unread > MAX_UNREAD_TOKENS:
+        raise RequestError(f"the stream is read too slowly: more than {MAX_UNREAD_TOKENS} tokens are waiting")
+
 
 class Reply:
     """Await it for the whole answer, or iterate over it or its `deltas()` to stream. Use it from one event loop."""
 
-    def __init__(self, request_id: str, prepare: Callable[[], Awaitable["Generation"]], dispatcher: Dispatcher) -> None:
+    def __init__(
+        self,
+        request_id: str,
+        prepare: Callable[[], Awaitable["Generation"]],
+        dispatcher: Dispatcher,
+        bounds_backlog: bool = False,
+    ) -> None:
         self.request_id = request_id
+        self._bounds_backlog = bounds_backlog
         self._prepare = prepare
         self._dispatcher = dispatcher
         self._generation: Generation | None = None
@@ -33,6 +47,7 @@ class Reply:
 
     async def start(self) -> None:
         """Check and submit the request, if that has not been done. Raises `RequestError` for a bad one."""
+        self._dispatcher.check_process()
         async with self._starting:
             if self._generation:
                 return
@@ -125,6 +140,16 @@ class Reply:
             self._progressed.set()
             if self._generation.finished:
                 self._end()
+            elif self._bounds_backlog:
+                self._end_if_behind()
+
+    def _end_if_behind(self) -> None:
+        try:
+            check_backlog(len(self._unread))
+        except RequestError as error:
+            self._error = error
+            self.abort()
+            self._unread.clear()
 
     def _end(self) -> None:
         assert self._generation

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -23,15 +23,17 @@ class _Running(NamedTuple):
 
 
 class SharedEngine:
-    def __init__(self, engine: EngineClient) -> None:
+    def __init__(self, engine: EngineClient, check_process: Callable[[], None]) -> None:
         self.lock = threading.RLock()  # never held while an iterator waits for its caller or its input
         self.closed = False
         self._engine = engine
+        self._check_process = check_process
         self._running: dict[str, _Running] = {}  # by engine id
         self._to_abort: deque[str] = deque()
         self._in_use = False
 
     def check_open(self) -> None:
+        self._check_process()
         if self.closed:
             raise EngineError("this LLM has been closed")
 

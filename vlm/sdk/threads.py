@@ -1,0 +1,44 @@
+"""The threads that prepare requests. Each kind of work has its own, so that the light never waits for the heavy."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from vlm.media.steps import Steps
+
+IMAGE_THREADS = max(2, min(8, (os.cpu_count() or 1) // 2))
+
+T = TypeVar("T")
+
+
+class Threads:
+    """A pool starts no thread until it is used."""
+
+    def __init__(self) -> None:
+        self.text = ThreadPoolExecutor(4, thread_name_prefix="vlm-text")
+        self.long_text = ThreadPoolExecutor(2, thread_name_prefix="vlm-long-text")
+        self.images = ThreadPoolExecutor(IMAGE_THREADS, thread_name_prefix="vlm-images")
+        self.large_images = ThreadPoolExecutor(IMAGE_THREADS, thread_name_prefix="vlm-large-images")
+
+    async def run(self, steps: Steps[T], with_images: bool, check_alive: Callable[[], None]) -> T:
+        """Each step joins the back of its queue, so requests take turns. None starts after a cancellation."""
+
+        def advance() -> tuple[bool | None, Any]:
+            check_alive()  # so that closing empties the queues at once
+            try:
+                return next(steps), None
+            except StopIteration as end:
+                return None, end.value
+
+        pools = (self.images, self.large_images) if with_images else (self.text, self.long_text)
+        heavy: bool | None = False
+        while heavy is not None:
+            check_alive()
+            heavy, result = await asyncio.get_running_loop().run_in_executor(pools[heavy], advance)
+        return result
+
+    def close(self) -> None:
+        for pool in (self.text, self.long_text, self.images, self.large_images):
+            pool.shutdown(wait=False)
