@@ -117,6 +117,13 @@ def test_stop_token_ids_may_be_an_array(llm):
         assert llm.generate("a", params)[0].outputs[0].stop_reason == 0
 
 
+def test_an_image_too_large_to_encode_is_the_prompts_fault(llm, monkeypatch):
+    monkeypatch.setattr(llm._frontend.engine.engine, "_tile_pixels", 100)
+    with pytest.raises(RequestError, match=r"^an image is 32x32 after resizing") as raised:
+        llm.chat([user(noise(32, 32))], GREEDY)
+    assert raised.value.param == "messages"
+
+
 def test_a_script_written_for_vllm(llm, tiny_pixtral):
     args = EngineArgs(model=tiny_pixtral, max_model_len=64, trust_remote_code=True)
     args.limit_mm_per_prompt = {"image": 1}

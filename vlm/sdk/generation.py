@@ -26,6 +26,7 @@ class Generation:
         *,
         options: RequestOptions,
         prompt_text: str | None,
+        prompt_param: str,
         arrival_time: float,
         tokenized: TokenizedPrompt,
         constraint: StructuredOutputsParams | None,
@@ -33,6 +34,7 @@ class Generation:
         self.constrained = request.grammar is not None
         self.fetch_seconds, self.decode_seconds = tokenized.fetch_seconds, tokenized.decode_seconds
         self._constraint = constraint
+        self._prompt_param = prompt_param
         self.engine_id = request.id
         self.pixel_bytes = sum(len(span.tile.pixels) for span in request.prompt.spans)
         self._request: Request | None = request
@@ -97,6 +99,8 @@ class Generation:
         """The error to raise for a request that the engine has dropped."""
         if failure.replica_died:
             return EngineError(failure.message)
+        if failure.too_large:
+            return RequestError(failure.message, self._prompt_param)
         param = "structured_outputs" if self._constraint else "tools"
         return RequestError.about(param, failure.message, wording="the reply could not be kept to {field}: {cause}")
 

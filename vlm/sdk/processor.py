@@ -64,6 +64,7 @@ class InputProcessor:
             tokenizer,
             options=options,
             prompt_text=self._builder.text_of(rendered),
+            prompt_param=rendered.param,
             arrival_time=arrival_time,
             tokenized=tokenized,
             constraint=params.structured_outputs,
