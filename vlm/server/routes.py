@@ -76,6 +76,6 @@ def _respond(responder: Responder) -> Response:
     async def respond() -> Response:
         if responder.request.stream:
             return EventStream(responder.stream)
-        return json_response(await responder.whole())
+        return json_response(await responder.encoded())
 
     return AbortOnDisconnect(respond, responder.abort)
