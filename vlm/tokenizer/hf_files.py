@@ -15,6 +15,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from vlm.errors import ConfigError
 from vlm.tokenizer.base import PLAIN_CLASS, TokenizerClass
+from vlm.tokenizer.tekken_regex import fix_tekken_regex
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -43,14 +44,23 @@ def read_hf_files(folder: str, model_config: Json, rule: TokenizerClass | None) 
 
 def auto_tokenizer(folder: str, model_config: Json) -> "PreTrainedTokenizerBase":
     """transformers' own tokenizer for the folder."""
-    from transformers import AutoConfig, AutoTokenizer
+    from transformers import AutoConfig
 
     try:
         config = AutoConfig.for_model(**copy.deepcopy(dict(model_config)) | {"_name_or_path": folder})
-        # With mistral-common installed, transformers would pass over tokenizer.json for a tekken.json beside it.
-        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, mistral_format=False)
+        return from_pretrained(folder, config=config)
     except Exception as error:  # the Rust library raises the base class
         raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from error
+
+
+def from_pretrained(folder: str, **options: Any) -> "PreTrainedTokenizerBase":
+    """`AutoTokenizer.from_pretrained`, with Tekken's regex corrected as it is for prompts."""
+    from transformers import AutoTokenizer
+
+    # With mistral-common installed, transformers would pass over tokenizer.json for a tekken.json beside it.
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False, **options)
+    fix_tekken_regex(getattr(tokenizer, "backend_tokenizer", None), tokenizer.init_kwargs)
+    return tokenizer
 
 
 class NeedsTransformers(Exception):
@@ -74,6 +84,7 @@ def read_without_transformers(folder: Path, model_config: Json, rule: TokenizerC
         default_tokens = {"pad_token": stored.padding["pad_token"], **default_tokens}
     named, unnamed = _special_tokens(folder, settings, default_tokens)
     backend = rebuild(stored, settings)
+    fix_tekken_regex(backend, settings)
     tokens = _added_tokens(folder, settings, stored)
     for token in tokens:
         if token.content in named.values():

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vlm.models.registry import VISION_FAMILIES
+from vlm.tokenizer.hf_files import from_pretrained
 from vlm.verify.cases import Case
 
 
@@ -27,9 +28,7 @@ class ReferencePrompts:
     def __init__(self, folder: str, settings: Any, template: str | None = None) -> None:
         self._folder, self._settings = folder, settings
         self._family = VISION_FAMILIES.get(settings.model_type)
-        self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, mistral_format=False
-        )
+        self.tokenizer: Any = from_pretrained(folder)
         if template is None and self._family:
             stored = transformers.ProcessorMixin.get_processor_dict(folder)[0].get("chat_template")
             template = stored.get("default") if isinstance(stored, dict) else stored
