@@ -1,11 +1,16 @@
 """What a constraint lets through, and the constraints that are refused before the engine sees them."""
 
+import threading
+import time
+
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from vlm import RequestError, StructuredOutputsParams
+from vlm import EngineError, RequestError, StructuredOutputsParams
 from vlm.chat.grammar import check as grammar_check
 from vlm.chat.grammar.structured import text_rule
+from vlm.errors import VLMError
+from vlm.protocol.common import describe_error
 
 
 def chain(links, nesting):
@@ -61,6 +66,9 @@ def test_what_fits(constraint, good, bad):
         ({"json": "[]"}, "must be a JSON object"),
         ({"json": {"const": float("nan")}}, "must be JSON"),
         ({"json": {"const": "x" * 100_000}}, "limit is 100000"),
+        ({"json": {"enum": [0] * 1_000_000}}, "limit is 100000"),
+        ({"choice": [""] * 1_000_000}, "limit is 100000"),
+        ({"json": {"properties": dict.fromkeys(map(str, range(1025)), True)}}, "1025 optional .* limit is 1024"),
         ({"json": chain(1, 70)}, "nested more than 64"),
         ({"json": chain(60, 50)}, "levels deep"),
         ({"json": chain(2800, 0)}, "levels deep"),
@@ -81,6 +89,7 @@ def test_what_fits(constraint, good, bad):
         ({"grammar": ""}, "no start rule"),
         ({"grammar": "root ::= missing"}, "GBNF"),
         ({"grammar": "root ::= " + "(" * 2000 + ")" * 2000}, "nested too deeply"),
+        ({"grammar": 'start: "a <image>'}, "names a token"),
         ({"grammar": "start: <image>"}, "names a token"),
         ({"grammar": 'start: "a" <[3]>'}, "names a token"),
         ({"grammar": 'start: "a" }\nother: %lark { start: "b"'}, "closes nothing"),
@@ -101,3 +110,26 @@ def test_a_slow_grammar_is_cut_short_and_the_next_is_unharmed(monkeypatch):
         patch.setattr(grammar_check, "MAX_CPU_SECONDS", 0.02)
         text_rule(StructuredOutputsParams(grammar=terminals(60, "{0} {0}")))
     assert accepts("next", regex="ne[x]t")
+
+
+def test_a_killed_checker_fails_one_request_and_is_replaced():
+    assert accepts("first", regex="fi[r]st")
+    checker = grammar_check._idle[-1]
+
+    def kill_once_it_is_asked():
+        while checker in grammar_check._idle:
+            time.sleep(0.001)
+        time.sleep(0.05)
+        checker.process.kill()
+
+    threading.Thread(target=kill_once_it_is_asked, daemon=True).start()
+    slow = terminals(61, "{0} {0}")
+    with pytest.raises(VLMError, match="checks grammars") as caught:
+        text_rule(StructuredOutputsParams(grammar=slow))
+    assert not isinstance(caught.value, EngineError | RequestError)
+    assert "stopped" not in describe_error(caught.value)["error"]["message"]
+    assert accepts("second", regex="se[c]ond")
+
+    grammar_check._idle[-1].process.kill()  # between requests, it costs none
+    grammar_check._idle[-1].process.wait()
+    assert accepts("third", regex="th[i]rd")

@@ -1,19 +1,22 @@
 """Compiles grammars into token matchers, off the step loop."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from cachetools import LRUCache
+
 from vlm.checkpoint.spec import ModelSpec
 from vlm.engine.host import release_loading_scratch
+from vlm.tokenizer.matcher_limits import matcher_limits
 from vlm.tokenizer.mistral import MistralTokenizerFile, read_tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _THREADS = 4  # so that a slow grammar does not hold up the next
-_CACHED = 64
+_CACHED = 64  # small grammars. A matcher's memory grows with its grammar, so a large one counts as several.
+_SMALL_CHARACTERS = 100_000
 # Left to itself, llguidance allows only the tokenizer's own spelling of fixed text. For the text "<image>" that is the
 # control token, and for a very long text, finding it stalls a step for seconds.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
@@ -28,19 +31,24 @@ class GrammarCompiler:
         # Without llguidance this fails, and only a request with a grammar gets the error.
         self._tokenizer = self._threads.submit(_index_vocabulary, spec)
         self._tokenizer.add_done_callback(lambda _: release_loading_scratch())
-        self._submit_once = lru_cache(_CACHED)(lambda grammar: self._threads.submit(self._compile, grammar))
+        self._compiled: LRUCache[str, tuple[Future[LLMatcher], int]] = LRUCache(_CACHED, lambda entry: entry[1])
 
     def compile(self, grammar: str) -> "Future[LLMatcher]":
         """A matcher to be copied, never advanced. The future is shared by all who ask for this Lark grammar."""
-        return self._submit_once(grammar)
+        if grammar not in self._compiled:
+            weight = min(1 + len(grammar) // _SMALL_CHARACTERS, _CACHED)
+            self._compiled[grammar] = self._threads.submit(self._compile, grammar), weight
+        return self._compiled[grammar][0]
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _compile(self, grammar: str) -> "LLMatcher":
-        from llguidance import LLMatcher
+        from llguidance import LLMatcher, LLParserLimits
 
-        matcher = LLMatcher(self._tokenizer.result(), _OPTIONS + grammar, log_level=0)
+        # A verbose error would print the whole grammar, on the step loop.
+        limits = LLParserLimits(**matcher_limits(grammar), verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer.result(), _OPTIONS + grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # the first mask builds lexer states, which copies inherit
         if matcher.is_error():
             raise ValueError(matcher.get_error())

@@ -1,4 +1,4 @@
-"""The process that tries grammars. Each line in is a JSON request, and each line out is its error, or "".
+"""The process that tries grammars. Each line in is a JSON request, and each line out its error and CPU time.
 
 It is run by path and imports nothing of vlm, so that it starts in a few hundredths of a second.
 """
@@ -8,6 +8,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -16,22 +17,23 @@ _STACK_BYTES = 4 << 20  # half of what the engine's threads have
 _MEMORY_BYTES = 2 << 30
 
 
-def _error(grammar: str, text_only: bool, tokenizer: LLTokenizer) -> str:
+def _error(grammar: str, text_only: bool, limits: LLParserLimits, tokenizer: LLTokenizer) -> str:
     if not text_only:
-        return LLMatcher.validate_grammar(grammar)
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        return LLMatcher.validate_grammar(grammar, limits=limits)
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()  # some grammars prove empty or too costly only now
     return matcher.get_error()
 
 
-def _serve(cpu_seconds: float) -> None:
+def _serve() -> None:
     tokenizer = LLTokenizer("byte")
     for line in sys.stdin:
+        start = time.process_time()
+        grammar, text_only, limits, cpu_seconds = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # its signal ends the process, even inside native code
-        grammar, text_only = json.loads(line)
-        error = _error(grammar, text_only, tokenizer)
+        error = _error(grammar, text_only, LLParserLimits(**limits, verbose_errors=False), tokenizer)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(error), flush=True)
+        print(json.dumps([error[:100_000], time.process_time() - start]), flush=True)
 
 
 if __name__ == "__main__":
@@ -40,4 +42,4 @@ if __name__ == "__main__":
             resource.setrlimit(limit, (value, value))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_serve, args=(float(sys.argv[1]),)).start()
+    threading.Thread(target=_serve).start()

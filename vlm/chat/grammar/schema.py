@@ -3,13 +3,17 @@
 import json
 import math
 import re
-from collections.abc import Iterator
-from functools import lru_cache
+import threading
 from typing import Any
 
-from vlm.chat.grammar.check import grammar_error
+from cachetools import LRUCache, cached
 
-MAX_CHARACTERS = 100_000
+from vlm.chat.grammar.check import Budget, digest, grammar_error
+from vlm.chat.grammar.nodes import COMBINING_KEYWORDS, Node, steps_of, types_of, walk
+from vlm.chat.grammar.rewrites import rewrite
+from vlm.chat.grammar.sizes import check_size
+from vlm.chat.grammar.unenforceable import Pruner
+
 MAX_REFERENCE_DEPTH = 600  # llguidance recurses through `$ref`s, and overflows an 8 MB stack at about 3,000
 
 _LARGEST_INTEGER = 9 * 10**18  # llguidance counts in 64 bits
@@ -20,66 +24,72 @@ _ONE_SPACE_AT_MOST = {"item_separator": ", ?", "key_separator": ": ?"}
 _SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 _NEEDS_LONG_ESCAPE = re.compile(r"\\u00[01]|\x7f")
 _ANY_VALUE = "vlm-any-value"
-_ENFORCED_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-COMBINING_KEYWORDS = {"$ref", "anyOf", "oneOf", "allOf"}
+_CACHED_CHARACTERS = 32_000_000  # many times what one request can hold, so a request never evicts its own tools
 
 
-def schema_rule(schema: dict[str, Any], *, spaces: bool = True, always_close: bool = False) -> str:
+def schema_rule(schema: Node, budget: Budget, *, strict: bool, spaces: bool = True, always_close: bool = False) -> str:
     """The right side of a Lark rule, or a ValueError that says why there is none.
 
-    `spaces` allows one after `,` and `:`. `always_close` is the option disable_additional_properties.
+    Unless `strict`, the rule leaves out what cannot be enforced. `spaces` allows one after `,` and `:`. `always_close`
+    is the option disable_additional_properties.
     """
     text = json.dumps(schema, ensure_ascii=False)
     check_size(text)
-    return _rule(text, spaces, always_close)
+    return _rule(budget, text, strict, spaces, always_close)
 
 
-def check_size(text: str) -> None:
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"it has {len(text)} characters, and the limit is {MAX_CHARACTERS}")
+@cached(
+    LRUCache(_CACHED_CHARACTERS, getsizeof=lambda rule: len(rule) + 300),  # with the entry's own bytes
+    key=lambda _, text, *options: (digest(text), *options),
+    lock=threading.Lock(),
+)
+def _rule(budget: Budget, schema_text: str, strict: bool, spaces: bool, always_close: bool) -> str:
+    def error_of(schema: Node) -> str:
+        return grammar_error(f"start: {_as_rule(schema)}", budget, text_only=True)
 
-
-@lru_cache(maxsize=256)
-def _rule(schema_text: str, spaces: bool, always_close: bool) -> str:
     schema = json.loads(schema_text)
-    _check_references(schema, has_scopes='"$id"' in schema_text)
-    schema["x-guidance"] = {  # the client's own could ask for leniency
-        "whitespace_flexible": False,
-        **(_ONE_SPACE_AT_MOST if spaces else {}),
-        **({} if _NEEDS_LONG_ESCAPE.search(schema_text) else _SHORT_ESCAPES),
-    }
-    nodes = list(_subschemas(schema))
-    for node in nodes:
-        if node.get("format") not in _ENFORCED_FORMATS:  # such as int32: a mere note, says the standard
-            node.pop("format", None)
-        _check_property_count(node)
+    rewrite(schema, budget, pinned=_check_references(schema, has_scopes='"$id"' in schema_text))
+    pruner = Pruner(schema, strict, budget, error_of)
+    pruner.prune_known()
+    for _, node in walk(schema):
         _step_inside_bounds(node)
         if always_close and "properties" in node:
             node.setdefault("additionalProperties", False)
-    as_sent = _as_rule(schema)
-    if error := grammar_error(f"start: {as_sent}"):
-        raise ValueError(error)
+    schema["x-guidance"] = {  # the client's own could ask for leniency
+        "whitespace_flexible": False,
+        **(_ONE_SPACE_AT_MOST if spaces else {}),
+        **({} if _NEEDS_LONG_ESCAPE.search(json.dumps(schema, ensure_ascii=False)) else _SHORT_ESCAPES),
+    }
+    if not error_of(narrowest := _narrowed(schema)[0]):  # most schemas need only this one compilation
+        return _as_rule(narrowest)
+    pruner.prune_until_it_compiles()
+    return _as_rule(next((each for each in _narrowed(schema) if not error_of(each)), schema))
 
+
+def _narrowed(schema: Node) -> list[Node]:
+    """Narrower copies of the schema, the narrowest first."""
+    schema = json.loads(json.dumps(schema))
+    nodes = [node for _, node in walk(schema)]
     # Where several schemas describe one object, closing each would shut out the others' properties.
     combined = any("allOf" in node or ("properties" in node and COMBINING_KEYWORDS & node.keys()) for node in nodes)
     for node in nodes:
         _cap_digits(node)
         if not combined and node.get("properties"):
             _forbid_other_properties(node)
-    narrowed = [_as_rule(schema)]
-    if not combined and _cap_free_values(schema, nodes):
-        narrowed.insert(0, _as_rule(schema))
-    return next((rule for rule in narrowed if not grammar_error(f"start: {rule}")), as_sent)
+    with_free_values = json.loads(json.dumps(schema))
+    return [schema, with_free_values] if not combined and _cap_free_values(schema, nodes) else [schema]
 
 
-def _as_rule(schema: dict[str, Any]) -> str:
+def _as_rule(schema: Node) -> str:
     return f"%json {json.dumps(schema)}"
 
 
-def _check_references(schema: Any, has_scopes: bool) -> None:
-    """Limit the depth with `$ref`s followed. A path enters each target once, at worst from its deepest mention."""
+def _check_references(schema: Any, has_scopes: bool) -> set[str]:
+    """Limit the depth with `$ref`s followed, and return the keys that they pass through.
+
+    A path enters each target once, at worst from its deepest mention.
+    """
+    keys: set[str] = set()
     deepest: dict[object, int] = {}
     unvisited = [(schema, 1)]
     while unvisited:
@@ -87,20 +97,15 @@ def _check_references(schema: Any, has_scopes: bool) -> None:
         if isinstance(value, dict) and isinstance(target := value.get("$ref"), str):
             key = id(value) if has_scopes else target  # under different `$id`s, one spelling has many targets
             deepest[key] = max(depth, deepest.get(key, 0))
+            keys.update(steps_of(target))
         if isinstance(value, dict | list):
             unvisited += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
     if (total := sum(deepest.values())) > MAX_REFERENCE_DEPTH:
         raise ValueError(f"its $refs could nest {total} levels deep, and the limit is {MAX_REFERENCE_DEPTH}")
+    return keys
 
 
-def _check_property_count(node: dict[str, Any]) -> None:
-    """Refuse a minProperties that cannot be enforced: llguidance would count a name that is written twice as two."""
-    least, required = node.get("minProperties"), node.get("required", [])
-    if isinstance(least, int | float) and isinstance(required, list) and least > len(required) + 1:
-        raise ValueError("minProperties may exceed the number of required properties by at most 1")
-
-
-def _step_inside_bounds(node: dict[str, Any]) -> None:
+def _step_inside_bounds(node: Node) -> None:
     """Add an inclusive bound just inside a whole exclusive one, which llguidance may allow: 0 in (0, 0.5]."""
     if "number" not in types_of(node, default="number"):
         return
@@ -115,25 +120,7 @@ def _step_inside_bounds(node: dict[str, Any]) -> None:
                 node[inclusive] = tighter(given, inside)
 
 
-def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
-    """The schema and every schema within it."""
-    if isinstance(schema, list):
-        for item in schema:
-            yield from _subschemas(item)
-    elif isinstance(schema, dict):
-        yield schema
-        yield from _subschemas([schema.get(keyword) for keyword in _SCHEMAS])
-        yield from _subschemas(
-            [list(schema[key].values()) for key in _SCHEMAS_BY_NAME if isinstance(schema.get(key), dict)]
-        )
-
-
-def types_of(node: dict[str, Any], default: str) -> list[Any]:
-    types = node.get("type", default)
-    return types if isinstance(types, list) else [types]
-
-
-def _cap_digits(node: dict[str, Any]) -> None:
+def _cap_digits(node: Node) -> None:
     """Bound a number's size and decimals where the schema does not."""
     types = types_of(node, default="number")
     if not ("number" in types or "integer" in types) or node.keys() & {"enum", "const", *COMBINING_KEYWORDS}:
@@ -151,7 +138,7 @@ def _cap_digits(node: dict[str, Any]) -> None:
         node.setdefault("multipleOf", _FINEST_STEP)
 
 
-def _forbid_other_properties(node: dict[str, Any]) -> None:
+def _forbid_other_properties(node: Node) -> None:
     """Allow only the listed properties, unless the schema expects others."""
     required, listed = node.get("required", []), node["properties"]
     known = isinstance(required, list) and isinstance(listed, dict) and all(str(name) in listed for name in required)
@@ -159,7 +146,7 @@ def _forbid_other_properties(node: dict[str, Any]) -> None:
         node.setdefault("additionalProperties", False)
 
 
-def _cap_free_values(schema: dict[str, Any], nodes: list[dict[str, Any]]) -> bool:
+def _cap_free_values(schema: Node, nodes: list[Node]) -> bool:
     """Where any value may stand, ask for any value whose numbers are capped. False if there is no such place."""
     reference = {"$ref": f"#/$defs/{_ANY_VALUE}"}
     places = [

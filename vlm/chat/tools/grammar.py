@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 
-from vlm.chat.grammar.check import grammar_error
-from vlm.chat.grammar.schema import COMBINING_KEYWORDS, schema_rule, types_of
+from vlm.chat.grammar.check import Budget, grammar_error
+from vlm.chat.grammar.nodes import COMBINING_KEYWORDS, types_of
+from vlm.chat.grammar.schema import schema_rule
 from vlm.chat.tools.definitions import Tool, ToolOffer
 from vlm.chat.tools.dialect import Dialect
 from vlm.chat.tools.parser import CallParser, DialectParser, NamedCallParser
 from vlm.errors import RequestError
 
+_CPU_SECONDS_TOGETHER = 10  # to compile all of a request's tools as one grammar
 _TERMINALS = ("TEXT: /(?s:.*)/", r"PAD: /[ \n]{1,2}/")
 
 
@@ -23,19 +25,20 @@ class ToolGrammar:
 
 def tool_grammar(offer: ToolOffer, dialect: Dialect) -> ToolGrammar | None:
     """None if the reply may not call a tool."""
+    budget = Budget()
     if isinstance(offer.choice, Tool):
-        grammar = f'start: " "? arguments\narguments: {_arguments_rule(offer.choice)}'
+        grammar = f'start: " "? arguments\narguments: {_arguments_rule(offer.choice, budget)}'
         return ToolGrammar(lambda _: grammar, partial(NamedCallParser, offer.choice.name))
     if offer.choice == "none":
         return None
-    names = [tool.name for tool in offer.tools]
-    arguments = [f"arguments_{index}: {_arguments_rule(tool)}" for index, tool in enumerate(offer.tools)]
+    names = [tool.name for tool in offer.allowed]
+    arguments = [f"arguments_{index}: {_arguments_rule(tool, budget)}" for index, tool in enumerate(offer.allowed)]
     return ToolGrammar(
         partial(_grammar, offer, dialect, arguments), partial(DialectParser, dialect, names, offer.choice == "required")
     )
 
 
-def _arguments_rule(tool: Tool) -> str:
+def _arguments_rule(tool: Tool, budget: Budget) -> str:
     """The right side of a Lark rule. Each is compiled alone, so its `$ref`s resolve within the tool."""
     schema = tool.function.get("parameters") or {"properties": {}}
     try:
@@ -43,14 +46,14 @@ def _arguments_rule(tool: Tool) -> str:
             raise ValueError("arguments must be of type 'object'")
         if schema.get("properties") == {} and not schema.keys() & {"required", "minProperties", *COMBINING_KEYWORDS}:
             schema = {"additionalProperties": False} | schema  # a tool that takes no arguments
-        return schema_rule(schema | {"type": "object"})
+        return schema_rule(schema | {"type": "object"}, budget, strict=tool.function.get("strict", False))
     except ValueError as error:
         param = f"{tool.param}.parameters"
         raise RequestError(f"the schema of tool {tool.name!r} cannot be used: {error}", param) from None
 
 
 def _grammar(offer: ToolOffer, dialect: Dialect, arguments: Sequence[str], text_rule: str | None) -> str:
-    names = [tool.name for tool in offer.tools]
+    names = [tool.name for tool in offer.allowed]
     if offer.choice == "required":
         start = dialect.required_rules()
     elif text_rule is None:
@@ -58,12 +61,6 @@ def _grammar(offer: ToolOffer, dialect: Dialect, arguments: Sequence[str], text_
     else:
         start = [*dialect.auto_structured_rules(names, text_rule), f"text: {text_rule}"]
     grammar = "\n".join([*start, *dialect.call_rules(names, offer.parallel), *arguments, *_TERMINALS])
-    if error := _cached_error(grammar):
+    if error := grammar_error(grammar, Budget(), cpu_seconds=_CPU_SECONDS_TOGETHER):
         raise RequestError(f"the tools cannot be enforced together: {error}", "tools")
     return grammar
-
-
-@lru_cache(maxsize=32)
-def _cached_error(grammar: str) -> str:
-    """Cached apart from other grammars, as an agent sends the same tools with every turn."""
-    return grammar_error(grammar)

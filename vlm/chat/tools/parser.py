@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Protocol
 
 from vlm.chat.stops import undecided_length
@@ -27,14 +28,20 @@ class CallParser(Protocol):
         """The finish reason if the model stops here. A stop token id can cut a call off."""
 
 
+@lru_cache(maxsize=16)
+def _header(dialect: Dialect, names: tuple[str, ...]) -> tuple[re.Pattern[str], Mapping[str, str]]:
+    """Cached, as each of a request's choices has a parser."""
+    pattern, name_of = dialect.header_pattern(names)
+    return re.compile(pattern), name_of
+
+
 class DialectParser:
     """For `auto` and `required`: any text, and then calls to the end of the reply."""
 
     def __init__(self, dialect: Dialect, names: Sequence[str], call_required: bool) -> None:
         self.marker_texts: Mapping[int, str] = dialect.marker_texts
         self._dialect, self._names = dialect, names
-        header, self._name_of = dialect.header_pattern(names)
-        self._header = re.compile(header)
+        self._header, self._name_of = _header(dialect, tuple(names))
         # Where only a whole reply can be calls: its possible beginnings, until they are ruled out.
         self._call_prefixes = (
             None if dialect.allows_text_before_calls else dialect.call_prefixes(names, structured=False)
