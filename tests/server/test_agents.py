@@ -72,3 +72,34 @@ def test_a_langchain_agent(server, monkeypatch, streaming):
     assert answer.content
     assert not answer.tool_calls
     assert answer.usage_metadata["input_tokens"] > call.usage_metadata["input_tokens"] + 48
+
+
+A_SET = {
+    "type": "object",
+    "properties": {"tags": {"type": "array", "items": {"enum": [1, 2]}, "maxItems": 2, "uniqueItems": True}},
+    "required": ["tags"],
+}
+
+
+@pytest.mark.parametrize("place", ["tool", "response_format"])
+def test_only_a_strict_schema_is_refused_for_what_cannot_be_enforced(client, place):
+    def ask(**strict):
+        if place == "tool":
+            named = {"type": "function", "function": {"name": "tag"}}
+            tools = [{"type": "function", "function": {"name": n, "parameters": A_SET, **strict}} for n in ("x", "tag")]
+            choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}}
+            fields = {"tools": tools, "tool_choice": choice, "parallel_tool_calls": False}
+        else:
+            schema = {"name": "tags", "schema": A_SET, **strict}
+            fields = {"response_format": {"type": "json_schema", "json_schema": schema}}
+        messages = [{"role": "user", "content": "Hi"}]
+        return client.chat.completions.create(model="tiny", messages=messages, temperature=0, **fields).choices[0]
+
+    text = (message := ask().message).content
+    if place == "tool":
+        [call] = message.tool_calls
+        assert call.function.name == "tag"
+        text = call.function.arguments
+    assert set(json.loads(text)["tags"]) <= {1, 2}
+    with pytest.raises(openai.BadRequestError, match=r"uniqueItems cannot be enforced for the property .*tags"):
+        ask(strict=True)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import msgspec
 
+from vlm.chat.grammar.structured import LenientSchema
 from vlm.errors import RequestError
 from vlm.protocol.common import Unsupported, check_model, convert, given_fields
 from vlm.sampling_params import SamplingParams, StructuredOutputsParams
@@ -90,7 +91,7 @@ class JsonSchemaFormat(msgspec.Struct, frozen=True):
     schema: dict[str, Any] | None = None
     name: str | None = None
     description: str | None = None
-    strict: bool | None = None  # a schema is always enforced
+    strict: bool | None = None  # whether a schema that can only be enforced in part is refused
 
 
 class ResponseFormat(msgspec.Struct, frozen=True):
@@ -134,4 +135,5 @@ def _from_response_format(given: ResponseFormat) -> StructuredOutputsParams:
         if given.schema is not None:
             raise RequestError.about("response_format.schema", "belongs in response_format.json_schema")
         return StructuredOutputsParams(json_object=True)
-    return StructuredOutputsParams(json=given.json_schema.schema)
+    schema = given.json_schema.schema
+    return StructuredOutputsParams(json=schema if given.json_schema.strict else LenientSchema(schema))
