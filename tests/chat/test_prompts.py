@@ -8,6 +8,9 @@ from transformers import AutoProcessor, AutoTokenizer
 from tests.support.checkpoints import SMOLVLM
 from tests.support.photos import noise, photo, user
 from vlm import ConfigError, RequestError
+from vlm.chat.builder import PromptBuilder
+from vlm.config import EngineConfig
+from vlm.models import resolve_model
 from vlm.prompt import ChatInput, ContextLimit, RawInput
 
 HI = {"role": "user", "content": "hi"}
@@ -211,3 +214,27 @@ def test_a_template_file_may_come_from_any_editor(builder_for, tiny_llama, tmp_p
 def test_a_bad_template_is_refused_at_start(builder_for, tiny_llama, template):
     with pytest.raises(ConfigError, match="chat_template"):
         builder_for(tiny_llama, chat_template=template)
+
+
+def test_a_requests_template_variables_win_over_the_defaults(tiny_llama):
+    def builder(defaults):
+        config = EngineConfig(model=tiny_llama, chat_template=template, default_chat_template_kwargs=defaults)
+        return PromptBuilder(config, resolve_model(config), None)
+
+    template = "{{ a }} {{ b }} {{ messages[0].content }}"
+    both = builder({"a": 1, "b": 2})
+    assert text(both, [HI], chat_template_kwargs={"b": 3}) == "1 3 hi"
+    assert text(both, [HI]) == text(both, [HI], chat_template=template) == "1 2 hi"
+    with pytest.raises(ConfigError, match="default_chat_template_kwargs may not set messages"):
+        builder({"messages": []})
+
+
+@pytest.mark.parametrize(("form", "expected"), [("auto", "hi;(hi);"), ("string", "hi;hi;"), ("openai", "(hi);(hi);")])
+def test_the_content_format(builder_for, tiny_llama, form, expected):
+    template = (
+        "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}({{ m.content[0].text }})"
+        "{% endif %};{% endfor %}"
+    )
+    builder = builder_for(tiny_llama, chat_template=template, chat_template_content_format=form)
+    assert text(builder, [HI, {"role": "assistant", "content": [{"type": "text", "text": "hi"}]}]) == expected
+    assert text(builder, [HI], chat_template=STRICT) == "[INST]hi"  # which reads only strings

@@ -17,7 +17,7 @@ from vlm.chat.tools.definitions import parse_offer
 from vlm.chat.tools.grammar import ToolGrammar, tool_grammar
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
-from vlm.errors import RequestError, excerpt
+from vlm.errors import ConfigError, RequestError, excerpt
 from vlm.media.geometry import ImageGeometry, Slots, TokenLayout
 from vlm.media.images import held_bytes
 from vlm.media.loader import ImageInput, ImageLoader, RequestImages
@@ -69,6 +69,12 @@ class PromptBuilder:
             spec, config.chat_template, self._placeholder, config.tool_call_parser
         )
         self._image_loader = ImageLoader(config, geometry)
+        try:
+            self._default_variables = _template_variables(
+                config.default_chat_template_kwargs, "default_chat_template_kwargs"
+            )
+        except RequestError as error:
+            raise ConfigError(str(error)) from None
 
     def render(self, given: PromptInput, limit: ContextLimit | None = None) -> RenderedPrompt:
         """Check the input's fields, and apply the chat template to a conversation. `limit` bounds its text."""
@@ -133,7 +139,7 @@ class PromptBuilder:
 
     def _render_chat(self, chat: ChatInput, limit: ContextLimit | None) -> RenderedPrompt:
         messages = parse_messages(chat.messages)
-        variables = _template_variables(chat.chat_template_kwargs)
+        variables = self._default_variables | _template_variables(chat.chat_template_kwargs, "chat_template_kwargs")
         if limit:
             size = utf8_size(json.dumps(variables, ensure_ascii=False)) if variables else 0
             limit.check_text(size, "chat_template_kwargs")
@@ -150,7 +156,8 @@ class PromptBuilder:
             renderer = TemplateRenderer(source, self.tokenizer, self._config.tool_call_parser)
         if renderer is None:
             raise RequestError("this model has no chat template; give one with the chat_template option", "messages")
-        text, parts, dialect = renderer.render(Chat(messages, offer, variables, *_ending_flags(chat)))
+        content_format = self._config.chat_template_content_format
+        text, parts, dialect = renderer.render(Chat(messages, offer, variables, *_ending_flags(chat), content_format))
 
         # transformers' processors, unlike its tokenizers, add a BOS token that the template left out.
         bos = self.tokenizer.named_tokens.get("bos_token", "")
@@ -240,8 +247,7 @@ class PromptBuilder:
         return encode(text, rendered.add_special_tokens), slot_id
 
 
-def _template_variables(given: object) -> dict[str, Any]:
-    param = "chat_template_kwargs"
+def _template_variables(given: object, param: str) -> dict[str, Any]:
     variables = as_json(dict(as_object({} if given is None else given, param)), param)
     if reserved := RESERVED_VARIABLES & variables.keys():
         raise RequestError.about(param, f"may not set {min(reserved)}")

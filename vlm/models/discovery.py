@@ -84,8 +84,6 @@ def _check_image_settings(config: EngineConfig, spec: ModelSpec) -> None:
 
 
 def _spec(config: EngineConfig, folder: Path, weights_format: CheckpointFormat) -> ModelSpec:
-    if config.default_chat_template_kwargs or config.chat_template_content_format != "auto":
-        raise ConfigError("default_chat_template_kwargs and chat_template_content_format are not supported")
     source = choose_config_format(config, folder, weights_format)
     settings, image_config = _read_settings(config, folder, source, weights_format)
     text = settings.get("text_config") or settings

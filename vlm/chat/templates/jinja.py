@@ -50,11 +50,11 @@ _UNREAD = secret_number()  # shows up only where a template prints a list of par
 _Show = Callable[[str], str]
 # Whether a message's content goes to the template as a list of parts.
 _ContentForm = Callable[[Message], bool]
-_CONTENT_FORMS: tuple[_ContentForm, ...] = (
-    lambda message: message.sent_as_parts or bool(message.images),
-    lambda message: bool(message.images),
-    lambda message: True,
-)
+_CONTENT_FORMS: dict[str, _ContentForm] = {  # by the chat_template_content_format that has it tried first
+    "auto": lambda message: message.sent_as_parts or bool(message.images),
+    "string": lambda message: bool(message.images),
+    "openai": lambda message: True,
+}
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class TemplateRenderer:
     def render(self, chat: Chat) -> Rendered:
         variables = self.tokenizer.named_tokens | self.tokenizer.escape(dict(chat.variables))
         variables["add_generation_prompt"] = chat.add_generation_prompt
-        template = _Template(self.source, self.tokenizer, variables, chat.continue_final_message)
+        template = _Template(self.source, self.tokenizer, variables, chat.continue_final_message, chat.content_format)
         messages, offer = chat.messages, chat.offer
         if (offer.tools or any(message.calls for message in messages)) and (native := self._native_dialect):
             with suppress(RequestError):
@@ -118,13 +118,15 @@ class _Template:
     tokenizer: Tokenizer
     variables: Mapping[str, Any]
     continue_final_message: bool = False
+    content_format: str = "auto"
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
         """The prompt, with client text escaped. Raises `RequestError` if the template cannot show all of it."""
         causes = []
         tools = [replace(tool, function=self.tokenizer.escape(tool.function)) for tool in tools]  # once, not each try
+        forms = [_CONTENT_FORMS[name] for name in dict.fromkeys([self.content_format, *_CONTENT_FORMS])]
         for arranged in rearrangements(messages):
-            for form in _CONTENT_FORMS:
+            for form in forms:
                 try:
                     self._check_nothing_is_dropped(arranged, tools, form)
                     return self._render(arranged, tools, form, self.tokenizer.escape)

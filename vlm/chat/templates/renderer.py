@@ -18,6 +18,7 @@ class Chat:
     variables: Mapping[str, Any]  # the request's chat_template_kwargs
     add_generation_prompt: bool
     continue_final_message: bool
+    content_format: str = "auto"  # the option chat_template_content_format
 
 
 class Rendered(NamedTuple):
