@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_float, c_int64, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, get_args
 
@@ -154,43 +154,62 @@ def paged_attention(name: str, heads: Heads, sequences: int, tokens: int, contex
     return Case(f"{name} attention {sequences}x{tokens} of {context}", 2 * pairs * heads.widths[0], size, prepare)
 
 
-def decode_step(rows: int, context: int, *, quantization: Quantization) -> Case:
-    """SmolVLM-256M's 30 layers and head, captured. Beside FP8 layers the head is of bfloat16."""
-    layers, shapes, vocabulary = 30, [(960, 576), (576, 576), (3072, 576), (576, 1536)], 49280
+@dataclass(frozen=True)
+class Decoder:
+    name: str
+    layers: int
+    width: int
+    heads: Heads
+    inner: int
+    vocabulary: int
+
+
+SMOLVLM = Decoder("256M", 30, 576, DECODER_HEADS, 1536, 49280)
+QWEN3_VL = Decoder("4B", 36, 2560, Heads(32, 8, 128), 9728, 151936)
+
+
+def whole_step(model: Decoder, sequences: int, tokens: int, context: int, quantization: Quantization) -> Case:
+    """A captured step on `tokens` of each sequence. Beside FP8 layers the head is of bfloat16."""
+    heads, width, rows = model.heads, model.width, sequences * tokens
+    shapes = [(sum(heads.widths), width), (width, heads.widths[0]), (2 * model.inner, width), (width, model.inner)]
     head_format: Quantization = "" if quantization == "fp8" else quantization
 
     def prepare(k: Kernels) -> Run:
         matrices = [(torch.randn(shape) / 50).bfloat16() for shape in shapes]
+        layer = [pack(k, matrix, gated=index == 2, quantization=quantization) for index, matrix in enumerate(matrices)]
+        arena = WeightArena()
         weights = [
-            [pack(k, matrix, gated=len(matrix) == 3072, quantization=quantization) for matrix in matrices]
-            for _ in range(layers)
+            [
+                replace(weight, data=arena.empty(weight.data.shape, weight.data.dtype).copy_(weight.data))
+                for weight in layer
+            ]
+            for _ in range(model.layers)
         ]
-        head = pack(k, matrices[1][:1].expand(vocabulary, -1), quantization=head_format)
-        paged = Paged(k, DECODER_HEADS, rows, 1, context, layers)
-        hidden, scale = torch.randn(rows, 576), torch.ones(576)
+        head = pack(k, matrices[0][:1].expand(model.vocabulary, -1), quantization=head_format)
+        paged = Paged(k, heads, sequences, tokens, context, model.layers)
+        hidden, scale = torch.randn(rows, width), torch.ones(width)
 
         def step(_: int) -> Tensor:
             x = hidden
             for (qkv, out, up, down), cache in zip(weights, paged.caches, strict=True):
                 y = k.linear(k.norm(x, scale, None, 1e-5), qkv)
-                y = k.paged_attention(y, DECODER_HEADS, paged.rotation, cache, paged.batch, None)
+                y = k.paged_attention(y, heads, paged.rotation, cache, paged.batch, None)
                 x = k.linear(y, out, residual=x)
                 x = k.linear(k.linear(k.norm(x, scale, None, 1e-5), up, activation="silu"), down, residual=x)
-            return k.linear(k.norm(x, scale, None, 1e-5), head)
+            return k.linear(k.norm(x[:sequences], scale, None, 1e-5), head)
 
         return partial(k.capture(step, rows), rows)
 
-    parameters = layers * sum(height * width for height, width in shapes) + vocabulary * 576
-    keys = layers * rows * context
-    multiply_adds = rows * parameters + 2 * keys * DECODER_HEADS.widths[0]
-    size = (1 if quantization else 2) * parameters + 4 * keys * DECODER_HEADS.widths[1]
-    size += vocabulary * 576 * (quantization == "fp8")
+    in_layers, in_head = model.layers * sum(height * width for height, width in shapes), model.vocabulary * width
+    products = rows * in_layers + sequences * in_head
+    pairs = model.layers * rows * (2 * context - tokens + 1) // 2
+    size = (1 if quantization else 2) * in_layers + (1 if head_format else 2) * in_head
     return Case(
-        f"{quantization} decode step {rows} of {context}".strip(),
-        multiply_adds,
-        size,
+        f"{quantization} {model.name} step {sequences}x{tokens} of {context}".strip(),
+        products + 2 * pairs * heads.widths[0],
+        size + 4 * model.layers * sequences * context * heads.widths[1],
         prepare,
-        rows * parameters * (quantization == "int8"),
+        products * (quantization == "int8"),
     )
 
 
@@ -220,7 +239,9 @@ def products(quantization: Quantization) -> Iterator[Case]:
     for rows in (1, 16):
         yield product("decoder head", rows, 576, 49280)
     for rows, context in ((1, 50), (1, 500), (1, 8000), (4, 100), (8, 250), (16, 100)):
-        yield decode_step(rows, context, quantization=quantization)
+        yield whole_step(SMOLVLM, rows, 1, context, quantization)
+    for sequences, tokens, context in ((1, 1, 500), (16, 1, 100), (1, 512, 512)):
+        yield whole_step(QWEN3_VL, sequences, tokens, context, quantization)
     for rows in (1, 16, 256):
         yield product("pixtral qkv", rows, 5120, 6144)
         yield product("pixtral down", rows, 14336, 5120)
@@ -257,7 +278,12 @@ def main() -> None:
         integer = case.integer_multiply_adds
         limit = max((case.multiply_adds - integer) / peak + integer / integer_peak, case.bytes / bandwidth)
         rates = f"{2 * case.multiply_adds / seconds / 1e9:9.1f}{case.bytes / seconds / 1e9:7.1f}{limit / seconds:10.0%}"
-        beside = "" if args.no_torch else f"{best_time(case.prepare(reference), args.seconds) * 1e3:10.3f}"
+        # As float32, the 4B model's weights would take 16 GB.
+        beside = (
+            ""
+            if args.no_torch or QWEN3_VL.name in case.name
+            else f"{best_time(case.prepare(reference), args.seconds) * 1e3:10.3f}"
+        )
         print(f"{case.name:36}{seconds * 1e3:9.3f}{rates if limit else '':26}{beside}", flush=True)
 
 
