@@ -9,7 +9,6 @@
 namespace vlm {
 namespace {
 
-constexpr Int kSlabTiles = 32;   // at most, along the input features
 constexpr Int kStripPanels = 8;  // whose sums wait in the L2 cache from one slab to the next
 constexpr Int kBandRows = 2 * kAmxRows, kBandFloats = kBandRows * kPanelWidth;
 constexpr Int kWidenAhead = 2, kWidenRing = 8;  // in tiles
@@ -27,20 +26,33 @@ Prefetcher<MemoryPage> prefetcher(const void* from, Int bytes) {
   return {{reinterpret_cast<uintptr_t>(from) - before}, bytes ? ceil_div(before + bytes, kPageBytes) : 0, kPageBytes};
 }
 
+// A large matrix comes from memory, where a small one stays in the L3 cache. So it takes taller blocks of rows, which
+// read it less often, and then needs shorter slabs for the rows to fit the L2 cache.
+struct Blocking {
+  Int rows, slab_tiles;
+};
+
+template <class W>
+Blocking blocking(const Matrix& matrix) {
+  const bool large = panel_count(matrix) * panel_steps<W>(matrix) * kPanelWidth * sizeof(W) > 8 << 20;
+  return large ? Blocking{256, 32} : Blocking{96, 96};
+}
+
 template <class W>
 class Task {
   using Input = typename Product<W>::Input;
 
  public:
-  Task(const Linear& op, const Inputs<W>& inputs, Range rows)
+  Task(const Linear& op, const Inputs<W>& inputs, Range rows, bool streams)
       : op(op),
         inputs(inputs),
         rows(rows),
         tiles{0, inputs.stride / kAmxSteps},
-        slabs(std::max<Int>(1, ceil_div(tiles.size(), kSlabTiles))),
+        slabs(std::max<Int>(1, ceil_div(tiles.size(), blocking<W>(op.matrix).slab_tiles))),
         bands(ceil_div(rows.size(), kBandRows)),
-        grouped(op.matrix.group_size) {
-    const Int widened_floats = kFp8Weights<W> ? kSlabTiles * kAmxSteps * kPanelWidth : 0;
+        grouped(op.matrix.group_size),
+        streams(streams) {
+    const Int widened_floats = kFp8Weights<W> ? ceil_div(tiles.size(), slabs) * kAmxSteps * kPanelWidth : 0;
     float* memory = scratch(widened_floats + (slabs > 1 ? kStripPanels * bands * kBandFloats : 0));
     widened = reinterpret_cast<Input*>(memory), waiting = memory + widened_floats;
   }
@@ -49,6 +61,7 @@ class Task {
     bands == 1 ? run_one_band(panels) : run_bands(panels);
     const Epilogue epilogue = epilogue_of(finished.panel);
     while (finished.rows.size()) finish_row(epilogue, finished);
+    if (streams) std::atomic_thread_fence(std::memory_order_seq_cst);
   }
 
  private:
@@ -103,7 +116,7 @@ class Task {
     return {rows.first + band * kBandRows, std::min(rows.end, rows.first + (band + 1) * kBandRows)};
   }
   const W* weights_at(Int panel, Int step) const { return panel_at<W>(op.matrix, panel) + step * kPanelWidth; }
-  VLM_INLINE Epilogue epilogue_of(Int panel) const { return {op, panel, op.matrix.scales && !grouped}; }
+  VLM_INLINE Epilogue epilogue_of(Int panel) const { return {op, panel, op.matrix.scales && !grouped, streams}; }
 
   VLM_INLINE void finish_row(const Epilogue& epilogue, Finished& some) const {
     const Int row = some.rows.first++;
@@ -142,7 +155,7 @@ class Task {
     Finished before = finished;
     const Epilogue epilogue = epilogue_of(before.panel), own_epilogue = epilogue_of(panel);
     const Int pace = ceil_div(std::max(before.rows.size(), own.size()), std::max<Int>(1, count));
-    Int asked = last ? own.first : own.end;
+    Int asked = last && !streams ? own.first : own.end;
 
     const auto add_tiles = [&](Range part) __attribute__((always_inline)) {
       for (Int tile = part.first; tile < part.end; ++tile) {
@@ -188,7 +201,7 @@ class Task {
   const Inputs<W>& inputs;
   const Range rows, tiles;
   const Int slabs, bands;
-  const bool grouped;
+  const bool grouped, streams;
   Input* widened;
   float* waiting;
   Finished finished{};
@@ -196,22 +209,41 @@ class Task {
   int turn = 0;
 };
 
-}  // namespace
-
 template <class W>
-void multiply_on_amx(const Linear& op, Worker& worker) {
+void share_blocks(const Linear& op, Worker& worker, bool streams) {
   const Inputs<W> inputs = prepare<W>(op, worker);
   const Range panels{0, panel_count(op.matrix)}, bands{0, ceil_div(op.rows, kBandRows)};
-  // Each block of rows reads all the weights, which for a large matrix means from memory.
-  const bool large = panels.size() * inputs.stride * kPanelWidth * sizeof(W) > 8 << 20;
-  const Int blocks = ceil_div(op.rows, large ? 256 : 128);
+  const Int blocks = ceil_div(op.rows, blocking<W>(op.matrix).rows), threads = worker.team.size;
   // A few rows are bound by memory, which likes long streams. More are bound by arithmetic, which likes even shares.
-  const Int tasks = worker.team.size * std::min<Int>(bands.size(), 8);
+  const Int tasks = threads == 1 ? 1 : threads * std::min<Int>(bands.size(), 8);
   const Int strips = std::min(ceil_div(tasks, blocks), panels.size());
   worker.share(blocks * strips, [&](Int task) {
     const Range block = bands.part(task % blocks, blocks);
     const Range rows{block.first * kBandRows, std::min(op.rows, block.end * kBandRows)};
-    Task<W>(op, inputs, rows).run(panels.part(task / blocks, strips));
+    Task<W>(op, inputs, rows, streams).run(panels.part(task / blocks, strips));
+  });
+}
+
+}  // namespace
+
+template <class W>
+void multiply_on_amx(const Linear& op, Worker& worker) {
+  const Matrix& matrix = op.matrix;
+  const Int block_rows = blocking<W>(matrix).rows, blocks = ceil_div(op.rows, block_rows);
+  // A result that no L2 cache could keep is written past the caches, which saves reading each line first.
+  const bool aligned = (reinterpret_cast<uintptr_t>(op.out) | 4 * matrix.out_features) % kCacheLine == 0;
+  const bool streams = aligned && !op.residual && 4 * op.rows * matrix.out_features > worker.team.size << 21;
+  if (blocks < 4 * worker.team.size) return share_blocks<W>(op, worker, streams);
+  // With blocks to spare, one thread rounds a block and multiplies it, so the rounded rows never leave its cache.
+  worker.share(blocks, [&](Int block) {
+    const Int first = block * block_rows, skipped = first * matrix.out_features;
+    Linear part = op;
+    part.rows = std::min(block_rows, op.rows - first);
+    part.x += first * matrix.in_features, part.out += skipped, part.residual += op.residual ? skipped : 0;
+    static thread_local Buffer rounded;
+    Team alone{1, rounded.reserve(rounded_floats<W>(matrix, part.rows))};
+    Worker only(alone);
+    share_blocks<W>(part, only, streams);
   });
 }
 

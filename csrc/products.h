@@ -8,13 +8,15 @@
 namespace vlm {
 
 // Applies a panel's scales if they are still due, then bias, activation, gate and residual, and writes the result.
+// One that `streams` needs whole, aligned vectors and no residual.
 class Epilogue {
  public:
-  VLM_INLINE Epilogue(const Linear& op, Int panel, bool scaled)
+  VLM_INLINE Epilogue(const Linear& op, Int panel, bool scaled, bool streams = false)
       : width(op.matrix.out_features),
         column(panel * outputs_per_panel(op.matrix)),
         activation(op.activation),
         gated(op.matrix.gated),
+        streams(streams),
         residual(op.residual),
         out(op.out) {
     if (scaled) load_pair(group_scales(op.matrix, panel), scales);
@@ -38,12 +40,13 @@ class Epilogue {
 
  private:
   VLM_INLINE void emit(Int at, Vec y, Int available) const {
+    if (streams) return stream(out + at, y);
     store(out + at, residual ? y + load(residual + at, available) : y, available);
   }
 
   Int width, column;
   Activation activation;
-  bool gated;
+  bool gated, streams;
   const float* residual;
   float* out;
   Vec scales[2] = {splat(1), splat(1)}, bias[2] = {};

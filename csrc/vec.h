@@ -134,6 +134,15 @@ VLM_INLINE void store(float* to, Vec x) { write(to, x); }
 VLM_INLINE void store(BFloat16* to, Vec x) { write(to, __builtin_convertvector(to_bfloat16(x), Halves)); }
 VLM_INLINE void store(Float16* to, Vec x) { write(to, to_float16(x)); }
 
+// Stores an aligned vector without bringing its line into the caches. Other threads see it only after a full fence.
+VLM_INLINE void stream(float* to, Vec x) {
+#ifdef __AVX512F__
+  _mm512_stream_ps(to, x);
+#else
+  store(to, x);
+#endif
+}
+
 // Weights are stored in pairs of vectors.
 constexpr Int kPair = 2 * kLanes;
 

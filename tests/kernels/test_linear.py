@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from vlm.errors import ConfigError
 from vlm.kernels import QuantizedMatrix
 from vlm.kernels.cpu import CpuKernels
+from vlm.kernels.formats import FP8, as_floats
 from vlm.kernels.reference import ReferenceKernels
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -146,6 +147,24 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(native, int8):
     for threads, rows in enumerate([1, 2, 3, 4, 7, 16, 17, 33, 300]):
         torch.set_num_threads(1 + threads % 3)
         assert torch.equal(native.linear(x[-rows:], weight, activation="silu"), whole[-rows:])
+
+
+@pytest.mark.parametrize("form", ["bfloat16", "int8", "fp8", "fp8 in groups"])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(800, 688, 64), (40, 1100, 8200)], ids=["tall", "large"])
+def test_sizes_that_are_divided_in_other_ways(isa, form, rows, outputs, inputs):
+    """Many rows are rounded and written block by block, and a large matrix is cut along its inputs."""
+    kernels, x = CpuKernels(torch.bfloat16, isa), whole_numbers(rows, inputs) / 64
+    matrix = whole_numbers(outputs, inputs).clamp(-15, 15)
+    stored = {
+        "bfloat16": matrix,
+        "int8": QuantizedMatrix("int8", matrix.char(), torch.ones(outputs, 1)),
+        "fp8": QuantizedMatrix("fp8", matrix.to(FP8), torch.ones(outputs, 1)),
+        "fp8 in groups": QuantizedMatrix("fp8", matrix.to(FP8), 2.0 ** torch.randint(2, (outputs, 200)), 96, 32),
+    }[form]
+    weight, expected = kernels.pack(stored), x @ as_floats(stored).T
+    assert torch.equal(kernels.linear(x, weight), expected)
+    assert torch.equal(kernels.linear(x, weight, residual=expected), 2 * expected)
+    assert torch.equal(kernels.linear(x[:2], weight), expected[:2])
 
 
 def test_lookup_gives_the_rows_rounded_as_torch_rounds_them(native, reference):
