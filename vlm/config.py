@@ -22,7 +22,7 @@ NO_OPS = (
     *("trust_remote_code", "use_tqdm_on_load", "uvicorn_log_level", "disable_uvicorn_access_log"),
     *("attention_backend", "enable_expert_parallel", "mm_encoder_attn_backend", "mm_processor_cache_type"),
     *("num_scheduler_steps", "prefix_caching_hash_algo", "scheduling_policy", "skip_mm_profiling"),
-    *("speculative_config", "runner", "task", "convert", "media_io_kwargs"),
+    *("runner", "task", "convert", "media_io_kwargs"),
 )
 # Those that change nothing only with one of these values, or with only these keys.
 NO_OP_VALUES = {
@@ -43,6 +43,33 @@ REFUSALS = {
 
 def _help(text: str) -> Meta:
     return Meta(description=text)
+
+
+class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The keys of `speculative_config`, under vLLM's names."""
+
+    num_speculative_tokens: Annotated[int, Meta(ge=1, le=64)] = 15  # the most for one sequence in one step
+    prompt_lookup_min: Annotated[int, Meta(ge=1, le=64)] = 2  # the lengths of the n-grams that are looked for
+    prompt_lookup_max: Annotated[int, Meta(ge=1, le=64)] = 8
+    disable_by_batch_size: Positive | None = None  # a step of more sequences has no drafts
+
+    @classmethod
+    def of(cls, given: dict[str, Any] | None) -> "Speculation":
+        keys = {key: value for key, value in (given or {}).items() if value is not None}
+        for key in ("method", "model"):
+            if (name := keys.pop(key, "ngram")) not in ("ngram", "[ngram]"):
+                raise ConfigError(f"speculative_config's {key} {name!r} is not supported; the only method is 'ngram'")
+        try:
+            settings = msgspec.convert(keys, cls)
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"bad value for speculative_config: {error}") from None
+        least, most = settings.prompt_lookup_min, settings.prompt_lookup_max
+        if least <= most:
+            return settings
+        if keys.keys() >= {"prompt_lookup_min", "prompt_lookup_max"}:
+            raise ConfigError(f"speculative_config's prompt_lookup_min ({least}) is above prompt_lookup_max ({most})")
+        length = keys.get("prompt_lookup_min", most)  # the one that was given
+        return msgspec.structs.replace(settings, prompt_lookup_min=length, prompt_lookup_max=length)
 
 
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -116,6 +143,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     kv_cache_memory_bytes: Annotated[Positive | None, _help("the size of each rank's KV cache")] = None
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1), _help("this engine's share of a GPU's memory")] = 0.92
     enable_prefix_caching: Annotated[bool, _help("reuse the KV blocks of a prompt's known beginning")] = True
+    speculation: Annotated[bool, _help("verify guessed tokens, several in a step; replies stay the same")] = True
+    speculative_config: Annotated[
+        dict[str, Any] | None, _help('tunes speculation, as {"method": "ngram", "num_speculative_tokens": 5}')
+    ] = None
 
     limit_mm_per_prompt: Annotated[
         dict[str, Any] | None, _help('most images in a request, as {"image": 5}; 999 by default')
@@ -160,6 +191,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         _image_limit(self.limit_mm_per_prompt)
+        Speculation.of(self.speculative_config)
         if self.max_model_len in (0, 1):
             raise ConfigError("max_model_len must be at least 2, or auto")
         if isinstance(self.hf_token, str):

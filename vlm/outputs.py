@@ -61,6 +61,9 @@ class CompletionOutput:
     stop_reason: str | int | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
     parsed: Any = None  # an instance of the Pydantic class that was given as the schema, once the reply is whole
+    # The tokens of the request's prediction that the reply has repeated, and the others.
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
     def finished(self) -> bool:
         return self.finish_reason is not None

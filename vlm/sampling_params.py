@@ -18,13 +18,15 @@ MAX_STOP_TOKEN_IDS = 1024
 # The step loop copies the biases for each choice.
 MAX_BIASES = 2**16
 MAX_BIASES_IN_ALL = 2**18
+MAX_PREDICTION = 2**18  # bytes of text, or token ids
 
 if TYPE_CHECKING:
     _Stops = str | Sequence[str] | None
     _TokenIds = Iterable[int] | None
+    _Prediction = str | Iterable[int] | None
 else:
     # What the fields hold after normalising, which is what msgspec must decode.
-    _Stops, _TokenIds = tuple[str, ...], tuple[int, ...]
+    _Stops, _TokenIds, _Prediction = tuple[str, ...], tuple[int, ...], str | tuple[int, ...] | None
 
 # For each numeric field: its type, whether it may be None, its range, and that range in words.
 _RANGES: dict[str, tuple[type, bool, Callable[[Any], bool], str]] = {
@@ -113,12 +115,14 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: StructuredOutputsParams | None = None  # vLLM's former name; moved to `structured_outputs`
+    prediction: _Prediction = None  # text or token ids that the reply will mostly repeat; it changes only the speed
 
     def __post_init__(self) -> None:
         normalised: dict[str, Any] = {name: _number(name, getattr(self, name), *rule) for name, rule in _RANGES.items()}
         normalised["stop"] = _stop_strings(self.stop)
         normalised["stop_token_ids"] = _token_ids("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKEN_IDS)
         normalised["logit_bias"] = _logit_bias(self.logit_bias, normalised["n"])
+        normalised["prediction"] = _prediction(self.prediction)
         for name, value in normalised.items():
             msgspec.structs.force_setattr(self, name, value)
         for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
@@ -191,6 +195,16 @@ def _stop_strings(stop: Any) -> tuple[str, ...]:
     if any(len(text) > MAX_STOP_LENGTH for text in stops):
         raise RequestError.about("stop", f"strings may have at most {MAX_STOP_LENGTH} characters each")
     return tuple(stops)
+
+
+def _prediction(given: Any) -> str | tuple[int, ...] | None:
+    if isinstance(given, bytes | Mapping) or not isinstance(given, Iterable | None):
+        raise RequestError.about("prediction", "must be a string or token ids")
+    if not isinstance(given, str):
+        return _token_ids("prediction", given, MAX_PREDICTION) or None
+    if len(given[: MAX_PREDICTION + 1].encode(errors="replace")) > MAX_PREDICTION:
+        raise RequestError.about("prediction", f"may have at most {MAX_PREDICTION} bytes of text")
+    return given or None
 
 
 def _token_ids(name: str, given: Iterable[int] | None, most: int) -> tuple[int, ...]:

@@ -254,17 +254,21 @@ def test_auto_with_scripted_logits(tmp_path, monkeypatch, kind):
     transformers.LlamaConfig(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **sizes).save_pretrained(
         tmp_path
     )
-    script, sample = [], Sampler.sample
+    script, start, sample = {}, [], Sampler.sample
 
-    def scripted(self, logits, *rest, **options):
-        logits[:, script.pop(0) if script else tokenizer.eos_token_id] += 1000
-        return sample(self, logits, *rest, **options)
+    def scripted(self, logits, sampled):
+        start[:] = start or [sampled[0].position]
+        for index, row in enumerate(logits, sampled[0].position - start[0]):  # drafts add rows
+            row[script.get(index, tokenizer.eos_token_id)] += 1000
+        return sample(self, logits, sampled)
 
     monkeypatch.setattr(Sampler, "sample", scripted)
     with LLM(tmp_path, load_format="dummy", max_model_len=2048) as llm:
 
         def reply(text, max_tokens=200):
-            script[:] = encode(text)
+            script.clear()
+            start.clear()
+            script.update(enumerate(encode(text)))
             [choice] = llm.chat([HI], SamplingParams(temperature=0, max_tokens=max_tokens), tools=TOOLS)[0].outputs
             return choice.text, [(call.name, call.arguments) for call in choice.tool_calls], choice.finish_reason
 

@@ -3,6 +3,7 @@
 import hashlib
 import random
 from collections import deque
+from functools import partial
 
 import pytest
 
@@ -89,12 +90,17 @@ class PretendWorker:
                 context.append(value)
             for place in places[start:]:
                 value = next(inputs)
-                value = self.last[batch_row] if value == LAST_SAMPLED else value
+                value = self.last.pop(batch_row) if value == LAST_SAMPLED else value
                 self.kv[place] = value, hash(tuple(context))
                 context.append(value)
             if row in plan.sampling_rows:
-                self.last[batch_row] = next_token(context)
-                sampled.append([self.last[batch_row]])
+                known = len(context) - len(plan.drafts.get(row, ()))
+                tokens = [next_token(context[:known])]
+                while context[known : known + 1] == tokens[-1:]:
+                    known += 1
+                    tokens.append(next_token(context[:known]))
+                self.last[batch_row] = None if row in plan.drafts else tokens[-1]
+                sampled.append(tokens)
         return sampled
 
 
@@ -117,10 +123,23 @@ def assert_counters_agree(sequences, in_flight, budgets):
         for plan, row in rows:
             assert (plan.batch_rows[row], plan.starts[row]) == (sequence.batch_row, position)
             position += plan.counts[row]
-        assert position == sequence.num_scheduled < len(sequence.tokens) + sequence.num_pending <= sequence.max_length
+        assert sequence.num_drafts == sum(len(plan.drafts.get(row, ())) for plan, row in rows)
+        assert position == sequence.num_scheduled < sequence.max_length
+        assert position - sequence.num_drafts < len(sequence.tokens) + sequence.num_pending <= sequence.max_length
         assert sequence.num_scheduled <= sequence.num_sent_blocks * budgets["block_size"] or not rows
         assert sequence.num_published_blocks * budgets["block_size"] <= sequence.num_computed
         assert (sequence.batch_row >= 0) == bool(sequence.blocks)
+
+
+def random_drafts(rng, sequences, tokens_left):
+    """The true tokens, with a wrong one now and then."""
+    drafts = {}
+    for row, sequence in enumerate(sequences):
+        rest = true_reply(sequence)[sequence.num_scheduled - sequence.prompt_length : -1]
+        if draft := rest[: min(tokens_left, rng.randint(0, 6))]:
+            drafts[row] = [token if rng.random() < 0.75 else (token + 1) % 3 for token in draft]
+            tokens_left -= len(draft)
+    return drafts
 
 
 def simulate(seed):
@@ -138,7 +157,8 @@ def simulate(seed):
     }
     if rng.random() < 0.4:
         depth = budgets["stages"] = rng.randint(2, 4)
-    scheduler, worker, in_flight = Scheduler(Budgets(**budgets)), PretendWorker(budgets), deque()
+    scheduler = Scheduler(Budgets(**budgets), partial(random_drafts, rng) if seed % 2 else None)
+    worker, in_flight, accepted, rejected = PretendWorker(budgets), deque(), 0, 0
     sequences = [random_sequence(rng, arrival, 32) for arrival in range(20)]
     arriving, live, aborted = deque(sequences), [], set()
     while arriving or live or in_flight:
@@ -150,7 +170,9 @@ def simulate(seed):
             aborted.add(victim)
             scheduler.finish(victim)
         if step := scheduler.schedule():
-            in_flight.append((step, worker.run(step.plan)))
+            in_flight.append((step, sampled := worker.run(step.plan)))
+            accepted += sum(len(tokens) - 1 for tokens in sampled)
+            rejected += sum(len(draft) + 1 - len(sampled[row]) for row, draft in step.plan.drafts.items())
         assert in_flight or not live, "deadlock"
         assert_counters_agree({*live, *aborted}, in_flight, budgets)
         if in_flight and (not step or len(in_flight) == depth):
@@ -163,7 +185,8 @@ def simulate(seed):
         assert sequence.tokens[sequence.prompt_length :] == true_reply(sequence)
     assert scheduler.pool.free == budgets["blocks"]
     assert scheduler.encodings.referenced_rows == 0
-    return scheduler.preemptions, sum(sequence.num_cached_tokens for sequence in sequences), len(aborted)
+    cached = sum(sequence.num_cached_tokens for sequence in sequences)
+    return scheduler.preemptions, cached, len(aborted), accepted, rejected
 
 
 @pytest.mark.parametrize("first_seed", [0, 100, 200])

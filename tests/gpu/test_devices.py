@@ -131,6 +131,13 @@ def test_a_step_mixes_no_devices_and_reads_nothing_back(gpu, watched, request, t
     assert len(gpu.copies_back) == len(gpu.tokens)
 
 
+def test_a_step_with_drafts_reads_nothing_back(gpu, watched, tiny_llama):
+    with LLM(tiny_llama, **OPTIONS) as llm:
+        gpu.copies_back, gpu.tokens = [], []
+        llm.generate("Hi", traced(8, repetition_penalty=1.2, min_tokens=5, prediction=[0] * 8))  # it samples zeros
+    assert len(gpu.copies_back) == len(gpu.tokens) < 8
+
+
 def test_a_read_back_in_a_layer_is_noticed(gpu, watched, tiny_llama, monkeypatch):
     with LLM(tiny_llama, **OPTIONS | {"max_num_batched_tokens": 1}) as llm:
         monkeypatch.setattr(DecoderLayer, "__call__", lambda self, stream, *rest: stream.base.max().item())

@@ -9,6 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.support import checkpoints
+from tests.support.drafts import assert_some_accepted_and_some_rejected, predicting
 from tests.support.oracle import Oracle
 from tests.support.photos import noise, user
 from tests.support.processes import forked_ranks
@@ -18,7 +19,9 @@ from vlm.engine.commands import StepPlan
 from vlm.engine.executor.executor import ProcessExecutor
 from vlm.engine.executor.ipc import Channel
 from vlm.engine.scheduler.scheduler import Scheduler
+from vlm.engine.speculation.costs import RowCosts
 from vlm.errors import ConfigError, EngineError
+from vlm.kernels.cpu import choose_isa
 
 pytestmark = pytest.mark.slow
 
@@ -57,7 +60,7 @@ def prompt_scores(output):
 @pytest.fixture(scope="module")
 def one_rank(tiny_pixtral, tiny_idefics3):
     def answers(folder):
-        with LLM(folder) as llm:
+        with LLM(folder, speculation=False) as llm:
             return folder, llm.chat(CONVERSATIONS, SETTINGS)
 
     return {"pixtral": answers(tiny_pixtral), "idefics3": answers(tiny_idefics3)}
@@ -74,15 +77,26 @@ def one_rank(tiny_pixtral, tiny_idefics3):
     ],
     ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else value,
 )
-def test_images_chunks_preemption_and_seeds(one_rank, monkeypatch, family, options):
+def test_images_chunks_preemption_drafts_and_seeds(one_rank, monkeypatch, family, options):
     schedulers, schedule = set(), Scheduler.schedule
     monkeypatch.setattr(Scheduler, "schedule", lambda self: schedulers.add(self) or schedule(self))
+    monkeypatch.setattr(RowCosts, "worthwhile", lambda self, sequences, chances: len(chances))
     folder, expected = one_rank[family]
     with LLM(folder, **options, **TIGHT) as llm:
-        outputs = llm.chat(CONVERSATIONS, SETTINGS)
+        outputs = llm.chat(CONVERSATIONS, SETTINGS[:2] + predicting(SETTINGS[2:], expected[2:]))
+        assert_some_accepted_and_some_rejected(llm)
     assert_all_same(outputs, expected)
     assert prompt_scores(outputs[2]) == pytest.approx(prompt_scores(expected[2]), abs=TOLERANCE["float32"])
     assert schedulers.pop().preemptions > 0
+
+
+@pytest.mark.skipif(not choose_isa(), reason="needs the native kernels")
+def test_stages_change_no_bit(tiny_pixtral):
+    def logprobs(stages):
+        with LLM(tiny_pixtral, device="cpu", dtype="bfloat16", **layout(1, stages)) as llm:
+            return [choice.logprobs for output in llm.chat(CONVERSATIONS, SETTINGS) for choice in output.outputs]
+
+    assert logprobs(2) == logprobs(1)
 
 
 def test_only_the_first_stage_receives_pixels_and_stages_overlap(tiny_pixtral, monkeypatch):

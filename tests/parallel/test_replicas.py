@@ -8,6 +8,7 @@ import signal
 
 import pytest
 
+from tests.support.drafts import predicting
 from tests.support.photos import noise, user
 from tests.support.processes import ENGINE, assert_gone, descendants_of, running, wait_until
 from tests.support.same import assert_all_same, traced
@@ -41,9 +42,10 @@ def test_one_replicas_tokens_greedy_seeded_and_unseeded(tiny_pixtral, one_replic
     before = descendants_of(os.getpid())
     caplog.set_level(logging.INFO, "vlm")
     with LLM(tiny_pixtral, seed=3, data_parallel_size=2, tensor_parallel_size=ranks) as llm:
-        outputs = llm.chat(CONVERSATIONS, SETTINGS)
+        outputs = llm.chat(CONVERSATIONS, predicting(SETTINGS, one_replica))
         processes = descendants_of(os.getpid()) - before
     assert_all_same(outputs, one_replica)
+    assert all(output.outputs[-1].accepted_prediction_tokens > 10 for output in outputs)
     assert len({tuple(output.outputs[0].token_ids) for output in outputs[3:]}) == 4
     assert caplog.text.count("Kernels:") == 2
     assert "failed" not in caplog.text

@@ -25,7 +25,7 @@ ARGUMENTS = {
     "SamplingParams": (
         "* n temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty logit_bias seed "
         "max_tokens min_tokens stop stop_token_ids ignore_eos include_stop_str_in_output skip_special_tokens logprobs "
-        "prompt_logprobs structured_outputs guided_decoding"
+        "prompt_logprobs structured_outputs guided_decoding prediction"
     ),
     "StructuredOutputsParams": (
         "* json regex choice grammar json_object disable_any_whitespace disable_additional_properties "
@@ -44,7 +44,8 @@ MEMBERS = {
         "request_id prompt prompt_token_ids prompt_logprobs outputs finished num_cached_tokens image_tokens metrics"
     ),
     "CompletionOutput": (
-        "index text token_ids logprobs cumulative_logprob finish_reason stop_reason tool_calls parsed finished"
+        "index text token_ids logprobs cumulative_logprob finish_reason stop_reason tool_calls parsed finished "
+        "accepted_prediction_tokens rejected_prediction_tokens"
     ),
     "Delta": "index text token_ids logprobs finish_reason stop_reason tool_calls",
     "ToolCall": "id name arguments",
@@ -64,6 +65,7 @@ OPTIONS = """
     allowed_local_media_path mm_processor_cache_gb mm_encoder_cache_gb chat_template tool_call_parser
     override_generation_config generation_config seed max_logprobs
     rope_scaling hf_token language_model_only chat_template_content_format default_chat_template_kwargs
+    speculation speculative_config
 """
 
 

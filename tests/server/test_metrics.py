@@ -126,6 +126,39 @@ def test_counts_equal_the_replies_usage(http):
     wait_idle(http)
 
 
+def test_a_prediction_is_counted_in_usage_and_in_the_metrics(server, http):
+    text = "0123456789!#$%&*+-/<=>@^_~"  # a token each
+    request = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "n": 2}
+    request["extra_body"] = {"structured_outputs": {"choice": [text]}}
+    parts = [{"type": "text", "text": part} for part in (text[:9], "QQ", text[10:])]
+    since = growth(http)
+    with server.client() as client:
+        create = partial(client.chat.completions.create, **request)
+        whole = create(prediction={"type": "content", "content": parts})
+        options = {"stream": True, "stream_options": {"include_usage": True}}
+        *_, last = create(prediction={"type": "content", "content": text}, **options)
+        assert create().usage.completion_tokens_details is None
+    assert [choice.message.content for choice in whole.choices] == [text, text]
+    details = [reply.usage.completion_tokens_details for reply in (whole, last)]
+    assert [(each.accepted_prediction_tokens, each.rejected_prediction_tokens) for each in details] == [
+        (48, 6),
+        (52, 0),
+    ]
+    grown, name = since(), "spec_decode_num_{}_total".format
+    assert 0 < grown(name("accepted_tokens_per_pos"), position="0") <= grown(name("drafts"))
+    assert grown(name("accepted_tokens_per_pos")) == grown(name("accepted_tokens")) <= grown(name("draft_tokens"))
+
+
+@pytest.mark.parametrize(
+    "prediction",
+    ["text", {"type": "file", "content": ""}, {"type": "content", "content": [1]}, {"type": "content"}],
+    ids=str,
+)
+def test_a_malformed_prediction_is_refused(http, prediction):
+    response = http.post(CHAT, json=body("Hi", prediction=prediction))
+    assert response.status_code == 400 and response.json()["error"]["param"].startswith("prediction")
+
+
 def test_caches_are_counted_and_shared_only_between_equal_salts(http):
     def use(text, **fields):
         since = growth(http)

@@ -109,6 +109,8 @@ class StepPlan(msgspec.Struct, tag=True):
     token_ids: list[int] = []  # of all rows, end to end
     sampling_rows: list[int] = []  # the rows that reach their sequence's last token
     scorings: list[Scoring] = []
+    # By row: the drafts that end its tokens. Only in a plan that `decodes`.
+    drafts: dict[int, list[int]] = {}
 
     new_sequences: list[NewSequence] = []
     new_blocks: list[tuple[int, int, list[int]]] = []  # batch row, first index in its block table, blocks
@@ -117,6 +119,12 @@ class StepPlan(msgspec.Struct, tag=True):
     encode: list[Tile] = []
     features: list[Features] = []
     timed: bool = False  # whether `EncodeTimes` are wanted
+
+    @property
+    def decodes(self) -> bool:
+        """Whether each row is only its sequence's last token, and any drafts."""
+        sampled = len(self.token_ids) == len(self.sampling_rows) and not (self.features or self.scorings)
+        return sampled or bool(self.drafts)
 
 
 class EncodeTimes(msgspec.Struct, tag=True):
@@ -132,11 +140,13 @@ class Progress(msgspec.Struct, tag=True):
 class Sample(msgspec.Struct, tag=True):
     """Choose the last plan's tokens. It is a command of its own so that masks can be made while the model runs."""
 
-    masks: dict[int, bytes] = {}  # index in `sampling_rows`: one bit per token, set if it is allowed
+    # By index in `sampling_rows`: the mask for the next token, then the mask after each draft. A mask has one bit for
+    # each token, set if it is allowed. A draft with no mask after it is rejected.
+    masks: dict[int, list[bytes]] = {}
 
 
 class StepResult(msgspec.Struct, tag=True):
-    token_ids: list[list[int]] = []  # the new tokens of each of `sampling_rows`
+    token_ids: list[list[int]] = []  # for each of `sampling_rows`: its accepted drafts, and one token more
     logprobs: dict[int, list[TokenLogprobs]] = {}  # of those tokens, by index in `sampling_rows`
     prompt_logprobs: list[list[TokenLogprobs]] = []  # for each of `scorings`
 

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 from vlm.checkpoint.headers import refuse_unread
 from vlm.checkpoint.spec import ModelSpec
-from vlm.config import EngineConfig
+from vlm.config import EngineConfig, Speculation
 from vlm.engine.capacity.report import summary
 from vlm.engine.commands import Allocate, Sample
 from vlm.engine.executor.child import crash, importing
 from vlm.engine.executor.executor import Executor, StepFuture, start_executor
 from vlm.engine.executor.ipc import Channel
 from vlm.engine.grammars import GrammarCompiler
+from vlm.engine.matcher import Matcher
 from vlm.engine.messages import (
     EnableStats,
     Failure,
@@ -34,10 +35,11 @@ from vlm.engine.messages import (
     salted,
 )
 from vlm.engine.monitors import StatsTracker, Watchdog
-from vlm.engine.scheduler.budgets import choose_budgets
+from vlm.engine.scheduler.budgets import choose_budgets, decode_rows
 from vlm.engine.scheduler.scheduler import Scheduler
 from vlm.engine.scheduler.sequence import Sequence
 from vlm.engine.scheduler.step import Step
+from vlm.engine.speculation.drafter import Drafter
 from vlm.errors import EngineError
 from vlm.models import family_of
 
@@ -63,9 +65,13 @@ class Engine:
         self.limits = Limits(length, budgets.blocks, weight_bytes, summary(config, spec, ranks, budgets, length))
         stall = EngineError(f"a step stalled: it made no progress for {config.rank_timeout:g} s (rank_timeout)")
         self._watchdog = Watchdog(config.rank_timeout, executor.made_progress, partial(executor.fail, stall))
-        self.scheduler = Scheduler(budgets)
+        self.drafter = Drafter(Speculation.of(config.speculative_config), decode_rows(config))
+        self.scheduler = Scheduler(budgets, self.drafter.propose if config.speculation else None)
+        self._speculating, self._pipelined = config.speculation, budgets.stages > 1
         self._tile_pixels = budgets.tile_pixels
-        self._new_stats_tracker = partial(StatsTracker, config, replica, self.scheduler, executor.encode_seconds)
+        self._new_stats_tracker = partial(
+            StatsTracker, config, replica, self.scheduler, self.drafter, executor.encode_seconds
+        )
         self._stats: StatsTracker | None = None  # until a client asks
         self._grammars = GrammarCompiler(spec)
         self._stop_token_ids = frozenset(spec.stop_token_ids)
@@ -75,7 +81,8 @@ class Engine:
         self._num_unfinished = 0  # sequences
         # Requests that reach the scheduler once their grammar is compiled. Each list is the one in `_unfinished`.
         self._compiling: dict[str, tuple[list[Sequence], Future[LLMatcher]]] = {}
-        self._in_flight: deque[tuple[Step, StepFuture]] = deque()
+        self._in_flight: deque[tuple[Step, StepFuture, float]] = deque()  # with when each was begun
+        self._last_retired = 0.0
         self._updates = Updates()
 
     @property
@@ -94,13 +101,17 @@ class Engine:
         """Start the next step if there is work. Then wait for the oldest, unless another should be started first."""
         with self._watchdog:
             self._add_compiled_requests()
+            began = time.perf_counter()
             step = self.scheduler.schedule()
             if step:
                 step.plan.timed = self._stats is not None
                 self._executor.execute(step.plan)
                 future = self._executor.sample(Sample(self._grammar_masks(step)))
-                self._in_flight.append((step, future))
-            if self._in_flight and (not step or len(self._in_flight) == self._executor.max_in_flight):
+                self._in_flight.append((step, future, began))
+            if step and step.plan.drafts and not self._pipelined:
+                while self._in_flight:  # or the next step would have to leave the drafting sequences out
+                    self._retire()
+            elif self._in_flight and (not step or len(self._in_flight) == self._executor.max_in_flight):
                 self._retire()
             elif self._compiling and not self._in_flight:  # wait a little, or the caller's loop would spin
                 futures.wait([job for _, job in self._compiling.values()], 0.01, futures.FIRST_COMPLETED)
@@ -126,6 +137,8 @@ class Engine:
         first = Sequence(request, 0, seed, (request.priority, next(self._arrivals)), max_length, prompt, root)
         first.stop_token_ids = frozenset(params.stop_token_ids or ())
         sequences = [first, *(first.sibling(choice, next(self._arrivals)) for choice in range(1, params.n))]
+        if self._speculating:
+            self.drafter.prepare(sequences)
         self._unfinished[request.id] = sequences
         self._num_unfinished += params.n
         if request.grammar is None:
@@ -152,10 +165,10 @@ class Engine:
                 self._fail_grammar(sequences[0], str(error))
                 continue
             for sequence in sequences:  # those not aborted meanwhile
-                sequence.matcher = compiled.result().deep_copy()
+                sequence.matcher = Matcher(compiled.result().deep_copy(), self._grammars.tokenizer)
                 self.scheduler.add(sequence)
 
-    def _grammar_masks(self, step: Step) -> dict[int, bytes]:
+    def _grammar_masks(self, step: Step) -> dict[int, list[bytes]]:
         """The tokens that each grammar allows next, by index in `step.sampling`. The model is running meanwhile."""
         masks = {}
         for index, sequence in enumerate(step.sampling):
@@ -163,16 +176,15 @@ class Engine:
                 while sequence.num_pending > 1:  # the matcher has yet to see the previous token
                     self._retire()
                 if not sequence.finished:
-                    mask = sequence.matcher.compute_bitmask()
-                    if sequence.matcher.is_error():
-                        self._fail_grammar(sequence, sequence.matcher.get_error())
-                    else:
-                        masks[index] = mask
+                    masks[index] = sequence.matcher.masks(step.plan.drafts.get(index, []))
+                    if error := sequence.matcher.error:
+                        del masks[index]
+                        self._fail_grammar(sequence, error)
         return masks
 
     def _retire(self) -> None:
         """Wait for the oldest step in flight, commit its tokens, and report them."""
-        step, future = self._in_flight.popleft()
+        step, future, began = self._in_flight.popleft()
         result = future.result()
         self.scheduler.retire(step, result.token_ids)
         for scoring, logprobs in zip(step.plan.scorings, result.prompt_logprobs, strict=True):
@@ -182,11 +194,16 @@ class Engine:
             for offset in range(len(tokens)):
                 if not sequence.finished:  # by an abort, an earlier step, or an earlier token of this step
                     self._report_token(sequence, first + offset, token_logprobs[offset] if token_logprobs else None)
+        if self._speculating:
+            began, self._last_retired = max(began, self._last_retired), time.perf_counter()
+            self.drafter.record(step, result.token_ids, self._last_retired - began)
 
     def _report_token(self, sequence: Sequence, position: int, logprobs: TokenLogprobs | None) -> None:
         """Add the update for a new token. Finish the sequence if the token ends it, or else advance its grammar."""
         params, matcher, token = sequence.request.params, sequence.matcher, sequence.tokens[position]
         update = Update(sequence.request.id, sequence.choice, token, logprobs)
+        if sequence.prediction:
+            update.predicted = sequence.prediction.observe(token)
         if position == sequence.prompt_length:
             assert sequence.first_admitted_at is not None
             update.cached_tokens = sequence.num_cached_tokens
@@ -200,8 +217,8 @@ class Engine:
             update.finish_reason, update.stop_token_id = "stop", token
         elif position + 1 == sequence.max_length:
             update.finish_reason = "length"
-        elif matcher is not None and not matcher.consume_token(token):
-            self._fail_grammar(sequence, matcher.get_error())
+        elif matcher is not None and not matcher.consume(token):
+            self._fail_grammar(sequence, matcher.error or "")
             return
         self._updates.tokens.append(update)
         if update.finish_reason:

@@ -40,6 +40,11 @@ class GrammarCompiler:
             self._compiled[grammar] = self._threads.submit(self._compile, grammar), weight
         return self._compiled[grammar][0]
 
+    @property
+    def tokenizer(self) -> "LLTokenizer":
+        """The vocabulary of the matchers. It is ready once any has compiled."""
+        return self._tokenizer.result()
+
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 

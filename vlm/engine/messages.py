@@ -34,6 +34,7 @@ class Request(msgspec.Struct, frozen=True, tag=True):
     grammar: str | None = None  # an llguidance grammar that each choice must follow
     priority: int = 0  # lower goes first
     cache_salt: str | None = None  # cached blocks and encodings are shared only between equal salts
+    prediction: list[int] = []  # tokens that the reply is expected to repeat, whole or in parts: a source of drafts
 
 
 class Abort(msgspec.Struct, frozen=True, tag=True):
@@ -71,6 +72,7 @@ class Update(msgspec.Struct, array_like=True):
     cached_tokens: int = 0
     prefill_seconds: float = 0.0
     prompt_logprobs: list[TokenLogprobs] | None = None
+    predicted: bool = False  # whether a token of the request's prediction foretold it
 
 
 class Failure(msgspec.Struct, array_like=True):
@@ -95,8 +97,12 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
     prefix_hits: int
     encoder_queries: int  # tiles
     encoder_hits: int
+    drafts: int  # one for each sequence in each step that gave it draft tokens
+    draft_tokens: int
+    accepted_tokens: int
+    accepted_by_position: tuple[int, ...]  # in the draft
     encode_seconds: list[float]  # of each encoder pass since the last Stats
-    cache_config: dict[str, str] | None  # only in the first Stats after a EnableStats
+    cache_config: dict[str, str] | None  # only in the first Stats after an EnableStats
 
 
 class Updates(msgspec.Struct, tag=True):

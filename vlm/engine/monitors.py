@@ -7,6 +7,7 @@ from collections.abc import Callable
 from vlm.config import EngineConfig
 from vlm.engine.messages import Stats
 from vlm.engine.scheduler.scheduler import Scheduler
+from vlm.engine.speculation.drafter import Drafter
 
 _TICK_SECONDS = 0.5
 
@@ -14,9 +15,12 @@ _TICK_SECONDS = 0.5
 class StatsTracker:
     """Reads the scheduler's figures after each step, for the server's metrics."""
 
-    def __init__(self, config: EngineConfig, replica: int, scheduler: Scheduler, encode_seconds: deque[float]) -> None:
+    def __init__(
+        self, config: EngineConfig, replica: int, scheduler: Scheduler, drafter: Drafter, encode_seconds: deque[float]
+    ) -> None:
+        self._drafter = drafter
         self._replica, self._scheduler, self._encode_seconds = replica, scheduler, encode_seconds
-        self._last: tuple[float, ...] | None = None
+        self._last: tuple[object, ...] | None = None
         self._cache_config = {
             "block_size": str(config.block_size),
             "cache_dtype": config.kv_cache_dtype,
@@ -28,6 +32,7 @@ class StatsTracker:
     def take_if_changed(self, unfinished: int) -> Stats | None:
         """The current stats, or None if they are the same as last time, as in most decode steps."""
         scheduler, pool, encodings = self._scheduler, self._scheduler.pool, self._scheduler.encodings
+        drafter = self._drafter
         figures = (
             scheduler.num_running,
             unfinished - scheduler.num_running,
@@ -38,6 +43,10 @@ class StatsTracker:
             scheduler.prefix_hits,
             encodings.uses,
             encodings.uses - encodings.misses,
+            drafter.drafts,
+            drafter.draft_tokens,
+            sum(drafter.accepted),
+            tuple(drafter.accepted),
         )
         if figures == self._last and not self._encode_seconds:
             return None

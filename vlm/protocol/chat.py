@@ -1,12 +1,12 @@
 """Chat completions: the request, and the reply whole or in chunks. Replies are plain dicts, as each token makes one."""
 
 from collections.abc import AsyncGenerator, Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
 from vlm.errors import RequestError
-from vlm.outputs import CompletionOutput, Delta, ToolCall, ToolCallDelta
+from vlm.outputs import CompletionOutput, Delta, RequestOutput, ToolCall, ToolCallDelta
 from vlm.prompt import ChatInput
 from vlm.protocol.common import Json, Unsupported, header, token_counts, usage
 from vlm.protocol.logprobs import chat_logprobs, prompt_logprobs
@@ -24,6 +24,20 @@ UNSUPPORTED_IN_PROMPTS: Unsupported = {
     "functions": ([],),
     "media_io_kwargs": ({},),
 }
+
+
+class TextPart(msgspec.Struct, frozen=True):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(msgspec.Struct, frozen=True):
+    type: Literal["content"]
+    content: str | list[TextPart]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
 
 class ChatRequest(SamplingRequest, frozen=True, kw_only=True):
@@ -48,9 +62,10 @@ class ChatRequest(SamplingRequest, frozen=True, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     mm_processor_kwargs: dict[str, Any] | None = None
+    prediction: Prediction | None = None
 
     def sampling_params(self, defaults: Mapping[str, Any]) -> SamplingParams:
-        overrides = {}
+        overrides: dict[str, Any] = {"prediction": self.prediction.text} if self.prediction else {}
         if self.max_completion_tokens is not None:
             overrides["max_tokens"] = self.max_completion_tokens
         if self.logprobs:
@@ -81,7 +96,8 @@ class ChatResponder(Responder[ChatRequest]):
     def _whole(self) -> Json:
         request, output = self.request, self._replies[0].output
         choices = (_choice(request, choice, "message", _message(choice)) for choice in output.outputs)
-        completion = header("chatcmpl", "chat.completion", self._model) | {"choices": choices, "usage": usage([output])}
+        completion = header("chatcmpl", "chat.completion", self._model)
+        completion |= {"choices": choices, "usage": _usage(request, output)}
         if output.prompt_logprobs is not None:
             completion["prompt_logprobs"] = prompt_logprobs(output.prompt_logprobs)
         if request.return_token_ids:
@@ -108,7 +124,15 @@ class ChatResponder(Responder[ChatRequest]):
             generated[delta.index] += len(delta.token_ids)
             yield chunk(_choice(request, delta, "delta", _delta(delta)))
         if options.include_usage:
-            yield common | {"choices": [], "usage": usage([reply.output])}
+            yield common | {"choices": [], "usage": _usage(request, reply.output)}
+
+
+def _usage(request: ChatRequest, output: RequestOutput) -> Json:
+    if request.prediction is None:
+        return usage([output])
+    names = "accepted_prediction_tokens", "rejected_prediction_tokens"
+    details = {name: sum(getattr(choice, name) for choice in output.outputs) for name in names}
+    return usage([output]) | {"completion_tokens_details": details}
 
 
 def _choice(request: ChatRequest, source: CompletionOutput | Delta, key: str, content: Json) -> Json:

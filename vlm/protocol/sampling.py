@@ -11,7 +11,7 @@ from vlm.errors import RequestError
 from vlm.protocol.common import Unsupported, check_model, convert, given_fields
 from vlm.sampling_params import SamplingParams, StructuredOutputsParams
 
-_NOT_PASSED_AS_GIVEN = ("guided_decoding", "logit_bias", "logprobs", "structured_outputs")
+_NOT_PASSED_AS_GIVEN = ("guided_decoding", "logit_bias", "logprobs", "prediction", "structured_outputs")
 SAMPLING_FIELDS = [name for name in SamplingParams.__struct_fields__ if name not in _NOT_PASSED_AS_GIVEN]
 # vLLM's former fields, each with its key in structured_outputs.
 _GUIDED_FIELDS = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}

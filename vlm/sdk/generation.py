@@ -42,7 +42,8 @@ class Generation:
         self._tokenizer = tokenizer
         self._packs_logprobs = options.packs_logprobs
         self._unfinished = len(detokenizers)
-        choices = [CompletionOutput(index, "", []) for index in range(len(detokenizers))]
+        predicted = len(request.prediction)
+        choices = [CompletionOutput(at, "", [], rejected_prediction_tokens=predicted) for at in range(self._unfinished)]
         if request.params.logprobs is not None and options.keeps_logprobs:
             choices = [replace(choice, cumulative_logprob=0.0, logprobs=self._logprobs(())) for choice in choices]
         self._output = RequestOutput(
@@ -79,6 +80,9 @@ class Generation:
             delta.logprobs = self._logprobs([(update.token_id, update.logprobs)])
             if choice.cumulative_logprob is not None:
                 choice.cumulative_logprob += update.logprobs.logprob
+        if update.predicted:
+            choice.accepted_prediction_tokens += 1
+            choice.rejected_prediction_tokens -= 1
         if delta.finish_reason and not update.finish_reason:  # a stop string, which the engine cannot see
             self._send(Abort(self.engine_id, update.choice))
         self._collect(delta)

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -55,11 +56,14 @@ class InputProcessor:
         _check_options(options)
         grammar = _grammar(rendered, params)
         tokenized = yield from self._builder.tokenize_in_steps(rendered, self._context_limit(params), images)
+        prediction = self._prediction_ids(params.prediction)
 
         engine_id, engine_params = str(next(self._engine_ids)), self._engine_params(params)
         tokenizer, calls = self._builder.tokenizer, rendered.tool_grammar
         return Generation(
-            Request(engine_id, tokenized.prompt, engine_params, grammar, options.priority, options.cache_salt),
+            Request(
+                engine_id, tokenized.prompt, engine_params, grammar, options.priority, options.cache_salt, prediction
+            ),
             [Detokenizer(index, tokenizer, params, calls.new_parser() if calls else None) for index in range(params.n)],
             tokenizer,
             options=options,
@@ -82,6 +86,10 @@ class InputProcessor:
         self._builder.check_token_ids(list(params.logit_bias or ()), "logit_bias")
         for stop in params.stop or ():
             as_text(stop, "stop")
+        if isinstance(params.prediction, str):
+            as_text(params.prediction, "prediction")
+        elif params.prediction:
+            self._builder.check_token_ids(list(params.prediction), "prediction")
         self.check_logprobs(params)
         return params
 
@@ -100,10 +108,20 @@ class InputProcessor:
             return ContextLimit(self._max_model_len, params.min_tokens, "min_tokens")
         return ContextLimit(self._max_model_len)
 
+    def _prediction_ids(self, prediction: str | Iterable[int] | None) -> list[int]:
+        """Any text that the reply may copy from can be given here: the engine finds the reply's place in it."""
+        if not (prediction and self._config.speculation):
+            return []
+        if not isinstance(prediction, str):
+            return list(prediction)
+        tokenizer = self._builder.tokenizer
+        # A tokenizer may know tokens that the model does not, and so can never write.
+        return [token for token in tokenizer.encode(tokenizer.escape(prediction)) if token < self._spec.vocab_size]
+
     def _engine_params(self, params: SamplingParams) -> SamplingParams:
-        """`params` under the checkpoint's cap on length, without stop strings or what travels as a grammar."""
-        if params.structured_outputs or params.stop:
-            params = replace(params, structured_outputs=None, stop=())
+        """`params` under the checkpoint's cap on length, without stop strings or what travels beside them."""
+        if params.structured_outputs or params.stop or params.prediction:
+            params = replace(params, structured_outputs=None, stop=(), prediction=None)
         if cap := self._spec.max_new_tokens:
             return replace(
                 params, max_tokens=min(cap, params.max_tokens or cap), min_tokens=min(cap, params.min_tokens)

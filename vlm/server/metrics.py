@@ -37,6 +37,9 @@ _COUNTERS = {
     "prefix_hits": ("prefix_cache_hits", "Prompt tokens found in the prefix cache."),
     "encoder_queries": ("encoder_cache_queries", "Image tiles looked up in the encoder cache."),
     "encoder_hits": ("encoder_cache_hits", "Image tiles found in the encoder cache."),
+    "drafts": ("spec_decode_num_drafts", "Times that a step verified draft tokens for a choice."),
+    "draft_tokens": ("spec_decode_num_draft_tokens", "Draft tokens that were verified."),
+    "accepted_tokens": ("spec_decode_num_accepted_tokens", "Draft tokens that were accepted."),
 }
 
 _LABELS = ("model_name", "engine")
@@ -129,10 +132,13 @@ class _EngineCollector(Collector):
                 yield family
         up = GaugeMetricFamily("vllm:engine_up", "1 while the replica serves, and 0 once it has died.")
         info = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's settings, as labels.")
+        accepted = CounterMetricFamily("vllm:spec_decode_num_accepted_tokens_per_pos", "Accepted tokens, by position.")
         for labels, stats in replicas:
+            for position, count in enumerate(stats.accepted_by_position):
+                accepted.add_sample(f"{accepted.name}_total", labels | {"position": str(position)}, count)
             up.add_sample(up.name, labels, stats.replica not in self._lost)
             info.add_sample(info.name, labels | self._cache_configs.get(stats.replica, {}), 1)
-        yield from (up, info)
+        yield from (up, info, accepted)
 
 
 @dataclass(frozen=True)

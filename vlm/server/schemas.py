@@ -103,6 +103,7 @@ _REQUESTS = {
         max_tokens=_type("integer", "The former name of max_completion_tokens.", minimum=1),
         logprobs=_BOOLEAN,
         top_logprobs=_type("integer", "Alternatives for each token. Needs logprobs.", minimum=-1),
+        prediction=ref("Prediction"),
         **_CHAT_PROMPT,
         **_SAMPLING,
     ),
@@ -126,6 +127,8 @@ _REQUESTS = {
         tool_call_id=_type("string", "The call that a tool message answers."),
     ),
     "TextPart": _request({"type": _enum("text"), "text": _TEXT}),
+    "Prediction": _request({"type": _enum("content"), "content": _any_of(_TEXT, _list(ref("TextPart")))})
+    | {"description": "Text that the reply will mostly repeat. It changes only the speed."},
     "ImagePart": _request({"type": _enum("image_url"), "image_url": ref("ImageUrl")}),
     "ImageUrl": _request(
         {"url": _type("string", "A data:, http(s): or file: URL.")}, detail=_enum("auto", "low", "high", "original")
@@ -202,6 +205,7 @@ _REPLIES = {
     "Usage": _reply(
         dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), _COUNT),
         prompt_tokens_details=_reply({"cached_tokens": _COUNT, "image_tokens": _COUNT}),
+        completion_tokens_details=_reply({"accepted_prediction_tokens": _COUNT, "rejected_prediction_tokens": _COUNT}),
     ),
     "Tokens": _reply(
         {

@@ -18,6 +18,7 @@ _CPU_IDLE_TOKENS = 4096
 _STEP_LOGPROBS = 2**24  # prompt logprobs in one step; a device holds them all, 16 bytes each, until it ends
 # Tokens of the sequences that one step admits, cached or not. Each costs the driver and the ranks some bookkeeping.
 _STEP_ADMISSIONS = 2**18
+_LEAST_DECODE_ROWS = 32  # so that a small max_num_seqs leaves room for drafts
 HUGE_EDGE = 2**14  # in pixels; every family shrinks such an image
 
 
@@ -86,6 +87,11 @@ def step_budgets(config: EngineConfig, family: Family, *, on_cpu: bool) -> tuple
         tokens = 96  # still near peak on a CPU, and short enough that stages overlap in prefill
     patch_pixels = family.tower.patch_edge**2 if isinstance(family, VisionFamily) else 0
     return config.max_num_batched_tokens or tokens, patches * patch_pixels
+
+
+def decode_rows(config: EngineConfig) -> int:
+    """The most tokens of a decode step, drafts included."""
+    return max(config.max_num_seqs, _LEAST_DECODE_ROWS if config.speculation else 1)
 
 
 def step_scores(config: EngineConfig, family: Family) -> int:

@@ -2,6 +2,7 @@
 
 import heapq
 from bisect import bisect_left, insort
+from collections.abc import Callable
 
 from vlm.engine.scheduler.budgets import Budgets
 from vlm.engine.scheduler.caches import BlockPool, EncoderCache
@@ -9,13 +10,15 @@ from vlm.engine.scheduler.sequence import Sequence
 from vlm.engine.scheduler.step import Step, StepBuilder
 
 _SETTING_COST = 8  # in tokens: each rank decodes and checks every id of a new sequence's `logit_bias` and stops
+# From a decode step's sequences and the tokens that it has left, to drafts by index in that list.
+Propose = Callable[[list[Sequence], int], dict[int, list[int]]]
 
 
 class Scheduler:
     """Each step that `schedule` gives must come back to `retire`, in order. Several may be in flight."""
 
-    def __init__(self, budgets: Budgets) -> None:
-        self._budgets = budgets
+    def __init__(self, budgets: Budgets, propose: Propose | None = None) -> None:
+        self._budgets, self._propose = budgets, propose
         self.pool = BlockPool(budgets.blocks, budgets.idle_blocks)
         self.encodings = EncoderCache(budgets.encoder_rows)
         self.preemptions = 0
@@ -41,6 +44,8 @@ class Scheduler:
         builder = StepBuilder(self._budgets, self.encodings)
         if self._schedule_running(builder):
             self._schedule_waiting(builder)
+            if self._propose and (sequences := builder.decoding):
+                self._schedule_drafts(builder, self._propose(sequences, builder.tokens_left))
         return builder.build()
 
     def retire(self, step: Step, sampled: list[list[int]]) -> None:
@@ -124,6 +129,8 @@ class Scheduler:
                 break
             if len(sequence.tokens) + sequence.num_pending >= sequence.max_length:
                 continue  # its last token is in flight
+            if sequence.num_drafts:
+                continue  # its next position depends on how many are accepted
             if pipelined and sequence.num_scheduled >= len(sequence.tokens) - 1:
                 # The first stage cannot know what the last has sampled until the driver does.
                 if sequence.num_pending or decodes_left == 0:
@@ -147,6 +154,19 @@ class Scheduler:
                 return False
         sequence.blocks.extend(block)
         return True
+
+    def _schedule_drafts(self, builder: StepBuilder, drafts: dict[int, list[int]]) -> None:
+        """Add the drafts that have blocks or can get free ones. Nothing is preempted for a guess."""
+        sequences, block_size, fitting = builder.decoding, self._budgets.block_size, {}
+        for row, draft in drafts.items():
+            sequence = sequences[row]
+            missing = -(-(sequence.num_scheduled + len(draft)) // block_size) - len(sequence.blocks)
+            # Each running sequence may need a block for its next token.
+            if missing > 0 and self.pool.free >= missing + len(self._running) - 1:
+                sequence.blocks += self.pool.allocate([], missing) or []
+            if room := len(sequence.blocks) * block_size - sequence.num_scheduled:
+                fitting[row] = draft[:room]
+        builder.add_drafts(fitting)
 
     def _schedule_waiting(self, builder: StepBuilder) -> None:
         """Admit waiting sequences in order, while batch rows, blocks and the step's tokens last."""

@@ -12,7 +12,8 @@ from vlm.engine.messages import UNSALTED, Request, TokenLogprobs
 from vlm.prompt import ImageSpan
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from vlm.engine.matcher import Matcher
+    from vlm.engine.speculation.lookup import ContextLookup, PredictionLookup
 
 
 @dataclass(slots=True, eq=False)
@@ -21,7 +22,7 @@ class Sequence:
 
     Only these methods change the counters, and they keep
 
-        num_computed <= num_scheduled < len(tokens) + num_pending
+        num_computed <= num_scheduled - num_drafts < len(tokens) + num_pending
 
     so there is always a token left to schedule, though its id may still be on its way from a step in flight.
     """
@@ -35,13 +36,16 @@ class Sequence:
     root_hash: bytes = UNSALTED  # the parent of its first block's hash
     stop_token_ids: frozenset[int] = frozenset()  # the request's own
     scorer: "Sequence | None" = None  # the choice that computes the prompt logprobs for this one, and goes first
-    matcher: "LLMatcher | None" = None  # its place in the request's grammar
+    matcher: "Matcher | None" = None  # its place in the request's grammar
+    context: "ContextLookup | None" = None  # these two guess its next tokens
+    prediction: "PredictionLookup | None" = None
     finished: bool = False
     prompt_length: int = field(init=False)
 
     num_scheduled: int = 0  # tokens whose KV is in the cache, or will be after the steps in flight
     num_computed: int = 0  # tokens whose KV is in the cache
     num_pending: int = 0  # tokens that the steps in flight will sample
+    num_drafts: int = 0  # scheduled tokens that are only guesses; nothing is scheduled after them until they commit
     steps_in_flight: int = 0
 
     batch_row: int = -1  # its row in the workers' tables, or -1 while it is not admitted
@@ -88,7 +92,7 @@ class Sequence:
     def schedule(self, count: int) -> bool:
         """Put the next `count` tokens in a step. True if they include the last one, so the step samples."""
         stop, length = self.num_scheduled + count, len(self.tokens) + self.num_pending
-        assert self.batch_row >= 0 and count > 0 and stop <= length
+        assert self.batch_row >= 0 and count > 0 and stop <= length and not self.num_drafts
         self.num_scheduled = stop
         self.steps_in_flight += 1
         if stop < length:
@@ -96,13 +100,27 @@ class Sequence:
         self.num_pending += 1
         return True
 
+    def schedule_drafts(self, count: int) -> None:
+        """Add drafts to the step that has just been given the last token."""
+        assert self.num_pending and self.num_scheduled == len(self.tokens) + self.num_pending - 1
+        assert self.num_scheduled + count < self.max_length
+        self.num_scheduled += count
+        self.num_drafts = count
+
     def commit(self, count: int, tokens: list[int]) -> None:
-        """Record the end of the oldest step in flight, which computed `count` tokens and sampled `tokens`."""
+        """Record the end of the oldest step in flight, which computed `count` tokens and gave `tokens`.
+
+        Rejected drafts are rolled back here. Their KV is left to be overwritten, and never counts as computed.
+        """
         computed = self.num_computed + count
         assert self.steps_in_flight and computed <= self.num_scheduled
         if tokens:
-            # Every computed token is kept, so only the newest lacks KV.
-            assert self.num_pending and computed == len(self.tokens) + len(tokens) - 1
+            rejected = 0
+            if self.num_drafts and self.steps_in_flight == 1:
+                rejected, self.num_drafts = self.num_drafts - (len(tokens) - 1), 0
+                self.num_scheduled = computed = computed - rejected
+            # Only the newest token lacks KV.
+            assert self.num_pending and rejected >= 0 and computed == len(self.tokens) + len(tokens) - 1
             self.tokens += tokens
             self.num_pending -= 1
         else:

@@ -1,7 +1,7 @@
 """One step: the plan that is built for the workers, row by row."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from vlm.engine.commands import LAST_SAMPLED, Features, NewSequence, Scoring, StepPlan, has_penalties
 from vlm.engine.scheduler.budgets import Budgets
@@ -11,8 +11,7 @@ from vlm.models.family import PlacedTile
 from vlm.prompt import ImageSpan
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """A plan for the workers, and the sequences behind its rows."""
 
     plan: StepPlan
@@ -55,6 +54,23 @@ class StepBuilder:
         plan.counts.append(count)
         self._sequences.append(sequence)
         self.tokens_left -= count
+
+    @property
+    def decoding(self) -> list[Sequence]:
+        """The step's sequences if it has just the last token of each, and else none."""
+        return self._sampling if self._plan.decodes else []
+
+    def add_drafts(self, drafts: dict[int, list[int]]) -> None:
+        """Extend some rows of a step that is `decoding`. Their sequences must have the blocks."""
+        plan = self._plan
+        plan.drafts = drafts
+        for row in sorted(drafts, reverse=True):
+            sequence, draft = self._sequences[row], drafts[row]
+            if sequence.num_sent_blocks < len(sequence.blocks):
+                self._add_blocks(sequence)
+            sequence.schedule_drafts(len(draft))
+            plan.token_ids[row + 1 : row + 1] = draft
+            plan.counts[row] += len(draft)
 
     def build(self) -> Step | None:
         # Workers take plans in order, so a later plan may evict what this one reads.

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from vlm.engine.commands import LAST_SAMPLED
-from vlm.engine.worker.inputs import StepInputs
-from vlm.kernels import Kernels, KVCache, PagedBatch, Rotation
+from vlm.engine.worker.inputs import StepInputs, blank_batch, first_rows
+from vlm.engine.worker.native import NativeDecode
+from vlm.kernels import Kernels, KVCache
 from vlm.kernels.cpu import CpuKernels
 from vlm.text.decoder import Decoder, LayerFeatures
 
 
 class Runner:
-    """A step with one token for each sequence replays a captured decode. Any other runs eagerly."""
+    """A decode step is replayed: by `native` on the native kernels, and else from a graph. Any other runs eagerly."""
 
     def __init__(
         self,
@@ -25,22 +26,25 @@ class Runner:
         block_size: int,
         table_shape: tuple[int, int],
         first_stage: bool,
+        alone: bool,
         eager: bool,
     ) -> None:
+        """`table_shape` is the most tokens of a decode step, and the most blocks of a sequence."""
         self._decoder, self._first_stage = decoder, first_stage
         # CUDA graphs come in a few batch sizes, so they need padding, and one more block for it to write to.
-        self._padded = not (eager or isinstance(kernels, CpuKernels))
-        self._caches = [layer.state.allocate(kernels, blocks + self._padded, block_size) for layer in decoder.layers]
+        padded = not (eager or isinstance(kernels, CpuKernels))
+        self._caches = [layer.state.allocate(kernels, blocks + padded, block_size) for layer in decoder.layers]
         self.last_sampled = torch.zeros(table_shape[0], dtype=torch.int64, device=kernels.device)  # by batch row
         # Not a method: a cycle through the captured step would keep the cache alive.
         self._embed_pending = partial(_embed_pending, decoder, self.last_sampled)
-        self._decode: UnpaddedDecode | PaddedDecode
-        if self._padded:
+        self.native: NativeDecode | None = None
+        self._padded: PaddedDecode | None = None
+        if padded:
             embed = self._embed_pending if first_stage else None
-            self._decode = PaddedDecode(decoder, kernels, self._caches, table_shape, blocks, embed)
-        else:
-            self._decode = UnpaddedDecode(decoder, kernels, self._caches, table_shape)
-        self._replay = None if eager else kernels.capture(self._decode, table_shape[0])
+            self._padded = PaddedDecode(decoder, kernels, self._caches, table_shape, blocks, embed)
+            self._replay = kernels.capture(self._padded, table_shape[0])
+        elif not eager:
+            self.native = NativeDecode(decoder, kernels, self._caches, table_shape, self.last_sampled, alone=alone)
 
     def embed(self, step: StepInputs) -> Tensor:
         """The embeddings of the step's tokens."""
@@ -51,13 +55,10 @@ class Runner:
     def __call__(self, step: StepInputs, embeddings: Tensor | None, features: LayerFeatures | None) -> Tensor:
         """The final hidden state of each token, valid until the next call. `embeddings` replace the tokens' own."""
         rows = len(step.token_ids)
-        is_decode = rows == len(step.batch.context_lengths) and not features
-        if self._padded:  # the graph takes positions on one axis, and on the first stage embeds tokens itself
-            is_decode = is_decode and step.positions.dim() == 1 and (embeddings is None) == self._first_stage
-        elif embeddings is None:
-            embeddings = self.embed(step)
-        if is_decode and self._replay:
-            self._decode.fill(step, embeddings)
+        # The graph takes positions on one axis, and on the first stage embeds tokens itself.
+        is_decode = rows == len(step.batch.context_lengths) and not features and step.positions.dim() == 1
+        if self._padded and is_decode and (embeddings is None) == self._first_stage:
+            self._padded.fill(step, embeddings)
             return self._replay(rows)
         embeddings = self.embed(step) if embeddings is None else embeddings
         return self._decoder(embeddings, self._decoder.rotations(step.positions), self._caches, step.batch, features)
@@ -71,64 +72,11 @@ def _embed_pending(decoder: Decoder, last_sampled: Tensor, token_ids: Tensor, ba
 Embed = Callable[[Tensor, Tensor], Tensor]  # from token ids and their batch rows
 
 
-class _CapturedDecode:
-    """A decode step over buffers that never move, so that it can be captured. `fill` them, then call or replay it."""
+class PaddedDecode:
+    """The embedding, the rotary angles and the layers, over buffers that never move. `fill` them, then call or replay.
 
-    def __init__(self, decoder: Decoder, kernels: Kernels, caches: list[KVCache], table_shape: tuple[int, int]) -> None:
-        self._decoder, self._caches = decoder, caches
-        batch_rows, device = table_shape[0], kernels.device
-        self._embeddings = torch.zeros(batch_rows, decoder.config.width, dtype=kernels.activation_dtype, device=device)
-        self._batch = PagedBatch(
-            slots=torch.zeros(batch_rows, dtype=torch.int64, device=device),
-            query_starts=torch.arange(batch_rows + 1, dtype=torch.int32, device=device),
-            context_lengths=torch.zeros(batch_rows, dtype=torch.int32, device=device),
-            block_tables=torch.zeros(table_shape, dtype=torch.int32, device=device),
-        )
-
-    def _fill_batch(self, batch: PagedBatch) -> None:
-        rows, blocks = batch.block_tables.shape
-        self._batch.slots[:rows] = batch.slots
-        self._batch.context_lengths[:rows] = batch.context_lengths
-        self._batch.block_tables[:rows, :blocks] = batch.block_tables
-
-    def _run(self, embeddings: Tensor, rotations: list[Rotation]) -> Tensor:
-        fixed, rows = self._batch, len(embeddings)
-        batch = PagedBatch(
-            fixed.slots[:rows], fixed.query_starts[: rows + 1], fixed.context_lengths[:rows], fixed.block_tables[:rows]
-        )
-        return self._decoder(embeddings, rotations, self._caches, batch)
-
-
-class UnpaddedDecode(_CapturedDecode):
-    """The layers alone, for the native kernels, whose capture repeats only their own operations."""
-
-    def __init__(self, decoder: Decoder, kernels: Kernels, caches: list[KVCache], table_shape: tuple[int, int]) -> None:
-        super().__init__(decoder, kernels, caches, table_shape)
-        self._rotations = [_parts(rotation) for rotation in decoder.rotations(self._batch.slots)]
-
-    def fill(self, step: StepInputs, embeddings: Tensor | None) -> None:
-        assert embeddings is not None
-        rows = len(embeddings)
-        self._embeddings[:rows] = embeddings
-        for buffers, rotation in zip(self._rotations, self._decoder.rotations(step.positions), strict=True):
-            for buffer, part in zip(buffers, _parts(rotation), strict=True):
-                buffer[:rows] = part
-        self._fill_batch(step.batch)
-
-    def __call__(self, rows: int) -> Tensor:
-        return self._run(
-            self._embeddings[:rows], [Rotation(*(part[:rows] for part in parts)) for parts in self._rotations]
-        )
-
-
-def _parts(rotation: Rotation) -> list[Tensor]:
-    return [part for part in (rotation.cos, rotation.sin, rotation.query_gain) if part is not None]
-
-
-class PaddedDecode(_CapturedDecode):
-    """The embedding, the rotary angles and the layers. It may run on more rows than were filled.
-
-    Each extra row is a sequence of one token in the scratch block, so kernels need not know of padding.
+    It may run on more rows than were filled. Each extra row is a sequence of one token in the scratch block, so kernels
+    need not know of padding.
     """
 
     def __init__(
@@ -141,7 +89,9 @@ class PaddedDecode(_CapturedDecode):
         embed: Embed | None,
     ) -> None:
         """Without `embed`, as on a later stage, `fill` is given the embeddings."""
-        super().__init__(decoder, kernels, caches, table_shape)
+        self._decoder, self._caches, self._batch = decoder, caches, blank_batch(table_shape, kernels.device)
+        shape = table_shape[0], decoder.config.width
+        self._embeddings = torch.zeros(shape, dtype=kernels.activation_dtype, device=kernels.device)
         self._scratch_block, self._embed = scratch_block, embed
         self._token_ids, self._batch_rows, self._positions = (torch.zeros_like(self._batch.slots) for _ in range(3))
         self._filled = table_shape[0]
@@ -156,13 +106,16 @@ class PaddedDecode(_CapturedDecode):
         else:
             self._embeddings[:rows] = embeddings
         self._positions[:rows] = step.positions
-        self._fill_batch(step.batch)
+        self._batch.slots[:rows] = step.batch.slots
+        self._batch.context_lengths[:rows] = step.batch.context_lengths
+        self._batch.block_tables[:rows, : step.batch.block_tables.shape[1]] = step.batch.block_tables
 
     def __call__(self, rows: int) -> Tensor:
         embeddings = (
             self._embed(self._token_ids[:rows], self._batch_rows[:rows]) if self._embed else self._embeddings[:rows]
         )
-        return self._run(embeddings, self._decoder.rotations(self._positions[:rows]))
+        rotations = self._decoder.rotations(self._positions[:rows])
+        return self._decoder(embeddings, rotations, self._caches, first_rows(self._batch, rows))
 
     def _pad_from(self, rows: int) -> None:
         """A row left as it was would write to a block that may now be another sequence's."""

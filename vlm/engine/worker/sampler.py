@@ -3,12 +3,13 @@
 import hashlib
 import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vlm.engine.commands import NewSequence, StepResult, has_penalties
+from vlm.engine.commands import NewSequence, StepPlan, StepResult, has_penalties
 from vlm.engine.messages import TokenLogprobs
 from vlm.kernels import Draw, Kernels
 from vlm.kernels.staging import Readback, stage, to_device
@@ -20,7 +21,28 @@ _GREEDY = Draw(temperature=0, top_k=0, top_p=1, min_p=0, key=0)
 # For each byte of a mask, the ceilings of its eight tokens. `fmin` takes NaN as no ceiling.
 _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.nan, -np.inf).astype(np.float32)
 
-RowLogprobs = tuple[list[int], Tensor]  # indices in `sampling_rows`, and their rows from `pack_logprobs`
+RowLogprobs = tuple[list[int], Tensor]  # rows of the logits, and their rows from `pack_logprobs`
+
+
+class SampledRow(NamedTuple):
+    """One of a plan's `sampling_rows`. It has a row of logits for its next token, and one more after each draft."""
+
+    batch_row: int
+    first: int  # row of the logits
+    position: int  # of its next token
+    drafts: Sequence[int]  # those that may be accepted
+    masks: Sequence[bytes]
+
+
+def sampled_rows(plan: StepPlan, masks: dict[int, list[bytes]]) -> list[SampledRow]:
+    rows, first = [], 0
+    for index, row in enumerate(plan.sampling_rows):
+        drafts, own_masks = plan.drafts.get(row, ()), masks.get(index, ())
+        position = plan.starts[row] + plan.counts[row] - len(drafts)
+        allowed = drafts[: len(own_masks) - 1] if own_masks else drafts
+        rows.append(SampledRow(plan.batch_rows[row], first, position, allowed, own_masks))
+        first += 1 + len(drafts)
+    return rows
 
 
 class Sampler:
@@ -35,22 +57,23 @@ class Sampler:
     def add_sequence(self, new: NewSequence) -> None:
         self._states[new.batch_row] = _SamplingState(new, self._stop_token_ids, self._vocab_size, self._kernels.device)
 
-    def sample(
-        self, logits: Tensor, batch_rows: Sequence[int], positions: Sequence[int], masks: dict[int, bytes]
-    ) -> tuple[Tensor, list[RowLogprobs]]:
-        """A token for each row, to stand at `positions`, and the logprobs of rows that want them. Changes `logits`."""
-        states = [self._states[batch_row] for batch_row in batch_rows]
-        groups = _logprob_groups(states, _LOGPROB_ROWS_ON_CPU if logits.is_cpu else _LOGPROB_ROWS_ON_GPU)
+    def sample(self, logits: Tensor, sampled: Sequence[SampledRow]) -> tuple[Tensor, list[RowLogprobs]]:
+        """A token for each row of `logits`, which it changes, and the logprobs of the rows that want them."""
+        states = [self._states[row.batch_row] for row in sampled]
+        groups = _logprob_groups(states, sampled, _LOGPROB_ROWS_ON_CPU if logits.is_cpu else _LOGPROB_ROWS_ON_GPU)
         raw_logits = [torch.stack([logits[row] for row in rows]) for _, rows in groups]
-        for row, (state, position) in enumerate(zip(states, positions, strict=True)):
-            if state.adjusts_logits(position):
-                state.adjust(logits[row], position)
-        if masks:
+        draws = [_GREEDY] * logits.shape[0]
+        for state, row in zip(states, sampled, strict=True):
+            if state.adjusts_logits(row.position):
+                state.adjust(logits, row)
+            for offset in range(1 + len(row.drafts)):
+                draws[row.first + offset] = state.draw(row.position + offset)
+        if masks := {at: mask for row in sampled for at, mask in enumerate(row.masks, row.first)}:
             _apply_masks(logits, masks)
-        tokens = self._kernels.sample(logits, [state.draw(at) for state, at in zip(states, positions, strict=True)])
-        for row, state in enumerate(states):
+        tokens = self._kernels.sample(logits, draws)
+        for state, row in zip(states, sampled, strict=True):
             if state.counts is not None:
-                state.count(tokens[row : row + 1])
+                state.count_kept(tokens[row.first : row.first + 1 + len(row.drafts)], row.drafts)
         return tokens, [
             (rows, pack_logprobs(raw, torch.stack([tokens[row] for row in rows]), top))
             for (top, rows), raw in zip(groups, raw_logits, strict=True)
@@ -78,16 +101,30 @@ class _SamplingState:
             prompt, reply = history[: new_sequence.prompt_length], history[new_sequence.prompt_length :]
             self._in_prompt = torch.zeros(vocab_size, dtype=torch.bool, device=device).index_fill_(0, prompt, True)
             self.counts = torch.zeros(vocab_size, dtype=torch.float32, device=device)
-            self.count(reply)
+            self.counts.index_add_(0, reply, self.counts.new_ones(len(reply)))
 
-    def count(self, tokens: Tensor) -> None:
-        if self.counts is not None:
-            self.counts.index_add_(0, tokens, self.counts.new_ones(len(tokens)))
+    def count_kept(self, tokens: Tensor, drafts: Sequence[int]) -> None:
+        """Count the tokens that a step keeps, in place of the drafts that `adjust` counted. The host does not wait."""
+        assert self.counts is not None
+        kept = self.counts.new_ones(len(tokens))
+        if drafts:
+            staged = stage(drafts, torch.int64, tokens.device)
+            self.counts.index_add_(0, staged, kept[1:], alpha=-1)
+            kept[1:] = (tokens[:-1] == staged).cumprod(0)
+        self.counts.index_add_(0, tokens, kept)
 
     def adjusts_logits(self, position: int) -> bool:
         return self._bias is not None or self.counts is not None or position < self._first_stop_position
 
-    def adjust(self, logits: Tensor, position: int) -> None:
+    def adjust(self, logits: Tensor, row: SampledRow) -> None:
+        """Adjust each of a sequence's rows of logits as if the drafts before it were accepted."""
+        self._adjust_one(logits[row.first], row.position)
+        for offset, draft in enumerate(row.drafts, start=1):
+            if self.counts is not None:
+                self.counts[draft : draft + 1].add_(1)
+            self._adjust_one(logits[row.first + offset], row.position + offset)
+
+    def _adjust_one(self, logits: Tensor, position: int) -> None:
         """Apply `logit_bias`, the penalties and `min_tokens` to one row, in place."""
         params = self.params
         if self._bias is not None:
@@ -112,12 +149,14 @@ class _SamplingState:
         return Draw(params.temperature, max(params.top_k, 0), params.top_p, params.min_p, int.from_bytes(key))
 
 
-def _logprob_groups(states: Sequence[_SamplingState], max_rows: int) -> list[tuple[int, list[int]]]:
+def _logprob_groups(
+    states: Sequence[_SamplingState], sampled: Sequence[SampledRow], max_rows: int
+) -> list[tuple[int, list[int]]]:
     """The rows that want logprobs, in groups that want the same number of top tokens: that number, and the rows."""
     by_top: dict[int, list[int]] = {}
-    for row, state in enumerate(states):
+    for state, row in zip(states, sampled, strict=True):
         if state.params.logprobs is not None:
-            by_top.setdefault(state.params.logprobs, []).append(row)
+            by_top.setdefault(state.params.logprobs, []).extend(range(row.first, row.first + 1 + len(row.drafts)))
     return [(top, rows[at : at + max_rows]) for top, rows in by_top.items() for at in range(0, len(rows), max_rows)]
 
 
@@ -151,23 +190,39 @@ def pack_logprobs(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
 class PendingResult:
     """A step's tokens and logprobs on their way from the device, in one copy."""
 
-    def __init__(self, tokens: Tensor, logprobs: Sequence[RowLogprobs], scores: Sequence[Sequence[Tensor]]) -> None:
+    def __init__(
+        self,
+        tokens: Tensor,
+        sampled: Sequence[SampledRow],
+        logprobs: Sequence[RowLogprobs],
+        scores: Sequence[Sequence[Tensor]],
+    ) -> None:
         """`scores` has, for each of the plan's scorings, its rows from `pack_logprobs` in any number of pieces."""
         tables = [table for _, table in logprobs] + [table for pieces in scores for table in pieces]
+        self._sampled = sampled
         self._tokens, self._shapes = len(tokens), [table.shape for table in tables]
         self._rows, self._pieces = [rows for rows, _ in logprobs], [len(pieces) for pieces in scores]
-        self._copy = Readback(torch.cat([tokens.int(), *(table.flatten() for table in tables)]) if tables else tokens)
+        flat = torch.cat([tokens.int(), *(table.flatten() for table in tables)]) if tables else tokens
+        self._copy = flat if flat.is_cpu else Readback(flat)
 
     def result(self) -> StepResult:
         """Waits for this step, and not for one queued behind it."""
-        flat, at, tables = self._copy.wait().numpy(), self._tokens, []
-        result = StepResult(flat[:at, None].tolist())
+        flat, at, tables = self._copy if isinstance(self._copy, Tensor) else self._copy.wait(), self._tokens, []
+        tokens, result = (flat[:at] if self._shapes else flat).tolist(), StepResult()
         for shape in self._shapes:
-            tables.append(_unpack_logprobs(flat[at : at + shape.numel()].reshape(shape)))
+            tables.append(_unpack_logprobs(flat.numpy()[at : at + shape.numel()].reshape(shape)))
             at += shape.numel()
         remaining = iter(tables)
-        for rows in self._rows:
-            result.logprobs.update((row, [entry]) for row, entry in zip(rows, next(remaining), strict=True))
+        logprobs = {row: entry for rows in self._rows for row, entry in zip(rows, next(remaining), strict=True)}
+        for index, row in enumerate(self._sampled):
+            last = row.first
+            for draft in row.drafts:  # one is accepted if it is what was sampled in its place
+                if tokens[last] != draft:
+                    break
+                last += 1
+            result.token_ids.append(tokens[row.first : last + 1])
+            if row.first in logprobs:
+                result.logprobs[index] = [logprobs[kept] for kept in range(row.first, last + 1)]
         result.prompt_logprobs = [
             [entry for _ in range(pieces) for entry in next(remaining)] for pieces in self._pieces
         ]

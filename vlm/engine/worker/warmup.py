@@ -23,7 +23,7 @@ def warmup_steps(config: EngineConfig, family: Family, length: int) -> Iterator[
     plan = _plan(config, tokens, min(tokens, config.max_num_seqs), length, costly)
     plan.scorings = [Scoring(0, 0, [0] * min(tokens, step_scores(config, family)), top)]
     _add_tiles(plan, config, family, edge, pixels)
-    yield plan, Sample(dict.fromkeys(plan.sampling_rows, b"\xff" * -(-family.decoder.vocab_size // 8)))
+    yield plan, Sample({row: [b"\xff" * -(-family.decoder.vocab_size // 8)] for row in plan.sampling_rows})
     while tokens := tokens // 2:
         previous, plan = plan, _plan(config, tokens, -(-tokens // length), length, _GREEDY)
         plan.evict = list({tile.key for tile in previous.encode})

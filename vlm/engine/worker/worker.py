@@ -4,7 +4,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 
@@ -26,13 +26,13 @@ from vlm.engine.commands import (
 from vlm.engine.executor.child import crash
 from vlm.engine.executor.ipc import Channel
 from vlm.engine.host import release_loading_scratch
-from vlm.engine.scheduler.budgets import longest_length
+from vlm.engine.scheduler.budgets import decode_rows, longest_length
 from vlm.engine.worker import device
-from vlm.engine.worker.inputs import InputBuilder, StepInputs
+from vlm.engine.worker.inputs import DecodeInputs, InputBuilder, StepInputs
 from vlm.engine.worker.load import load_shard, open_weights
 from vlm.engine.worker.meter import WorkMeter
 from vlm.engine.worker.runner import Runner
-from vlm.engine.worker.sampler import PendingResult, RowLogprobs, Sampler, pack_logprobs
+from vlm.engine.worker.sampler import PendingResult, RowLogprobs, SampledRow, Sampler, pack_logprobs, sampled_rows
 from vlm.engine.worker.warmup import warmup_steps
 from vlm.kernels import select_kernels
 from vlm.kernels.staging import stage
@@ -50,9 +50,9 @@ class Worker:
 
     # What `execute` leaves for `sample`. Only the leader of the last stage has logits.
     _plan: StepPlan
-    _step: StepInputs
-    _logits: Tensor | None
-    _scores: list[list[Tensor]]
+    _step: StepInputs | DecodeInputs
+    _logits: Tensor | None = None
+    _scores: Sequence[list[Tensor]] = ()
 
     @torch.inference_mode()
     @device.explain_out_of_memory()
@@ -84,7 +84,7 @@ class Worker:
     def allocate(self, command: Allocate) -> Allocated:
         """Make the KV cache and the tables of batch rows, in place of any earlier ones. A GPU then warms up."""
         config, spec = self._config, self._spec
-        table_shape = config.max_num_seqs, -(-command.max_model_len // config.block_size)
+        table_shape = decode_rows(config), -(-command.max_model_len // config.block_size)
         self._sampler = Sampler(self._kernels, spec.stop_token_ids, spec.vocab_size)
         self._encodings: dict[bytes, Tensor] = {}
         self._input_builder = InputBuilder(self._family, self._device, config.block_size, table_shape)
@@ -98,6 +98,7 @@ class Worker:
             block_size=config.block_size,
             table_shape=table_shape,
             first_stage=self._mesh.is_first,
+            alone=config.ranks == 1,
             eager=config.enforce_eager,
         )
         if self.on_gpu:
@@ -111,7 +112,11 @@ class Worker:
     @torch.inference_mode()
     def execute(self, plan: StepPlan) -> EncodeTimes | None:
         """Run this stage's layers on the plan. The last stage keeps the logits for `sample`."""
-        step = self._input_builder.build(plan)
+        self._plan = plan
+        self._step = step = self._input_builder.build(plan, native=self._runner.native is not None)
+        if isinstance(step, DecodeInputs):
+            self._decode_natively(step)
+            return None
         if self._mesh.is_first:
             self._update_encodings(plan)
             if plan.encode:
@@ -129,27 +134,40 @@ class Worker:
     @torch.inference_mode()
     def sample(self, command: Sample) -> PendingResult | None:
         """Choose tokens. Only the group's leader does, and has a result, so that ranks cannot disagree."""
-        plan, sampling_batch_rows = self._plan, self._step.sampling_batch_rows
+        plan, step = self._plan, self._step
         if self._group.leads:
             for new_sequence in plan.new_sequences:
                 self._sampler.add_sequence(new_sequence)
+        rows: list[SampledRow] = []
         logprobs: list[RowLogprobs] = []
         if plan.sampling_rows and self._logits is not None:
-            batch_rows = [plan.batch_rows[row] for row in plan.sampling_rows]
-            positions = [plan.starts[row] + plan.counts[row] for row in plan.sampling_rows]
-            tokens, logprobs = self._sampler.sample(self._logits, batch_rows, positions, command.masks)
+            rows = sampled_rows(plan, command.masks)
+            tokens, logprobs = self._sampler.sample(self._logits, rows)
         else:
-            tokens = torch.zeros_like(sampling_batch_rows)
+            count = len(plan.token_ids if plan.drafts else plan.sampling_rows)
+            tokens = torch.zeros(count, dtype=torch.int64, device=self._device)
         if plan.sampling_rows:
             self._group.broadcast(tokens)
-            self._runner.last_sampled[sampling_batch_rows] = tokens
-        scores, self._scores, self._logits = self._scores, [], None  # the next step needs their memory
-        return PendingResult(tokens, logprobs, scores) if self._group.leads else None
+            if isinstance(step, StepInputs):
+                self._runner.last_sampled[step.sampling_batch_rows] = tokens  # never read after a row's drafts
+            elif self._runner.native:
+                self._runner.native.remember(step, tokens.tolist())
+        scores, self._scores, self._logits = self._scores, (), None  # the next step needs their memory
+        return PendingResult(tokens, rows, logprobs, scores) if self._group.leads else None
 
     def close(self) -> None:
         """Free the weights and the caches now, whoever still refers to the worker."""
         vars(self).clear()
         torch.cuda.empty_cache()
+
+    def _decode_natively(self, step: DecodeInputs) -> None:
+        assert self._runner.native
+        hidden = None if self._mesh.is_first else self._receive_rows(len(step.plan.token_ids))
+        output = self._runner.native(step, hidden)
+        if self._mesh.is_last:
+            self._logits = output
+        elif output is not None:
+            self._mesh.send_to_next_stage(output)
 
     def _update_encodings(self, plan: StepPlan) -> None:
         for key in plan.evict:
@@ -177,19 +195,19 @@ class Worker:
 
     def _receive_from_previous_stage(self, step: StepInputs) -> tuple[Tensor, LayerFeatures | None]:
         tokens, slots, width = len(step.token_ids), len(step.image_tokens), self._decoder.config.width
-        shape = (tokens + slots * self._image_layers, width)
-        rows = self._mesh.receive_from_previous_stage(
-            torch.empty(shape, dtype=self._kernels.activation_dtype, device=self._device)
-        )
+        rows = self._receive_rows(tokens + slots * self._image_layers)
         if len(rows) == tokens:
             return rows, None
         return rows[:tokens], LayerFeatures(step.image_tokens, rows[tokens:].view(slots, -1, width))
 
+    def _receive_rows(self, count: int) -> Tensor:
+        rows = torch.empty(count, self._decoder.config.width, dtype=self._kernels.activation_dtype, device=self._device)
+        return self._mesh.receive_from_previous_stage(rows)
+
     def _compute_logits(self, plan: StepPlan, step: StepInputs, hidden: Tensor) -> None:
-        self._plan, self._step = plan, step
         self._scores = [self._score(scoring, hidden) for scoring in plan.scorings]
         if plan.sampling_rows:
-            if len(plan.sampling_rows) < len(hidden):
+            if len(step.sampling_tokens) < len(hidden):
                 hidden = hidden[step.sampling_tokens]
             self._logits = self._decoder.head.logits(hidden)
 
