@@ -21,6 +21,7 @@ from vlm.errors import ConfigError, RequestError, excerpt
 from vlm.media.geometry import ImageGeometry, Slots, TokenLayout
 from vlm.media.images import held_bytes
 from vlm.media.loader import ImageInput, ImageLoader, RequestImages
+from vlm.media.memory import return_freed_memory
 from vlm.media.steps import Steps, run_steps
 from vlm.prompt import ChatInput, ContextLimit, ImageSpan, Prompt, PromptInput, RawInput, TextPrompt, TokensPrompt
 
@@ -95,21 +96,13 @@ class PromptBuilder:
     def tokenize_in_steps(
         self, rendered: RenderedPrompt, limit: ContextLimit, images: RequestImages | None = None
     ) -> Steps[TokenizedPrompt]:
-        if rendered.is_long:
-            yield True
-        if text := self.text_of(rendered):
-            self._refuse_huge_text(rendered, len(text), limit)
-        if rendered.images:
-            assert images
-            return (yield from self._tokenize_with_images(rendered, limit, images))
-        token_ids = rendered.content
-        if isinstance(token_ids, str):
-            token_ids = self.tokenizer.encode(token_ids, rendered.add_special_tokens)
-        if not token_ids or (text == "" and rendered.param == "prompt"):
-            raise RequestError("the prompt is empty", rendered.param)
-        self.check_token_ids(token_ids, rendered.param)
-        limit.check(len(token_ids), rendered.param)
-        return TokenizedPrompt(Prompt(token_ids))
+        if not rendered.is_long:
+            return (yield from self._tokenize(rendered, limit, images))
+        yield True
+        try:
+            return (yield from self._tokenize(rendered, limit, images))
+        finally:
+            return_freed_memory()
 
     def build(self, rendered: RenderedPrompt, limit: ContextLimit) -> Prompt:
         """Load the images and tokenize, all on the calling thread."""
@@ -124,6 +117,23 @@ class PromptBuilder:
         for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
             if not 0 <= token_id < self._vocab_size:
                 raise RequestError(f"token id {token_id} is outside 0 to {self._vocab_size - 1}").for_field(param)
+
+    def _tokenize(
+        self, rendered: RenderedPrompt, limit: ContextLimit, images: RequestImages | None
+    ) -> Steps[TokenizedPrompt]:
+        if text := self.text_of(rendered):
+            self._refuse_huge_text(rendered, len(text), limit)
+        if rendered.images:
+            assert images
+            return (yield from self._tokenize_with_images(rendered, limit, images))
+        token_ids = rendered.content
+        if isinstance(token_ids, str):
+            token_ids = self.tokenizer.encode(token_ids, rendered.add_special_tokens)
+        if not token_ids or (text == "" and rendered.param == "prompt"):
+            raise RequestError("the prompt is empty", rendered.param)
+        self.check_token_ids(token_ids, rendered.param)
+        limit.check(len(token_ids), rendered.param)
+        return TokenizedPrompt(Prompt(token_ids))
 
     def _refuse_huge_text(self, rendered: RenderedPrompt, length: int, limit: ContextLimit) -> None:
         """Refuse a text that is sure not to fit, without the time and memory that encoding it whole would take."""
