@@ -64,7 +64,7 @@ def our_logits(cases: Sequence[Example], **options: str) -> Tensor:
         rows.append(logits.clone())
         return torch.tensor([next(forced)])
 
-    llm = LLM(MODEL, device="cpu", kernels="native", max_image_edge=EDGE, **options)
+    llm = LLM(MODEL, device="cpu", kernels="native", max_image_edge=EDGE, speculation=False, **options)
     with llm, mock.patch.object(CpuKernels, "sample", side_effect=sample):
         for case in cases:
             llm.chat(conversation(case.photo), SamplingParams(max_tokens=len(case.reply), ignore_eos=True), False)

@@ -53,6 +53,6 @@ def compare(llm: LLM, streams: int) -> None:
 
 
 if __name__ == "__main__":
-    with LLM(MODEL) as llm:
+    with LLM(MODEL, speculation=False) as llm:
         for streams in SECONDS:
             compare(llm, streams)

@@ -19,7 +19,7 @@ def tokens_per_second(llm: LLM) -> float:
 
 
 if __name__ == "__main__":
-    engines = [LLM(MODEL, quantization=name) for name in FORMATS]
+    engines = [LLM(MODEL, quantization=name, speculation=False) for name in FORMATS]
     columns = list(zip(*[list(map(tokens_per_second, engines)) for _ in range(ROUNDS)], strict=True))
     for name, rates in zip(FORMATS, columns, strict=True):
         ratio = median(rates) / median(columns[0])

@@ -72,7 +72,7 @@ def report_engine(device: torch.device, load: Load, limits: list[Limits], fp8: b
     options["dtype"] = str(dtype_on(device)).removeprefix("torch.")
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        with LLM(pixtral_12b.save(Path(folder), fp8=fp8, config=load.config), **options) as llm:
+        with LLM(pixtral_12b.save(Path(folder), fp8=fp8, config=load.config), speculation=False, **options) as llm:
             _row(f"{_label(fp8)} start-up", f"{time.perf_counter() - start:.0f} s", "")
             _single_stream(llm, device, load, limits, fp8)
             for size, published in VLLM.items():

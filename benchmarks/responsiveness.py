@@ -53,7 +53,7 @@ async def beside_a_large_image(llm: AsyncLLM) -> None:
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--quantization")
-    async with AsyncLLM(MODEL, quantization=parser.parse_args().quantization) as llm:
+    async with AsyncLLM(MODEL, quantization=parser.parse_args().quantization, speculation=False) as llm:
         await by_context(llm)
         await beside_a_large_image(llm)
 

@@ -195,7 +195,7 @@ def main() -> None:
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    with LLM(MODEL, device="cpu", max_image_edge=LONGEST_EDGE) as llm:
+    with LLM(MODEL, device="cpu", max_image_edge=LONGEST_EDGE, speculation=False) as llm:
         peers = [Transformers("float32"), Transformers("bfloat16")]
         results = measure(Ours(llm), peers, args.repeat, args.max_tokens)
     print(f"{cpu_name()}, {torch.get_num_threads()} threads of {os.cpu_count()} CPUs.", end=" ")
