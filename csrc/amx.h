@@ -17,7 +17,9 @@ constexpr bool kAmx = false;
 constexpr Int kAmxRows = 16;   // in a tile of inputs or of sums
 constexpr Int kAmxSteps = 16;  // rows in a tile of weights
 
-#ifdef __AMX_TILE__
+// Not __AMX_TILE__, which older versions of Clang spell in another way.
+#if defined(VLM_AMX) && defined(__AVX512F__)
+#define VLM_AMX_HARDWARE
 
 // Held by each thread while it runs operations. PyTorch's own kernels give the tiles other shapes.
 struct AmxScope {

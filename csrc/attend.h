@@ -77,8 +77,8 @@ inline void write_results(const Attention& a, const Piece& piece, const float* t
   });
 }
 
-// Turns each row's scores into weights, in place, and writes the sums and the largest scores of their partial results.
-// The scores are those of `positions`, of which a row keeps the ones that it has `seen`.
+// A softmax without its division: turns each row's scores into weights, in place, and writes their sum and the largest
+// score at `sums`. The scores are those of `positions`, and any outside a row's range in `seen` are masked.
 template <class Input>
 [[gnu::noinline]] void soften(float* scores, Int rows, Range positions, const Range* seen, float* sums, Int stride) {
   const Int count = positions.size();
@@ -87,7 +87,7 @@ template <class Input>
     const int32_t first = seen[row].first - positions.first, end = seen[row].end - positions.first;
     const auto hide = [&](Int i) {
       const Ints at = Ints(lane_numbers()) + int32_t(i);
-      store(x + i, (first <= at) & (at < end) ? load(x + i) : splat(-kInfinity));
+      store(x + i, ((first <= at) & (at < end)) ? load(x + i) : splat(-kInfinity));
     };
     for (Int i = 0; i < std::min<Int>(first, count); i += kLanes) hide(i);
     for (Int i = std::max(0, end) / kLanes * kLanes; i < count; i += kLanes) hide(i);

@@ -66,8 +66,12 @@ VLM_INLINE void widen_fp8(const Fp8* from, Vec* pair) {
   const Words words = Words(extend_codes(from));
 #endif
   [&]<int... Lane>(std::integer_sequence<int, Lane...>) __attribute__((always_inline)) {
+#if __has_builtin(__builtin_shufflevector)
     const Halves halves[] = {__builtin_shufflevector(words, words, Lane...),
                              __builtin_shufflevector(words, words, (Lane + kLanes)...)};
+#else  // GCC 11
+    const Halves halves[] = {read<Halves>(&words), read<Halves>(reinterpret_cast<const Halves*>(&words) + 1)};
+#endif
     VLM_UNROLL for (int v = 0; v < 2; ++v) {
 #ifdef VLM_X86
       pair[v] = from_float16(halves[v]);
@@ -131,8 +135,8 @@ struct ByShifts {
   // `load` leaves the lanes out of order.
   VLM_INLINE static void reorder(Vec* sums) {
     const Vec a = sums[0], b = sums[1];
-    sums[0] = __builtin_shufflevector(a, b, 0, 4, 8, 12, 1, 5, 9, 13);
-    sums[1] = __builtin_shufflevector(a, b, 2, 6, 10, 14, 3, 7, 11, 15);
+    sums[0] = shuffle<[](int lane) { return lane % 4 * 4 + lane / 4; }>(a, b);
+    sums[1] = shuffle<[](int lane) { return lane % 4 * 4 + lane / 4 + 2; }>(a, b);
   }
 };
 

@@ -62,7 +62,7 @@ bool tiles_agree_with_vectors() {
 }  // namespace
 
 Int vlm_start() {
-#ifdef __AMX_TILE__
+#ifdef VLM_AMX_HARDWARE
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   if (syscall(SYS_arch_prctl, kRequestPermission, kTileData)) return false;
 #endif

@@ -207,7 +207,11 @@ VLM_INLINE float max(Vec x) {
 template <auto pick, class V>
 VLM_INLINE V shuffle(V a, V b) {
   return [&]<int... Lane>(std::integer_sequence<int, Lane...>) __attribute__((always_inline)) {
+#if __has_builtin(__builtin_shufflevector)
     return __builtin_shufflevector(a, b, pick(Lane)...);
+#else  // GCC 11
+    return __builtin_shuffle(a, b, decltype(a < b){pick(Lane)...});
+#endif
   }(std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
 }
 
