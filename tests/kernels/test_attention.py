@@ -65,12 +65,43 @@ class Sequences:
         return self.kernels.paged_attention(qkv.clone(), self.heads, rotation, self.cache, batch, window)
 
 
+@pytest.fixture(scope="module")
+def reference_results():
+    """The reference is the slow side, and inputs are seeded, so all instruction sets share its results."""
+    return {}
+
+
+@pytest.fixture
+def check_steps(request, native, reference, rounds, reference_results):
+    """Compares paged attention with the reference's. A step lists each sequence's number of new tokens."""
+
+    def check(heads, steps, block_size, window, scales=None):
+        lengths = [sum(counts) for counts in zip(*steps, strict=True)]
+        inputs = [(counts, *random_inputs(sum(counts), heads), window) for counts in steps]
+
+        def run(kernels):
+            sequences = Sequences(kernels, heads, block_size, lengths, scales)
+            assert scales is None or sequences.cache.keys.element_size() == 1
+            return [sequences.step(*step) for step in inputs]
+
+        key = request.node.originalname, native.dtype, heads, block_size, window
+        if key not in reference_results:
+            reference_results[key] = run(reference)
+        for actual, expected in zip(run(native), reference_results[key], strict=True):
+            assert_attention_close(actual, expected, rounds)
+
+    return check
+
+
 @pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_packed_attention_matches_the_reference(native, reference, rounds, heads):
+def test_packed_attention_matches_the_reference(native, reference, rounds, reference_results, heads):
     for lengths, rotated in [([1], True), ([5, 1, 17], False), ([97, 0, 403], True)]:
         qkv = torch.randn(sum(lengths), sum(heads.widths))
         rotation = random_rotation(len(qkv), heads) if rotated else None
-        actual, expected = (k.packed_attention(qkv.clone(), heads, lengths, rotation) for k in (native, reference))
+        key = "packed", native.dtype, heads, *lengths
+        if key not in reference_results:
+            reference_results[key] = reference.packed_attention(qkv.clone(), heads, lengths, rotation)
+        actual, expected = native.packed_attention(qkv, heads, lengths, rotation), reference_results[key]
         # Keys and values are rounded too.
         assert_close(actual, expected, atol=2**-5 if rounds else 1e-5, rtol=1e-5)
 
@@ -89,26 +120,16 @@ def test_equal_scores_weigh_every_visible_value_exactly_once(native, reference, 
 
 
 @pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_paged_attention_matches_the_reference(native, reference, rounds, heads):
+def test_paged_attention_matches_the_reference(native, check_steps, heads):
     choose = random.Random(f"{heads}{native.dtype}").choice
     steps = [[1, 3, 254], [1, 101, 1], [15, 1, 1], [1, 2, 1], [1, 1, 20], [1, 1, 1]]
-    lengths = [sum(counts) for counts in zip(*steps, strict=True)]
     for block_size, window in [(16, None), (choose([1, 3, 7, 40, 300]), choose([1, 5, 100, 260]))]:
-        both = [Sequences(k, heads, block_size, lengths) for k in (native, reference)]
-        for counts in steps:
-            inputs = random_inputs(sum(counts), heads)
-            actual, expected = (sequences.step(counts, *inputs, window) for sequences in both)
-            assert_attention_close(actual, expected, rounds)
+        check_steps(heads, steps, block_size, window)
 
 
 @pytest.mark.parametrize(("block_size", "window"), [(16, None), (7, 2500)])
-def test_decoding_a_long_context_matches_the_reference(native, reference, rounds, block_size, window):
-    heads = Heads(3, 1, 8)
-    both = [Sequences(k, heads, block_size, [4100, 4]) for k in (native, reference)]
-    for counts in [[820, 0]] * 4 + [[816, 0]] + [[1, 1]] * 4:
-        inputs = random_inputs(sum(counts), heads)
-        actual, expected = (sequences.step(counts, *inputs, window) for sequences in both)
-        assert_attention_close(actual, expected, rounds)
+def test_decoding_a_long_context_matches_the_reference(check_steps, block_size, window):
+    check_steps(Heads(3, 1, 8), [[820, 0]] * 4 + [[816, 0]] + [[1, 1]] * 4, block_size, window)
 
 
 def test_scores_far_apart_do_not_overflow(native, reference):
@@ -148,18 +169,12 @@ def test_no_bit_depends_on_chunks_batch_mates_blocks_or_threads(native, heads, w
 
 
 @pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_an_fp8_cache_matches_the_reference(native, reference, rounds, heads):
+def test_an_fp8_cache_matches_the_reference(check_steps, heads):
     steps = [[1, 3, 254], [1, 101, 1], [15, 1, 1], [1, 1, 20], [1, 1, 1]]
-    lengths = [sum(counts) for counts in zip(*steps, strict=True)]
     # From scales that clamp to those that leave mostly subnormals.
     scales = 10 ** (torch.rand(2, heads.kv) * 4.5 - 2.5)
     for block_size, window in [(16, None), (7, 100)]:
-        both = [Sequences(k, heads, block_size, lengths, scales) for k in (native, reference)]
-        assert both[0].cache.keys.element_size() == 1
-        for counts in steps:
-            inputs = random_inputs(sum(counts), heads)
-            actual, expected = (sequences.step(counts, *inputs, window) for sequences in both)
-            assert_attention_close(actual, expected, rounds)
+        check_steps(heads, steps, block_size, window, scales)
 
 
 @pytest.mark.parametrize("scale", [1, 0.3])
