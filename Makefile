@@ -11,7 +11,7 @@ GPU_PYTHON := PYTHONPATH="$(CURDIR):$$PYTHONPATH" HF_HUB_OFFLINE=1 \
 # These pretend to have a GPU, and learn nothing from a real one.
 GPU_STAND_INS := $(foreach name,compile devices static_decode,--ignore tests/gpu/test_$(name).py)
 
-.PHONY: install demo check-pins test test-fast test-gpu bench-gpu asan-library test-asan full-size soak fuzz lint format
+.PHONY: install demo check-pins test test-fast test-gpu bench-gpu asan-library test-asan full-size soak isolation fuzz lint format
 
 install: .venv/installed
 
@@ -74,6 +74,9 @@ test-asan: asan-library
 
 soak: install
 	$(BIN)/python -m benchmarks.soak
+
+isolation: install
+	$(BIN)/python -m benchmarks.isolation
 
 fuzz: install
 	$(PIP_INSTALL) atheris

@@ -20,6 +20,7 @@ import httpx
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.soak_inputs import unusual_requests
 from tests.support.checkpoints import save_pixtral
 from tests.support.processes import descendants_of
 from tests.support.same import Trace, assert_same
@@ -189,6 +190,11 @@ class Soak:
             response = await http.post(CHAT, content=bad_body(rng), headers={"content-type": "application/json"})
             assert response.status_code in (400, 404), f"status {response.status_code} for a bad request"
             return
+        if draw > 0.95:
+            name, send = rng.choice(list(unusual_requests().items()))
+            self.sent[name] += 1
+            await send(http, rng)
+            return
         # Cases repeat, so the caches are hit as well as churned.
         number, stream = rng.randrange(self.requests * 3 // 10), rng.random() < 0.5
         path, body, images = case(number)
@@ -221,9 +227,12 @@ class Soak:
         self.problems += [f"the traffic caused no {name}" for name in exercised if not totals[f"{name}_total"]]
         if (growth := self.memory[-1] - self.memory[4]) > MAX_GROWTH_MIB:
             self.problems.append(f"memory grew by {growth:.0f} MiB over the second half")
-        if "Traceback" in server.log():
-            self.problems.append("the server logged a traceback")
+        log = server.log()
+        if "Traceback" in log:
+            self.problems.append(f"the server logged a traceback:\n{log[log.index('Traceback') :][:4000]}")
+        self.problems += re.findall(r".* (?:status|stream_error)=5\d\d .*", log)  # also those that no client read
         print("Sent:", dict(self.sent), f"with {len(self.images)} distinct images")
+        print("Statuses:", dict(Counter(re.findall(r" status=(\d+)", log))))
         print("Caused:", {name: int(totals[f"{name}_total"]) for name in exercised})
         print("Held at the end:", {name: totals[name] for name in HELD})
         print("Resident MiB at each tenth:", [round(mib) for mib in self.memory])

@@ -21,5 +21,6 @@ for (const [name, schema] of Object.entries({ book: Booking, invite: Invite })) 
   calls[name] = schema.parse(JSON.parse(call.function.arguments));
   messages.push(message, { role: "tool", tool_call_id: call.id, content: "Done" });
 }
-const answer = await client.chat.completions.stream({ ...common, max_tokens: 8 }).finalChatCompletion();
+// With a strict tool on offer, the client throws at a reply that reaches its limit.
+const answer = await client.chat.completions.stream({ ...common, tools: [invite], max_tokens: 8 }).finalChatCompletion();
 console.log(JSON.stringify({ calls, answer }));

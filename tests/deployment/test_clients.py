@@ -14,7 +14,7 @@ from tests.server.asking import question
 
 HERE = Path(__file__).parent
 BODY = {"model": "tiny", "messages": question("Hello"), "max_tokens": 8, "temperature": 0}
-NODE_PACKAGES = ["openai@6", "zod@4"]
+NODE_PACKAGES = ["openai@6.49.0", "zod@4.6.7"]
 
 pytestmark = pytest.mark.slow
 

@@ -61,7 +61,8 @@ def starting_server(
                 process.wait(60)
             finally:
                 process.kill()
-                print(_without_imports(log_file.read_text()))
+                if "PYTEST_CURRENT_TEST" in os.environ:  # a benchmark's log has a line for each of its requests
+                    print(_without_imports(log_file.read_text()))
 
 
 def announced_url(process: subprocess.Popen, log_file: Path, words: str = "Serving on") -> str:
