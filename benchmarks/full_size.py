@@ -42,7 +42,7 @@ def image_part(seed: int) -> dict:
 
 def server(folder: str) -> None:
     start = time.perf_counter()
-    with serving(folder, *FLAGS.split(), "--load-format", "dummy") as (pid, url):
+    with serving(folder, *FLAGS.split(), "--load-format", "dummy", "--no-speculation") as (pid, url):
         print(f"Ready in {time.perf_counter() - start:.0f} s")
         start, times = time.perf_counter(), []
         for chunk in openai.OpenAI(base_url=f"{url}/v1", api_key="none").chat.completions.create(

@@ -17,7 +17,8 @@ from footprint import family, peak_megabytes, serving
 from vlm.bench import WORKLOADS, Load, Pictures, Server, run_round
 from vlm.cli.values import positive
 
-MODEL = ["HuggingFaceTB/SmolVLM-256M-Instruct", "--max-image-edge", "512"]
+# Greedy replies that ignore their end loop, which would flatter speculation.
+MODEL = ["HuggingFaceTB/SmolVLM-256M-Instruct", "--max-image-edge", "512", "--no-speculation"]
 LAYOUTS = {
     "One rank": [],
     "TP 2": ["-tp", "2"],
