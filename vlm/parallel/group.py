@@ -7,6 +7,7 @@ import secrets
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -40,8 +41,19 @@ class Group:
                 total = np.add(pieces[0], pieces[1], out=flat[place])
                 for rank in range(2, self.size):
                     total += pieces[rank]
+        elif self.size > 2 and tensor.is_cpu:
+            self._sum_in_rank_order(tensor.view(-1))
         elif self.size > 1:
             distributed.all_reduce(tensor, group=self._process_group)
+
+    def _sum_in_rank_order(self, flat: Tensor) -> None:
+        """Gloo's own order depends on an item's place in the tensor, and so on a token's batch-mates."""
+        padded = functional.pad(flat, (0, -len(flat) % self.size))
+        pieces = torch.empty_like(padded)
+        distributed.all_to_all_single(pieces, padded, group=self._process_group)
+        total = reduce(torch.add, pieces.chunk(self.size))
+        distributed.all_gather(list(padded.chunk(self.size)), total, group=self._process_group)
+        flat.copy_(padded[: len(flat)])
 
     def max(self, tensor: Tensor) -> None:
         if self.size > 1:
