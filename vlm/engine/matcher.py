@@ -61,7 +61,7 @@ class Matcher:
 
     def look_ahead(self, guess: Guess, limit: int) -> Guess:
         """As much of a guess as the grammar allows, then any text that the grammar forces, up to `limit` tokens."""
-        self._ahead.clear()
+        known, self._ahead = self._ahead, deque()  # a guess mostly repeats the last, whose masks are still good
         guessed = deque(zip(guess.tokens, guess.chances, [1.0, *guess.chances], strict=False))
         result, mask, chance, copy = Guess([], []), self.mask(), 1.0, None
         while len(result.tokens) < limit:
@@ -74,12 +74,16 @@ class Matcher:
                 guessed.clear()
             if token is None or token in self._tokenizer.eos_tokens or (chance := chance * hit_rate) < LEAST_CHANCE:
                 break
-            # An error lasts for good, so a guess must not be able to cause one in the reply's own matcher.
-            copy = copy or self._matcher.deep_copy()
-            copy.consume_token(token)
-            mask = copy.compute_bitmask()
-            if copy.is_error():
-                break
+            if copy is None and known and known[0].token == token:
+                mask = known.popleft().mask
+            else:
+                if copy is None:  # an error lasts for good, so a guess must not cause one in the reply's own matcher
+                    copy = self._matcher.deep_copy()
+                    copy.consume_tokens(result.tokens)
+                copy.consume_token(token)
+                mask = copy.compute_bitmask()
+                if copy.is_error():
+                    break
             self._ahead.append(_Ahead(token, token == forced, mask))
             result.tokens.append(token)
             result.chances.append(chance)
