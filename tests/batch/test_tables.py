@@ -406,6 +406,11 @@ def test_what_was_asked_for_is_not_left_to_the_models_defaults(params, sent):
     assert (body["temperature"], body.get("top_k")) == sent
 
 
+def test_a_prediction_is_sent_as_the_api_takes_it():
+    [body, _] = run(".", "?", sampling_params={"prediction": "A cat."})[1]
+    assert body["prediction"] == {"type": "content", "content": "A cat."}
+
+
 @pytest.mark.parametrize("change", [{"prompt": "!"}, {"schema": Animal}, {"sampling_params": {"max_tokens": 3}}])
 def test_other_settings_do_not_resume(change):
     run(".", "?")
@@ -429,6 +434,7 @@ def test_other_settings_do_not_resume(change):
         (PLAIN, {"schema": '{"type": "object",}'}, "comma"),
         (PLAIN, {"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         (PLAIN, {"sampling_params": {"n": 2}}, "one reply"),
+        (PLAIN, {"sampling_params": {"prediction": [5]}}, "must be text"),
         (PLAIN, {"sampling_params": [SamplingParams()]}, "not list"),
         (PLAIN, {"sampling_params": {"temperature": -1}}, "temperature"),
         ("x,y\na.png,b.png\n", {}, "several columns.*'x', 'y'"),

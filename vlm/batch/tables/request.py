@@ -93,6 +93,10 @@ def request_fields(sampling: Sampling | None, schema: Schema | None) -> dict[str
     for name in ("n", "logprobs", "prompt_logprobs"):
         if name in fields:
             raise ConfigError(f"a table has one reply for each row and no room for {name}; use a JSONL input")
+    if "prediction" in fields:
+        if not isinstance(params.prediction, str):
+            raise ConfigError("a table's prediction must be text, not token ids")
+        fields["prediction"] = {"type": "content", "content": params.prediction}
     # A value that was asked for is sent even if it is the usual one, or the model's own default would replace it.
     return {name: getattr(params, name) for name in _MODEL_MAY_SET if name in given} | fields
 
