@@ -127,7 +127,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     rank_timeout: Annotated[
         float,
         Meta(ge=2, le=86400),
-        _help("seconds that a rank may be silent, or a step may take, before it has failed"),
+        _help("seconds that a rank may be silent, or a step may stall, before it has failed"),
     ] = 300.0
 
     max_model_len: Annotated[
@@ -192,6 +192,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         _image_limit(self.limit_mm_per_prompt)
         Speculation.of(self.speculative_config)
+        if self.speculative_config and not self.speculation:
+            raise ConfigError("speculative_config tunes speculation, which is turned off")
         if self.max_model_len in (0, 1):
             raise ConfigError("max_model_len must be at least 2, or auto")
         if isinstance(self.hf_token, str):

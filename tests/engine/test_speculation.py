@@ -194,6 +194,11 @@ def test_other_speculative_configs_are_refused_by_name(tuning, message):
         EngineConfig.from_options(model="m", speculative_config=tuning)
 
 
+def test_tuning_is_refused_when_speculation_is_off():
+    with pytest.raises(ConfigError, match="turned off"):
+        EngineConfig.from_options(model="m", speculation=False, speculative_config={"num_speculative_tokens": 3})
+
+
 @pytest.mark.parametrize(
     "prediction",
     [5, b"text", {"content": "text"}, ["text"], [10**6], [-1], "\ud800", "é" * 2**17 + ".", range(2**18 + 1)],

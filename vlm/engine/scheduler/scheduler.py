@@ -156,7 +156,7 @@ class Scheduler:
         return True
 
     def _schedule_drafts(self, builder: StepBuilder, drafts: dict[int, list[int]]) -> None:
-        """Add the drafts that have blocks or can get free ones. Nothing is preempted for a guess."""
+        """Add the drafts that have blocks or can get free ones, without preempting for them."""
         sequences, block_size, fitting = builder.decoding, self._budgets.block_size, {}
         for row, draft in drafts.items():
             sequence = sequences[row]
