@@ -1,6 +1,6 @@
 """Draw the README's chart from the JSON files of servers.py.
 
-python benchmarks/chart.py 16-bit=first.json 8-bit=second.json > docs/speed.svg
+python benchmarks/chart.py "16 bits=first.json" "8 bits=second.json" > docs/speed.svg
 """
 
 import json
@@ -29,7 +29,7 @@ def main() -> None:
     parts, y = [text(12, 24, f"vlm's speed as a multiple of {PEER}'s: SmolVLM-256M over HTTP, on the same cores")], 62
     for index, name in enumerate(series):
         x = LEFT + 140 * index
-        parts += [box(x, 38, 12, 12, COLOURS[index]), text(x + 18, 49, f"{name} weights")]
+        parts += [box(x, 38, 12, 12, COLOURS[index]), text(x + 18, 49, name)]
     for workload, row in ROWS.items():
         parts.append(text(LEFT - 10, y + BAR * len(series) / 2 + 4, row.title, "end"))
         for colour, results in zip(COLOURS, series.values(), strict=False):
