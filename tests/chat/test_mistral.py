@@ -157,7 +157,7 @@ def test_calls_as_mistral_common_writes_them_are_allowed_and_read(load, kind):
     tokens = reference_ids(model.reference(), [HI, calling(ids, arguments=arguments), *results])
     reply = tokens[tokens.index(model.builder.tokenizer.added_tokens["[TOOL_CALLS]"]) : tokens.index(2)]
 
-    calls, compiler = model.builder.render(ChatInput([HI], tools=tools)).tool_grammar, GrammarCompiler(model.spec)
+    calls, compiler = model.builder.render(ChatInput([HI], tools=tools)).compile_tools(), GrammarCompiler(model.spec)
     matcher = compiler.compile(calls.grammar(None)).result().deep_copy()
     compiler.close()
     assert all(matcher.compute_logit_bias()[id_] and matcher.consume_token(id_) for id_ in [*reply, 2])

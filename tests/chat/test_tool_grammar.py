@@ -29,7 +29,8 @@ def accepts(builder_for, tiny_llama):
         grammar = (
             builder_for(tiny_llama)
             .render(ChatInput(HI, tools=tools, tool_choice=choice, **options))
-            .tool_grammar.grammar(None)
+            .compile_tools()
+            .grammar(None)
         )
         matcher = LLMatcher(tokenizer, grammar, log_level=0)
         return matcher.consume_tokens(tokenizer.tokenize_str(text)) and matcher.is_accepting()

@@ -3,9 +3,10 @@
 import json
 import operator
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 from vlm.chat.checks import as_flag, as_json, as_object, as_text, utf8_size
@@ -38,7 +39,8 @@ class RenderedPrompt:
     param: str  # the field that the content came from, for errors
     images: Sequence[ImageInput]
     add_special_tokens: bool = False
-    tool_grammar: ToolGrammar | None = None  # set if the reply may hold tool calls
+    # Set if the reply may hold tool calls. Its first call compiles their schemas, which can take many seconds.
+    compile_tools: Callable[[], ToolGrammar | None] | None = None
 
     @property
     def is_long(self) -> bool:
@@ -172,7 +174,7 @@ class PromptBuilder:
         # transformers' processors, unlike its tokenizers, add a BOS token that the template left out.
         bos = self.tokenizer.named_tokens.get("bos_token", "")
         add_bos = self._placeholder is not None and not text.startswith(bos)
-        calls = tool_grammar(offer, dialect)
+        calls = None if offer.choice == "none" else cache(partial(tool_grammar, offer, dialect))
         return RenderedPrompt(text, "messages", self._image_inputs(parts, chat.mm_processor_kwargs), add_bos, calls)
 
     def _render_raw(self, raw: RawInput, limit: ContextLimit | None) -> RenderedPrompt:

@@ -1,6 +1,7 @@
 """Streams from an engine in its own process."""
 
 import asyncio
+import threading
 import time
 import uuid
 import weakref
@@ -18,6 +19,7 @@ from vlm.sampling_params import SamplingParams
 from vlm.sdk.dispatcher import Dispatcher
 from vlm.sdk.frontend import Frontend, RequestOptions, refuse_lora
 from vlm.sdk.reply import Reply
+from vlm.sdk.threads import check_wanted, run_on
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -140,8 +142,10 @@ class AsyncLLM:
         return Reply(request_id, partial(self._prepare, prompt, params, options), self._dispatcher)
 
     async def _prepare(self, prompt: PromptInput, params: object, options: RequestOptions) -> "Generation":
-        """Render, load the images, and tokenize. Once this is cancelled, no further image is fetched or decoded."""
+        """Render, compile, load the images, and tokenize. Once cancelled, it begins no further schema or image."""
         request = await self._on_text_thread(self._processor.render, prompt, params)
+        if request.needs_grammar:
+            request = await self._on_grammar_thread(partial(self._processor.with_grammar, request))
         if not request.prompt.images:
             return await self._run_steps(self._processor.new_generation(request, options))
         async with self._image_throttle.admit():
@@ -157,7 +161,17 @@ class AsyncLLM:
 
     async def _on_text_thread(self, function: Callable[..., T], *args: object) -> T:
         self._dispatcher.check_alive()
-        return await asyncio.get_running_loop().run_in_executor(self._frontend.threads.text, function, *args)
+        return await run_on(self._frontend.threads.text, function, *args)
+
+    async def _on_grammar_thread(self, function: Callable[[Callable[[], None]], T]) -> T:
+        """`function` is given a check that raises once this call is cancelled or the engine has stopped."""
+        self._dispatcher.check_alive()
+        cancelled = threading.Event()
+        check = partial(check_wanted, cancelled, self._dispatcher.check_alive)
+        try:
+            return await run_on(self._frontend.threads.grammars, function, check)
+        finally:
+            cancelled.set()
 
     async def _run_steps(self, steps: Steps[T], with_images: bool = False) -> T:
         return await self._frontend.threads.run(steps, with_images, self._dispatcher.check_alive)

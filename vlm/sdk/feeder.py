@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from vlm.errors import RequestError, VLMError
@@ -14,7 +15,7 @@ from vlm.media.steps import run_steps
 from vlm.outputs import RequestOutput
 from vlm.sdk.frontend import Frontend, RequestOptions
 from vlm.sdk.shared_engine import FinishedQueue, SharedEngine
-from vlm.sdk.threads import IMAGE_THREADS
+from vlm.sdk.threads import IMAGE_THREADS, check_wanted
 
 if TYPE_CHECKING:
     from vlm.sdk.generation import Generation
@@ -127,11 +128,14 @@ class Feeder:
         return bool(self._preparing)
 
     def _prepare(self, row: PendingRequest) -> "Generation":
-        """Fetch a rendered row's images, then tokenize it: the blocking form of `AsyncLLM._prepare`."""
-        frontend = self._frontend
-        with frontend.builder.load_images(row.request.prompt, self._cancelled) as images:
+        """Compile, fetch the images, and tokenize: the blocking form of `AsyncLLM._prepare`."""
+        frontend, request = self._frontend, row.request
+        if request.needs_grammar:
+            check = partial(check_wanted, self._cancelled, self._engine.check_open)
+            request = frontend.threads.grammars.submit(frontend.processor.with_grammar, request, check).result()
+        with frontend.builder.load_images(request.prompt, self._cancelled) as images:
             images.fetched.result()
-            steps = frontend.processor.new_generation(row.request, row.options, images)
+            steps = frontend.processor.new_generation(request, row.options, images)
             return frontend.threads.images.submit(run_steps, steps).result()
 
     def _submit_next(self) -> list[tuple[int, Result]]:

@@ -22,6 +22,8 @@ from vlm.sdk.shared_engine import SharedEngine
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from vlm.sdk.processor import RenderedRequest
+
 Conversation = Sequence[Mapping[str, Any]]
 RawPrompt = str | Mapping[str, Any]
 
@@ -150,7 +152,7 @@ class LLM:
         rows = []
         for index, (prompt, prompt_params) in enumerate(zip(prompts, each_params, strict=True)):
             try:
-                rows.append(PendingRequest(self._processor.render(prompt, prompt_params), self._next_options()))
+                rows.append(PendingRequest(self._render(prompt, prompt_params), self._next_options()))
             except RequestError as error:
                 raise _located(error, index, len(prompts)) from None
         outputs = {}
@@ -174,11 +176,17 @@ class LLM:
                 raise RequestError.about("sampling_params", f"ran out after {index} conversations") from None
             row: PendingRequest | RequestError
             try:
-                request = self._processor.render(replace(options, messages=messages), params)
+                request = self._render(replace(options, messages=messages), params)
                 row = PendingRequest(request, self._next_options(), request.prompt.source_bytes)
             except RequestError as error:
                 row = error
             yield row
+
+    def _render(self, prompt: PromptInput, params: object) -> "RenderedRequest":
+        """Tools are compiled here, so that a bad one is refused before any request of a list runs."""
+        request = self._processor.render(prompt, params)
+        self._processor.compile_tools(request.prompt, self._engine.check_open)
+        return request
 
     def _next_options(self) -> RequestOptions:
         return RequestOptions(str(next(self._request_ids)))

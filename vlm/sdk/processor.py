@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -10,7 +10,9 @@ from msgspec.structs import replace
 from vlm.chat.builder import PromptBuilder, RenderedPrompt
 from vlm.chat.checks import as_text
 from vlm.chat.detokenizer import Detokenizer
+from vlm.chat.grammar.check import stoppable
 from vlm.chat.grammar.structured import text_rule
+from vlm.chat.tools.grammar import ToolGrammar
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.engine.messages import Request
@@ -28,10 +30,20 @@ MAX_SALT_LENGTH = 1024
 class RenderedRequest(NamedTuple):
     prompt: RenderedPrompt
     params: SamplingParams
+    # `with_grammar` sets these.
+    calls: ToolGrammar | None = None
+    grammar: str | None = None
+
+    @property
+    def needs_grammar(self) -> bool:
+        return bool(self.prompt.compile_tools or self.params.structured_outputs)
 
 
 class InputProcessor:
-    """Thread-safe. Call `render`, then `new_generation`; with images, inside the builder's `load_images`."""
+    """Thread-safe. Call `render`, `with_grammar` if the request needs one, then `new_generation`.
+
+    With images, call the last inside the builder's `load_images`.
+    """
 
     def __init__(self, config: EngineConfig, spec: ModelSpec, builder: PromptBuilder, max_model_len: int) -> None:
         self._config = config
@@ -42,24 +54,35 @@ class InputProcessor:
         self._engine_ids = itertools.count()
 
     def render(self, prompt: PromptInput, params: object) -> RenderedRequest:
-        """Apply the template and check the sampling parameters. No image is touched."""
+        """Apply the template and check the sampling parameters. No image is touched, and no schema compiled."""
         return RenderedRequest(
             self._builder.render(prompt, ContextLimit(self._max_model_len)), self.check_params(params)
         )
 
+    def compile_tools(self, prompt: RenderedPrompt, check_wanted: Callable[[], None]) -> ToolGrammar | None:
+        """Refuse a tool whose schema cannot be used. `check_wanted` is called often, and raises to stop the work."""
+        with stoppable(check_wanted):
+            return prompt.compile_tools() if prompt.compile_tools else None
+
+    def with_grammar(self, request: RenderedRequest, check_wanted: Callable[[], None]) -> RenderedRequest:
+        """Compile the request's tools and structured output, which can take many seconds."""
+        calls = self.compile_tools(request.prompt, check_wanted)
+        with stoppable(check_wanted):
+            return request._replace(calls=calls, grammar=_grammar(calls, request.params))
+
     def new_generation(
         self, request: RenderedRequest, options: RequestOptions, images: RequestImages | None = None
     ) -> Steps[Generation]:
-        """Make the grammar, tokenize the prompt and decode its images. This is the slow part."""
+        """Tokenize the prompt and decode its images."""
         arrival_time = options.arrival_time or time.time()
-        rendered, params = request
+        rendered, params, calls, grammar = request
+        assert grammar or not request.needs_grammar
         _check_options(options)
-        grammar = _grammar(rendered, params)
         tokenized = yield from self._builder.tokenize_in_steps(rendered, self._context_limit(params), images)
         prediction = self._prediction_ids(params.prediction)
 
         engine_id, engine_params = str(next(self._engine_ids)), self._engine_params(params)
-        tokenizer, calls = self._builder.tokenizer, rendered.tool_grammar
+        tokenizer = self._builder.tokenizer
         return Generation(
             Request(
                 engine_id, tokenized.prompt, engine_params, grammar, options.priority, options.cache_salt, prediction
@@ -138,11 +161,11 @@ def _check_options(options: RequestOptions) -> None:
         raise RequestError.about("cache_salt", f"may have at most {MAX_SALT_LENGTH} characters")
 
 
-def _grammar(rendered: RenderedPrompt, params: SamplingParams) -> str | None:
+def _grammar(calls: ToolGrammar | None, params: SamplingParams) -> str | None:
     """The one grammar for the request's tools and structured output, if it has either."""
-    if rendered.tool_grammar and params.ignore_eos:  # their grammar has nothing to allow after the end token
+    if calls and params.ignore_eos:  # their grammar has nothing to allow after the end token
         raise RequestError.about("ignore_eos", "cannot be used with tools, unless tool_choice is 'none'")
     rule = text_rule(params.structured_outputs) if params.structured_outputs else None
-    if rendered.tool_grammar:
-        return rendered.tool_grammar.grammar(rule)
+    if calls:
+        return calls.grammar(rule)
     return rule and f"start: {rule}"

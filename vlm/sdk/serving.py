@@ -4,6 +4,7 @@ import asyncio
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -93,6 +94,8 @@ class ServingLLM(AsyncLLM):
         if isinstance(prompt, RawInput) and prompt.prompt == "":  # it cannot be answered, but it can be counted
             return CountedTokens(self.tokenizer.encode("", prompt.add_special_tokens), [])
         rendered = await self._on_text_thread(self._builder.render, prompt, _CountingLimit(self.max_model_len))
+        if rendered.compile_tools:  # tools that a chat would be refused for are refused here too
+            await self._on_grammar_thread(partial(self._processor.compile_tools, rendered))
         # Clients count in order to trim, so a prompt may exceed the context: by less if its pixels take memory.
         if not rendered.images:
             limit = _CountingLimit(max(2 * self.max_model_len, MAX_COUNTED_TOKENS))

@@ -1,9 +1,11 @@
 """The threads that prepare requests. Each kind of work has its own, so that the light never waits for the heavy."""
 
 import asyncio
+import contextvars
 import os
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from vlm.media.steps import Steps
@@ -13,12 +15,25 @@ IMAGE_THREADS = max(2, min(8, (os.cpu_count() or 1) // 2))
 T = TypeVar("T")
 
 
+async def run_on(pool: ThreadPoolExecutor, function: Callable[..., T], *args: object) -> T:
+    """In the caller's context, so that what `function` logs has the request's id."""
+    return await asyncio.get_running_loop().run_in_executor(pool, contextvars.copy_context().run, function, *args)
+
+
+def check_wanted(cancelled: threading.Event, check_alive: Callable[[], None]) -> None:
+    """Raises once nobody waits for a request's work."""
+    check_alive()
+    if cancelled.is_set():
+        raise CancelledError
+
+
 class Threads:
     """A pool starts no thread until it is used."""
 
     def __init__(self) -> None:
         self.text = ThreadPoolExecutor(4, thread_name_prefix="vlm-text")
         self.long_text = ThreadPoolExecutor(2, thread_name_prefix="vlm-long-text")
+        self.grammars = ThreadPoolExecutor(4, thread_name_prefix="vlm-grammars")
         self.images = ThreadPoolExecutor(IMAGE_THREADS, thread_name_prefix="vlm-images")
         self.large_images = ThreadPoolExecutor(IMAGE_THREADS, thread_name_prefix="vlm-large-images")
 
@@ -36,9 +51,9 @@ class Threads:
         heavy: bool | None = False
         while heavy is not None:
             check_alive()
-            heavy, result = await asyncio.get_running_loop().run_in_executor(pools[heavy], advance)
+            heavy, result = await run_on(pools[heavy], advance)
         return result
 
     def close(self) -> None:
-        for pool in (self.text, self.long_text, self.images, self.large_images):
+        for pool in (self.text, self.long_text, self.grammars, self.images, self.large_images):
             pool.shutdown(wait=False)

@@ -11,7 +11,9 @@ import sys
 import threading
 import time
 from collections import deque
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from cachetools import LRUCache
@@ -28,6 +30,17 @@ _MAIN = Path(__file__).with_name("check_main.py")
 _idle: deque["_Checker"] = deque()
 _errors: LRUCache[tuple[bytes, bool], str] = LRUCache(8192)
 _errors_lock = threading.Lock()
+_check_wanted: ContextVar[Callable[[], None]] = ContextVar("check_wanted", default=lambda: None)
+
+
+@contextmanager
+def stoppable(check_wanted: Callable[[], None]) -> Iterator[None]:
+    """Within the block, every `Budget.check` calls `check_wanted`, which raises to stop the compiling."""
+    token = _check_wanted.set(check_wanted)
+    try:
+        yield
+    finally:
+        _check_wanted.reset(token)
 
 
 class Budget:
@@ -38,6 +51,7 @@ class Budget:
         self.checker_seconds = 0.0
 
     def check(self) -> None:
+        _check_wanted.get()()
         if time.thread_time() - self._start + self.checker_seconds > MAX_REQUEST_CPU_SECONDS:
             raise ValueError(f"compiling the request's schemas takes more than {MAX_REQUEST_CPU_SECONDS} s in all")
 
