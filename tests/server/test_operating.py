@@ -129,6 +129,13 @@ def test_a_request_id_is_kept_if_it_is_plain_and_short(server, given, kept):
     assert logged(server, request_id=request_id, route="/v1/models/{model}")["status"] == 401
 
 
+def test_a_line_from_a_preparing_thread_has_the_request_id(server):
+    schema = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    tools = [{"type": "function", "function": {"name": "tag", "parameters": schema}}]
+    server.http.post(CHAT, json=SHORT | {"tools": tools}, headers={"X-Request-Id": "lenient"}).raise_for_status()
+    assert logged(server, "a schema's uniqueItems is not enforced").get("request_id") == "lenient"
+
+
 def test_clients_cannot_add_series_to_the_metrics(server):
     before = metric(server, "http_requests_refused_total", reason="not_found")
     for number, method in enumerate(("GET", "PURGE", "REPORT")):

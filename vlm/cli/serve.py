@@ -20,7 +20,7 @@ from vlm.cli.parser import FlagParser
 from vlm.engine.host import release_loading_scratch
 from vlm.errors import ConfigError
 from vlm.server.listener import listen, tls_context
-from vlm.server.logs import configure_logging
+from vlm.server.logs import server_logging
 from vlm.server.options import ServerOptions
 from vlm.server.thread import ServerThread
 
@@ -118,7 +118,11 @@ def _add_logging_flags(parser: FlagParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     level = args.log_level or _from_environment("VLLM_LOGGING_LEVEL", _level, logging.INFO)
-    configure_logging(level, args.web_level, as_json=args.log_format == "json")
+    with server_logging(level, args.web_level, as_json=args.log_format == "json"):
+        _serve(args)
+
+
+def _serve(args: argparse.Namespace) -> None:
     options = engine_options(args)
     server_options = _server_options(args)
     # While the model loads there is nothing to drain. Leave through the `with` blocks, which end the engine.
