@@ -60,6 +60,12 @@ def test_a_length_that_chooses_other_rotary_factors_does_not_resume(first, alike
         run(3, max_model_len=other)
 
 
+@pytest.mark.parametrize("changed", [{"speculation": False}, {"speculative_config": {"num_speculative_tokens": 3}}])
+def test_a_job_resumes_with_other_speculation(changed):
+    run(1)
+    assert run(2, **changed).answered == 1
+
+
 def test_without_longrope_any_length_resumes():
     save_phi3()
     run(1, max_model_len=4096)

@@ -20,7 +20,7 @@ _DO_NOT_CHANGE_ANSWERS = {
     *("max_num_seqs", "max_num_batched_tokens", "block_size", "num_gpu_blocks_override", "kv_cache_memory_bytes"),
     *("gpu_memory_utilization", "enable_prefix_caching", "mm_processor_cache_gb", "mm_encoder_cache_gb"),
     *("max_model_len", "max_logprobs", "limit_mm_per_prompt", "language_model_only", "hf_token"),
-    *("allowed_media_domains", "allowed_local_media_path"),
+    *("allowed_media_domains", "allowed_local_media_path", "speculation", "speculative_config"),
 }
 _COVERED_ELSEWHERE = {"revision", "seed"}  # by the model's commit, and by the job's seed
 _ALIASES = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}
