@@ -184,7 +184,8 @@ def test_the_suggested_layout_is_the_smallest(plan, pixtral_12b, flags, expected
 
 
 def test_the_suggested_length_is_the_longest(run, plan, tiny_llama):
-    flags = "--device cpu --device-memory 2MiB --mm-encoder-cache-gb 0"
+    # The native kernels pad a head to the width of this CPU's vectors, which would change the layout.
+    flags = "--device cpu --kernels reference --device-memory 2MiB --mm-encoder-cache-gb 0"
     longest = plan(tiny_llama, flags)["longest_len"]
     status, out, error = run(tiny_llama, flags)
     assert (status, "Requests of 2,048 tokens at once: 0." in out) == (1, True)
