@@ -160,10 +160,11 @@ def test_the_cache_takes_the_checkpoints_scales(tiny_llama, tmp_path, names, sca
 
 def test_an_fp8_cache_holds_twice_the_tokens(tiny_llama):
     def tokens(**options):
-        with LLM(tiny_llama, dtype="bfloat16", kv_cache_memory_bytes=6144 * 9, max_model_len="auto", **options) as llm:
+        with LLM(tiny_llama, dtype="bfloat16", kv_cache_memory_bytes=6144 * 8, max_model_len="auto", **options) as llm:
             return llm._frontend.max_model_len
 
-    assert (tokens(), tokens(kv_cache_dtype="fp8")) == (144, 288)
+    # With AVX-512, a head of 16 is padded to 32.
+    assert (tokens(), tokens(kv_cache_dtype="fp8")) in [(128, 256), (64, 128)]
 
 
 @pytest.fixture(scope="module")
