@@ -14,6 +14,10 @@ constexpr bool kAmx = true;
 constexpr bool kAmx = false;
 #endif
 
+// Other cores read memory fastest in several streams, each prefetched. Zen 4 and 5, which alone default to this
+// level, do in one stream that is left to their own prefetcher.
+constexpr bool kOneStream = kBFloat16Dot && !kAmx;
+
 constexpr Int kAmxRows = 16;   // in a tile of inputs or of sums
 constexpr Int kAmxSteps = 16;  // rows in a tile of weights
 

@@ -41,7 +41,9 @@ template <class Decoder, int Rows, int Panels, class W>
     for (int p = 0; p < Panels; ++p) prefetch(scales[p] + (group + 1) * kPanelWidth);
     Int k = steps.first;
     for (; k + kLineSteps <= steps.end; k += kLineSteps) {
-      VLM_UNROLL for (int p = 0; p < Panels; ++p) prefetch(weights[p], k * kStepBytes + kNearBytes);
+      if constexpr (!kOneStream) {
+        VLM_UNROLL for (int p = 0; p < Panels; ++p) prefetch(weights[p], k * kStepBytes + kNearBytes);
+      }
       // Unrolled, this makes GCC spill.
       _Pragma("GCC unroll 1") for (int i = 0; i < kLineSteps; ++i) add_step<Decoder>(tile, x, stride, weights, k + i);
     }
@@ -59,7 +61,7 @@ template <class Decoder, int Rows, int Panels, class W>
 template <class Decoder>
 void multiply_few(const Linear& op, const Inputs<typename Decoder::Stored>& inputs, Range panels) {
   with_constant<kTileRows>(op.rows, [&]<class Rows>(Rows) {
-    constexpr int kPanels = Rows::value == 1 ? 4 : Rows::value == 2 ? 2 : kTileVectors / 2;
+    constexpr int kPanels = kOneStream ? 1 : Rows::value == 1 ? 4 : Rows::value == 2 ? 2 : kTileVectors / 2;
     const Int spacing = ceil_div(panels.size(), kPanels);
     for (Int panel = panels.first; panel < panels.first + spacing; ++panel) {
       with_constant<kPanels>(ceil_div(panels.end - panel, spacing), [&](auto width) {

@@ -10,13 +10,16 @@ namespace {
 constexpr Int kBlockBytes = 128 << 10;
 constexpr Int kMinBlockRows = 48;
 
-// What a tile prefetches: at step k, the byte `offset + k * step` from the start of each of its panels.
+template <class W>
+constexpr Int kStepBytes = kPanelWidth * sizeof(W);
+
+// What a tile prefetches: at step k, `step` bytes from `offset + k * step` past the start of each of its panels.
 struct Lookahead {
   Int offset, step;
 };
 
 // The tile's panels are `spacing` apart.
-template <class W, int Rows, int Panels>
+template <class W, int Rows, int Panels, bool Prefetch>
 [[gnu::noinline]] void multiply_tile(const Linear& op, const Inputs<W>& inputs, Int row, Int panel, Int spacing,
                                      Lookahead ahead) {
   const Int depth = panel_steps<W>(op.matrix), stride = inputs.stride;
@@ -35,7 +38,11 @@ template <class W, int Rows, int Panels>
   VLM_UNROLL_FOUR for (Int k = 0; k < depth; ++k) {
     typename Product<W>::Operand vectors[2 * Panels];
     VLM_UNROLL for (int p = 0; p < Panels; ++p) {
-      prefetch(weights[p], ahead.offset + k * ahead.step);
+      if constexpr (Prefetch) {
+        const Int offset = ahead.offset + k * ahead.step;
+        prefetch(weights[p], offset);
+        if (kStepBytes<W> > kCacheLine && ahead.step > kCacheLine) prefetch(weights[p], offset + kCacheLine);
+      }
       load_pair(weights[p] + k * kPanelWidth, vectors + 2 * p);
     }
     tile.add(x + k, stride, vectors);
@@ -52,18 +59,18 @@ template <class W, int Rows, int Panels>
   for (int p = 0; p < Panels; ++p) epilogue(op, sums[p], {row, row + Rows}, panel + p * spacing, kInteger<W>);
 }
 
-// A tile takes one panel from each of several long streams, since a core reads several faster than one.
+// A tile takes one panel from each of MaxPanels long streams.
 // With many rows, each tile prefetches its share of the next panels, so that memory is read at an even pace.
-template <class W, int MaxRows, int MaxPanels>
+template <class W, int MaxRows, int MaxPanels, bool Prefetch = true>
 void multiply_block(const Linear& op, const Inputs<W>& inputs, Range rows, Range panels) {
-  constexpr Int kStepBytes = kPanelWidth * sizeof(W);
   const Int passes = ceil_div(rows.size(), MaxRows), spacing = ceil_div(panels.size(), MaxPanels);
-  const Int panel_bytes = panel_steps<W>(op.matrix) * kStepBytes, share = panel_bytes / passes;
+  const Int panel_bytes = panel_steps<W>(op.matrix) * kStepBytes<W>, share = panel_bytes / passes;
   for (Int panel = panels.first; panel < panels.first + spacing; ++panel) {
-    Lookahead ahead{MaxRows < kTileRows ? kNearBytes : panel_bytes, ceil_div(kStepBytes, passes)};
+    Lookahead ahead{MaxRows < kTileRows ? kNearBytes : panel_bytes, ceil_div(kStepBytes<W>, passes)};
     with_constant<MaxPanels>(ceil_div(panels.end - panel, spacing), [&](auto width) {
       in_pieces<MaxRows>(rows.size(), [&](Int first, auto height) {
-        multiply_tile<W, height.value, decltype(width)::value>(op, inputs, rows.first + first, panel, spacing, ahead);
+        multiply_tile<W, height.value, decltype(width)::value, Prefetch>(op, inputs, rows.first + first, panel, spacing,
+                                                                         ahead);
         ahead.offset += share;
       });
     });
@@ -94,6 +101,9 @@ void multiply_on_vectors(const Linear& op, Worker& worker) {
   share_blocks(op, worker, height, [&](Range rows, Range strip) {
     if constexpr (kFp8Weights<W>) {
       multiply_fp8(op, inputs, rows, strip);
+    } else if constexpr (kOneStream) {
+      if (op.rows <= kTileRows) return multiply_block<W, kTileRows, 1, false>(op, inputs, rows, strip);
+      multiply_block<W, kTileRows, kTileVectors / 2>(op, inputs, rows, strip);
     } else {
       if (op.rows == 1) return multiply_block<W, 1, 4>(op, inputs, rows, strip);
       if (op.rows <= 3) return multiply_block<W, 3, 2>(op, inputs, rows, strip);

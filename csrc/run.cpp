@@ -154,12 +154,13 @@ Int vlm_multiply_adds(Int rounds, Format weights) {
 }
 
 float vlm_read(const float* data, Int count) {
-  constexpr int kStreams = 4;
+  constexpr int kStreams = kOneStream ? 1 : 4;
   const Int length = count / kStreams / kPair * kPair;
   Tile<kStreams, 2> tile{};
   for (Int i = 0; i < length; i += kPair) {
     tile.each([&](Vec& total, int stream, int v) {
-      if (v == 0) prefetch(data + stream * length + i, kNearBytes);
+      if (!kOneStream && v * sizeof(Vec) % kCacheLine == 0)
+        prefetch(data + stream * length + i + v * kLanes, kNearBytes);
       total += load(data + stream * length + i + v * kLanes);
     });
   }
