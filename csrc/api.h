@@ -124,6 +124,9 @@ extern "C" {
 // Runs operations in order, on one thread if `parallel` is null. Returns null, or why none of them was run.
 const char* vlm_run(const Kind* const* ops, Int count, Parallel parallel, Int threads);
 
+// Frees the workspace that this thread's runs have left, if it is larger than `bytes`.
+void vlm_release_workspace(Int bytes);
+
 // The number of floats in a vector, which decides the layout of matrices and caches.
 Int vlm_lanes();
 

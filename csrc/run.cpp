@@ -15,6 +15,8 @@
 namespace vlm {
 namespace {
 
+thread_local Buffer team_workspace;  // of the thread that calls vlm_run
+
 void visit(const Kind* op, auto body) {
   switch (*op) {
     case Kind::pack: return body(*reinterpret_cast<const Pack*>(op));
@@ -86,8 +88,7 @@ const char* vlm_run(const Kind* const* ops, Int count, Parallel parallel, Int th
     if (error) return error;
   }
 
-  static thread_local Buffer shared;
-  Team team{threads, shared.reserve(floats)};
+  Team team{threads, team_workspace.reserve(floats)};
   auto work = [&] {
     const AmxScope tiles;
     Worker worker(team);
@@ -100,6 +101,8 @@ const char* vlm_run(const Kind* const* ops, Int count, Parallel parallel, Int th
   }
   return nullptr;
 }
+
+void vlm_release_workspace(Int bytes) { team_workspace.release_above(bytes); }
 
 Int vlm_lanes() { return kLanes; }
 

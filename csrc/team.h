@@ -58,13 +58,17 @@ class Worker {
   Int end = 0;
 };
 
-// Aligned memory that only grows, so that its pages are not faulted in again.
+// Aligned memory that is kept, so that its pages are not faulted in again.
 class Buffer {
  public:
   float* reserve(Int floats) {
     const size_t needed = ceil_div(floats * sizeof(float), kCacheLine);
     if (lines.size() < needed) lines = std::vector<Line>(needed);
     return reinterpret_cast<float*>(lines.data());
+  }
+
+  void release_above(size_t bytes) {
+    if (lines.size() * kCacheLine > bytes) lines = std::vector<Line>();
   }
 
  private:

@@ -87,7 +87,7 @@ def test_the_activations_of_a_large_image_are_given_back(tiny_pixtral, monkeypat
 
         monkeypatch.setattr(memory, "_map", recording)
         monkeypatch.setattr(memory, "_SMALL", 16 << 10)  # so that a tiny tower's are large
-        monkeypatch.setattr(memory, "_LARGE", 0)
+        monkeypatch.setattr(memory, "LARGE_BYTES", 0)
         llm.chat([user(noise(128, 128))], traced(1))
         assert blocks and not any(block() for block in blocks)
 

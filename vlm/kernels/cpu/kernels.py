@@ -13,7 +13,7 @@ from vlm.errors import ConfigError
 from vlm.kernels.cpu import ops
 from vlm.kernels.cpu.capture import CapturedStep, Recording
 from vlm.kernels.cpu.library import Library, Program
-from vlm.kernels.cpu.memory import ActivationPool
+from vlm.kernels.cpu.memory import LARGE_BYTES, ActivationPool
 from vlm.kernels.cpu.ops import ACTIVATIONS, Kind, matrix_shape, pointer
 from vlm.kernels.cpu.weights import FLOAT_DTYPES, FORMATS, Packer
 from vlm.kernels.formats import Matrix
@@ -169,6 +169,7 @@ class CpuKernels(Kernels):
 
     def release_large_scratch(self) -> None:
         self._activations.release_large()
+        self._library.native.vlm_release_workspace(LARGE_BYTES)
 
     def _empty(self, rows: int, width: int) -> Tensor:
         return (self._recording.get() or self._activations).empty(rows, width)

@@ -53,6 +53,7 @@ class Library:
         native = ctypes.CDLL(str(path))
         native.vlm_run.argtypes = [c_void_p, c_int64, c_void_p, c_int64]
         native.vlm_run.restype = c_char_p
+        native.vlm_release_workspace.argtypes = [c_int64]
         self.lanes: int = native.vlm_lanes()
         self.has_bfloat16_dot = "bf16" in isa or "amx" in isa
         self.native = native

@@ -15,7 +15,7 @@ _SMALL = 128 << 10  # malloc reuses anything smaller by itself
 _HUGE_PAGE = 2 << 20
 _SLAB = 64 << 20
 _IDLE_BLOCKS_PER_SIZE = 4
-_LARGE = 32 << 20
+LARGE_BYTES = 16 << 20
 
 
 class WeightArena:
@@ -59,7 +59,7 @@ class ActivationPool:
     def release_large(self) -> None:
         """Unmap the large idle blocks, of which one big image leaves gigabytes."""
         for capacity, idle in list(self._idle.items()):
-            if capacity > _LARGE:
+            if capacity > LARGE_BYTES:
                 idle.clear()
 
 
