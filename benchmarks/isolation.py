@@ -191,7 +191,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL, help=f"the main server's (default: {MODEL})")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), metavar="NAME", help=", ".join(ROWS))
     parser.add_argument("--cap-gb", type=float, default=6, help="the cap on a server's memory (default: 6)")
-    parser.add_argument("--seconds", type=float, default=285, help="when to give up (default: 285)")
+    parser.add_argument("--seconds", type=float, default=600, help="when to give up (default: 600)")
     options = parser.parse_args()
     began, passed = time.monotonic(), 0
     deadline, chosen = began + options.seconds, [row for name, row in ROWS.items() if name in options.rows]

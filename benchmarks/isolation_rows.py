@@ -209,6 +209,17 @@ def fetched_bytes(target: Target) -> Send:
     return send
 
 
+def large_bodies(target: Target) -> Send:
+    bodies = [chat(*data_urls(flat_image((3200, 3200), kind="BMP"), 2)) for _ in range(4)]
+
+    def send() -> Outcome:
+        with ThreadPoolExecutor(len(bodies)) as threads:
+            statuses = list(threads.map(target.post, bodies))
+        return tally(statuses), 200 in statuses and set(statuses) <= {200, 429}
+
+    return send
+
+
 class Row(NamedTuple):
     title: str
     server: str
@@ -231,6 +242,7 @@ ROWS = {
     "logprobs": Row("`n=128`, 20 logprobs, 1,000 tokens, not streamed", "tiny", many_logprobs, many_choices),
     "unread": Row("A stream that is never read", "tiny", unread_stream, many_choices),
     "fetched": Row("1.3 GB of images from URLs", "tiny", fetched_bytes, small_image),
+    "bodies": Row("Four bodies of 82 MB of data URLs", "tiny", large_bodies, small_image),
     "priority": Row("`priority=-5` while the only row is held", "tiny, one row", urgent_request),
     "photo": Row("A 4032x3024 photo, with `--rank-timeout 5`", "tiny Qwen3-VL", phone_photo),
 }

@@ -1,6 +1,7 @@
 """Every connection here goes to a loopback server that the test has started."""
 
 import asyncio
+import gc
 import gzip
 import io
 import os
@@ -9,6 +10,7 @@ import ssl
 import subprocess
 import threading
 import time
+import tracemalloc
 from contextlib import ExitStack
 
 import pytest
@@ -142,6 +144,27 @@ def test_a_request_waits_while_too_many_fetched_bytes_do(listed, site, monkeypat
                 waiting.fetched.result(0.3)
             holding.close()
             assert [each.content for each in waiting.fetched.result(10).values()] == [png()]
+
+
+def test_a_request_that_waits_for_room_holds_none_of_what_it_had_fetched(listed, site, monkeypatch):
+    content = bytes(2**23)
+    monkeypatch.setattr(sources, "MAX_HELD_BYTES", 3 * len(content))
+    builder = listed.builder
+    first, second = (builder.render(ChatInput([user(*(site.url(content) for _ in range(count)))])) for count in (1, 4))
+    with builder.load_images(first) as holding, ExitStack() as stack:
+        holding.fetched.result(10)
+        gc.disable()
+        stack.callback(gc.enable)
+        tracemalloc.start()
+        stack.callback(tracemalloc.stop)
+        waiting = stack.enter_context(builder.load_images(second))
+        deadline = time.monotonic() + 10
+        while time.monotonic() < deadline:
+            held, peak = tracemalloc.get_traced_memory()
+            if held < len(content) / 2 and peak > 2 * len(content):
+                break
+            time.sleep(0.05)
+        assert held < len(content) / 2 and peak > 2 * len(content) and not waiting.fetched.done()
 
 
 def test_urls_are_fetched_together_and_once_each(listed, site):

@@ -19,6 +19,7 @@ from vlm.cli.engine_flags import add_engine_flags, engine_options
 from vlm.cli.parser import FlagParser
 from vlm.engine.host import release_loading_scratch
 from vlm.errors import ConfigError
+from vlm.media.memory import keep_little_freed_memory
 from vlm.server.listener import listen, tls_context
 from vlm.server.logs import server_logging
 from vlm.server.options import ServerOptions
@@ -139,6 +140,7 @@ def _serve(args: argparse.Namespace) -> None:
             names = args.served_model_name or [options["model"]]
             app = create_app(llm, names, options["model"], server_options, http.server().registry)
             gc.freeze()  # a full collection holds the event loop, so it should not walk all that the start has made
+            keep_little_freed_memory()
             http.serve(app, llm)
 
 

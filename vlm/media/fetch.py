@@ -1,6 +1,7 @@
 """One image from the web, without letting a client reach what only this machine can."""
 
 import asyncio
+import io
 import re
 import socket
 import ssl
@@ -120,17 +121,17 @@ async def _body(response: httpx.Response, count: Callable[[int], None]) -> bytes
     # Some servers compress although asked not to. httpx would expand each piece without a bound.
     inflater = None if encoding in ("", "identity") else zlib.decompressobj(32 + zlib.MAX_WBITS)
     declared = int(response.headers.get("content-length", 0))
-    pieces, sent, kept = [], 0, 0
-    async for piece in response.aiter_raw():
-        sent += len(piece)
-        if inflater:
-            piece = b"" if inflater.eof else inflater.decompress(piece, MAX_IMAGE_BYTES + 1 - kept)
-        kept += len(piece)
-        if max(declared, sent, kept) > MAX_IMAGE_BYTES:
-            raise RequestError(f"the image is larger than {MAX_IMAGE_BYTES} bytes")
-        count(len(piece))
-        pieces.append(piece)
-    return b"".join(pieces)
+    sent = 0
+    with io.BytesIO() as content:  # closed, so that an error's traceback does not keep it
+        async for piece in response.aiter_raw():
+            sent += len(piece)
+            if inflater:
+                piece = b"" if inflater.eof else inflater.decompress(piece, MAX_IMAGE_BYTES + 1 - content.tell())
+            if max(declared, sent, content.tell() + len(piece)) > MAX_IMAGE_BYTES:
+                raise RequestError(f"the image is larger than {MAX_IMAGE_BYTES} bytes")
+            count(len(piece))
+            content.write(piece)
+        return content.getvalue()
 
 
 def is_public(address: IPv4Address | IPv6Address) -> bool:

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+
 
 class PixelBudget:
     """A semaphore that counts pixels, and serves its waiters in turn. Up to `exempt` pixels never wait."""
@@ -36,3 +38,13 @@ def return_freed_memory() -> None:
     """glibc keeps what a thread has freed, for as long as any block beyond it is in use."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def keep_little_freed_memory() -> None:
+    """Fix two thresholds that glibc would raise after large blocks, until each thread kept 64 MiB that no trim frees.
+
+    It holds for the whole process, so only the server asks for it.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**22)
+        mallopt(_M_TRIM_THRESHOLD, 2**23)

@@ -9,13 +9,14 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
+from vlm.media.memory import return_freed_memory
 from vlm.media.urls import file_url_path
 from vlm.user_files import user_path
 
@@ -29,6 +30,7 @@ MAX_FILE_BYTES = 256 * 2**20
 _CONCURRENT_FETCHES = 8  # for each request
 _LEAST_RESERVED_BYTES = 2**24
 _ROOM_POLL_SECONDS = 0.05
+_HUGE_BYTES = 2**24  # below this, memory is better kept for the next request
 
 _SCHEME = re.compile(r"\s*(?ai:(https?)|file):")
 
@@ -44,6 +46,8 @@ class _Claim:
 
     fetched: int = 0
     reserved: int = 0
+    # Emptied by hand: a task group's errors form cycles, which would keep it until a collection.
+    images: dict[str, Fetched] = field(default_factory=dict)
 
 
 class _NoRoomError(Exception):
@@ -71,7 +75,7 @@ class UrlReader:
     def fetching(self, params: Mapping[str, str]) -> Iterator[Future[dict[str, Fetched]]]:
         """Start to fetch the keys of `params`, whose values name their fields.
 
-        Leaving the block cancels what is left, and ends the request's claim on memory.
+        Leaving the block cancels what is left, and drops what was fetched.
         """
         if not params:
             nothing: Future[dict[str, Fetched]] = Future()
@@ -87,16 +91,20 @@ class UrlReader:
             yield future
         finally:
             future.cancel()
+            loop.call_soon_threadsafe(claim.images.clear)
             with self._lock:
                 self._claims.remove(claim)
+            if max(claim.fetched, claim.reserved) > _HUGE_BYTES:
+                # Not at once: the caller has yet to drop the bytes.
+                loop.call_soon_threadsafe(loop.call_later, 0.5, return_freed_memory)
 
     async def _fetch_when_room(self, params: Mapping[str, str], claim: _Claim) -> dict[str, Fetched]:
         """Sizes are not known beforehand. A request that runs out of room drops all, reserves more, and starts over."""
         while True:
             with suppress(_NoRoomError):
-                fetched = await self._fetch_all(params, claim)
+                await self._fetch_all(params, claim)
                 claim.reserved = 0
-                return fetched
+                return claim.images
             wanted = min(MAX_REQUEST_BYTES, max(_LEAST_RESERVED_BYTES, 4 * claim.fetched))
             claim.fetched = claim.reserved = 0
             async with self._waiting_for_room:
@@ -104,17 +112,16 @@ class UrlReader:
                 while self._held_bytes() > max(MAX_HELD_BYTES, wanted):
                     await asyncio.sleep(_ROOM_POLL_SECONDS)
 
-    async def _fetch_all(self, params: Mapping[str, str], claim: _Claim) -> dict[str, Fetched]:
+    async def _fetch_all(self, params: Mapping[str, str], claim: _Claim) -> None:
         deadline = asyncio.get_running_loop().time() + FETCH_SECONDS
         waiting = iter(params.items())
-        fetched: dict[str, Fetched] = {}
 
         async def work() -> None:
             for url, param in waiting:
                 start = time.perf_counter()
                 try:
                     async with asyncio.timeout_at(deadline):
-                        fetched[url] = Fetched(await self._fetch(url, claim), time.perf_counter() - start)
+                        claim.images[url] = Fetched(await self._fetch(url, claim), time.perf_counter() - start)
                 except TimeoutError:
                     late = RequestError(f"the image did not arrive within {FETCH_SECONDS:g} s")
                     raise late.for_field(param) from None
@@ -126,9 +133,8 @@ class UrlReader:
                 for _ in range(min(_CONCURRENT_FETCHES, len(params))):
                     group.create_task(work())
         except ExceptionGroup as errors:
-            fetched.clear()  # the traceback would keep them
+            claim.images.clear()
             raise errors.exceptions[0] from None
-        return fetched
 
     async def _fetch(self, url: str, claim: _Claim) -> bytes:
         if (scheme := _SCHEME.match(url)) and scheme[1]:
