@@ -1,6 +1,6 @@
 """Decode speed with speculation on, against off. Two engines take turns, and must give the same replies.
 
-python benchmarks/speculation.py [--quantization int8]
+python benchmarks/speculation.py [--quantization int8] [--seconds N]
 """
 
 import argparse
@@ -16,7 +16,6 @@ from vlm import LLM, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TOPICS = ["a lighthouse", "the moon", "bread", "a chess game", "rivers", "an old train", "bees", "a winter market"]
-SECONDS = 25  # for each workload
 
 Requests = list[tuple[list[dict], SamplingParams]]
 
@@ -50,9 +49,9 @@ def decode(llm: LLM, requests: Requests) -> tuple[float, list[list[int]]]:
     return sum(len(reply) - 1 for reply in replies) / seconds, replies
 
 
-def compare(name: str, engines: dict[str, LLM], make: Callable[[int], Requests]) -> None:
+def compare(engines: dict[str, LLM], seconds: float, name: str, make: Callable[[int], Requests]) -> None:
     rates: dict[str, list[float]] = {"on": [], "off": []}
-    end, seed = time.monotonic() + SECONDS, 0
+    end, seed = time.monotonic() + seconds, 0
     while time.monotonic() < end or seed < 4:
         requests, replies = make(seed), []
         for kind in sorted(engines, reverse=seed % 2 == 1):
@@ -71,13 +70,15 @@ def compare(name: str, engines: dict[str, LLM], make: Callable[[int], Requests])
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--quantization")
-    options = vars(parser.parse_args())
+    parser.add_argument("--seconds", type=float, default=90, help="for each workload (default: 90)")
+    args = parser.parse_args()
+    options = {"quantization": args.quantization}
     with LLM(MODEL, **options) as on, LLM(MODEL, speculation=False, **options) as off:
-        engines = {"on": on, "off": off}
+        run = partial(compare, {"on": on, "off": off}, args.seconds)
         print("| Workload | Off, tokens/s | On | Median ratio (quartiles) | Rounds |\n|---|---|---|---|---|")
-        compare("90% repeats its prediction", engines, partial(predicted, off))
-        compare("Free text, 1 stream", engines, partial(free_text, 1, 96))
-        compare("Free text, 16 streams", engines, partial(free_text, 16, 64))
+        run("90% repeats its prediction", partial(predicted, off))
+        run("Free text, 1 stream", partial(free_text, 1, 96))
+        run("Free text, 16 streams", partial(free_text, 16, 64))
 
 
 if __name__ == "__main__":
