@@ -3,7 +3,8 @@
     python benchmarks/cpu_kernels.py [WORD ...]    # only the cases whose names have one of the words
 
 A kernel's limit is the longer of two times: its multiply-adds at the peak rate, and its weights or cache at the
-rate that memory is read. Every time is the best of several, so other work on the machine matters less.
+rate that memory is read. A shared machine's rates change by the second, so they are probed before each turn of
+each case, and a share is the median over the turns.
 """
 
 import argparse
@@ -14,11 +15,13 @@ from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_float, c_int64, c_void_p
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, get_args
+from statistics import median
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
+from vlm.cli.values import positive
 from vlm.kernels import Activation, Draw, Heads, Kernels, PagedBatch, Rotation, Weight, select_kernels
 from vlm.kernels.cpu import choose_isa
 from vlm.kernels.cpu.library import Library
@@ -28,6 +31,7 @@ from vlm.kernels.formats import FP8, QuantizedMatrix
 
 COLD_BYTES = 256 << 20  # weights and caches are cycled through this much memory, so they come from outside the caches
 BLOCK_SIZE = 16
+UNITS = ("Peak, GFLOP/s", "Integer peak, GOP/s", "Read, GB/s")
 DECODER_HEADS = Heads(9, 3, 64)
 
 Quantization = Literal["", "int8", "fp8"]  # empty for bfloat16
@@ -43,34 +47,52 @@ class Case:
     integer_multiply_adds: int = 0  # how many of `multiply_adds` are
 
 
-def best_time(run: Run, seconds: float) -> float:
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < seconds:
-        start = time.perf_counter()
+def mean_time(run: Run, seconds: float = 0.05) -> float:
+    start, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < seconds:
         run()
-        times.append(time.perf_counter() - start)
-    return min(times)
+        count += 1
+    return elapsed / count
 
 
-def machine_limits() -> tuple[float, float, float]:
-    """Float multiply-adds, integer multiply-adds and bytes read in a second, on all threads."""
+class Rates(NamedTuple):
+    """In a second, on all threads."""
+
+    multiply_adds: float
+    integer_multiply_adds: float
+    bytes: float
+
+    def least_time(self, case: Case) -> float:
+        integer = case.integer_multiply_adds
+        arithmetic = (case.multiply_adds - integer) / self.multiply_adds + integer / self.integer_multiply_adds
+        return max(arithmetic, case.bytes / self.bytes)
+
+
+def rate_probe() -> Callable[[], Rates]:
     library = Library(choose_isa())
     multiply_adds, read, threads = library.native.vlm_multiply_adds, library.native.vlm_read, library.threads
     multiply_adds.argtypes, multiply_adds.restype = [c_int64, c_int64], c_int64
     read.argtypes, read.restype = [c_void_p, c_int64], c_float
     rounds, data = 5_000_000, WeightArena().empty((threads, COLD_BYTES // 4 // threads), torch.float32).fill_(1)
-    with ThreadPoolExecutor(threads) as pool:
+    pool = ThreadPoolExecutor(threads)
 
-        def peak(format: str) -> float:
-            compute = partial(multiply_adds, rounds, FORMATS[format].code)
-            return compute() * threads / best_time(lambda: list(pool.map(lambda _: compute(), range(threads))), 2)
+    def peak(format: str) -> float:
+        compute = partial(multiply_adds, rounds, FORMATS[format].code)
+        return sum(pool.map(lambda _: compute() / mean_time(compute), range(threads)))
 
-        reading = best_time(lambda: list(pool.map(lambda part: read(part.data_ptr(), len(part)), data)), 2)
-        return (
-            peak("bfloat16x2" if library.has_bfloat16_dot else "float32"),
-            peak("int8"),
-            data.nbytes / reading,
-        )
+    def probe() -> Rates:
+        for _ in range(2):  # until the kernels' threads stop spinning, and these have a core each
+            peak("float32")
+        reading = sum(pool.map(lambda part: part.nbytes / mean_time(partial(read, part.data_ptr(), len(part))), data))
+        return Rates(peak("bfloat16x2" if library.has_bfloat16_dot else "float32"), peak("int8"), reading)
+
+    return probe
+
+
+def measure(run: Run, probe: Callable[[], Rates], turns: int) -> list[tuple[Rates, float]]:
+    """The machine's rates and the time of `run`, in turns."""
+    run()
+    return [(probe(), mean_time(run)) for _ in range(turns)]
 
 
 def copies(size: int) -> range:
@@ -261,30 +283,30 @@ def cases() -> Iterator[Case]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*")
-    parser.add_argument("--seconds", type=float, default=0.5, help="how long to time each case")
+    parser.add_argument("--turns", type=positive, default=9, help="for each case (default: 9)")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
     args = parser.parse_args()
 
     native = select_kernels(torch.device("cpu"), torch.bfloat16, "native")
     reference = select_kernels(torch.device("cpu"), torch.float32, "reference")
-    peak, integer_peak, bandwidth = machine_limits()
-    peaks = f"{2 * peak / 1e9:.0f} GFLOP/s, integer peak {2 * integer_peak / 1e9:.0f} GOP/s"
-    print(f"{native.describe()}: peak {peaks}, read {bandwidth / 1e9:.1f} GB/s\n")
-    print(f"{'':36}{'ms':>9}{'GFLOP/s':>9}{'GB/s':>7}{'of limit':>10}{'torch ms':>10}")
+    probe, probed = rate_probe(), []
+    print(f"{native.describe()}\n\n{'':36}{'ms':>9}{'GFLOP/s':>9}{'GB/s':>7}{'of limit':>10}{'torch ms':>10}")
     for case in cases():
         if args.words and not any(word in case.name for word in args.words):
             continue
-        seconds = best_time(case.prepare(native), args.seconds)
-        integer = case.integer_multiply_adds
-        limit = max((case.multiply_adds - integer) / peak + integer / integer_peak, case.bytes / bandwidth)
-        rates = f"{2 * case.multiply_adds / seconds / 1e9:9.1f}{case.bytes / seconds / 1e9:7.1f}{limit / seconds:10.0%}"
-        # As float32, the 4B model's weights would take 16 GB.
-        beside = (
-            ""
-            if args.no_torch or QWEN3_VL.name in case.name
-            else f"{best_time(case.prepare(reference), args.seconds) * 1e3:10.3f}"
-        )
-        print(f"{case.name:36}{seconds * 1e3:9.3f}{rates if limit else '':26}{beside}", flush=True)
+        turns = measure(case.prepare(native), probe, args.turns)
+        probed += [rates for rates, _ in turns]
+        seconds = median(seconds for _, seconds in turns)
+        share = median(rates.least_time(case) / seconds for rates, seconds in turns)
+        speeds = f"{2 * case.multiply_adds / seconds / 1e9:9.1f}{case.bytes / seconds / 1e9:7.1f}{share:10.0%}"
+        beside = ""
+        if not (args.no_torch or QWEN3_VL.name in case.name):  # as float32, its weights would take 16 GB
+            run = case.prepare(reference)
+            beside = f"{median(mean_time(run) for _ in range(args.turns)) * 1e3:10.3f}"
+        print(f"{case.name:36}{seconds * 1e3:9.3f}{speeds if share else '':26}{beside}", flush=True)
+    print()
+    for unit, scale, rates in zip(UNITS, (2e-9, 2e-9, 1e-9), zip(*probed, strict=True), strict=False):
+        print(f"{unit}: {median(rates) * scale:.0f} ({min(rates) * scale:.0f}-{max(rates) * scale:.0f})")
 
 
 if __name__ == "__main__":
