@@ -49,7 +49,7 @@ test: lint
 test-fast: install
 	$(PYTEST) -q -m 'not slow and not gpu' tests/models/test_families.py \
 		$(addprefix tests/,batch/test_resume.py chat/test_detokenizer.py cli/test_flags.py engine/test_scheduler.py) \
-		$(addprefix tests/,engine/test_invariance.py kernels protocol sdk/test_llm.py server media)
+		$(addprefix tests/,engine/test_invariance.py kernels/test_sample.py protocol sdk/test_llm.py server media)
 
 # Kernel tests spend their time compiling, so they share the GPU if pytest-xdist is there. The rest need it whole.
 test-gpu:
