@@ -17,9 +17,8 @@ from typing import TypeVar
 
 from vlm.cli.engine_flags import add_engine_flags, engine_options
 from vlm.cli.parser import FlagParser
-from vlm.engine.host import release_loading_scratch
 from vlm.errors import ConfigError
-from vlm.media.memory import keep_little_freed_memory
+from vlm.media.memory import keep_little_freed_memory, return_freed_memory
 from vlm.server.listener import listen, tls_context
 from vlm.server.logs import server_logging
 from vlm.server.options import ServerOptions
@@ -148,7 +147,7 @@ def _while_loading(http: ServerThread) -> None:
     """The HTTP process's own start-up work, done here so that it delays neither the engine nor the first reply."""
     http.server()  # two threads must not import the same packages at once
     import_module("vlm.server.app")
-    release_loading_scratch()  # what parsing the tokenizer's files has freed
+    return_freed_memory()  # what parsing the tokenizer's files has freed
 
 
 def _server_options(args: argparse.Namespace) -> ServerOptions:

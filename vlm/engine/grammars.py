@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from cachetools import LRUCache
 
 from vlm.checkpoint.spec import ModelSpec
-from vlm.engine.host import release_loading_scratch
+from vlm.media.memory import return_freed_memory
 from vlm.tokenizer.matcher_limits import matcher_limits
 from vlm.tokenizer.mistral import MistralTokenizerFile, read_tokenizer
 
@@ -30,7 +30,7 @@ class GrammarCompiler:
         # Now, because indexing the vocabulary holds the GIL, and would later pause every running stream.
         # Without llguidance this fails, and only a request with a grammar gets the error.
         self._tokenizer = self._threads.submit(_index_vocabulary, spec)
-        self._tokenizer.add_done_callback(lambda _: release_loading_scratch())
+        self._tokenizer.add_done_callback(lambda _: return_freed_memory())
         self._compiled: LRUCache[str, tuple[Future[LLMatcher], int]] = LRUCache(_CACHED, lambda entry: entry[1])
 
     def compile(self, grammar: str) -> "Future[LLMatcher]":

@@ -1,6 +1,5 @@
 """The cores and memory that this process may use, within its container's limits."""
 
-import ctypes
 import math
 import os
 from pathlib import Path
@@ -27,12 +26,6 @@ def available_memory() -> float:
         limit = min(_numbers(folder / limit_file), default=math.inf)
         available = min(available, limit - (_field(folder / "memory.stat", used_field) or 0))
     return available
-
-
-def release_loading_scratch() -> None:
-    """Return freed memory to the system. glibc keeps what lies between live blocks: 0.1 GB after loading."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _own_cgroups(root: Path) -> list[Path]:

@@ -16,8 +16,8 @@ from PIL import Image
 from vlm.chat.builder import PromptBuilder
 from vlm.chat.templates.jinja import given_template
 from vlm.config import EngineConfig
-from vlm.engine.host import release_loading_scratch
 from vlm.errors import ConfigError, VLMError
+from vlm.media.memory import return_freed_memory
 from vlm.models import family_of, image_geometry, resolve_model
 from vlm.models.discovery import resolve_settings
 from vlm.models.family import VisionFamily
@@ -159,7 +159,7 @@ class _Verification:
 def _free_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
-    release_loading_scratch()
+    return_freed_memory()
 
 
 @contextmanager

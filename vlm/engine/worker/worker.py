@@ -25,7 +25,6 @@ from vlm.engine.commands import (
 )
 from vlm.engine.executor.child import crash
 from vlm.engine.executor.ipc import Channel
-from vlm.engine.host import release_loading_scratch
 from vlm.engine.scheduler.budgets import decode_rows, longest_length
 from vlm.engine.worker import device
 from vlm.engine.worker.inputs import DecodeInputs, InputBuilder, StepInputs
@@ -36,6 +35,7 @@ from vlm.engine.worker.sampler import PendingResult, RowLogprobs, SampledRow, Sa
 from vlm.engine.worker.warmup import warmup_steps
 from vlm.kernels import select_kernels
 from vlm.kernels.staging import stage
+from vlm.media.memory import return_freed_memory
 from vlm.models import family_of
 from vlm.parallel.mesh import Mesh
 from vlm.text.decoder import LayerFeatures
@@ -73,7 +73,7 @@ class Worker:
         self._decoder, self._encode = shard.decoder, shard.encode
         # The layers of this stage and of later ones that have image features added to their output.
         self._image_layers = max(0, shard.decoder.config.image_layers - shard.report.layers[0])
-        release_loading_scratch()
+        return_freed_memory()
         if self.on_gpu:  # with a pool of one block, to see what is left beside the graphs and the largest step
             self.allocate(Allocate(1, longest_length(config, self._family)))
         free_bytes = device.free_bytes(config, self._device, placement.local_ranks, used_by_others)
