@@ -4,12 +4,11 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from vlm.cli import values
 from vlm.cli.parser import FlagParser
+from vlm.cli.sampling_flags import add_sampling_flags, sampling_options
 from vlm.errors import ConfigError
 
 _OPTIONS = ("prompt", "schema", "system_prompt", "image_columns", "id_column", "delimiter", "encoding")
-_SAMPLING = ("max_tokens", "temperature")
 
 
 def add_table_flags(parser: FlagParser) -> None:
@@ -19,8 +18,7 @@ def add_table_flags(parser: FlagParser) -> None:
     add("--prompt-file", metavar="FILE", help="read the prompt from a file")
     add("--system-prompt", metavar="TEXT", help="a system message; it may name columns too")
     add("--schema", metavar="FILE|JSON", help="a JSON schema for the reply; its fields become columns")
-    add("--max-tokens", type=values.positive, metavar="N", help="most tokens in a reply (default: all that fit)")
-    add("--temperature", type=float, metavar="X", help="0 is greedy (default: 0)")
+    add_sampling_flags(group)
     add(
         "--image-column",
         action="append",
@@ -45,7 +43,7 @@ def table_options(args: argparse.Namespace) -> dict[str, Any]:
         if args.image_columns:
             raise ConfigError("give --image-column or --no-images, not both")
         options["image_columns"] = []
-    if sampling := _given(args, _SAMPLING):
+    if sampling := sampling_options(args):
         options["sampling_params"] = sampling
     return options
 
