@@ -58,6 +58,11 @@ class ServingLLM(AsyncLLM):
         config = self._frontend.config
         return config.max_num_seqs * config.data_parallel_size
 
+    def is_markup(self, text: str) -> bool:
+        """Whether `text` is a special token that a reply may hold, such as a layout tag, and not an end token."""
+        token_id = self.tokenizer.added_tokens.get(text)
+        return token_id in self.tokenizer.control_ids and token_id not in self._frontend.spec.stop_token_ids
+
     def check_logprobs(self, params: SamplingParams) -> None:
         self._processor.check_logprobs(params)
 
