@@ -1,1 +1,1 @@
-"""MMMU and MMMU-Pro: data, prompts, answer parsing and the report."""
+"""Evaluations: MMMU and MMMU-Pro, a user's own questions in `table`, and the runs and statistics that they share."""

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from vlm.errors import ConfigError
 
-BENCHMARKS = ("mmmu", "mmmu-pro")
+TABLE = "table"  # stands in a benchmark's place for the user's own questions
+BENCHMARKS = ("mmmu", "mmmu-pro", TABLE)
 SPLIT_SIZES = {"mmmu": {"validation": 900, "dev": 150, "test": 10500}, "mmmu-pro": {"test": 1730}}
 # MMMU-Pro's configs, each with its folder in the dataset.
 VARIANTS = {"standard-10": "standard (10 options)", "standard-4": "standard (4 options)", "vision": "vision"}

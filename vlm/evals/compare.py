@@ -1,12 +1,13 @@
 """Compares two runs question by question, with a paired test."""
 
-from math import sqrt
+from collections.abc import Sequence
 from typing import Any
 
 from vlm.errors import ConfigError
-from vlm.evals.report import Z_95, format_setting, format_table, metrics_of
-from vlm.evals.results import Run
+from vlm.evals.report import count_gaps, format_setting, format_table, metrics_of
+from vlm.evals.results import Record, Run
 from vlm.evals.scoring import judge
+from vlm.evals.statistics import difference_interval, mcnemar_p
 
 FORMAT_VERSION = 1
 
@@ -31,9 +32,7 @@ def compare(a: Run, b: Run, protocol: str | None = None) -> dict[str, Any]:
         return {
             "correct": correct,
             "accuracy": correct / len(pairs),
-            "failed": sum(pair[index].reply is None for pair in pairs),
-            "cut_off": sum(pair[index].finish_reason == "length" for pair in pairs),
-            "left_out": len(run.records) - len(pairs),
+            **side_counts(run, [pair[index] for pair in pairs]),
             "parser": metric,
         }
 
@@ -43,36 +42,28 @@ def compare(a: Run, b: Run, protocol: str | None = None) -> dict[str, Any]:
         "total": len(pairs),
         "a": side(0, a, metric_a),
         "b": side(1, b, metric_b),
-        "same_reply": sum(x.reply is not None and x.reply == y.reply for x, y in pairs),
+        "same_reply": count_same_replies(pairs),
         "only_a_correct": lost,
         "only_b_correct": gained,
         "difference": (len(gained) - len(lost)) / len(pairs),
-        "confidence_interval": list(difference_interval(len(lost), len(gained), len(pairs))),
+        "confidence_interval": list(difference_interval([y.correct - x.correct for x, y in verdicts.values()])),
         "p_value": mcnemar_p(len(lost), len(gained)),
-        "changed_settings": {
-            name: [a.settings.get(name), b.settings.get(name)]
-            for name in a.settings | b.settings
-            if a.settings.get(name) != b.settings.get(name)
-        },
+        "changed_settings": changed_settings(a, b),
     }
 
 
-def mcnemar_p(lost: int, gained: int) -> float:
-    """McNemar's exact two-sided test: how often fair coins would split the changed verdicts so unevenly."""
-    changed = lost + gained
-    tail, ways = 0, 1
-    for heads in range(min(lost, gained) + 1):
-        tail += ways
-        ways = ways * (changed - heads) // (heads + 1)
-    return min(1.0, 2 * tail / 2**changed)
+def side_counts(run: Run, paired: Sequence[Record]) -> dict[str, int]:
+    gaps = count_gaps(paired)
+    return {"failed": gaps["failed"], "cut_off": gaps["cut_off"], "left_out": len(run.records) - len(paired)}
 
 
-def difference_interval(lost: int, gained: int, total: int) -> tuple[float, float]:
-    """Agresti and Min's 95% interval for paired proportions, which keeps a width when no verdict has changed."""
-    size = total + 2
-    centre = (gained - lost) / size
-    half = Z_95 * sqrt(lost + gained + 1 - (gained - lost) ** 2 / size) / size
-    return max(-1.0, centre - half), min(1.0, centre + half)
+def count_same_replies(pairs: Sequence[tuple[Record, Record]]) -> int:
+    return sum(x.reply is not None and x.reply == y.reply for x, y in pairs)
+
+
+def changed_settings(a: Run, b: Run) -> dict[str, list[Any]]:
+    values = {name: [a.settings.get(name), b.settings.get(name)] for name in a.settings | b.settings}
+    return {name: [x, y] for name, (x, y) in values.items() if x != y}
 
 
 def comparison_text(result: dict[str, Any]) -> str:
@@ -83,16 +74,22 @@ def comparison_text(result: dict[str, Any]) -> str:
         rows.append([name.upper(), *map(str, cells + [side[k] for k in ("failed", "cut_off", "left_out", "parser")])])
     low, high = result["confidence_interval"]
     finding = "the accuracies differ" if result["p_value"] < 0.05 else "no evidence that the accuracies differ"
+    wins = {f"Right only in {name.upper()}": result[f"only_{name}_correct"] for name in "ab"}
+    lines = format_comparison(result, rows, wins)
+    lines.append(f"B - A: {100 * result['difference']:+.1f} points (95%: {100 * low:+.1f} to {100 * high:+.1f})")
+    lines.append(f"Exact McNemar test: p = {result['p_value']:.3g}; {finding}")
+    return "\n".join(lines)
+
+
+def format_comparison(result: dict[str, Any], rows: Sequence[Sequence[str]], wins: dict[str, list[str]]) -> list[str]:
+    """The table of the two runs, the settings that differ, and under each title the questions that one run won."""
     lines = [*format_table(rows), ""]
     lines += [
         f"{name}: {format_setting(a)} in A, {format_setting(b)} in B"
         for name, (a, b) in result["changed_settings"].items()
     ]
     lines.append(f"Identical replies: {result['same_reply']} of {result['total']}")
-    for name in "ab":
-        ids = result[f"only_{name}_correct"]
+    for title, ids in wins.items():
         shown = f" ({', '.join(ids[:5])}{', ...' * (len(ids) > 5)})" if ids else ""
-        lines.append(f"Right only in {name.upper()}: {len(ids)}{shown}")
-    lines.append(f"B - A: {100 * result['difference']:+.1f} points (95%: {100 * low:+.1f} to {100 * high:+.1f})")
-    lines.append(f"Exact McNemar test: p = {result['p_value']:.3g}; {finding}")
-    return "\n".join(lines)
+        lines.append(f"{title}: {len(ids)}{shown}")
+    return lines

@@ -5,8 +5,6 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
-from math import sqrt
-from statistics import NormalDist
 from typing import Any
 
 from vlm.evals.benchmarks import SPLIT_SIZES, discipline_of
@@ -14,9 +12,9 @@ from vlm.evals.dataset import Question
 from vlm.evals.prompts import find_protocol
 from vlm.evals.results import Record, Run
 from vlm.evals.scoring import PARSER_VERSION, Verdict, judge, without_refusals
+from vlm.evals.statistics import wilson_interval
 
 FORMAT_VERSION = 1
-Z_95 = NormalDist().inv_cdf(0.975)
 
 Judged = Sequence[tuple[Record, Verdict]]
 
@@ -26,29 +24,46 @@ def make_report(run: Run, protocol: str | None = None, seed: int = 0) -> dict[st
     records = run.records
     by_metric = {name: [(record, judge(record, name)) for record in records] for name in metrics_of(run, protocol)}
     parser, judged = next(iter(by_metric.items()))
-    timed = [record.seconds for record in records if record.seconds is not None and record.reply is not None]
-    seconds = sum(record.seconds or 0 for record in records)
     scoring = {"rows": len(records), "parser": parser, "parser_version": PARSER_VERSION}
     return {
         "format": "vlm-eval-report",
         "format_version": FORMAT_VERSION,
         **_score(judged),
         "refused": sum(without_refusals(record.reply or "") is None for record in records),
-        "failed": sum(record.reply is None for record in records),
-        "cut_off": sum(record.finish_reason == "length" for record in records),
-        "without_answer": sum(not record.question.answers for record in records),
+        **count_gaps(records),
         "split_total": SPLIT_SIZES[run.settings["benchmark"]].get(str(run.settings.get("split"))),
-        "first_error": next((f"{each.question.id}: {each.error}" for each in records if each.reply is None), None),
+        "first_error": first_error(records),
         "metrics": {name: _score(each) for name, each in by_metric.items()},
         "with_random_guesses": _score_with_guesses(judged, seed),
         "by_type": _score_by(judged, lambda question: "multiple-choice" if question.options else "open"),
         "by_discipline": _score_by(judged, lambda question: discipline_of(question.subject)),
         "by_subject": _score_by(judged, lambda question: question.subject),
+        **usage(records),
+        "settings": run.settings | scoring | {"scored_by_version": version("vlm-engine")},
+    }
+
+
+def count_gaps(records: Sequence[Record]) -> dict[str, int]:
+    """How many questions lack a reply, the end of one, or an answer to score it by."""
+    return {
+        "failed": sum(record.reply is None for record in records),
+        "cut_off": sum(record.finish_reason == "length" for record in records),
+        "without_answer": sum(not record.question.answers for record in records),
+    }
+
+
+def first_error(records: Sequence[Record]) -> str | None:
+    return next((f"{each.question.id}: {each.error}" for each in records if each.reply is None), None)
+
+
+def usage(records: Sequence[Record]) -> dict[str, Any]:
+    timed = [record.seconds for record in records if record.seconds is not None and record.reply is not None]
+    seconds = sum(record.seconds or 0 for record in records)
+    return {
         "seconds": seconds or None,
         "questions_per_second": len(timed) / seconds if seconds else None,
         "prompt_tokens": sum(record.prompt_tokens or 0 for record in records) or None,
         "completion_tokens": sum(record.completion_tokens or 0 for record in records) or None,
-        "settings": run.settings | scoring | {"scored_by_version": version("vlm-engine")},
     }
 
 
@@ -61,13 +76,6 @@ def predictions(run: Run) -> dict[str, str]:
     metric = metrics_of(run)[0]
     parsed = ((record, judge(record, metric).parsed) for record in run.records)
     return {each.question.id: (each.reply if isinstance(value, list) else value) or "" for each, value in parsed}
-
-
-def wilson_interval(correct: int, total: int) -> tuple[float, float]:
-    """Wilson's 95% interval for a proportion."""
-    centre = (correct + Z_95**2 / 2) / (total + Z_95**2)
-    half = Z_95 * sqrt(correct * (total - correct) / total + Z_95**2 / 4) / (total + Z_95**2)
-    return (centre - half if correct else 0.0), (centre + half if correct < total else 1.0)
 
 
 def _score(judged: Judged) -> dict[str, Any]:
@@ -114,8 +122,21 @@ def report_text(report: dict[str, Any]) -> str:
         rows += [_row(f"  {name}", each) for name, each in subjects if discipline_of(name) == discipline]
     rows += [_row(f"All {name}", score) for name, score in report["by_type"].items()]
     rows += [_row(f"Overall ({name})", score) for name, score in report["metrics"].items()]
-    settings = [f"{name}: {format_setting(value)}" for name, value in report["settings"].items()]
-    return "\n".join([*settings, "", *format_table(rows), "", *_notes(report)])
+    return format_report(report, rows, _notes(report))
+
+
+def format_report(report: dict[str, Any], rows: Sequence[Sequence[str]], notes: Sequence[str]) -> str:
+    """The settings, the table of scores, the notes, and then the first failure."""
+    lines = [f"{name}: {format_setting(value)}" for name, value in report["settings"].items()]
+    lines += ["", *format_table(rows), "", *notes]
+    if report["first_error"]:
+        lines.append(f"First failure: {report['first_error']}")
+    return "\n".join(lines)
+
+
+def speed_notes(report: dict[str, Any]) -> list[str]:
+    rate = report["questions_per_second"]
+    return [f"{rate:.3g} questions per second, over {report['seconds']:.1f} s."] if rate else []
 
 
 def _notes(report: dict[str, Any]) -> list[str]:
@@ -128,14 +149,11 @@ def _notes(report: dict[str, Any]) -> list[str]:
             f"With {guessed['guesses']} random guesses for unparsed choices (seed {guessed['seed']}): "
             f"{guessed['correct']} correct, {guessed['accuracy']:.1%}."
         )
-    if report["questions_per_second"]:
-        notes.append(f"{report['questions_per_second']:.3g} questions per second, over {report['seconds']:.1f} s.")
+    notes += speed_notes(report)
     if report["without_answer"]:
         notes.append(f"{report['without_answer']} questions have no published answer, and are not in the accuracy.")
     if report["split_total"] not in (None, report["total"]):
         notes.append(f"Not the benchmark's score: {report['total']} questions; the split has {report['split_total']}.")
-    if report["first_error"]:
-        notes.append(f"First failure: {report['first_error']}")
     return notes
 
 

@@ -9,20 +9,38 @@ import string
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from vlm.errors import ConfigError
+from vlm.evals.benchmarks import TABLE
 from vlm.evals.dataset import Question, read_json_objects
 
 FORMAT = "vlm-eval-results"
-FORMAT_VERSION = 1
+TABLE_FORMAT = "vlm-eval-table-results"
+FORMAT_VERSION = 1  # of both
 RESULTS_FILE = "results.jsonl"
 
 
-class Record(msgspec.Struct, frozen=True):
-    question: Question
+class TableQuestion(msgspec.Struct, frozen=True):
+    """What scoring and comparing need of a row of a user's table."""
+
+    id: str
+    """For people: the id column, or the row's number."""
+    key: str
+    """Pairs the row across runs: a digest of its files and question, whatever its place and its answers."""
+    files: tuple[str, ...]
+    text: str
+    answers: tuple[str, ...]
+    """Any of these is right. Empty for a row with no answer."""
+
+
+Q = TypeVar("Q", Question, TableQuestion)
+
+
+class Record(msgspec.Struct, Generic[Q], frozen=True):
+    question: Q
     reply: str | None
     """None where the request failed."""
     error: str | None = None
@@ -33,27 +51,30 @@ class Record(msgspec.Struct, frozen=True):
     """This reply's share of the run's wall time."""
 
 
-class Run(msgspec.Struct, frozen=True):
+class Run(msgspec.Struct, Generic[Q], frozen=True):
     settings: dict[str, Any]
-    """How the replies were made. Always has `benchmark` and `protocol`."""
-    records: list[Record]
+    """How the replies were made. Always has `benchmark`, and `protocol` or for a table `metric`."""
+    records: list[Record[Q]]
 
 
 def write_run(run: Run, path: Path) -> None:
-    header = {"format": FORMAT, "format_version": FORMAT_VERSION, "total": len(run.records), "settings": run.settings}
+    name = TABLE_FORMAT if run.settings["benchmark"] == TABLE else FORMAT
+    header = {"format": name, "format_version": FORMAT_VERSION, "total": len(run.records), "settings": run.settings}
     with path.open("w", encoding="utf-8") as file:
         for line in (header, *run.records):
             file.write(json.dumps(msgspec.to_builtins(line)) + "\n")
 
 
 def load_run(path: Path, benchmark: str) -> Run:
-    """Read a file or folder in either format."""
+    """Read a file or folder in any of these formats."""
     files = _result_files(path)
     rows = [row for file in files for row in read_json_objects(file)]
-    if rows and rows[0][1].get("format") == FORMAT:
+    if rows and rows[0][1].get("format") in (FORMAT, TABLE_FORMAT):
         run = _parse_run(files[0], rows[0][1], rows[1:])
         if (actual := run.settings["benchmark"]) != benchmark:
             raise ConfigError(f"{path} is a run of {actual}; use vlm eval {actual}")
+    elif benchmark == TABLE:
+        raise ConfigError(f"{path} is not a run of vlm eval table; name a run's folder, or its {RESULTS_FILE}")
     else:
         records = [_official_record(location, row, benchmark) for location, row in rows]
         splits = {record.question.id.partition("_")[0] for record in records}
@@ -62,7 +83,8 @@ def load_run(path: Path, benchmark: str) -> Run:
         run = Run({"benchmark": benchmark, "protocol": "official", "split": split} | unknown, records)
     if not run.records:
         raise ConfigError(f"{path} holds no replies")
-    question_id, count = Counter(record.question.id for record in run.records).most_common(1)[0]
+    names = (record.question.key if benchmark == TABLE else record.question.id for record in run.records)
+    question_id, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise ConfigError(f"{path} has {count} replies to {question_id}")
     return run
@@ -88,13 +110,16 @@ def _parse_run(path: Path, header: dict[str, Any], lines: Iterable[tuple[str, di
         raise ConfigError(
             f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade vlm"
         )
-    named = isinstance(settings, dict) and all(isinstance(settings.get(key), str) for key in ("benchmark", "protocol"))
+    scored_by, kind = (
+        ("metric", Record[TableQuestion]) if header["format"] == TABLE_FORMAT else ("protocol", Record[Question])
+    )
+    named = isinstance(settings, dict) and all(isinstance(settings.get(key), str) for key in ("benchmark", scored_by))
     if version != FORMAT_VERSION or not named:
         raise ConfigError(f"{path} has a damaged header")
     records = []
     for location, line in lines:
         try:
-            records.append(msgspec.convert(line, Record))
+            records.append(msgspec.convert(line, kind))
         except msgspec.ValidationError as error:
             raise ConfigError(f"{location}: {error}") from None
     if len(records) != header.get("total"):

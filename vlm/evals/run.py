@@ -4,23 +4,23 @@ import json
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from vlm.batch.job import run_job
-from vlm.batch.rows import CHAT, Backend, Body, Outcome, Row, digest_of
+from vlm.batch.rows import CHAT, Backend, Body, Outcome, Row, Source, digest_of
 from vlm.errors import ConfigError, VLMError
-from vlm.evals.dataset import Dataset, Item, Question
+from vlm.evals.dataset import Dataset, Item
 from vlm.evals.prompts import find_protocol, message_content
 from vlm.evals.report import make_report, predictions
-from vlm.evals.results import RESULTS_FILE, Record, Run, load_run, write_run
+from vlm.evals.results import RESULTS_FILE, Q, Record, Run, load_run, write_run
 
 _TEMPERATURE = 0
-_REPORT, _PREDICTIONS = "report.json", "predictions.json"
+REPORT_FILE, _PREDICTIONS = "report.json", "predictions.json"
 # Keys in the journal, so they cannot change.
 _METADATA_KEY, _SESSION_KEY = "vlm_eval", "sitting"
 
@@ -49,19 +49,32 @@ def evaluate(
     overwrite: bool,
 ) -> dict[str, Any]:
     """Ask the questions that have no reply in `folder`, and return the report, which lists `model_settings` too."""
+    source = _QuestionSource(dataset, options, folder, backend, model_settings | {"seed": seed})
+    ask(source, backend, (REPORT_FILE, _PREDICTIONS), seed=seed, retry_failed=retry_failed, overwrite=overwrite)
+    saved = load_run(source.output, dataset.selection.benchmark)
+    report = make_report(saved, seed=seed)
+    write_json(folder / REPORT_FILE, report)
+    write_json(folder / _PREDICTIONS, predictions(saved))
+    return report
+
+
+def ask(
+    source: Source, backend: Backend, derived: Sequence[str], *, seed: int, retry_failed: bool, overwrite: bool
+) -> None:
+    """Run the job. `derived` names the files beside its output that the caller makes from it."""
+    folder = source.output.parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"cannot use the output folder {folder}: {error.strerror}") from None
-    logger.info("%d questions; the replies go to %s", len(dataset.questions), folder)
-    source = _QuestionSource(dataset, options, folder, backend, model_settings | {"seed": seed})
+    logger.info("%d questions; the replies go to %s", source.count(), folder)
     summary = run_job(
         source,
         backend,
         seed=seed,
         retry_failed=retry_failed,
         overwrite=overwrite,
-        derived=(folder / _REPORT, folder / _PREDICTIONS) if overwrite else (),
+        derived=[folder / name for name in derived] if overwrite else (),
     )
     if reused := summary.total - summary.answered:
         logger.warning(
@@ -70,12 +83,6 @@ def evaluate(
         )
     if summary.removed:
         logger.info("%d earlier replies are outside this selection; they return when it is widened", summary.removed)
-
-    saved = load_run(source.output, dataset.selection.benchmark)
-    report = make_report(saved, seed=seed)
-    _write_json(folder / _REPORT, report)
-    _write_json(folder / _PREDICTIONS, predictions(saved))
-    return report
 
 
 class _QuestionSource:
@@ -120,12 +127,7 @@ class _QuestionSource:
             yield Row(item.question.id, digest, partial(self._body, item), item.question, size=size)
 
     def write(self, results: Iterator[tuple[Row, Outcome]], path: Path) -> None:
-        records, sessions = [], []
-        for row, outcome in results:
-            metadata = outcome.body.get(_METADATA_KEY, {})
-            records.append(_record(row.payload, outcome, metadata.get("seconds")))
-            if metadata and metadata[_SESSION_KEY] not in sessions:
-                sessions.append(metadata[_SESSION_KEY])
+        records, sessions = to_records(results)
         selection = self._dataset.selection
         settings = self._model_settings | {"model_identity": dict(self._backend.known_identity)} | self.settings
         settings |= {"data": self._dataset.origin, "subjects": selection.subjects or "all"}
@@ -185,7 +187,18 @@ class TimedBackend:
         return Outcome(outcome.status, outcome.body | {_METADATA_KEY: metadata})
 
 
-def _record(question: Question, outcome: Outcome, seconds: float | None) -> Record:
+def to_records(results: Iterator[tuple[Row, Outcome]]) -> tuple[list[Record], list[Body]]:
+    """A record for each row, whose payload is its question, and the settings of the sessions that answered them."""
+    records, sessions = [], []
+    for row, outcome in results:
+        metadata = outcome.body.get(_METADATA_KEY, {})
+        records.append(_record(row.payload, outcome, metadata.get("seconds")))
+        if metadata and metadata[_SESSION_KEY] not in sessions:
+            sessions.append(metadata[_SESSION_KEY])
+    return records, sessions
+
+
+def _record(question: Q, outcome: Outcome, seconds: float | None) -> Record[Q]:
     if not outcome.ok or (reply := outcome.text) is None:
         return Record(question, None, error=outcome.error or "the server's reply has no message", seconds=seconds)
     usage = outcome.body.get("usage") or {}
@@ -193,11 +206,17 @@ def _record(question: Question, outcome: Outcome, seconds: float | None) -> Reco
     return Record(question, reply, None, outcome.body["choices"][0].get("finish_reason"), *tokens, seconds=seconds)
 
 
-def _write_json(path: Path, value: Any) -> None:
-    """Replace the file atomically."""
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps(value, indent=2) + "\n")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary file to write, which then replaces `path` atomically."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        temporary.write_text(json.dumps(value, indent=2) + "\n")
+        yield temporary
         temporary.replace(path)
     except OSError as error:
         temporary.unlink(missing_ok=True)
