@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-FinishReason = Literal["stop", "length", "tool_calls", "abort"]
+FinishReason = Literal["stop", "length", "repetition", "tool_calls", "abort"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,7 @@ PositionLogprobs = dict[int, Logprob]
 class ToolCall:
     id: str
     name: str
-    arguments: str  # JSON, which is unfinished if the reply ended with "length"
+    arguments: str  # JSON, which is unfinished if the reply ended with "length" or "repetition"
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +50,7 @@ class Delta:
 
 @dataclass(slots=True)
 class CompletionOutput:
-    """One choice. `stop_reason` is the stop string or stop token id that ended it, and None otherwise."""
+    """One choice. `stop_reason` is the stop string or stop token id that ended it, "repetition_detected" or None."""
 
     index: int
     text: str

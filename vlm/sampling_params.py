@@ -1,7 +1,7 @@
 """How a reply's tokens are chosen, and when it ends."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import islice
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,8 @@ MAX_STOP_TOKEN_IDS = 1024
 MAX_BIASES = 2**16
 MAX_BIASES_IN_ALL = 2**18
 MAX_PREDICTION = 2**18  # bytes of text, or token ids
+MAX_PATTERN_SIZE = 1024  # of an n-gram or a loop: each new token costs a pass over that many
+MAX_WHITELIST = 1024
 
 if TYPE_CHECKING:
     _Stops = str | Sequence[str] | None
@@ -28,8 +30,11 @@ else:
     # What the fields hold after normalising, which is what msgspec must decode.
     _Stops, _TokenIds, _Prediction = tuple[str, ...], tuple[int, ...], str | tuple[int, ...] | None
 
-# For each numeric field: its type, whether it may be None, its range, and that range in words.
-_RANGES: dict[str, tuple[type, bool, Callable[[Any], bool], str]] = {
+# A numeric field's type, whether it may be None, its range, and that range in words.
+_Range = tuple[type, bool, Callable[[Any], bool], str]
+_PENALTY: _Range = (float, False, lambda x: 1e-6 <= x <= 1e6, "from 0.000001 to 1000000")
+_PATTERN_SIZE: _Range = (int, True, lambda x: 0 <= x <= MAX_PATTERN_SIZE, f"from 0 to {MAX_PATTERN_SIZE}")
+_RANGES: dict[str, _Range] = {
     "n": (int, False, lambda x: 1 <= x <= MAX_CHOICES, f"from 1 to {MAX_CHOICES}"),
     "temperature": (float, False, lambda x: 0 <= x <= 1e6, "from 0 to 1000000"),
     "top_p": (float, False, lambda x: 0 < x <= 1, "above 0 and at most 1"),
@@ -37,12 +42,25 @@ _RANGES: dict[str, tuple[type, bool, Callable[[Any], bool], str]] = {
     "min_p": (float, False, lambda x: 0 <= x <= 1, "from 0 to 1"),
     "presence_penalty": (float, False, lambda x: -2 <= x <= 2, "from -2 to 2"),
     "frequency_penalty": (float, False, lambda x: -2 <= x <= 2, "from -2 to 2"),
-    "repetition_penalty": (float, False, lambda x: 1e-6 <= x <= 1e6, "from 0.000001 to 1000000"),
+    "repetition_penalty": _PENALTY,
+    "repeat_penalty": _PENALTY,
+    "repeat_last_n": (int, False, lambda x: -1 <= x < 2**31, "at least 0, or -1 for all"),
+    "no_repeat_ngram_size": _PATTERN_SIZE,
     "seed": (int, True, lambda x: -(2**63) <= x < 2**64, "that fits in 64 bits"),
     "max_tokens": (int, True, lambda x: 1 <= x < 2**63, "at least 1"),
     "min_tokens": (int, False, lambda x: 0 <= x < 2**63, "at least 0"),
     "logprobs": (int, True, lambda x: -1 <= x < 2**31, "at least 0, or -1 for all"),
     "prompt_logprobs": (int, True, lambda x: -1 <= x < 2**31, "at least 0, or -1 for all"),
+}
+_DETECTION_RANGES: dict[str, _Range] = {
+    "max_pattern_size": _PATTERN_SIZE,
+    "min_pattern_size": _PATTERN_SIZE,
+    "min_count": (int, True, lambda x: 0 <= x < 2**31, "at least 0"),
+}
+_EXTRA_RANGES: dict[str, _Range] = {
+    "no_repeat_ngram_size": _PATTERN_SIZE,
+    "ngram_size": _PATTERN_SIZE,
+    "window_size": (int, True, lambda x: 1 <= x < 2**63, "at least 1"),
 }
 
 
@@ -91,6 +109,30 @@ class StructuredOutputsParams(msgspec.Struct, frozen=True, kw_only=True, omit_de
 GuidedDecodingParams = StructuredOutputsParams  # vLLM's former name
 
 
+class RepetitionDetectionParams(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Ends a reply at `min_count` adjacent copies of a pattern of tokens. A `max_pattern_size` of 0 turns it off."""
+
+    max_pattern_size: int = 0
+    min_pattern_size: int = 0
+    min_count: int = 0
+
+    def __post_init__(self) -> None:
+        name = "repetition_detection"
+        for key, rule in _DETECTION_RANGES.items():
+            msgspec.structs.force_setattr(self, key, _number(name, getattr(self, key), *rule, key=key) or 0)
+        if self.min_pattern_size > self.max_pattern_size:
+            cause = f"({self.min_pattern_size}) is above max_pattern_size ({self.max_pattern_size})"
+            raise _error(name, cause, "min_pattern_size")
+        if self.max_pattern_size and self.min_count < 2:
+            raise _error(name, "must be at least 2, unless max_pattern_size is 0", "min_count")
+
+
+if TYPE_CHECKING:
+    _Detection = RepetitionDetectionParams | Mapping[str, int] | None
+else:
+    _Detection = RepetitionDetectionParams | None
+
+
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Immutable sampling settings, under vLLM's names. `max_tokens=None` allows the rest of the context."""
 
@@ -102,6 +144,11 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    repeat_penalty: float = 1.0  # llama.cpp's: in place of `repetition_penalty`, for the last `repeat_last_n` tokens
+    repeat_last_n: int = 64
+    no_repeat_ngram_size: int | None = None  # None is not sent in a request, so the checkpoint's value then holds
+    extra_args: dict[str, Any] | None = msgspec.field(default=None, name="vllm_xargs")  # encoded as a request has it
+    repetition_detection: _Detection = None
     logit_bias: dict[int, float] | None = None
     seed: int | None = None
     max_tokens: int | None = None
@@ -123,6 +170,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
         normalised["stop_token_ids"] = _token_ids("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKEN_IDS)
         normalised["logit_bias"] = _logit_bias(self.logit_bias, normalised["n"])
         normalised["prediction"] = _prediction(self.prediction)
+        normalised["extra_args"] = _extra_args(self.extra_args)
+        normalised["repetition_detection"] = _detection(self.repetition_detection)
         for name, value in normalised.items():
             msgspec.structs.force_setattr(self, name, value)
         for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
@@ -173,17 +222,57 @@ def _constraint_error(cause: str, key: str | None = None) -> RequestError:
     return RequestError.about("structured_outputs", cause, key=key)
 
 
+def _error(name: str, cause: str, key: str | None) -> RequestError:
+    """The message keeps `key`, which is never a client's text, when an API renames the field."""
+    return RequestError.about(name, cause, wording=f"{{field}}.{key} {{cause}}" if key else "{field} {cause}")
+
+
 def _is_pydantic_class(value: object) -> bool:
     return isinstance(value, type) and hasattr(value, "model_json_schema")
 
 
-def _number(name: str, value: Any, kind: type, optional: bool, test: Callable[[Any], bool], words: str) -> Any:
+def _number(
+    name: str, value: Any, kind: type, optional: bool, test: Callable[[Any], bool], words: str, key: str | None = None
+) -> Any:
     if value is None and optional:
         return None
     if isinstance(value, bool) or not isinstance(value, Integral if kind is int else Real) or not test(value):
         noun = "an integer" if kind is int else "a number"
-        raise RequestError.about(name, f"must be {noun} {words}, not {excerpt(value)}")
+        raise _error(name, f"must be {noun} {words}, not {excerpt(value)}", key)
     return kind(value)
+
+
+def _known_keys(name: str, given: Any, known: Collection[str]) -> dict[str, Any]:
+    """An object's entries that are not None. One with another key is refused, unless it is switched off."""
+    if not isinstance(given, Mapping):
+        raise RequestError.about(name, f"must be an object, not {excerpt(given)}")
+    for key, value in given.items():
+        if key not in known and value is not None and value is not False:
+            raise RequestError.about(name, f"does not support {excerpt(key)}; its keys are {', '.join(known)}")
+    return {key: given[key] for key in known if given.get(key) is not None}
+
+
+def _detection(given: Any) -> RepetitionDetectionParams | None:
+    if given is None or isinstance(given, RepetitionDetectionParams):
+        return given
+    return RepetitionDetectionParams(**_known_keys("repetition_detection", given, _DETECTION_RANGES))
+
+
+def _extra_args(given: Any) -> dict[str, Any] | None:
+    """The keys of MinerU's and DeepSeek-OCR's logits processors for vLLM. MinerU's `debug` only asks it to log."""
+    if given is None:
+        return None
+    name, ids = "extra_args", "whitelist_token_ids"
+    known = _known_keys(name, given, (*_EXTRA_RANGES, ids, "debug"))
+    extra = {key: _number(name, known[key], *rule, key=key) for key, rule in _EXTRA_RANGES.items() if key in known}
+    if ids in known:
+        extra[ids] = sorted(_token_ids(name, known[ids], MAX_WHITELIST, key=ids))
+        if not all(0 <= token < 2**31 for token in extra[ids]):
+            raise _error(name, "holds a token id that is out of range", ids)
+    for key in ("window_size", ids):
+        if extra.get(key) and "ngram_size" not in extra:
+            raise _error(name, "needs ngram_size", key)
+    return extra or None
 
 
 def _stop_strings(stop: Any) -> tuple[str, ...]:
@@ -207,13 +296,13 @@ def _prediction(given: Any) -> str | tuple[int, ...] | None:
     return given or None
 
 
-def _token_ids(name: str, given: Iterable[int] | None, most: int) -> tuple[int, ...]:
+def _token_ids(name: str, given: Iterable[int] | None, most: int, key: str | None = None) -> tuple[int, ...]:
     try:
         ids = () if given is None else tuple(map(operator.index, islice(given, most + 1)))
     except TypeError:
-        raise RequestError.about(name, "must hold integer token ids") from None
+        raise _error(name, "must hold integer token ids", key) from None
     if len(ids) > most:
-        raise RequestError.about(name, f"may hold at most {most} token ids")
+        raise _error(name, f"may hold at most {most} token ids", key)
     return ids
 
 

@@ -25,7 +25,8 @@ ARGUMENTS = {
     "SamplingParams": (
         "* n temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty logit_bias seed "
         "max_tokens min_tokens stop stop_token_ids ignore_eos include_stop_str_in_output skip_special_tokens logprobs "
-        "prompt_logprobs structured_outputs guided_decoding prediction"
+        "prompt_logprobs structured_outputs guided_decoding prediction "
+        "repeat_penalty repeat_last_n no_repeat_ngram_size extra_args repetition_detection"
     ),
     "StructuredOutputsParams": (
         "* json regex choice grammar json_object disable_any_whitespace disable_additional_properties "

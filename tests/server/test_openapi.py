@@ -38,7 +38,7 @@ CHECKS = [
 ]
 BOUNDED = [
     *("n", "temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
-    *("max_tokens", "min_tokens", "prompt_logprobs"),
+    *("max_tokens", "min_tokens", "prompt_logprobs", "repeat_penalty", "repeat_last_n", "no_repeat_ngram_size"),
 ]
 WORK = ["/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"]
 

@@ -37,7 +37,8 @@ class Detokenizer:
         else:
             hidden = hidden_stop or (params.skip_special_tokens and token_id in self._tokenizer.control_ids)
             text = self._utf8.decode(b"" if hidden else self._tokenizer.token_bytes(token_id), last)
-        delta = Delta(self._index, text, [], [token_id], None, finish_reason, stop_token_id)
+        stop_reason = "repetition_detected" if finish_reason == "repetition" else stop_token_id
+        delta = Delta(self._index, text, [], [token_id], None, finish_reason, stop_reason)
 
         if self._parser:
             delta.text, delta.tool_calls = self._parser.feed(text)

@@ -74,10 +74,19 @@ class NewSequence(msgspec.Struct, array_like=True):
     prompt_length: int
     history: list[int]  # every token so far, if penalties need them
     tiles: list[PlacedTile] = []  # from which the family works out its positions
+    recent: list[int] = []  # the last tokens that are not image slots, as many as `repeat_window`
+
+
+def repeat_window(params: SamplingParams) -> int:
+    """How many last tokens `repeat_penalty` applies to."""
+    if params.repeat_penalty == 1:
+        return 0
+    return 2**31 if params.repeat_last_n < 0 else params.repeat_last_n
 
 
 def has_penalties(params: SamplingParams) -> bool:
-    return (params.presence_penalty, params.frequency_penalty, params.repetition_penalty) != (0, 0, 1)
+    penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty
+    return penalties != (0, 0, 1) or repeat_window(params) > 0
 
 
 class Features(msgspec.Struct, array_like=True):
@@ -143,6 +152,8 @@ class Sample(msgspec.Struct, tag=True):
     # By index in `sampling_rows`: the mask for the next token, then the mask after each draft. A mask has one bit for
     # each token, set if it is allowed. A draft with no mask after it is rejected.
     masks: dict[int, list[bytes]] = {}
+    # Likewise: the tokens that would repeat an n-gram. Only for sequences that have some.
+    bans: dict[int, list[list[int]]] = {}
 
 
 class StepResult(msgspec.Struct, tag=True):

@@ -35,6 +35,7 @@ from vlm.engine.messages import (
     salted,
 )
 from vlm.engine.monitors import StatsTracker, Watchdog
+from vlm.engine.repeats import LoopDetector, NgramBans
 from vlm.engine.scheduler.budgets import choose_budgets, decode_rows
 from vlm.engine.scheduler.scheduler import Scheduler
 from vlm.engine.scheduler.sequence import Sequence
@@ -42,6 +43,7 @@ from vlm.engine.scheduler.step import Step
 from vlm.engine.speculation.drafter import Drafter
 from vlm.errors import EngineError
 from vlm.models import family_of
+from vlm.sampling_params import RepetitionDetectionParams
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -75,6 +77,7 @@ class Engine:
         self._stats: StatsTracker | None = None  # until a client asks
         self._grammars = GrammarCompiler(spec)
         self._stop_token_ids = frozenset(spec.stop_token_ids)
+        self._vocab_size = spec.vocab_size
         self._seeds = random.Random(config.seed)
         self._arrivals = itertools.count()
         self._unfinished: dict[str, list[Sequence]] = {}  # by request id
@@ -106,7 +109,7 @@ class Engine:
             if step:
                 step.plan.timed = self._stats is not None
                 self._executor.execute(step.plan)
-                future = self._executor.sample(Sample(self._grammar_masks(step)))
+                future = self._executor.sample(self._masks_and_bans(step))
                 self._in_flight.append((step, future, began))
             if step and step.plan.drafts and not self._pipelined:
                 while self._in_flight:  # or the next step would have to leave the drafting sequences out
@@ -137,6 +140,8 @@ class Engine:
         first = Sequence(request, 0, seed, (request.priority, next(self._arrivals)), max_length, prompt, root)
         first.stop_token_ids = frozenset(params.stop_token_ids or ())
         sequences = [first, *(first.sibling(choice, next(self._arrivals)) for choice in range(1, params.n))]
+        for choice, bans in enumerate(NgramBans.for_choices(params, len(prompt), self._vocab_size)):
+            sequences[choice].ngram_bans = bans
         if self._speculating:
             self.drafter.prepare(sequences)
         self._unfinished[request.id] = sequences
@@ -168,19 +173,28 @@ class Engine:
                 sequence.matcher = Matcher(compiled.result().deep_copy(), self._grammars.tokenizer)
                 self.scheduler.add(sequence)
 
-    def _grammar_masks(self, step: Step) -> dict[int, list[bytes]]:
-        """The tokens that each grammar allows next, by index in `step.sampling`. The model is running meanwhile."""
-        masks = {}
+    def _masks_and_bans(self, step: Step) -> Sample:
+        """The tokens that grammars allow next, and those that would repeat an n-gram. The model runs meanwhile."""
+        command = Sample()
         for index, sequence in enumerate(step.sampling):
+            if sequence.matcher is None and sequence.ngram_bans is None:
+                continue
+            while sequence.num_pending > 1:  # both depend on the previous token
+                self._retire()
+            if sequence.finished:
+                continue
+            drafts = step.plan.drafts.get(index, [])
             if sequence.matcher is not None:
-                while sequence.num_pending > 1:  # the matcher has yet to see the previous token
-                    self._retire()
-                if not sequence.finished:
-                    masks[index] = sequence.matcher.masks(step.plan.drafts.get(index, []))
-                    if error := sequence.matcher.error:
-                        del masks[index]
-                        self._fail_grammar(sequence, error)
-        return masks
+                masks = sequence.matcher.masks(drafts)
+                if error := sequence.matcher.error:
+                    self._fail_grammar(sequence, error)
+                    continue
+                command.masks[index], drafts = masks, drafts[: len(masks) - 1]
+            if sequence.ngram_bans is not None:
+                bans = sequence.ngram_bans.banned(sequence.tokens, drafts, command.masks.get(index, []))
+                if any(bans):
+                    command.bans[index] = bans
+        return command
 
     def _retire(self) -> None:
         """Wait for the oldest step in flight, commit its tokens, and report them."""
@@ -217,6 +231,8 @@ class Engine:
             update.finish_reason, update.stop_token_id = "stop", token
         elif position + 1 == sequence.max_length:
             update.finish_reason = "length"
+        elif params.repetition_detection and _ends_in_loop(sequence, position):
+            update.finish_reason = "repetition"
         elif matcher is not None and not matcher.consume(token):
             self._fail_grammar(sequence, matcher.error or "")
             return
@@ -241,6 +257,17 @@ class Engine:
         first_line = cause.partition("\n")[0]
         self._updates.failures.append(Failure(sequence.request.id, f"the grammar cannot be followed: {first_line}"))
         self._abort(sequence.request.id)
+
+
+def _ends_in_loop(sequence: Sequence, position: int) -> bool:
+    """Whether `repetition_detection` ends the reply at a new token. To be called for each token in turn."""
+    params = sequence.request.params
+    assert isinstance(params.repetition_detection, RepetitionDetectionParams)
+    if not params.repetition_detection.max_pattern_size:
+        return False
+    sequence.loop_detector = sequence.loop_detector or LoopDetector(params.repetition_detection)
+    looping = sequence.loop_detector.observe(sequence.tokens[position])
+    return looping and position + 1 - sequence.prompt_length >= params.min_tokens
 
 
 Incoming = StartRanks | LoadModel | Message

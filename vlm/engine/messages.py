@@ -65,7 +65,7 @@ class Update(msgspec.Struct, array_like=True):
     choice: int
     token_id: int
     logprobs: TokenLogprobs | None = None
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: Literal["stop", "length", "repetition"] | None = None
     stop_token_id: int | None = None  # set when one of the request's own stop_token_ids ended it
     # These come with a choice's first token. Prompt logprobs start at the second prompt token, and come only with
     # choice 0, whose token is then the request's first.

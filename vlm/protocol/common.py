@@ -15,7 +15,7 @@ from vlm.sampling_params import MAX_BIASES, MAX_STOP_TOKEN_IDS
 
 Json = dict[str, Any]
 T = TypeVar("T")
-# Fields of OpenAI and vLLM that would change the answer, with the values that ask for nothing.
+# Fields of OpenAI, vLLM and other servers that would change the answer, with the values that ask for nothing.
 Unsupported = Mapping[str, tuple[Any, ...]]
 
 MAX_FIELDS = 1024
@@ -26,15 +26,18 @@ _MAX_ITEMS = {
     "logit_bias": MAX_BIASES,
     "mm_processor_kwargs": MAX_FIELDS,
     "prompt": MAX_PROMPT_IDS,
+    "repetition_detection": MAX_FIELDS,
     "stop_token_ids": MAX_STOP_TOKEN_IDS,
     "structured_outputs": MAX_FIELDS,
     "tokens": MAX_PROMPT_IDS,
+    "vllm_xargs": MAX_FIELDS,
 }
 # JSON has one kind of number, and some clients write every one as a float.
 _INTEGER_FIELDS = {
     *("logprobs", "max_completion_tokens", "max_tokens", "min_tokens", "n", "priority", "prompt_logprobs", "seed"),
-    *("top_k", "top_logprobs"),
+    *("no_repeat_ngram_size", "repeat_last_n", "top_k", "top_logprobs"),
 }
+_OBJECTS_OF_INTEGERS = {"repetition_detection", "vllm_xargs"}
 _TOKEN_ID_FIELDS = {"prompt", "stop_token_ids", "tokens"}
 
 _ERROR_TYPES = {
@@ -86,8 +89,10 @@ def given_fields(body: Any, unsupported: Unsupported) -> dict[str, Any]:
             raise RequestError.about(name, "is not supported by this server")
         if name in _MAX_ITEMS and isinstance(value, list | dict):
             _check_length(name, value)
-        if name in _INTEGER_FIELDS and type(value) is float and value.is_integer():
-            fields[name] = int(value)
+        if name in _INTEGER_FIELDS:
+            fields[name] = _as_integer(value)
+        elif name in _OBJECTS_OF_INTEGERS and type(value) is dict:
+            fields[name] = {key: _as_integers(_as_integer(item)) for key, item in value.items()}
         elif name in _TOKEN_ID_FIELDS and type(value) is list:
             fields[name] = list(map(_as_integers, value)) if value and type(value[0]) is list else _as_integers(value)
     return fields
@@ -102,6 +107,10 @@ def _check_length(name: str, items: list[Any] | dict[str, Any]) -> None:
         count = sum(len(item) for item in items if type(item) is list)
     if count > _MAX_ITEMS[name]:
         raise RequestError.about(name, f"may hold at most {_MAX_ITEMS[name]} items")
+
+
+def _as_integer(value: Any) -> Any:
+    return int(value) if type(value) is float and value.is_integer() else value
 
 
 def _as_integers(items: Any) -> Any:

@@ -12,7 +12,12 @@ from vlm.protocol.common import Unsupported, check_model, convert, given_fields
 from vlm.sampling_params import SamplingParams, StructuredOutputsParams
 
 _NOT_PASSED_AS_GIVEN = ("guided_decoding", "logit_bias", "logprobs", "prediction", "structured_outputs")
-SAMPLING_FIELDS = [name for name in SamplingParams.__struct_fields__ if name not in _NOT_PASSED_AS_GIVEN]
+# From each field's name in a request to its keyword in SamplingParams.
+SAMPLING_FIELDS = {
+    name: keyword
+    for name, keyword in zip(SamplingParams.__struct_encode_fields__, SamplingParams.__struct_fields__, strict=True)
+    if name not in _NOT_PASSED_AS_GIVEN
+}
 # vLLM's former fields, each with its key in structured_outputs.
 _GUIDED_FIELDS = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 
@@ -35,6 +40,25 @@ class SamplingRequest(msgspec.Struct, frozen=True, kw_only=True):
         "structural_tag": (),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
+        # llama.cpp's samplers. Settings such as dry_base and mirostat_tau do nothing while these are off.
+        "adaptive_target": (-1,),
+        "dry_multiplier": (0,),
+        "dynatemp_range": (0,),
+        "mirostat": (0,),
+        "mirostat_mode": (0,),
+        "samplers": ([],),
+        "tfs_z": (1,),
+        "top_n_sigma": (-1, 0),
+        "typical_p": (1,),
+        "xtc_probability": (0,),
+        # Other engines' guards against repetition.
+        "bad_words_ids": ([],),
+        "custom_logit_processor": (),
+        "encoder_no_repeat_ngram_size": (0,),
+        "encoder_repetition_penalty": (1,),
+        "extra_args": ({},),  # the SDK's name for vllm_xargs
+        "penalty_alpha": (0,),
+        "repetition_penalty_range": (0,),
     }
 
     model: str | None = None
@@ -53,7 +77,7 @@ class SamplingRequest(msgspec.Struct, frozen=True, kw_only=True):
     def parse(cls, body: Any, model_names: Sequence[str]) -> Self:
         """`body` is decoded JSON. A null field counts as left out, and unknown fields are ignored."""
         fields = given_fields(body, cls.unsupported)
-        sampling = {name: fields[name] for name in SAMPLING_FIELDS if name in fields}
+        sampling = {keyword: fields[name] for name, keyword in SAMPLING_FIELDS.items() if name in fields}
         request = convert(fields | {"sampling": {}, "constraint_field": _constraint_field(fields)}, cls)
         check_model(request.model, model_names)
         request.sampling.update(sampling)
@@ -76,7 +100,7 @@ class SamplingRequest(msgspec.Struct, frozen=True, kw_only=True):
 
     def _client_fields(self) -> dict[str, str]:
         """This request's name for each SDK field that it may spell differently."""
-        return {"structured_outputs": self.constraint_field or "structured_outputs"}
+        return {"structured_outputs": self.constraint_field or "structured_outputs", "extra_args": "vllm_xargs"}
 
     def _sampling_params(self, defaults: Mapping[str, Any], **overrides: Any) -> SamplingParams:
         return SamplingParams(**{**defaults, **self.sampling, "logit_bias": self.logit_bias, **overrides})

@@ -44,7 +44,7 @@ _COUNTERS = {
 
 _LABELS = ("model_name", "engine")
 # As in vLLM, "abort" stays at zero, so that a sum over the reasons counts only whole replies.
-_FINISH_REASONS = ("stop", "length", "abort")
+_FINISH_REASONS = ("stop", "length", "repetition", "abort")
 _CUT_SHORT_REASONS = ("abort", "error")
 # Bucket bounds: short times and long times in seconds, and counts of tokens.
 _SHORT = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80)
@@ -217,7 +217,7 @@ class _RequestTracker:
         self._series.generation_tokens.inc()
         if delta.finish_reason:
             del self._unfinished[update.choice]
-            self._finish(choice, "length" if delta.finish_reason == "length" else "stop")
+            self._finish(choice, "stop" if delta.finish_reason == "tool_calls" else delta.finish_reason)
 
     def on_ended_early(self, reason: str) -> None:
         self._series.cut_short[reason].inc(len(self._unfinished))

@@ -19,7 +19,7 @@ from vlm.server.asgi import json_response, route
 from vlm.server.schemas import SCHEMAS, Schema, ref
 
 _ERRORS = {
-    400: "Bad JSON, a bad or unsupported field, a bad image, or more tokens than the context holds",
+    400: "Bad JSON, a bad or unsupported field, a bad image, document or video, or more tokens than the context holds",
     404: "An unknown model",
     408: "The body stalled",
     413: "The body is too large",

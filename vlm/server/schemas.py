@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vlm.sampling_params import MAX_CHOICES
+from vlm.sampling_params import MAX_CHOICES, MAX_PATTERN_SIZE, MAX_WHITELIST
 
 Schema = dict[str, Any]
 
@@ -54,6 +54,13 @@ _IDS = _list(_COUNT)
 _MODEL = _type("string", "A served name.")
 _ADD_SPECIAL_TOKENS = _type("boolean", "Whether text gets the tokenizer's first token.", default=True)
 _STOP = _type("string", minLength=1)
+_PAGES = _any_of(_type("integer", minimum=1), _TEXT, description='Of a PDF or TIFF, from 1: 3, or "1-3,7".')
+_URL = _type("string", "A data:, http(s): or file: URL.")
+
+
+def _pattern_size(description: str) -> Schema:
+    return _type("integer", description, minimum=0, maximum=MAX_PATTERN_SIZE)
+
 
 _SAMPLING = {
     "model": _MODEL,
@@ -65,6 +72,11 @@ _SAMPLING = {
     "presence_penalty": _type("number", minimum=-2, maximum=2),
     "frequency_penalty": _type("number", minimum=-2, maximum=2),
     "repetition_penalty": _type("number", minimum=1e-6, maximum=1e6),
+    "repeat_penalty": _type("number", "llama.cpp's, on the last repeat_last_n tokens.", minimum=1e-6, maximum=1e6),
+    "repeat_last_n": _type("integer", "0 is none, and -1 all.", minimum=-1, maximum=2**31 - 1, default=64),
+    "no_repeat_ngram_size": _pattern_size("Repeat no n-gram of the prompt or the reply. 0 is off."),
+    "vllm_xargs": ref("ExtraArgs"),
+    "repetition_detection": ref("RepetitionDetection"),
     "logit_bias": _map(_NUMBER, "From token id to a bias of -100 to 100.", propertyNames={"pattern": "^[0-9]+$"}),
     "seed": _type("integer", "Makes the reply repeatable.", format="int64"),
     "min_tokens": _COUNT,
@@ -95,6 +107,7 @@ _CHAT_PROMPT = {
     "add_generation_prompt": _BOOLEAN,
     "continue_final_message": _type("boolean", "Go on with the last message in place of a new turn."),
     "mm_processor_kwargs": _type("object", "Image settings for this request."),
+    "media_io_kwargs": ref("MediaOptions"),
 }
 _REQUESTS = {
     "ChatRequest": _request(
@@ -122,7 +135,7 @@ _REQUESTS = {
     "DetokenizeRequest": _request({"tokens": _IDS}, model=_MODEL),
     "Message": _request(
         {"role": _enum("system", "developer", "user", "assistant", "tool")},
-        content=_any_of(_TEXT, _list(_any_of(ref("TextPart"), ref("ImagePart")))),
+        content=_any_of(_TEXT, _list(_any_of(*map(ref, ("TextPart", "ImagePart", "FilePart", "VideoPart"))))),
         tool_calls=_list(ref("ToolCall")),
         tool_call_id=_type("string", "The call that a tool message answers."),
     ),
@@ -130,9 +143,15 @@ _REQUESTS = {
     "Prediction": _request({"type": _enum("content"), "content": _any_of(_TEXT, _list(ref("TextPart")))})
     | {"description": "Text that the reply will mostly repeat. It changes only the speed."},
     "ImagePart": _request({"type": _enum("image_url"), "image_url": ref("ImageUrl")}),
-    "ImageUrl": _request(
-        {"url": _type("string", "A data:, http(s): or file: URL.")}, detail=_enum("auto", "low", "high", "original")
-    ),
+    "ImageUrl": _request({"url": _URL}, detail=_enum("auto", "low", "high", "original"), pages=_PAGES),
+    "FilePart": _request({"type": _enum("file"), "file": ref("File")}),
+    "File": _request({"file_data": _type("string", "A data: URL.")}, filename=_TEXT, pages=_PAGES)
+    | {"description": "A PDF or TIFF. Each page is an image."},
+    "VideoPart": _request({"type": _enum("video_url"), "video_url": _request({"url": _URL})}),
+    "MediaOptions": _request(
+        {}, video=_request({}, num_frames=_type("integer", minimum=1), fps=_type("number", exclusiveMinimum=0))
+    )
+    | {"description": "How many frames are taken from each video."},
     "Tool": _request({"type": _enum("function"), "function": ref("Function")}),
     "Function": _request(
         {"name": _TEXT}, description=_TEXT, parameters=_type("object", "A JSON schema."), strict=_BOOLEAN
@@ -152,13 +171,29 @@ _REQUESTS = {
         {}, json=_any_of(_OBJECT, _TEXT), regex=_TEXT, choice=_list(_TEXT), grammar=_TEXT, json_object=_BOOLEAN
     )
     | {"description": "Give exactly one."},
+    "ExtraArgs": _request(
+        {},
+        no_repeat_ngram_size=_pattern_size("MinerU's: repeat no n-gram of the reply."),
+        ngram_size=_pattern_size("DeepSeek-OCR's: repeat no n-gram of the reply's last window_size tokens."),
+        window_size=_type("integer", minimum=1, default=100),
+        whitelist_token_ids=_list(_COUNT, "Tokens that ngram_size never bans.", maxItems=MAX_WHITELIST),
+        debug=_type("boolean", "MinerU sends it. It has no effect."),
+    )
+    | {"description": "Other keys are refused."},
+    "RepetitionDetection": _request(
+        {},
+        max_pattern_size=_pattern_size("In tokens. 0 is off."),
+        min_pattern_size=_pattern_size("At most max_pattern_size."),
+        min_count=_type("integer", "At least 2, unless detection is off.", minimum=0, maximum=2**31 - 1),
+    )
+    | {"description": "Ends a reply at min_count adjacent copies of a pattern, with the finish_reason repetition."},
     "StreamOptions": _request({}, include_usage=_BOOLEAN, continuous_usage_stats=_BOOLEAN)
     | {"description": "It has no effect without stream."},
 }
 
 _FINISH = {
-    "finish_reason": _or_null(_enum("stop", "length", "tool_calls", "abort")),
-    "stop_reason": _or_null(_any_of(_TEXT, _COUNT, description="The stop string or stop token id that matched.")),
+    "finish_reason": _or_null(_enum("stop", "length", "repetition", "tool_calls", "abort")),
+    "stop_reason": _or_null(_any_of(_TEXT, _COUNT, description="A stop string or token id, or repetition_detected.")),
 }
 _CHAT_CHOICE = {"index": _COUNT, "logprobs": _or_null(_reply({"content": _list(ref("TokenLogprob"))})), **_FINISH}
 _LOGPROB = {"token": _TEXT, "logprob": _NUMBER, "bytes": _IDS}

@@ -13,6 +13,7 @@ from vlm.prompt import ImageSpan
 
 if TYPE_CHECKING:
     from vlm.engine.matcher import Matcher
+    from vlm.engine.repeats import LoopDetector, NgramBans
     from vlm.engine.speculation.lookup import ContextLookup, PredictionLookup
 
 
@@ -37,6 +38,8 @@ class Sequence:
     stop_token_ids: frozenset[int] = frozenset()  # the request's own
     scorer: "Sequence | None" = None  # the choice that computes the prompt logprobs for this one, and goes first
     matcher: "Matcher | None" = None  # its place in the request's grammar
+    ngram_bans: "NgramBans | None" = None
+    loop_detector: "LoopDetector | None" = None  # from its first token
     context: "ContextLookup | None" = None  # these two guess its next tokens
     prediction: "PredictionLookup | None" = None
     finished: bool = False

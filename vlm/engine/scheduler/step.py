@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from typing import NamedTuple
 
-from vlm.engine.commands import LAST_SAMPLED, Features, NewSequence, Scoring, StepPlan, has_penalties
+from vlm.engine.commands import LAST_SAMPLED, Features, NewSequence, Scoring, StepPlan, has_penalties, repeat_window
 from vlm.engine.scheduler.budgets import Budgets
 from vlm.engine.scheduler.caches import EncoderCache
 from vlm.engine.scheduler.sequence import Sequence
@@ -85,9 +85,11 @@ class StepBuilder:
             params, spans = sequence.request.params, sequence.request.prompt.spans
             history = list(sequence.tokens) if has_penalties(params) else []
             tiles = [PlacedTile(span.slots[0], span.tile.width, span.tile.height) for span in spans]
-            self._plan.new_sequences.append(
-                NewSequence(batch_row, params, sequence.seed, sequence.choice, sequence.prompt_length, history, tiles)
-            )
+            new = NewSequence(batch_row, params, sequence.seed, sequence.choice, sequence.prompt_length, history, tiles)
+            if window := repeat_window(params):
+                slots = {slot for span in spans for slot in span.slots}
+                new.recent = [token for index, token in enumerate(history) if index not in slots][-window:]
+            self._plan.new_sequences.append(new)
         self._plan.new_blocks.append((batch_row, first, blocks))
 
     def _add_prompt_chunk(self, sequence: Sequence, start: int, count: int) -> int:

@@ -1,21 +1,23 @@
-"""Turns logits into tokens: biases, penalties and masks, then a draw whose noise the seed and position decide."""
+"""Turns logits into tokens: biases, penalties, bans and masks, then a draw whose noise the seed and position decide."""
 
 import hashlib
 import struct
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vlm.engine.commands import NewSequence, StepPlan, StepResult, has_penalties
+from vlm.engine.commands import NewSequence, Sample, StepPlan, StepResult, has_penalties, repeat_window
 from vlm.engine.messages import TokenLogprobs
 from vlm.kernels import Draw, Kernels
-from vlm.kernels.staging import Readback, stage, to_device
+from vlm.kernels.staging import Readback, stage, stage_together, to_device
 
 # The logit of a stop token before `min_tokens`. Finite, so that a grammar which allows nothing else can still end.
 _BANNED = -1e30
+_NEVER = -(2**62)  # the position of a token that has not occurred
 _LOGPROB_ROWS_ON_CPU, _LOGPROB_ROWS_ON_GPU = 8, 64  # rows at a time; a CPU keeps its few in cache
 _GREEDY = Draw(temperature=0, top_k=0, top_p=1, min_p=0, key=0)
 # For each byte of a mask, the ceilings of its eight tokens. `fmin` takes NaN as no ceiling.
@@ -32,15 +34,16 @@ class SampledRow(NamedTuple):
     position: int  # of its next token
     drafts: Sequence[int]  # those that may be accepted
     masks: Sequence[bytes]
+    bans: Sequence[Sequence[int]]
 
 
-def sampled_rows(plan: StepPlan, masks: dict[int, list[bytes]]) -> list[SampledRow]:
+def sampled_rows(plan: StepPlan, command: Sample) -> list[SampledRow]:
     rows, first = [], 0
     for index, row in enumerate(plan.sampling_rows):
-        drafts, own_masks = plan.drafts.get(row, ()), masks.get(index, ())
+        drafts, own_masks = plan.drafts.get(row, ()), command.masks.get(index, ())
         position = plan.starts[row] + plan.counts[row] - len(drafts)
         allowed = drafts[: len(own_masks) - 1] if own_masks else drafts
-        rows.append(SampledRow(plan.batch_rows[row], first, position, allowed, own_masks))
+        rows.append(SampledRow(plan.batch_rows[row], first, position, allowed, own_masks, command.bans.get(index, ())))
         first += 1 + len(drafts)
     return rows
 
@@ -70,10 +73,12 @@ class Sampler:
                 draws[row.first + offset] = state.draw(row.position + offset)
         if masks := {at: mask for row in sampled for at, mask in enumerate(row.masks, row.first)}:
             _apply_masks(logits, masks)
+        if bans := {at: banned for row in sampled for at, banned in enumerate(row.bans, row.first)}:
+            _apply_bans(logits, bans)
         tokens = self._kernels.sample(logits, draws)
         for state, row in zip(states, sampled, strict=True):
             if state.counts is not None:
-                state.count_kept(tokens[row.first : row.first + 1 + len(row.drafts)], row.drafts)
+                state.count_kept(tokens[row.first : row.first + 1 + len(row.drafts)], row)
         return tokens, [
             (rows, pack_logprobs(raw, torch.stack([tokens[row] for row in rows]), top))
             for (top, rows), raw in zip(groups, raw_logits, strict=True)
@@ -102,40 +107,53 @@ class _SamplingState:
             self._in_prompt = torch.zeros(vocab_size, dtype=torch.bool, device=device).index_fill_(0, prompt, True)
             self.counts = torch.zeros(vocab_size, dtype=torch.float32, device=device)
             self.counts.index_add_(0, reply, self.counts.new_ones(len(reply)))
+        self._window = repeat_window(params)
+        self._latest = None  # position of each token, for `repeat_penalty`
+        if self._window:
+            recent, length = stage(new_sequence.recent, torch.int64, device), len(new_sequence.history)
+            self._latest = torch.full((vocab_size,), _NEVER, device=device)
+            self._latest.scatter_reduce_(0, recent, torch.arange(length - len(recent), length, device=device), "amax")
 
-    def count_kept(self, tokens: Tensor, drafts: Sequence[int]) -> None:
+    def count_kept(self, tokens: Tensor, row: SampledRow) -> None:
         """Count the tokens that a step keeps, in place of the drafts that `adjust` counted. The host does not wait."""
         assert self.counts is not None
         kept = self.counts.new_ones(len(tokens))
-        if drafts:
-            staged = stage(drafts, torch.int64, tokens.device)
+        if row.drafts:
+            staged = stage(row.drafts, torch.int64, tokens.device)
             self.counts.index_add_(0, staged, kept[1:], alpha=-1)
             kept[1:] = (tokens[:-1] == staged).cumprod(0)
         self.counts.index_add_(0, tokens, kept)
+        if self._latest is not None:
+            positions = torch.arange(row.position, row.position + len(tokens), device=tokens.device)
+            self._latest.scatter_reduce_(0, tokens, positions.masked_fill_(kept == 0, _NEVER), "amax")
 
     def adjusts_logits(self, position: int) -> bool:
         return self._bias is not None or self.counts is not None or position < self._first_stop_position
 
     def adjust(self, logits: Tensor, row: SampledRow) -> None:
         """Adjust each of a sequence's rows of logits as if the drafts before it were accepted."""
-        self._adjust_one(logits[row.first], row.position)
+        latest = self._latest.clone() if self._latest is not None and row.drafts else self._latest
+        self._adjust_one(logits[row.first], row.position, latest)
         for offset, draft in enumerate(row.drafts, start=1):
             if self.counts is not None:
                 self.counts[draft : draft + 1].add_(1)
-            self._adjust_one(logits[row.first + offset], row.position + offset)
+            if latest is not None:
+                latest[draft : draft + 1].fill_(row.position + offset - 1)
+            self._adjust_one(logits[row.first + offset], row.position + offset, latest)
 
-    def _adjust_one(self, logits: Tensor, position: int) -> None:
+    def _adjust_one(self, logits: Tensor, position: int, latest: Tensor | None) -> None:
         """Apply `logit_bias`, the penalties and `min_tokens` to one row, in place."""
         params = self.params
         if self._bias is not None:
             logits.index_add_(0, *self._bias)
         if self.counts is not None:
-            in_reply = self.counts > 0
+            in_reply, result = self.counts > 0, logits
             if params.repetition_penalty != 1:
-                weakened = torch.where(
-                    logits > 0, logits / params.repetition_penalty, logits * params.repetition_penalty
-                )
-                logits.copy_(torch.where(self._in_prompt | in_reply, weakened, logits))
+                result = torch.where(self._in_prompt | in_reply, _weakened(logits, params.repetition_penalty), result)
+            if latest is not None:  # in its place, since a client of several engines may send one value as both
+                is_recent = latest >= position - self._window
+                result = torch.where(is_recent, _weakened(logits, params.repeat_penalty), result)
+            logits.copy_(result)
             logits -= params.frequency_penalty * self.counts + params.presence_penalty * in_reply
         if position < self._first_stop_position:
             logits.index_fill_(0, self._stop_token_ids, _BANNED)
@@ -147,6 +165,10 @@ class _SamplingState:
             return _GREEDY
         key = hashlib.blake2b(self._seed_and_choice + position.to_bytes(8), digest_size=8).digest()
         return Draw(params.temperature, max(params.top_k, 0), params.top_p, params.min_p, int.from_bytes(key))
+
+
+def _weakened(logits: Tensor, penalty: float) -> Tensor:
+    return torch.where(logits > 0, logits / penalty, logits * penalty)
 
 
 def _logprob_groups(
@@ -173,6 +195,13 @@ def _apply_masks(logits: Tensor, masks: dict[int, bytes]) -> None:
         bits = packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
         masked = stage(list(masks), torch.int64, logits.device)
         logits[masked] = logits[masked].masked_fill_(bits.view(len(masks), -1)[:, :width] == 0, -torch.inf)
+
+
+def _apply_bans(logits: Tensor, bans: dict[int, Sequence[int]]) -> None:
+    """Set the logits of each row's banned tokens to -inf."""
+    rows = np.repeat(list(bans), list(map(len, bans.values())))
+    tokens = np.fromiter(chain.from_iterable(bans.values()), np.int64, len(rows))
+    logits.index_put_(tuple(stage_together([rows, tokens], logits.device)), logits.new_full((), -torch.inf))
 
 
 def pack_logprobs(logits: Tensor, tokens: Tensor, top: int) -> Tensor:

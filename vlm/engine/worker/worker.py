@@ -141,7 +141,7 @@ class Worker:
         rows: list[SampledRow] = []
         logprobs: list[RowLogprobs] = []
         if plan.sampling_rows and self._logits is not None:
-            rows = sampled_rows(plan, command.masks)
+            rows = sampled_rows(plan, command)
             tokens, logprobs = self._sampler.sample(self._logits, rows)
         else:
             count = len(plan.token_ids if plan.drafts else plan.sampling_rows)
