@@ -13,7 +13,7 @@ import atheris
 import httpx
 
 from vlm.errors import RequestError
-from vlm.media import images
+from vlm.media import content
 from vlm.media.fetch import host_of, is_public, redirected, web_url
 from vlm.media.urls import file_url_path
 
@@ -22,7 +22,7 @@ WORDS = [
     *("http://", "https://", "file://", "data:", ";base64,", "localhost", "xn--", "::ffff:", "0x7f", "1.2.3.4"),
     *("[::1]", "%25", "%00", "%2e", "//", ":80", "..", "\ud800", "。", "ß", "１", "ſ"),
 ]
-images._PIECE = 5  # so that short inputs have seams
+content._PIECE = 5  # so that short inputs have seams
 
 
 def check_dialling(url: httpx.URL) -> None:
@@ -48,11 +48,11 @@ def one_input(data: bytes) -> None:
         path = file_url_path("file:" + text)
         assert path.startswith("/") and "\0" not in path
     with suppress(RequestError):
-        images.data_url_bytes("data:" + text)
+        content.data_url_bytes("data:" + text)
     with suppress(RequestError):
-        assert images.data_url_bytes("data:," + text) == unquote_to_bytes(text)
+        assert content.data_url_bytes("data:," + text) == unquote_to_bytes(text)
     for encoded in (base64.encodebytes(data), base64.urlsafe_b64encode(data).rstrip(b"=")):
-        assert images.data_url_bytes("data:;base64," + encoded.decode()) == data
+        assert content.data_url_bytes("data:;base64," + encoded.decode()) == data
 
 
 if __name__ == "__main__":

@@ -65,14 +65,15 @@ class ContextLimit(msgspec.Struct, frozen=True):
     reply_tokens: int = 1
     reply_param: str | None = None  # the field that asked for `reply_tokens`
 
-    def check(self, prompt_tokens: int, param: str, at_least: bool = False) -> None:
+    def check(self, prompt_tokens: int, param: str, at_least: bool = False, included: str = "images") -> None:
         """Refuse a prompt that does not fit. `at_least` says that `prompt_tokens` is only a lower bound."""
         needed = prompt_tokens + self.reply_tokens
         if needed <= self.max_model_len:
             return
         cause = (
             f"{_OVERFLOW_OPENING} {self.max_model_len} tokens, but the request needs "
-            f"{'at least ' * at_least}{needed}: {prompt_tokens} in the prompt, images included, and {self.reply_tokens}"
+            f"{'at least ' * at_least}{needed}: {prompt_tokens} in the prompt, {included} included, "
+            f"and {self.reply_tokens}"
         )
         if self.reply_param and prompt_tokens < self.max_model_len:  # a shorter reply would fit
             raise RequestError.about(self.reply_param, cause, wording="{cause} for {field} " + _OVERFLOW_CODE)
@@ -98,7 +99,12 @@ class Tile(msgspec.Struct, frozen=True, array_like=True):
     key: bytes  # equal keys mean equal encoder outputs
     width: int
     height: int
-    pixels: bytes  # uint8 [height, width, RGB]
+    pixels: bytes  # uint8 [frames, height, width, RGB]
+
+    @property
+    def frames(self) -> int:
+        """More than one where a family encodes neighbouring frames of a video together."""
+        return len(self.pixels) // (3 * self.width * self.height)
 
     @classmethod
     def of(cls, width: int, height: int, pixels: bytes) -> "Tile":

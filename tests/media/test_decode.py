@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 
 from tests.support.photos import noise
 from vlm import RequestError
+from vlm.media.documents import Document, is_document
 from vlm.media.images import LazyImage
 
 
@@ -19,8 +20,14 @@ def saved(image, kind="PNG", **options):
     return file.getvalue()
 
 
+def opened(source):
+    if isinstance(source, bytes) and is_document(source):
+        return Document(source, "image", most=1).pages()[0]
+    return LazyImage(source, "image")
+
+
 def decoded(source):
-    return np.asarray(LazyImage(source, "image").decode())
+    return np.asarray(opened(source).decode())
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
@@ -31,7 +38,7 @@ def test_images_are_turned_upright_before_sizing(kind, orientation):
     data = saved(noise(12, 20), kind, exif=exif)
     expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
     for source in (data, Image.open(io.BytesIO(data))):
-        assert LazyImage(source, "image").size == ((20, 12) if orientation > 4 else (12, 20))
+        assert opened(source).size == ((20, 12) if orientation > 4 else (12, 20))
         np.testing.assert_array_equal(decoded(source), expected)
 
 

@@ -5,13 +5,13 @@ import operator
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
 from vlm.chat.checks import as_flag, as_json, as_object, as_text, utf8_size
 from vlm.chat.loading import load_chat
-from vlm.chat.messages import ImagePart, parse_messages, with_newest_images
+from vlm.chat.messages import ImagePart, parse_messages, with_newest_images, with_pages
 from vlm.chat.templates.jinja import RESERVED_VARIABLES, TemplateRenderer
 from vlm.chat.templates.renderer import Chat
 from vlm.chat.tools.definitions import parse_offer
@@ -23,7 +23,8 @@ from vlm.media.geometry import ImageGeometry, Slots, TokenLayout
 from vlm.media.images import held_bytes
 from vlm.media.loader import ImageInput, ImageLoader, RequestImages
 from vlm.media.memory import return_freed_memory
-from vlm.media.steps import Steps, run_steps
+from vlm.media.pages import counted_pages
+from vlm.media.steps import Steps, Work, run_steps
 from vlm.prompt import ChatInput, ContextLimit, ImageSpan, Prompt, PromptInput, RawInput, TextPrompt, TokensPrompt
 
 _LONG_TEXT_BYTES = 2**18
@@ -41,6 +42,8 @@ class RenderedPrompt:
     add_special_tokens: bool = False
     # Set if the reply may hold tool calls. Its first call compiles their schemas, which can take many seconds.
     compile_tools: Callable[[], ToolGrammar | None] | None = None
+    # A chat's content again, with a placeholder for each page, once its files' pages have been counted.
+    with_pages: Callable[[Mapping[str, int]], str] | None = None
 
     @property
     def is_long(self) -> bool:
@@ -56,6 +59,7 @@ class RenderedPrompt:
 @dataclass(frozen=True)
 class TokenizedPrompt:
     prompt: Prompt
+    text: str | None  # as a user would read it, or None if it came as token ids
     image_tokens: Sequence[int] = ()  # how many prompt positions each image fills
     fetch_seconds: Sequence[float] = ()  # for each URL
     decode_seconds: Sequence[float] = ()  # for each image that was not in the cache
@@ -100,7 +104,7 @@ class PromptBuilder:
     ) -> Steps[TokenizedPrompt]:
         if not rendered.is_long:
             return (yield from self._tokenize(rendered, limit, images))
-        yield True
+        yield Work.HEAVY
         try:
             return (yield from self._tokenize(rendered, limit, images))
         finally:
@@ -112,7 +116,6 @@ class PromptBuilder:
             return self.tokenize(rendered, limit, images).prompt
 
     def text_of(self, rendered: RenderedPrompt) -> str | None:
-        """The prompt as a user would read it, or None if it came as token ids."""
         return self.tokenizer.unescape(rendered.content) if isinstance(rendered.content, str) else None
 
     def check_token_ids(self, token_ids: Sequence[int], param: str) -> None:
@@ -135,7 +138,7 @@ class PromptBuilder:
             raise RequestError("the prompt is empty", rendered.param)
         self.check_token_ids(token_ids, rendered.param)
         limit.check(len(token_ids), rendered.param)
-        return TokenizedPrompt(Prompt(token_ids))
+        return TokenizedPrompt(Prompt(token_ids), text)
 
     def _refuse_huge_text(self, rendered: RenderedPrompt, length: int, limit: ContextLimit) -> None:
         """Refuse a text that is sure not to fit, without the time and memory that encoding it whole would take."""
@@ -169,13 +172,18 @@ class PromptBuilder:
         if renderer is None:
             raise RequestError("this model has no chat template; give one with the chat_template option", "messages")
         content_format = self._config.chat_template_content_format
-        text, parts, dialect = renderer.render(Chat(messages, offer, variables, *_ending_flags(chat), content_format))
+        checked = Chat(messages, offer, variables, *_ending_flags(chat), content_format)
+        text, parts, dialect = renderer.render(checked)
+
+        def paged(counts: Mapping[str, int]) -> str:
+            return renderer.render(replace(checked, messages=with_pages(messages, counts))).text
 
         # transformers' processors, unlike its tokenizers, add a BOS token that the template left out.
         bos = self.tokenizer.named_tokens.get("bos_token", "")
         add_bos = self._placeholder is not None and not text.startswith(bos)
         calls = None if offer.choice == "none" else cache(partial(tool_grammar, offer, dialect))
-        return RenderedPrompt(text, "messages", self._image_inputs(parts, chat.mm_processor_kwargs), add_bos, calls)
+        images = self._image_inputs(parts, chat.mm_processor_kwargs)
+        return RenderedPrompt(text, "messages", images, add_bos, calls, paged)
 
     def _render_raw(self, raw: RawInput, limit: ContextLimit | None) -> RenderedPrompt:
         fields = {"prompt": raw.prompt} if isinstance(raw.prompt, str) else raw.prompt
@@ -210,20 +218,24 @@ class PromptBuilder:
         if geometry is None:
             return []
         return [
-            ImageInput(part.source, part.param, geometry.low_detail() if part.low_detail else geometry)
+            ImageInput(part.source, part.param, geometry.low_detail() if part.low_detail else geometry, part.pages)
             for part in parts
         ]
 
     def _tokenize_with_images(
         self, rendered: RenderedPrompt, limit: ContextLimit, images: RequestImages
     ) -> Steps[TokenizedPrompt]:
-        layouts = yield from images.read_layouts()
+        layouts = yield from images.read_layouts(self._config.max_images)
         if rendered.is_long:
-            yield True
+            yield Work.HEAVY
+        if rendered.with_pages and len(layouts) > len(rendered.images):
+            rendered = replace(rendered, content=rendered.with_pages(images.page_counts))
         short_ids, slot_id = self._encode_with_layouts(rendered, layouts)
         self.check_token_ids(short_ids, rendered.param)
         runs = [(image, run) for image, layout in enumerate(layouts) for run in layout if isinstance(run, Slots)]
-        limit.check(len(short_ids) + sum(run.count - 1 for _, run in runs), rendered.param)
+        pages = sum(images.page_counts.values())
+        length = len(short_ids) + sum(run.count - 1 for _, run in runs)
+        limit.check(length, rendered.param, included=counted_pages(pages) if pages else "images")
 
         token_ids: list[int] = []
         slots: dict[tuple[int, int], list[int]] = {}  # prompt positions, by image and tile
@@ -239,7 +251,8 @@ class PromptBuilder:
         tiles = yield from images.decode()
         spans = [ImageSpan(tiles[image][tile], positions) for (image, tile), positions in slots.items()]
         image_tokens = [sum(run.count for run in layout if isinstance(run, Slots)) for layout in layouts]
-        return TokenizedPrompt(Prompt(token_ids, spans), image_tokens, images.fetch_seconds, images.decode_seconds)
+        prompt, text = Prompt(token_ids, spans), self.text_of(rendered)
+        return TokenizedPrompt(prompt, text, image_tokens, images.fetch_seconds, images.decode_seconds)
 
     def _encode_with_layouts(self, rendered: RenderedPrompt, layouts: list[TokenLayout]) -> tuple[list[int], int]:
         """The prompt's ids, with each image's layout in place but only one id for each run of slots; and that id."""
@@ -249,7 +262,8 @@ class PromptBuilder:
         found = content.count(placeholder) if isinstance(content, str) else content.count(slot_id)
         if found != len(layouts):
             raise RequestError(
-                f"the prompt needs one {placeholder} for each image, but has {found} for {len(layouts)}", rendered.param
+                f"the prompt needs one {placeholder} for each image or page, but has {found} for {len(layouts)}",
+                rendered.param,
             )
         texts = ("".join(piece if isinstance(piece, str) else placeholder for piece in layout) for layout in layouts)
         if isinstance(content, list):

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from vlm.chat.checks import as_json, as_list, as_object, as_text, utf8_size
 from vlm.errors import RequestError, excerpt
+from vlm.media.pages import PageSelection
 
 MAX_MESSAGES = 8192
 MAX_PARTS = 32768  # in a whole conversation, where a tool call counts as one
@@ -15,6 +16,7 @@ MAX_CALLS = 1024  # in one message
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _OMITTED_IMAGE = "(image omitted)"
+_URL = re.compile(r"\s*+[A-Za-z]{4,5}:")
 # How clients replay a call that had no arguments.
 _NO_ARGUMENTS = re.compile(r'\s*+(?:null|\{\s*+\}|\[\s*+\]|"(?:\{\})?")?\s*+')
 
@@ -24,6 +26,7 @@ class ImagePart:
     source: object  # a URL, bytes, a path or a PIL image; checked when it is loaded
     param: str  # the field that holds it, for errors
     low_detail: bool = False
+    pages: PageSelection | None = None
 
 
 Part = str | ImagePart
@@ -100,6 +103,15 @@ def with_newest_images(messages: list[Message], count: int) -> list[Message]:
     return shown
 
 
+def with_pages(messages: Sequence[Message], counts: Mapping[str, int]) -> list[Message]:
+    """The conversation with a part for each page. `counts` is by the field of each paged file."""
+
+    def repeated(part: Part) -> list[Part]:
+        return [part] * (counts.get(part.param, 1) if isinstance(part, ImagePart) else 1)
+
+    return [replace(each, parts=tuple(page for part in each.parts for page in repeated(part))) for each in messages]
+
+
 def _message(raw: Any, earlier_calls: Mapping[str, Call], param: str) -> Message:
     if hasattr(raw, "model_dump"):  # the openai client's reply, appended to the history as it came
         raw = raw.model_dump()
@@ -142,23 +154,39 @@ def _part(raw: object, param: str) -> Part:
         return as_text(raw, param)
     part = as_object(raw, param)
     kind = as_text(part.get("type"), f"{param}.type")
-    if kind not in ("text", "refusal", "image_url", "image_pil", "image"):
-        raise RequestError(
-            f"{param}: parts of type {excerpt(kind)} are not supported; send text or image_url", f"{param}.type"
-        )
-    detail, detail_param = part.get("detail"), f"{param}.detail"
-    value, param = part.get(kind), f"{param}.{kind}"
     if kind in ("text", "refusal"):
-        return as_text(value, param)
-    if kind == "image_url" and isinstance(value, Mapping):
-        if value.get("detail") is not None:
-            detail, detail_param = value["detail"], f"{param}.detail"
-        value = value.get("url")
+        return as_text(part.get(kind), f"{param}.{kind}")
+    if kind not in ("image_url", "image_pil", "image", "file"):
+        raise RequestError(
+            f"{param}: parts of type {excerpt(kind)} are not supported; send text, image_url or file", f"{param}.type"
+        )
+    source, source_param = part.get(kind), f"{param}.{kind}"
+    inner = source if kind in ("image_url", "file") and isinstance(source, Mapping) else {}
+
+    def option(name: str) -> tuple[Any, str]:
+        """Its value and its field. It may stand beside the source, or beside `type`."""
+        return (
+            (part.get(name), f"{param}.{name}") if inner.get(name) is None else (inner[name], f"{source_param}.{name}")
+        )
+
+    if kind == "file":
+        source = _file_data(as_object(source, source_param), source_param)
+    elif source is inner:
+        source = inner.get("url")
+    (detail, detail_param), (pages, pages_param) = option("detail"), option("pages")
     if detail not in (None, "auto", "low", "high", "original"):
         raise RequestError.about(detail_param, "must be auto, low, high or original")
-    if value is None:
-        raise RequestError.about(param, "holds no image")
-    return ImagePart(value, param, low_detail=detail == "low")
+    if source is None:
+        raise RequestError.about(source_param, "holds no file_data" if kind == "file" else "holds no image")
+    selection = None if pages is None else PageSelection.parse(pages, pages_param)
+    return ImagePart(source, source_param, detail == "low", selection)
+
+
+def _file_data(file: Mapping[str, Any], param: str) -> object:
+    """OpenAI documents `file_data` as base64, and its examples send a data URL."""
+    if (data := file.get("file_data")) is None and file.get("file_id") is not None:
+        raise RequestError.about(f"{param}.file_id", "is not supported, as no files are stored; send file_data")
+    return f"data:;base64,{data}" if isinstance(data, str) and not _URL.match(data) else data
 
 
 def _call(raw: object, param: str) -> Call:

@@ -5,6 +5,7 @@ import time
 from collections import OrderedDict
 from typing import NamedTuple
 
+from vlm.media.documents import Page
 from vlm.media.geometry import ImageGeometry, TokenLayout
 from vlm.media.images import LazyImage
 from vlm.prompt import Tile
@@ -29,15 +30,15 @@ class TileCache:
         self._entries: OrderedDict[tuple[bytes, ImageGeometry], _Entry] = OrderedDict()
         self._lock = threading.Lock()
 
-    def layout(self, image: LazyImage, geometry: ImageGeometry) -> TokenLayout:
+    def layout(self, image: LazyImage | Page, geometry: ImageGeometry) -> TokenLayout:
         """The image's tokens. Of a cached image not even the header is read."""
         entry = self._find(image, geometry)
         return geometry.layout(*(entry.size if entry else image.size))
 
-    def holds(self, image: LazyImage, geometry: ImageGeometry) -> bool:
+    def holds(self, image: LazyImage | Page, geometry: ImageGeometry) -> bool:
         return self._find(image, geometry) is not None
 
-    def tiles(self, image: LazyImage, geometry: ImageGeometry) -> tuple[list[Tile], float | None]:
+    def tiles(self, image: LazyImage | Page, geometry: ImageGeometry) -> tuple[list[Tile], float | None]:
         """The image's tiles, and the seconds that decoding took: None if they were cached."""
         if entry := self._find(image, geometry):
             return entry.tiles, None
@@ -51,7 +52,7 @@ class TileCache:
                     self._free_bytes += self._entries.popitem(last=False)[1].cost
         return entry.tiles, seconds
 
-    def _find(self, image: LazyImage, geometry: ImageGeometry) -> _Entry | None:
+    def _find(self, image: LazyImage | Page, geometry: ImageGeometry) -> _Entry | None:
         if not self._capacity_bytes:
             return None
         key = image.key, geometry  # hashed outside the lock

@@ -39,6 +39,9 @@ class ImageGeometry(Protocol):
     def layout(self, width: int, height: int) -> TokenLayout:
         """What replaces the placeholder. It needs no pixels, so an overlong prompt is refused before any decoding."""
 
+    def fit(self, width: int, height: int) -> tuple[int, int]:
+        """The size that `cut` first gives an image, and so the best at which to draw a page."""
+
     def cut(self, image: Image.Image) -> list[Tile]:
         """The tiles of an RGB image."""
 
@@ -89,6 +92,9 @@ class SquareTiles:
             pieces += [f"{row_break}{border}<row_{row + 1}_col_{column + 1}>", Slots(tile, self.tokens_per_tile)]
         return [*pieces, ("\n\n" if grid else "") + border + "<global-img>", Slots(grid, self.tokens_per_tile), border]
 
+    def fit(self, width: int, height: int) -> tuple[int, int]:
+        return self._sizes(width, height)[0]
+
     def cut(self, image: Image.Image) -> list[Tile]:
         for size in self._sizes(*image.size):
             image = image.resize(size, self.resample)
@@ -136,14 +142,14 @@ class PatchRows:
         return replace(self, longest_edge=max(1, min(_LOW_DETAIL_EDGE, self.longest_edge // 2)))
 
     def layout(self, width: int, height: int) -> TokenLayout:
-        columns, rows = (side // self.patch_edge for side in self._size(width, height))
+        columns, rows = (side // self.patch_edge for side in self.fit(width, height))
         row: TokenLayout = [Slots(0, columns), "[IMG_BREAK]"]
         return [*(row * rows)[:-1], "[IMG_END]"]
 
     def cut(self, image: Image.Image) -> list[Tile]:
-        return [_tile(image.resize(self._size(*image.size), self.resample))]
+        return [_tile(image.resize(self.fit(*image.size), self.resample))]
 
-    def _size(self, width: int, height: int) -> tuple[int, int]:
+    def fit(self, width: int, height: int) -> tuple[int, int]:
         shrink = max(1, max(width, height) / self.longest_edge)
         return _round_up(int(width / shrink), self.patch_edge), _round_up(int(height / shrink), self.patch_edge)
 
@@ -155,10 +161,10 @@ class MistralPatchRows(PatchRows):
     def cut(self, image: Image.Image) -> list[Tile]:
         from vlm.media.cubic import resize_cubic  # imports NumPy, which the server needs for no other family
 
-        size = self._size(*image.size)
+        size = self.fit(*image.size)
         return [Tile.of(*size, image.tobytes() if size == image.size else resize_cubic(image, *size))]
 
-    def _size(self, width: int, height: int) -> tuple[int, int]:
+    def fit(self, width: int, height: int) -> tuple[int, int]:
         shrink = max(1, max(width, height) / self.longest_edge)
         columns, rows = (-(-max(1, round(side / shrink)) // self.patch_edge) for side in (width, height))
         return columns * self.patch_edge, rows * self.patch_edge
@@ -193,8 +199,11 @@ class BoundedArea:
         return [Slots(0, math.prod(self._grid(width, height)))]
 
     def cut(self, image: Image.Image) -> list[Tile]:
-        columns, rows = self._grid(*image.size)
-        return [_tile(image.resize((columns * self.token_edge, rows * self.token_edge), self.resample))]
+        return [_tile(image.resize(self.fit(*image.size), self.resample))]
+
+    def fit(self, width: int, height: int) -> tuple[int, int]:
+        columns, rows = self._grid(width, height)
+        return columns * self.token_edge, rows * self.token_edge
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
         """Columns and rows of tokens."""

@@ -1,21 +1,19 @@
 """Images as users bring them, turned into upright 8-bit RGB as a viewer would show it."""
 
-import binascii
 import hashlib
 import io
 import math
-import os
 import threading
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import unquote_to_bytes
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from vlm.errors import RequestError
+from vlm.media.content import as_content, data_url_bytes, key_of
 from vlm.media.memory import PixelBudget, return_freed_memory
 from vlm.media.sources import read_path
 
@@ -27,15 +25,12 @@ _BAND_PIXELS = 2**20
 
 T = TypeVar("T")
 
-# Pillow knows many more, some of which run other programs (EPS) or have had little scrutiny.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF", "PPM")
+# Pillow knows many more, some of which run other programs (EPS) or have had little scrutiny. TIFF is a `Document`.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "PPM")
 _SIGNATURES_WITHOUT_DECODER = {
-    b"ftyphei": "HEIC",
-    b"ftypmif1": "HEIF",
     b"ftypavi": "AVIF",
     b"JXL ": "JPEG XL",
     b"ftypjp2": "JPEG 2000",
-    b"%PDF": "PDF",
     b"%!PS": "EPS",
     b"<svg": "SVG",
 }
@@ -48,18 +43,13 @@ _TURN_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/")
-_PIECE = 2**16  # characters of a data URL that are unpacked at a time, since that holds the GIL
 
 # A caller may put one lazily opened image in many requests, and Pillow reads its file without a lock.
 _lazy_load = threading.Lock()
 
 
 class LazyImage:
-    """An image from a data URL, bytes, a `Path`, NumPy or Pillow. Each step reads no more of it than it must.
-
-    A string is only ever a URL, so that nothing which arrives as JSON can name a file.
-    """
+    """An image from a data URL, bytes, a `Path`, NumPy or Pillow. Each step reads no more of it than it must."""
 
     def __init__(self, source: object, param: str) -> None:
         self._param = param
@@ -72,10 +62,8 @@ class LazyImage:
         """Equal keys mean equal pixels."""
         source = self._source
         with self._as_request_errors():
-            if isinstance(source, str):  # a data URL spells out its content, so a known one need not be unpacked
-                return b"data" + hashlib.sha256(source.encode()).digest()
-            if isinstance(source, bytes):
-                return b"file" + hashlib.sha256(source).digest()
+            if isinstance(source, str | bytes):
+                return key_of(source)
             return self.process(lambda image: b"%dx%d" % image.size + hashlib.sha256(image.tobytes()).digest())
 
     @cached_property
@@ -87,12 +75,8 @@ class LazyImage:
 
     def process(self, function: Callable[[Image.Image], T]) -> T:
         """Apply `function` to the decoded image, once the pixel budget allows. Its result should be small."""
-        with _budget.holding(pixels := math.prod(self.size)):
-            try:
-                return function(self.decode())
-            finally:
-                if pixels > _HUGE_PIXELS:
-                    return_freed_memory()
+        with decoding(self.size):
+            return function(self.decode())
 
     def decode(self) -> Image.Image:
         """The upright RGB image, outside the pixel budget."""
@@ -114,10 +98,7 @@ class LazyImage:
         if isinstance(self._source, str):
             self._source = data_url_bytes(self._source)
         image = _read_header(self._source) if isinstance(self._source, bytes) else self._source
-        if not 0 < image.width * image.height <= MAX_PIXELS:
-            raise RequestError(f"the image is {image.width}x{image.height}; it must have 1 to {MAX_PIXELS} pixels")
-        if max(image.size) > MAX_EDGE:
-            raise RequestError(f"the image is {image.width}x{image.height}; no side may exceed {MAX_EDGE} pixels")
+        check_size(*image.size)
         return image, _orientation(image)
 
     @contextmanager
@@ -138,6 +119,24 @@ class LazyImage:
 _budget = PixelBudget(MAX_PIXELS * 3 // 2, exempt=SMALL_PIXELS)
 
 
+@contextmanager
+def decoding(size: tuple[int, int]) -> Iterator[None]:
+    """Wait until the pixel budget has room for an image, and return its memory afterwards."""
+    with _budget.holding(pixels := math.prod(size)):
+        try:
+            yield
+        finally:
+            if pixels > _HUGE_PIXELS:
+                return_freed_memory()
+
+
+def check_size(width: int, height: int) -> None:
+    if not 0 < width * height <= MAX_PIXELS:
+        raise RequestError(f"the image is {width}x{height}; it must have 1 to {MAX_PIXELS} pixels")
+    if max(width, height) > MAX_EDGE:
+        raise RequestError(f"the image is {width}x{height}; no side may exceed {MAX_EDGE} pixels")
+
+
 def held_bytes(source: object) -> int:
     """About how much memory an image takes as its caller gave it."""
     if isinstance(source, Image.Image):
@@ -148,21 +147,11 @@ def held_bytes(source: object) -> int:
 def _checked_source(source: object) -> str | bytes | Image.Image:
     if isinstance(source, Image.Image):
         return source
-    if isinstance(source, bytes | bytearray | memoryview):
-        return bytes(source)
-    if isinstance(source, os.PathLike):
-        return read_path(Path(os.fsdecode(source)))
+    if (content := as_content(source)) is not None:
+        return read_path(content) if isinstance(content, Path) else content
     if hasattr(source, "__array_interface__"):
         return _from_array(source)
-    if not isinstance(source, str):
-        kind = type(source).__name__
-        raise RequestError(f"an image is a URL, bytes, a Path, a PIL image or a NumPy array, not {kind}")
-    if source.lstrip()[:5].lower() != "data:":
-        raise RequestError(
-            "a string is never read as a path or as bare base64; send a data URL (data:image/png;base64,...), "
-            "an http(s) URL or a file URL, or in Python a pathlib.Path"
-        )
-    return source
+    raise RequestError(f"an image is a URL, bytes, a Path, a PIL image or a NumPy array, not {type(source).__name__}")
 
 
 def _from_array(array: Any) -> Image.Image:
@@ -180,13 +169,13 @@ def _from_array(array: Any) -> Image.Image:
 
 def _read_header(data: bytes) -> Image.Image:
     if not data:
-        raise RequestError("the image is empty")
+        raise RequestError("the file is empty")
     try:
         return Image.open(io.BytesIO(data), formats=_FORMATS)
     except UnidentifiedImageError:
         known = [name for signature, name in _SIGNATURES_WITHOUT_DECODER.items() if signature in data[:256]]
-        cause = f"{known[0]} images cannot be decoded" if known else "the data is not an image, or is corrupt"
-        raise RequestError(f"{cause}; send JPEG, PNG, WebP, GIF, AVIF, BMP or TIFF") from None
+        cause = f"{known[0]} images cannot be decoded" if known else "the data is not an image or a PDF, or is corrupt"
+        raise RequestError(f"{cause}; send JPEG, PNG, WebP, GIF, AVIF, HEIC, BMP, TIFF or PDF") from None
 
 
 def _orientation(image: Image.Image) -> int:
@@ -231,40 +220,3 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     if isinstance(transparent := image.info.get("transparency"), int):
         levels[levels == transparent] = white
     return Image.fromarray((levels.clip(0) * (255 / white)).round().astype(np.uint8))
-
-
-def data_url_bytes(url: str) -> bytes:
-    """The content of a data URL. Its media type is ignored, since clients often get it wrong."""
-    if (comma := url.find(",")) < 0:
-        raise RequestError("the image's data URL has no comma before its data")
-    pieces = _unquoted(url, comma + 1)
-    try:
-        return b"".join(_from_base64(pieces) if "base64" in url[:comma].lower() else pieces)
-    except UnicodeEncodeError:
-        raise RequestError("the image's data URL is corrupt: it holds a lone surrogate") from None
-    except binascii.Error:
-        raise RequestError("the image's data URL is not valid base64") from None
-
-
-def _unquoted(text: str, start: int) -> Iterator[bytes]:
-    """Undo percent-encoding in pieces: urllib makes an object for every escape, many times the text's size."""
-    while start < len(text):
-        end = start + _PIECE
-        if (escape := text.rfind("%", end - 2, end)) >= 0:
-            end = escape
-        yield unquote_to_bytes(text[start:end])
-        start = end
-
-
-def _from_base64(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    """Takes either alphabet, white space anywhere, and any amount of padding at the end."""
-    left, ended = b"", False
-    for piece in pieces:
-        digits, padding, rest = piece.translate(_STANDARD_BASE64, delete=b" \t\r\n\f").partition(b"=")
-        if rest.strip(b"=") or (ended and digits):
-            raise binascii.Error
-        digits, ended = left + digits, ended or bool(padding)
-        whole = len(digits) // 4 * 4
-        yield binascii.a2b_base64(digits[:whole], strict_mode=True)
-        left = digits[whole:]
-    yield binascii.a2b_base64(left + b"=" * (-len(left) % 4), strict_mode=True)

@@ -10,10 +10,13 @@ from typing import NamedTuple
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
 from vlm.media.cache import TileCache
+from vlm.media.content import as_content
+from vlm.media.documents import MAX_TEXT_LENGTH, Document, Page, is_document
 from vlm.media.geometry import SETTINGS_PARAM, ImageGeometry, TokenLayout
 from vlm.media.images import SMALL_PIXELS, LazyImage
+from vlm.media.pages import PageSelection, counted_pages, selected
 from vlm.media.sources import Fetched, UrlReader, needs_fetching
-from vlm.media.steps import Steps
+from vlm.media.steps import Steps, Work
 from vlm.prompt import Tile
 
 
@@ -21,6 +24,7 @@ class ImageInput(NamedTuple):
     source: object  # a URL, bytes, a path or a PIL image
     param: str  # the field that holds it, for errors
     geometry: ImageGeometry
+    pages: PageSelection | None = None
 
 
 class ImageLoader:
@@ -64,7 +68,10 @@ class ImageLoader:
 
 
 class RequestImages:
-    """Wait for `fetched`, then call `read_layouts`, and `decode` only if the prompt fits. Each image is a step."""
+    """Wait for `fetched`, then call `read_layouts`, and `decode` only if the prompt fits.
+
+    Each image is a step, and each page of a document is an image.
+    """
 
     def __init__(
         self,
@@ -75,23 +82,29 @@ class RequestImages:
     ) -> None:
         self.fetched = fetched  # by URL
         self.decode_seconds: list[float] = []  # for each image that was not in the cache
+        self.page_counts: dict[str, int] = {}  # the selected pages of each paged file, by its field
         self._inputs = inputs
         self._cache = cache
         self._stop_events = stop_events
-        self._opened: list[tuple[LazyImage, ImageGeometry]] = []
+        self._opened: list[tuple[LazyImage | Page, ImageGeometry]] = []
+        self._documents: list[Document] = []
 
     @property
     def fetch_seconds(self) -> list[float]:
         return [each.seconds for each in self.fetched.result().values()]
 
-    def read_layouts(self) -> Steps[list[TokenLayout]]:
+    def read_layouts(self, max_images: int) -> Steps[list[TokenLayout]]:
         """The tokens that stand for each image, from its header alone."""
-        fetched, layouts = self.fetched.result(), []
-        for source, param, geometry in self._inputs:
-            yield from self._next_step(heavy=False)
-            image = LazyImage(fetched[source].content if needs_fetching(source) else source, param)
-            self._opened.append((image, geometry))
-            layouts.append(self._cache.layout(image, geometry))
+        fetched = self.fetched.result()
+        layouts: list[TokenLayout] = []
+        for index, given in enumerate(self._inputs):
+            yield from self._next_step(Work.LIGHT)
+            if needs_fetching(given.source):
+                given = given._replace(source=fetched[given.source].content)
+            others = len(layouts) + len(self._inputs) - index - 1
+            for image in (yield from self._open(given, max_images, others)):
+                self._opened.append((image, given.geometry))
+                layouts.append(self._cache.layout(image, given.geometry))
         return layouts
 
     def decode(self) -> Steps[list[list[Tile]]]:
@@ -99,14 +112,48 @@ class RequestImages:
         decoded = []
         for image, geometry in self._opened:
             if not self._cache.holds(image, geometry):
-                yield from self._next_step(heavy=math.prod(image.size) > SMALL_PIXELS)
+                by_size = Work.HEAVY if math.prod(image.size) > SMALL_PIXELS else Work.LIGHT
+                yield from self._next_step(Work.PARSER if isinstance(image, Page) else by_size)
             tiles, seconds = self._cache.tiles(image, geometry)
             decoded.append(tiles)
             if seconds is not None:
                 self.decode_seconds.append(seconds)
         return decoded
 
-    def _next_step(self, heavy: bool) -> Steps[None]:
-        yield heavy
-        if any(event.is_set() for event in self._stop_events):
+    def text_layer(self) -> Steps[str]:
+        """The text that the PDFs carry for the pages that are shown."""
+        text = ""
+        for document in self._documents:
+            yield from self._next_step(Work.PARSER)
+            text = f"{text} {document.text_layer(MAX_TEXT_LENGTH - len(text))}".strip()
+        return text
+
+    def _open(self, given: ImageInput, max_images: int, others: int) -> Steps[Sequence[LazyImage | Page]]:
+        """`others` counts the request's other images, as far as they are known."""
+        try:
+            content = as_content(given.source)
+            if content is None or not is_document(content):
+                selected(str(given.pages or 1), count=1)
+                return [LazyImage(given.source, given.param)]
+        except RequestError as error:
+            raise error.for_field(given.param) from None
+        yield from self._next_step(Work.PARSER)
+        document = Document(content, given.param, given.pages, max_images - others, self._is_stopped)
+        if (count := len(document.numbers)) + others > max_images:
+            beside = f" beside {others} other images" if others else ""
+            raise RequestError(
+                f"too many images: {counted_pages(count)}{beside}, and limit_mm_per_prompt allows {max_images}; "
+                "choose some with pages"
+            ).for_field(given.param)
+        if document.is_paged:
+            self._documents.append(document)
+            self.page_counts[given.param] = count
+        return document.pages(given.geometry.fit)
+
+    def _next_step(self, work: Work) -> Steps[None]:
+        yield work
+        if self._is_stopped():
             raise CancelledError
+
+    def _is_stopped(self) -> bool:
+        return any(event.is_set() for event in self._stop_events)

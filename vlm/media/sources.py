@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
+from io import BufferedReader
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
@@ -191,7 +192,7 @@ class MediaFolder:
                 for folder in (str(self._root), *folders):
                     parent = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
                     opened.callback(os.close, parent)
-                return _read(name, parent)
+                return _read_whole(opened.enter_context(_open(name, parent)))
         except RequestError:
             raise
         except (OSError, ValueError, RecursionError):
@@ -199,24 +200,36 @@ class MediaFolder:
 
 
 def read_path(path: Path) -> bytes:
+    with open_path(path) as file:
+        return _read_whole(file)
+
+
+@contextmanager
+def open_path(path: Path) -> Iterator[BufferedReader]:
     """A file that an SDK caller has named. Unlike a client, such a caller may read any file, and learn why not."""
     try:
-        return _read(Path(os.path.realpath(path)))
+        with _open(Path(os.path.realpath(path))) as file:
+            yield file
     except (OSError, ValueError) as error:
         raise RequestError(f"cannot read the image {path}: {getattr(error, 'strerror', error)}") from None
 
 
-def _read(name: str | Path, folder: int | None = None) -> bytes:
+@contextmanager
+def _open(name: str | Path, folder: int | None = None) -> Iterator[BufferedReader]:
     # Checked before opening, since merely opening a device or a FIFO has effects; and after, in case it was swapped.
-    _checked_size(os.stat(name, dir_fd=folder, follow_symlinks=False))
+    _check_regular(os.stat(name, dir_fd=folder, follow_symlinks=False))
     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
     with os.fdopen(os.open(name, flags, dir_fd=folder), "rb") as file:
-        return file.read(_checked_size(os.fstat(file.fileno())))
+        _check_regular(os.fstat(file.fileno()))
+        yield file
 
 
-def _checked_size(status: os.stat_result) -> int:
+def _check_regular(status: os.stat_result) -> None:
     if not stat.S_ISREG(status.st_mode):
         raise OSError(0, "it is not a regular file")
-    if status.st_size > MAX_FILE_BYTES:
+
+
+def _read_whole(file: BufferedReader) -> bytes:
+    if (size := os.fstat(file.fileno()).st_size) > MAX_FILE_BYTES:
         raise RequestError(f"the file is larger than {MAX_FILE_BYTES} bytes")
-    return status.st_size
+    return file.read(size)

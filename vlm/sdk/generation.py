@@ -25,7 +25,7 @@ class Generation:
         tokenizer: Tokenizer,
         *,
         options: RequestOptions,
-        prompt_text: str | None,
+        reports_prediction: bool,
         prompt_param: str,
         arrival_time: float,
         tokenized: TokenizedPrompt,
@@ -42,13 +42,14 @@ class Generation:
         self._tokenizer = tokenizer
         self._packs_logprobs = options.packs_logprobs
         self._unfinished = len(detokenizers)
-        predicted = len(request.prediction)
+        self._reports_prediction = reports_prediction
+        predicted = len(request.prediction) if reports_prediction else 0
         choices = [CompletionOutput(at, "", [], rejected_prediction_tokens=predicted) for at in range(self._unfinished)]
         if request.params.logprobs is not None and options.keeps_logprobs:
             choices = [replace(choice, cumulative_logprob=0.0, logprobs=self._logprobs(())) for choice in choices]
         self._output = RequestOutput(
             options.request_id,
-            prompt_text,
+            tokenized.text,
             request.prompt.token_ids,
             None,
             choices,
@@ -80,7 +81,7 @@ class Generation:
             delta.logprobs = self._logprobs([(update.token_id, update.logprobs)])
             if choice.cumulative_logprob is not None:
                 choice.cumulative_logprob += update.logprobs.logprob
-        if update.predicted:
+        if update.predicted and self._reports_prediction:
             choice.accepted_prediction_tokens += 1
             choice.rejected_prediction_tokens -= 1
         if delta.finish_reason and not update.finish_reason:  # a stop string, which the engine cannot see

@@ -79,7 +79,10 @@ class InputProcessor:
         assert grammar or not request.needs_grammar
         _check_options(options)
         tokenized = yield from self._builder.tokenize_in_steps(rendered, self._context_limit(params), images)
-        prediction = self._prediction_ids(params.prediction)
+        expected = params.prediction
+        if images and self._config.speculation and not expected:
+            expected = yield from images.text_layer()
+        prediction = self._prediction_ids(expected)
 
         engine_id, engine_params = str(next(self._engine_ids)), self._engine_params(params)
         tokenizer = self._builder.tokenizer
@@ -90,7 +93,7 @@ class InputProcessor:
             [Detokenizer(index, tokenizer, params, calls.new_parser() if calls else None) for index in range(params.n)],
             tokenizer,
             options=options,
-            prompt_text=self._builder.text_of(rendered),
+            reports_prediction=bool(params.prediction),
             prompt_param=rendered.param,
             arrival_time=arrival_time,
             tokenized=tokenized,
@@ -125,7 +128,8 @@ class InputProcessor:
                 raise RequestError.about(name, f"is {count}, but max_logprobs allows at most {limit}")
 
     def _context_limit(self, params: SamplingParams) -> ContextLimit:
-        if params.max_tokens:
+        # The whole context can only mean "as many as fit". Docling asks for it with every page.
+        if params.max_tokens and params.max_tokens != self._max_model_len:
             return ContextLimit(self._max_model_len, params.max_tokens, "max_tokens")
         if params.min_tokens:
             return ContextLimit(self._max_model_len, params.min_tokens, "min_tokens")

@@ -136,10 +136,11 @@ class ServingLLM(AsyncLLM):
 class _CountingLimit(ContextLimit, frozen=True):
     """The limit of the routes that only count tokens, and so reserve none for a reply."""
 
-    def check(self, prompt_tokens: int, param: str, at_least: bool = False) -> None:
+    def check(self, prompt_tokens: int, param: str, at_least: bool = False, included: str = "images") -> None:
         if prompt_tokens > self.max_model_len:
             count = f"{'at least ' * at_least}{prompt_tokens}"
-            raise RequestError.about(param, f"holds {count} tokens, and this route takes {self.max_model_len}")
+            count += " tokens" + f", {included} included" * (included != "images")
+            raise RequestError.about(param, f"holds {count}, and this route takes {self.max_model_len}")
 
     def check_text(self, size: int, param: str) -> None:
         if size > (most := self.max_text_bytes):

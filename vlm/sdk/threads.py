@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from vlm.media.steps import Steps
+from vlm.media.steps import Steps, Work
 
 IMAGE_THREADS = max(2, min(8, (os.cpu_count() or 1) // 2))
 
@@ -36,24 +36,26 @@ class Threads:
         self.grammars = ThreadPoolExecutor(4, thread_name_prefix="vlm-grammars")
         self.images = ThreadPoolExecutor(IMAGE_THREADS, thread_name_prefix="vlm-images")
         self.large_images = ThreadPoolExecutor(IMAGE_THREADS, thread_name_prefix="vlm-large-images")
+        self.parsers = ThreadPoolExecutor(2 * IMAGE_THREADS, thread_name_prefix="vlm-parsers")
 
     async def run(self, steps: Steps[T], with_images: bool, check_alive: Callable[[], None]) -> T:
         """Each step joins the back of its queue, so requests take turns. None starts after a cancellation."""
 
-        def advance() -> tuple[bool | None, Any]:
+        def advance() -> tuple[Work | None, Any]:
             check_alive()  # so that closing empties the queues at once
             try:
                 return next(steps), None
             except StopIteration as end:
                 return None, end.value
 
-        pools = (self.images, self.large_images) if with_images else (self.text, self.long_text)
-        heavy: bool | None = False
-        while heavy is not None:
+        light, heavy = (self.images, self.large_images) if with_images else (self.text, self.long_text)
+        pools = {Work.LIGHT: light, Work.HEAVY: heavy, Work.PARSER: self.parsers}
+        work: Work | None = Work.LIGHT
+        while work:
             check_alive()
-            heavy, result = await run_on(pools[heavy], advance)
+            work, result = await run_on(pools[work], advance)
         return result
 
     def close(self) -> None:
-        for pool in (self.text, self.long_text, self.grammars, self.images, self.large_images):
+        for pool in (self.text, self.long_text, self.grammars, self.images, self.large_images, self.parsers):
             pool.shutdown(wait=False)
