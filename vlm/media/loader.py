@@ -140,7 +140,7 @@ class RequestImages:
         yield from self._next_step(Work.PARSER)
         document = Document(content, given.param, given.pages, max_images - others, self._is_stopped)
         if (count := len(document.numbers)) + others > max_images:
-            beside = f" beside {others} other images" if others else ""
+            beside = f" and {others} more" if others else ""
             raise RequestError(
                 f"too many images: {counted_pages(count)}{beside}, and limit_mm_per_prompt allows {max_images}; "
                 "choose some with pages"
