@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from vlm.errors import ConfigError
+from vlm.media.attachments import read_picture
 
 
 def unique_text(text: str) -> str:
@@ -22,7 +22,7 @@ class Pictures:
     def __init__(self, size: tuple[int, int] = (1024, 512), photo: str | Path | None = None) -> None:
         self.size = size
         self._random = np.random.default_rng()
-        self._photo = None if photo is None else _read_photo(photo, size)
+        self._photo = None if photo is None else np.asarray(ImageOps.fit(read_picture(str(photo)), size), np.int16)
 
     def jpeg(self) -> bytes:
         scene = self._scene() if self._photo is None else self._photo
@@ -43,11 +43,3 @@ class Pictures:
         width, height = self.size
         cells = self._random.integers(0, 2 * amplitude + 1, (height // cell + 2, width // cell + 2, 3), np.uint8)
         return np.asarray(Image.fromarray(cells).resize(self.size, Image.Resampling.BILINEAR), np.int16) - amplitude
-
-
-def _read_photo(path: str | Path, size: tuple[int, int]) -> np.ndarray:
-    try:
-        with Image.open(path) as image:
-            return np.asarray(ImageOps.fit(ImageOps.exif_transpose(image).convert("RGB"), size), np.int16)
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise ConfigError(f"cannot read the image {path}: {getattr(error, 'strerror', None) or error}") from None

@@ -15,7 +15,7 @@ from vlm.errors import ConfigError, VLMError
 
 COMMANDS = {
     "serve": "serve a model over an OpenAI-compatible HTTP API",
-    "chat": "ask a model about images, once or interactively",
+    "chat": "ask a model about images, PDFs or videos, once or interactively",
     "run-batch": "answer every row of a file, folder or table, resuming where an earlier run stopped",
     "eval": "score a model on the MMMU benchmark",
     "plan": "show what each rank would hold, and whether the model fits, without loading it",

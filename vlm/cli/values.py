@@ -4,13 +4,7 @@ import json
 import re
 from argparse import ArgumentTypeError
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-from vlm.errors import ConfigError
-from vlm.user_files import user_path
-
-if TYPE_CHECKING:
-    from PIL import Image
+from typing import Any
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
@@ -52,21 +46,3 @@ def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value := json_or_text(text), dict):
         raise ArgumentTypeError(f"""{text!r} is not a JSON object, such as '{{"key": 5}}'""")
     return value
-
-
-class ImageFile(NamedTuple):
-    data: bytes
-    picture: "Image.Image"
-
-
-def read_image(path: str) -> ImageFile:
-    """The file that `--image` names. It is decoded now, so that a bad one is reported by name before a model loads."""
-    from vlm.media.images import LazyImage
-
-    try:
-        data = user_path(path).read_bytes()
-        return ImageFile(data, LazyImage(data, path).decode())
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from None
-    except ValueError as error:
-        raise ConfigError(str(error)) from None

@@ -6,9 +6,9 @@ import json
 from vlm.cli.engine_flags import add_engine_flags, engine_options
 from vlm.cli.parser import FlagParser
 from vlm.cli.terminal import printable
-from vlm.cli.values import read_image
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, VLMError
+from vlm.media.attachments import read_picture
 
 
 def add_flags(parser: FlagParser) -> None:
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> None:
     config = EngineConfig.from_options(**engine_options(args))
     if config.load_format == "dummy":
         raise ConfigError("--load-format dummy makes weights up, so there is nothing to verify")
-    picture = None if args.image is None else read_image(args.image).picture
+    picture = None if args.image is None else read_picture(args.image)
 
     from vlm.verify.stages import verify  # torch takes seconds, so the flags are checked first
 
