@@ -90,7 +90,12 @@ class ChatRequest(SamplingRequest, frozen=True, kw_only=True):
 class ChatResponder(Responder[ChatRequest]):
     async def _start(self) -> None:
         request = self.request
-        self._submit([request.chat_input()], request.sampling_params(self._llm.sampling_defaults))
+        params = request.sampling_params(self._llm.sampling_defaults)
+        # A client that stops at a special token expects to see such tokens. Docling stops at "</doctag>".
+        left_open = "skip_special_tokens" not in request.sampling and not params.structured_outputs
+        if left_open and any(map(self._llm.is_markup, params.stop or ())):
+            params = msgspec.structs.replace(params, skip_special_tokens=False)
+        self._submit([request.chat_input()], params)
         await self._start_reply(self._replies[0], prompt_copies=int("prompt_logprobs" in request.sampling))
 
     def _whole(self) -> Json:
