@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -13,11 +13,13 @@ from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
 from vlm.batch.job import run_job
-from vlm.batch.jsonl import TABLE_SUFFIXES, JsonlSource
+from vlm.batch.jsonl import TABLE_SUFFIXES, JsonlSource, write_lines
 from vlm.batch.local import LocalBackend
 from vlm.batch.rows import Backend, Source
+from vlm.batch.store import sha256_of
 from vlm.batch.summary import BatchSummary
 from vlm.batch.tables import table_source
+from vlm.batch.tables.kinds import kind_of_file
 from vlm.batch.tables.request import Schema
 from vlm.errors import ConfigError, VLMError
 from vlm.sampling_params import SamplingParams
@@ -25,7 +27,7 @@ from vlm.user_files import user_path
 
 
 def run_batch(
-    input: str | PathLike[str],
+    input: str | PathLike[str] | Iterable[Mapping[str, Any]],
     output: str | PathLike[str],
     model: str | PathLike[str] | None = None,
     *,
@@ -37,6 +39,8 @@ def run_batch(
     id_column: str | None = None,
     delimiter: str | None = None,
     encoding: str | None = None,
+    pages: str | int | Iterable[int] | None = None,
+    file_types: str | Sequence[str] | None = None,
     url: str | None = None,
     api_key: str | None = None,
     concurrency: int | None = None,
@@ -47,8 +51,9 @@ def run_batch(
     progress: bool = True,
     **options: Any,
 ) -> BatchSummary:
-    """Answer every row of an OpenAI batch file, or with `prompt`, of a folder of images or a table.
+    """Answer every row of an OpenAI batch file, or with `prompt`, of a folder, a table or a PDF.
 
+    `input` may also be an iterable of dicts: a table's rows with `prompt`, and a batch file's lines without it.
     Calling it again resumes. `options` are those of `LLM`. See docs/batch.md and docs/tables.md.
     """
     if type(seed) is not int:
@@ -58,6 +63,7 @@ def run_batch(
     table_options: dict[str, Any] = {
         **{"prompt": prompt, "system_prompt": system_prompt, "schema": schema, "sampling_params": sampling_params},
         **{"image_columns": image_columns, "id_column": id_column, "delimiter": delimiter, "encoding": encoding},
+        **{"pages": pages, "file_types": file_types},
     }
     if served_model_name:
         options["served_model_name"] = served_model_name
@@ -67,17 +73,33 @@ def run_batch(
         backend = _local_backend(model, seed, options)
         if api_key is not None or concurrency is not None:
             raise ConfigError("api_key and concurrency go with a url; a local engine runs max_num_seqs rows at once")
-    with _as_local_path(os.fspath(input)) as path:
-        source = _choose_source(path, user_path(output), table_options)
+    with _open_source(input, user_path(output), table_options) as source:
         summary = run_job(source, backend, seed=seed, retry_failed=retry_failed, overwrite=overwrite, progress=progress)
     if summary.failed:
         logging.getLogger("vlm").warning("%d of %d rows failed; %s says why", summary.failed, summary.total, output)
     return summary
 
 
+@contextmanager
+def _open_source(input: Any, output: Path, table_options: dict[str, Any]) -> Iterator[Source]:
+    if isinstance(input, str | PathLike):
+        with _as_local_path(os.fspath(input)) as path:
+            yield _choose_source(path, output, table_options)
+    elif isinstance(input, bytes | Mapping) or not isinstance(input, Iterable):
+        raise ConfigError(f"the input must be a path, a URL or an iterable of dicts, not {type(input).__name__}")
+    elif table_options["prompt"] is not None:
+        yield table_source(input, output, **table_options)
+    else:
+        with tempfile.TemporaryDirectory(prefix="vlm-batch-") as folder:
+            # The source comes first, so that a bad option does not use up a generator.
+            source = _choose_source(path := Path(folder, "input.jsonl"), output, table_options)
+            write_lines(input, path)
+            yield source
+
+
 def _choose_source(path: Path, output: Path, table_options: dict[str, Any]) -> Source:
     given = [name for name, value in table_options.items() if value is not None]
-    if path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES or "prompt" in given:
+    if path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES or "prompt" in given or kind_of_file(path):
         return table_source(path, output, **table_options)
     if given:
         raise ConfigError(f"{given[0]} is for folders and tables; each line of a batch file brings its own settings")
@@ -121,6 +143,9 @@ def _as_local_path(name: str) -> Iterator[Path]:
                 else:
                     with path.open("rb") as pipe:
                         shutil.copyfileobj(pipe, file)
+            if kind_of_file(copy) and (sha256 := sha256_of(copy)):
+                # A PDF is known by its size and time. With a time made from its content, the next copy resumes.
+                os.utime(copy, (0, int(sha256[:7], 16)))
         except (OSError, ValueError) as error:
             raise VLMError(f"cannot copy the input to {folder}: {error}") from None
         yield copy

@@ -22,7 +22,7 @@ _DO_NOT_CHANGE_ANSWERS = {
     *("max_model_len", "max_logprobs", "limit_mm_per_prompt", "language_model_only", "hf_token"),
     *("allowed_media_domains", "allowed_local_media_path", "speculation", "speculative_config"),
 }
-_COVERED_ELSEWHERE = {"revision", "seed"}  # by the model's commit, and by the job's seed
+_COVERED_ELSEWHERE = {"revision", "seed", "media_io_kwargs"}  # by the model's commit, the job's seed, and the frames
 _ALIASES = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}
 # Journals store the fingerprint, so a change to any of these needs a new journal version.
 _MODEL_FILES = re.compile(r".*config\.json|(params|tekken)\.json|(tokenizer|chat_template)\..*|.*\.safetensors")
@@ -43,6 +43,8 @@ def engine_identity(config: EngineConfig) -> dict[str, Any]:
         if field.name not in _DO_NOT_CHANGE_ANSWERS | _COVERED_ELSEWHERE
         and (value := getattr(config, field.name)) != field.default
     }
+    if frames := {name: value for name, value in msgspec.structs.asdict(config.video_sampling).items() if value}:
+        identity["media_io_kwargs"] = {"video": frames}
     fingerprint = _fingerprint(config.model)
     folder = user_path(config.model) if fingerprint else fetch_settings(config)
     identity["model"] = fingerprint or f"{config.model}@{folder.name}"

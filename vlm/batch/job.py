@@ -22,6 +22,7 @@ from vlm.errors import EngineError, RequestError, VLMError
 MAX_BYTES_IN_FLIGHT = 2**29
 _CHUNK_ROWS, _CHUNK_BYTES = 32, 2**24  # read at once, since each hop to a thread has a cost
 _SYNC_SECONDS = 1.0
+_PAGE_BYTES = 2**22
 
 
 class _Plan(NamedTuple):
@@ -230,7 +231,9 @@ def _size_of(body: Body) -> int:
     values: list[object] = [body]
     while values:
         value = values.pop()
-        if isinstance(value, dict | list):
+        if isinstance(value, dict) and isinstance(value.get("url"), Path) and type(value.get("pages")) is int:
+            size += _PAGE_BYTES  # the rest of its file is not read
+        elif isinstance(value, dict | list):
             values += value.values() if isinstance(value, dict) else value
         elif isinstance(value, str | bytes):
             size += len(value)

@@ -6,10 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vlm.batch.rows import CHAT, COMPLETIONS, DUPLICATE_ID, Body, Outcome, Row, digest_of, size_and_mtime
+from vlm.batch.rows import CHAT, COMPLETIONS, DUPLICATE_ID, ROWS_VERSION, Body, Outcome, Row, digest_of, size_and_mtime
 from vlm.errors import ConfigError, RequestError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".parquet", ".pq")
+_FILE_PARTS = {"image_url": "url", "video_url": "url", "file": "file_data"}  # each with the key of its URL
 
 
 class _Line(NamedTuple):
@@ -27,7 +28,11 @@ class JsonlSource:
         self._path = path
         self.output = output
         self.inputs: Iterable[Path] = [path]
-        self.settings: Mapping[str, Any] = {"kind": "openai-batch"}
+        self.settings: Mapping[str, Any] = {"kind": "openai-batch", ROWS_VERSION: 2}
+        self._file_parts = _FILE_PARTS
+
+    def use_version_1_rows(self) -> None:
+        self._file_parts = {"image_url": "url"}
 
     def count(self) -> None:
         return None
@@ -39,7 +44,7 @@ class JsonlSource:
                 if first and text.startswith("["):
                     raise ConfigError(f"{self._path} begins a JSON array; a batch file has one object on each line")
                 first = False
-                yield _row(text, number)
+                yield _row(text, number, self._file_parts)
 
     def write(self, results: Iterator[tuple[Row, Outcome]], path: Path) -> None:
         # A lone surrogate is then written as JSON would escape it.
@@ -61,7 +66,20 @@ class JsonlSource:
             raise ConfigError(f"{self._path} begins as {encoding} text, and does not go on so: {error}") from None
 
 
-def _row(text: str, number: int) -> Row:
+def write_lines(requests: Iterable[Any], path: Path) -> None:
+    """Save requests from Python as a batch file. A string is a line as it stands."""
+    with path.open("w", encoding="utf-8", errors="surrogateescape") as file:
+        for number, request in enumerate(requests, start=1):
+            if number == 1 and isinstance(request, Mapping) and not request.keys() & {"custom_id", "body"}:
+                raise ConfigError("rows of a table need a prompt; without one, each has a custom_id and a body")
+            try:
+                line = request.rstrip("\r\n") if isinstance(request, str) else json.dumps(request)
+            except (TypeError, ValueError, RecursionError) as error:
+                raise ConfigError(f"row {number} is not a line of a batch file, which is JSON: {error}") from None
+            file.write(f"{line}\n")
+
+
+def _row(text: str, number: int, file_parts: Mapping[str, str]) -> Row:
     custom_id = None
     try:
         request = _parse_line(text)
@@ -74,20 +92,24 @@ def _row(text: str, number: int) -> Row:
         row_id = f"\0line {number}" if custom_id is None else str(custom_id)
         return Row(row_id, digest_of(text), partial(_refuse, fault), _Line(custom_id, fault))
     # Only the top level is sorted: the order of a schema's properties changes the reply.
-    digest = digest_of(endpoint, dict(sorted(body.items())), *_image_file_stats(body))
+    digest = digest_of(endpoint, dict(sorted(body.items())), *_file_stats(body, file_parts))
     return Row(str(custom_id), digest, body.copy, _Line(custom_id, None), endpoint, len(text))
 
 
-def _image_file_stats(body: Body) -> list[object]:
-    """The size and time of each `file:` image, so that the row is redone when one changes."""
+def _file_stats(body: Body, file_parts: Mapping[str, str]) -> list[object]:
+    """The size and time of each `file:` URL, so that the row is redone when one changes."""
 
     def objects(items: object, key: str) -> list[Any]:
         return (
             [item[key] for item in items if isinstance(item, dict) and key in item] if isinstance(items, list) else []
         )
 
-    images = [image for content in objects(body.get("messages"), "content") for image in objects(content, "image_url")]
-    urls = [image.get("url") if isinstance(image, dict) else image for image in images]
+    urls = [
+        value.get(key) if isinstance(value, dict) else value
+        for content in objects(body.get("messages"), "content")
+        for kind, key in file_parts.items()
+        for value in objects(content, kind)
+    ]
     return [found for url in urls if isinstance(url, str) and (found := size_and_mtime(url))]
 
 

@@ -5,18 +5,19 @@ import json
 import logging
 import random
 import re
+import threading
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import httpx
 
 from vlm.batch.address import Address
-from vlm.batch.data_urls import with_data_urls
+from vlm.batch.data_urls import InlinedRequest
 from vlm.batch.rows import CHAT, Body, Outcome
 from vlm.errors import ConfigError, EngineError, RequestError
 
@@ -34,6 +35,8 @@ _UNREACHABLE = 599  # stands for a status when there was no connection
 _BUSY = (429, 503)
 _BAD_KEY_OR_MODEL = re.compile(r"api.?key|(invalid|unknown|no such) model|model\b.{0,200}(not exist|not found)", re.I)
 _UNKNOWN_FIELD = re.compile(r"unknown|unrecognized|unsupported|not supported|extra", re.I)
+_OWNED_BY_VLM = re.compile(r'"owned_by":\s*"vlm"')
+_PART = re.compile(r"^messages\[\d+\]\.content\[\d+\]")
 _tls = cache(httpx.create_ssl_context)  # loading the certificates is slow
 _log = logging.getLogger("vlm")
 
@@ -73,6 +76,8 @@ class RemoteBackend:
         self._model = model
         self._rejected_fields: set[str] = set()
         self._accepts_priority = False
+        self._is_vlm: bool | None = None
+        self._asking = threading.Lock()
         self._reached = False
         self._last_answer = 0.0
 
@@ -97,13 +102,15 @@ class RemoteBackend:
         """
         fields = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
         own_priority = fields.pop("priority", None)
-        optional = {"priority": own_priority if type(own_priority) is int and own_priority > 0 else LOW_PRIORITY}
+        optional: Body = {"priority": own_priority if type(own_priority) is int and own_priority > 0 else LOW_PRIORITY}
         if type(fields.get("seed")) is int:
             optional["seed"] = fields.pop("seed")
         try:
-            encoded = await asyncio.to_thread(_encode, fields | {"model": self._model})
+            encoded, draft, own_fields = await asyncio.to_thread(self._prepare, fields)
         except RequestError as error:
             return Outcome.failure(str(error), param=error.param)
+        if draft:
+            optional["prediction"] = {"type": "content", "content": draft}
 
         failures, first_failure, server_works = 0, 0.0, False
         while (response := await self._send(endpoint, encoded, optional)).transient:
@@ -124,14 +131,30 @@ class RemoteBackend:
                     "check the URL, the model's name and the API key"
                 )
         self._last_answer = time.monotonic()
-        return response.outcome
+        return response.outcome.reworded(partial(_PART.sub, lambda part: own_fields.get(part[0], part[0])))
 
-    async def _send(self, endpoint: str, encoded: bytes, optional: Mapping[str, int]) -> _Response:
+    def _prepare(self, fields: Body) -> tuple[bytes, str, dict[str, str]]:
+        request = InlinedRequest(fields | {"model": self._model}, self._server_is_vlm)
+        return _encode(request.body), request.draft(), request.own_fields
+
+    def _server_is_vlm(self) -> bool:
+        """Asked once, unless the server is down."""
+        with self._asking:
+            if self._is_vlm is None:
+                with suppress(httpx.RequestError):
+                    if (reply := self._get_models()).status_code not in _BUSY:
+                        self._is_vlm = _OWNED_BY_VLM.search(reply.text) is not None
+            return bool(self._is_vlm)
+
+    def _get_models(self) -> httpx.Response:
+        return httpx.get(f"{self.url}/models{self._query}", headers=self._headers, timeout=30, verify=_tls())
+
+    async def _send(self, endpoint: str, encoded: bytes, optional: Mapping[str, Any]) -> _Response:
         """One attempt. Fields that the job added are left out for a server that does not know them."""
         sent = {name: value for name, value in optional.items() if name not in self._rejected_fields}
         left_out: set[str] = set()
         while True:
-            extra = "".join(f',"{name}":{value}' for name, value in sent.items())
+            extra = "".join(f',"{name}":{json.dumps(value)}' for name, value in sent.items())
             response = await self._post(endpoint, encoded[:-1] + extra.encode() + b"}")
             if response.outcome.ok:
                 if "seed" in left_out - self._rejected_fields:
@@ -141,7 +164,9 @@ class RemoteBackend:
                 return response
             complaint, invalid = str(response.outcome.body), response.status in (400, 422)
             # Not every server names the field that it dislikes.
-            if "priority" in sent and (
+            if "prediction" in sent and invalid and "prediction" in complaint:
+                name = "prediction"
+            elif "priority" in sent and (
                 (invalid and not self._accepts_priority) or (response.status not in _BUSY and "priority" in complaint)
             ):
                 name = "priority"
@@ -168,8 +193,7 @@ class RemoteBackend:
         started, failures = time.monotonic(), 0
         while True:
             try:
-                reply = httpx.get(f"{self.url}/models{self._query}", headers=self._headers, timeout=30, verify=_tls())
-                response = self._read(reply, "data")
+                response = self._read(self._get_models(), "data")
             except httpx.RequestError as error:
                 response = self._connection_failure(error)
             if not response.transient:
@@ -263,8 +287,6 @@ def _retry_after(header: str) -> float:
 
 def _encode(body: Body) -> bytes:
     try:
-        return json.dumps(with_data_urls(body), separators=(",", ":"), allow_nan=False).encode()
-    except RequestError:
-        raise
+        return json.dumps(body, separators=(",", ":"), allow_nan=False).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"the request cannot be sent as JSON: {error}") from None

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vlm.batch.rows import DUPLICATE_ID, Outcome, Row, Source, shortened
+from vlm.batch.rows import DUPLICATE_ID, ROWS_VERSION, Outcome, Row, Source, VersionedSource, shortened
 from vlm.batch.store import Index, Journal, begins_with, partial_file, publish, sha256_of
 from vlm.errors import ConfigError, VLMError
 
@@ -34,7 +34,7 @@ class JobState:
         if stored is not None:
             self._index.update()
             if self._index.answered():
-                settings = _comparable(settings, stored)
+                settings = _comparable(self._with_stored_rows(settings, stored), stored)
         if stored is not None and stored != settings and self._index.answered():
             raise ConfigError(
                 f"{self._output} was begun with other settings: {'; '.join(_differences(stored, settings))}. "
@@ -55,7 +55,7 @@ class JobState:
         if 0 < self._index.removed() == self._index.answered():
             raise ConfigError(
                 f"{self._output} belongs to another input, with none of these ids (without --id-column, a table's rows "
-                f"are known by all their cells); {_REMEDY}"
+                f"are known by all their cells; and each page has its own id); {_REMEDY}"
             )
 
     def rows(self, retry_failed: bool) -> Iterator[tuple[Row, bool]]:
@@ -92,6 +92,18 @@ class JobState:
             publish(partial, self._output)
         counts["removed"] = self._index.removed()
         return counts
+
+    def _with_stored_rows(self, settings: Mapping[str, Any], stored: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A job of the first release keeps the rows that it began with."""
+        if ROWS_VERSION in stored.get("source", {}):
+            return settings
+        backend, source = dict(settings["backend"]), dict(settings["source"])
+        if "media_io_kwargs" not in stored.get("backend", {}):  # that release took it, and ignored it
+            backend.pop("media_io_kwargs", None)
+        if isinstance(self._source, VersionedSource):
+            self._source.use_version_1_rows()
+            del source[ROWS_VERSION]
+        return {**settings, "backend": backend, "source": source}
 
     def _discard_old_results(self) -> None:
         """Carry out a pending `start_over`."""

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 from urllib.parse import unquote
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 DUPLICATE_ID = "duplicate_id"  # the code in the error of a row that repeats an id
+ROWS_VERSION = "rows_version"  # in a source's settings; the first release had none
 Body = dict[str, Any]
 
 
@@ -25,8 +26,8 @@ class Row:
     body: Callable[[], Body]
     """Makes an OpenAI request body, in a thread, only if the row is to be sent. May raise `RequestError`.
 
-    In an image part, `{"type": "image_url", "image_url": {"url": X}}`, X may be `bytes` or a `Path`.
-    The body needs no "model"; the job adds a "seed" where there is none.
+    In an image part, `{"type": "image_url", "image_url": {"url": X}}`, X may be `bytes` or a `Path`, and
+    likewise in a `video_url` part. The body needs no "model"; the job adds a "seed" where there is none.
     """
     payload: Any = None
     """Whatever `Source.write` needs of the row. It is never stored."""
@@ -82,8 +83,8 @@ class Outcome:
 
     @property
     def cut_off(self) -> bool:
-        """Whether a reply ran out of tokens."""
-        return any(choice.get("finish_reason") == "length" for choice in self.body.get("choices") or ())
+        """Whether a reply ran out of tokens, or was stopped as it looped."""
+        return any(choice.get("finish_reason") in ("length", "repetition") for choice in self.body.get("choices") or ())
 
 
 class Source(Protocol):
@@ -113,6 +114,14 @@ class Source(Protocol):
 
     def write(self, results: Iterator[tuple[Row, Outcome]], path: Path) -> None:
         """Write every row, in input order, to `path`: a temporary file with the output's suffix, renamed later."""
+
+
+@runtime_checkable
+class VersionedSource(Protocol):
+    """A source that makes other rows of an input than the first release did. Its settings hold `ROWS_VERSION`."""
+
+    def use_version_1_rows(self) -> None:
+        """Make the first release's rows, for a job that it began. Called before any row is read."""
 
 
 class Backend(Protocol):

@@ -29,7 +29,7 @@ class BatchSummary:
     removed: int
     """Rows that have left the input, whose results stay in the journal."""
     skipped: int = 0
-    """The files of an input folder that are not images, and have no row."""
+    """The files of an input folder that have no row."""
 
 
 @contextmanager

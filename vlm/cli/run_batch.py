@@ -9,7 +9,7 @@ from vlm.batch.summary import BatchSummary
 from vlm.cli import values
 from vlm.cli.engine_flags import add_engine_flags, given_options
 from vlm.cli.parser import FlagParser
-from vlm.cli.table_flags import add_table_flags, table_options
+from vlm.cli.table_flags import add_page_flags, add_table_flags, table_options
 from vlm.errors import ConfigError, VLMError
 
 _JOB_OPTIONS = ("url", "api_key", "concurrency", "served_model_name", "retry_failed", "overwrite", "progress")
@@ -17,7 +17,7 @@ _JOB_OPTIONS = ("url", "api_key", "concurrency", "served_model_name", "retry_fai
 
 def add_flags(parser: FlagParser) -> None:
     add, switch = parser.add_argument, argparse.BooleanOptionalAction
-    add("-i", "--input-file", metavar="IN", help="OpenAI batch JSONL, a folder, CSV or Parquet; a path, a URL or -")
+    add("-i", "--input-file", metavar="IN", help="OpenAI batch JSONL, a folder, a PDF, CSV or Parquet; also a URL or -")
     add("-o", "--output-file", metavar="OUT", help="the finished file; results collect in OUT.journal meanwhile")
     add("--retry-failed", action=switch, default=False, help="redo the rows that ended in an error")
     add("--overwrite", action=switch, default=False, help="discard OUT and its journal, and start again")
@@ -28,6 +28,7 @@ def add_flags(parser: FlagParser) -> None:
     add("--api-key", metavar="KEY", help="a bearer token (default: $VLLM_API_KEY, then $OPENAI_API_KEY)")
     add("--concurrency", type=values.positive, metavar="N", help="rows to keep in flight")
     add_table_flags(parser)
+    add_page_flags(parser)
     add_engine_flags(parser)
 
 
@@ -35,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     # Not left to argparse, which would not see those in a config file.
     if not args.input_file or not args.output_file:
         raise ConfigError("name the input with -i and the output with -o")
-    options = given_options(args) | {name: getattr(args, name) for name in _JOB_OPTIONS}
+    options = given_options(args) | {name: getattr(args, name) for name in (*_JOB_OPTIONS, "pages", "file_types")}
     # SIGTERM raises SystemExit, so that the `with` blocks shut the engine down.
     previous_handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
@@ -60,7 +61,7 @@ def _report(summary: BatchSummary) -> list[str]:
     else:
         lines.append("There was nothing left to do." if summary.total else "The input has no rows.")
     if summary.skipped:
-        lines.append(f"{summary.skipped:,} files are not images, and were left out.")
+        lines.append(f"{summary.skipped:,} files of other types were left out.")
     if summary.removed:
         lines.append(f"{summary.removed:,} rows have left the input; the journal keeps their results.")
     if summary.failed:

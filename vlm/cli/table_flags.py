@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from vlm.batch.tables.folder import FILE_TYPES
 from vlm.cli.parser import FlagParser
 from vlm.cli.sampling_flags import add_sampling_flags, sampling_options
 from vlm.errors import ConfigError
@@ -30,6 +31,17 @@ def add_table_flags(parser: FlagParser) -> None:
     add("--id-column", metavar="NAME", help="the column that names each row (default: id or custom_id, if present)")
     add("--delimiter", metavar="CHAR", help="what separates the cells of the input, or 'tab' (default: detected)")
     add("--encoding", metavar="NAME", help="the encoding of the input, such as shift_jis (default: detected)")
+
+
+def add_page_flags(parser: FlagParser) -> None:
+    add = parser.add_argument_group("PDFs and videos", "each page of a PDF or a TIFF is a row").add_argument
+    add("--pages", metavar="LIST", help="the pages to read of each file, such as 1-3,7 or 5- (default: all)")
+    add(
+        "--file-types",
+        nargs="+",
+        choices=FILE_TYPES,
+        help="which of a folder's files are rows (default: its images, or if it has none, its PDFs and videos)",
+    )
 
 
 def table_options(args: argparse.Namespace) -> dict[str, Any]:

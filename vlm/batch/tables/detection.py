@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from vlm.batch.rows import shortened
-from vlm.batch.tables.images import IMAGE_SUFFIXES, is_base64_image, is_url, items_in, locate, looks_like_image
+from vlm.batch.tables.images import is_base64, is_url, items_in, kind_of_cell, locate
+from vlm.batch.tables.kinds import IMAGE_SUFFIXES
 from vlm.batch.tables.table import Record, Table, fold_name, quote_names
 from vlm.errors import ConfigError
 
@@ -39,19 +40,19 @@ def detect_image_columns(table: Table, sample: Sequence[Record], in_prompt: Coll
     embedded, encoded, linked, doubtful = [], [], [], []
     for index, (name, items) in enumerate(zip(columns, cells, strict=True)):
         named = _IMAGE_COLUMN.fullmatch(fold_name(name))
-        likely = [item for item in items if looks_like_image(item) or (named and is_url(item))]
+        likely = [item for item in items if (_is_image(item) and not is_base64(item)) or (named and is_url(item))]
         if any(isinstance(item, bytes) for item in likely):
             embedded.append(index)
         elif likely and (named or 2 * len(likely) >= len(items)):
             linked.append(index)
-        elif any(map(is_base64_image, items)):
+        elif any(_is_image(item) and is_base64(item) for item in items):
             encoded.append(index)
         elif index not in in_prompt and (named or likely or (items and all(map(is_url, items)))):
             doubtful.append(index)
     # Beside the images themselves, a column of file names only says where they came from.
     if encoded and not any(is_url(item) or _is_file(item, table.folder) for index in linked for item in cells[index]):
         linked = encoded
-    found = embedded or linked
+    found = embedded or linked or _document_columns(cells, in_prompt)
     if len(found) > 1:
         raise ConfigError(f"several columns look like images: {quote_names(columns[i] for i in found)}; {_CHOOSE}")
     if not found:
@@ -64,10 +65,20 @@ def detect_image_columns(table: Table, sample: Sequence[Record], in_prompt: Coll
         if index not in found and (example := _file_among(items, name, table.folder)):
             unseen = f"the column {shortened(name)!r} holds files that the model would not see, such as {example}"
             if not found and index not in in_prompt:
-                raise ConfigError(f"{unseen}. Only images can be sent: {_CHOOSE}")
+                raise ConfigError(f"{unseen}. Only images, PDFs and videos can be sent: {_CHOOSE}")
             if not embedded:
-                logger.warning("%s", unseen)
+                logger.warning("%s; --image-column sends images, PDFs and videos", unseen)
     return found
+
+
+def _is_image(item: Any) -> bool:
+    return kind_of_cell(item) in ("image", "tiff")
+
+
+def _document_columns(cells: list[list[Any]], in_prompt: Collection[int]) -> list[int]:
+    """The columns of PDFs and videos, with any images among them. Files that the table holds go before names."""
+    found = [i for i, items in enumerate(cells) if items and i not in in_prompt and all(map(kind_of_cell, items))]
+    return [i for i in found if any(isinstance(item, bytes) or is_base64(item) for item in cells[i])] or found
 
 
 def _late_images(table: Table, sample: Sequence[Record], cells: list[list[Any]], skip: Collection[int]) -> list[int]:
@@ -79,9 +90,7 @@ def _late_images(table: Table, sample: Sequence[Record], cells: list[list[Any]],
             cells[index] += items_in(record.cells[index])
         if not (blank := {index for index in blank if not cells[index]}):
             break
-    return [
-        i for i in late if any(looks_like_image(item) or is_url(item) or is_base64_image(item) for item in cells[i])
-    ]
+    return [i for i in late if any(_is_image(item) or is_url(item) for item in cells[i])]
 
 
 def _file_among(items: Sequence[Any], column: str, folder: Path) -> str | None:

@@ -18,6 +18,7 @@ _REPLY_COLUMNS = ["reply", "finish_reason", "error"]
 _FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f\ufeff\u200b]*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"[+-]?[0-9]*[.,]?[0-9]+(?:[eE][+-]?[0-9]+)?")
 _LONGEST_BINARY = 64  # a hash or a UUID is written out, and an image is not
+_EXCEL_CELL = 32_767
 # JSON allows these in a string, but many readers end a line at them.
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 
@@ -38,7 +39,7 @@ class ReplyColumns:
         """A row's cells. With a schema, `reply` keeps the raw text whenever the fields do not hold all of it."""
         choice = (outcome.body.get("choices") or [{}])[0]
         text, finish_reason = outcome.text, choice.get("finish_reason")
-        parsed = _json_object(text) if self._fields and finish_reason != "length" else {}
+        parsed = _json_object(text) if self._fields and not outcome.cut_off else {}
         held = {name: value for name, value in parsed.items() if _fits(value, self._fields.get(name))}
         whole = held and len(held) == len(parsed)
         return [*map(held.get, self._fields), None if whole else text, finish_reason, outcome.error]
@@ -105,9 +106,13 @@ def write_csv(path: Path, names: Sequence[str], rows: Iterable[Sequence[Any]], d
     # Without the byte order mark, Excel takes UTF-8 for the system's code page.
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL)
-        writer.writerows(
-            [_escape_formula(as_text(cell, _abbreviate_bytes)) for cell in row] for row in chain([names], rows)
-        )
+        long_cells = 0
+        for row in chain([names], rows):
+            cells = [_escape_formula(as_text(cell, _abbreviate_bytes)) for cell in row]
+            long_cells += sum(len(cell) > _EXCEL_CELL for cell in cells)
+            writer.writerow(cells)
+    if long_cells:
+        logger.warning("%d cells are written whole, but exceed Excel's limit of %d characters", long_cells, _EXCEL_CELL)
 
 
 def write_jsonl(path: Path, names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -1,6 +1,6 @@
 """Parquet files, a few rows at a time. Only this module needs pyarrow."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ except ImportError:
 _READ_BYTES = 2**22
 _GROUP_BYTES = 2**25
 _GROUP_ROWS = 4096
-_TYPES = {"integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
+_TYPES = {"integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_(), "binary": pa.binary()}
 
 
 def open_parquet(path: Path) -> Table:
@@ -68,23 +68,41 @@ def _value(scalar: Any) -> Any:
 
 
 def write_parquet(
-    path: Path, table: Table, names: Sequence[str], kinds: Sequence[str], rows: Iterable[tuple[Record, list[Any]]]
+    path: Path,
+    table: Table,
+    names: Sequence[str],
+    kinds: Sequence[str],
+    rows: Iterable[tuple[Record, list[Any]]],
+    may_omit: Collection[int],
 ) -> None:
     """Write the output. `names` and `kinds` (JSON types) describe the columns that follow the table's own."""
-    own = pa.schema([(name, pa.string()) for name in table.columns])
+    own_kinds = table.kinds or ["string"] * len(table.columns)
+    own = pa.schema([("", _TYPES.get(kind, pa.string())) for kind in own_kinds])
     own = own if table.arrow_schema is None else table.arrow_schema
-    fields = [field.with_name(valid_unicode(name)) for field, name in zip(own, table.columns, strict=True)]
+    fields = [
+        field.with_name(valid_unicode(name)).with_nullable(field.nullable or index in may_omit)
+        for index, (field, name) in enumerate(zip(own, table.columns, strict=True))
+    ]
     fields += [pa.field(name, _TYPES.get(kind, pa.string())) for name, kind in zip(names, kinds, strict=True)]
     schema = pa.schema(fields, own.metadata)
     with path.open("wb") as raw, pq.ParquetWriter(raw, schema) as writer:
         for group in _row_groups(rows):
             records, added = zip(*group, strict=True)
             if table.arrow_schema is None:
-                arrays = [_array(cells, "string") for cells in zip(*(record.cells for record in records), strict=True)]
+                arrays = list(map(_array, zip(*(record.cells for record in records), strict=True), own_kinds))
             else:
-                arrays = pa.Table.from_batches([record.arrow for record in records]).combine_chunks().columns
+                arrays = _arrow_columns(records)
             arrays += [_array(cells, kind) for cells, kind in zip(zip(*added, strict=True), kinds, strict=True)]
             writer.write_table(pa.Table.from_arrays(arrays, schema=schema))
+
+
+def _arrow_columns(records: Sequence[Record]) -> list[Any]:
+    table = pa.Table.from_batches([record.arrow for record in records])
+    for index in {index for record in records for index in record.omitted}:
+        null = pa.nulls(1, table.field(index).type)
+        cells = [null if index in record.omitted else record.arrow.column(index) for record in records]
+        table = table.set_column(index, table.field(index), pa.chunked_array(cells))
+    return table.combine_chunks().columns
 
 
 def _array(cells: Sequence[Any], kind: str) -> Any:

@@ -1,4 +1,4 @@
-"""The one form that a folder, a CSV file and a Parquet file take once open, and helpers for its columns and cells."""
+"""The one form that every input takes once open, and helpers for its columns and cells."""
 
 import base64
 import datetime
@@ -24,6 +24,8 @@ class Record(NamedTuple):
     cells: Sequence[Any]  # one for each column
     problem: str | None = None  # why the row cannot be run
     arrow: Any = None  # a Parquet row as it was read, to be written back with its types
+    page: int | None = None  # of the row's document, in a row of the output
+    omitted: tuple[int, ...] = ()  # the columns that the output leaves empty
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Table:
     arrow_schema: Any = None  # of a Parquet file
     length: int | None = None  # if it is known without reading the rows
     skipped: Counter[str] = field(default_factory=Counter)  # a folder's other files by suffix, once it is read
+    kinds: Sequence[str] | None = None  # the columns' types, where there is no Arrow schema and not all are text
+    lists_files: bool = False  # whether it stands for a folder or one file
 
 
 def find_column(name: str, columns: Sequence[str], asked_by: str, hint: str = "") -> int:
