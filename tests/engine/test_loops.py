@@ -1,6 +1,8 @@
 """The guards against a reply that loops: against transformers, and however the engine comes to compute the reply."""
 
+import json
 import random
+import shutil
 
 import pytest
 import torch
@@ -60,6 +62,16 @@ def test_no_repeat_ngram_size_is_transformers(llm, oracle, size):
     generated = oracle.model.generate(as_batch(IDS), do_sample=False, max_new_tokens=40, eos_token_id=None, **options)
     banned, free = (choice_of(llm, traced(40, logit_bias=bias, no_repeat_ngram_size=n)).token_ids for n in (size, 0))
     assert banned == generated[0, len(IDS) :].tolist() != free
+
+
+def test_a_checkpoint_may_set_no_repeat_ngram_size(llm, tiny_pixtral, tmp_path):
+    folder = shutil.copytree(tiny_pixtral, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"no_repeat_ngram_size": 2}))
+    with LLM(folder) as other:
+        params = other.get_default_sampling_params()
+        params.temperature, params.max_tokens, params.logit_bias = 0, 20, FEW
+        reply = choice_of(other, params).token_ids
+    assert reply == choice_of(llm, traced(20, logit_bias=FEW, no_repeat_ngram_size=2)).token_ids
 
 
 @pytest.mark.parametrize(

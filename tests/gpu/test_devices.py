@@ -138,6 +138,13 @@ def test_a_step_with_drafts_reads_nothing_back(gpu, watched, tiny_llama):
     assert len(gpu.copies_back) == len(gpu.tokens) < 8
 
 
+def test_bans_and_the_window_of_a_penalty_read_nothing_back(gpu, watched, tiny_llama):
+    with LLM(tiny_llama, **OPTIONS) as llm:
+        gpu.copies_back, gpu.tokens = [], []
+        llm.generate("Hi", traced(8, repeat_penalty=1.2, no_repeat_ngram_size=2, prediction=[0] * 8))
+    assert len(gpu.copies_back) == len(gpu.tokens) < 8
+
+
 def test_a_read_back_in_a_layer_is_noticed(gpu, watched, tiny_llama, monkeypatch):
     with LLM(tiny_llama, **OPTIONS | {"max_num_batched_tokens": 1}) as llm:
         monkeypatch.setattr(DecoderLayer, "__call__", lambda self, stream, *rest: stream.base.max().item())

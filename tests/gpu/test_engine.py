@@ -11,7 +11,8 @@ from vlm import LLM
 
 OPTIONS = {"max_num_seqs": 4, "max_model_len": 128, "num_gpu_blocks_override": 16, "dtype": "float32"}
 # Three sequences run in the bucket of four.
-SETTINGS = [traced(3), traced(2, temperature=0.8, top_p=0.9, seed=1), traced(2)]
+GUARDED = {"logit_bias": {60: 30, 61: 30}, "extra_args": {"ngram_size": 1}, "repeat_penalty": 1.3}
+SETTINGS = [traced(3, **GUARDED), traced(2, temperature=0.8, top_p=0.9, seed=1, no_repeat_ngram_size=1), traced(2)]
 
 
 def assert_triton_equals_reference(model, device, chats, **options):

@@ -1,5 +1,6 @@
 import pickle
 
+import msgspec
 import pytest
 
 from vlm.errors import RequestError
@@ -10,7 +11,8 @@ from vlm.sampling_params import SamplingParams, StructuredOutputsParams
 
 def sampling(defaults=None, **fields):
     request = ChatRequest.parse({"messages": [{"role": "user", "content": "Hi"}]} | fields, ["served", "alias"])
-    return request.sampling_params(defaults or {})
+    with request.client_field_names():
+        return request.sampling_params(defaults or {})
 
 
 def test_omitted_and_null_fields_take_the_models_defaults():
@@ -34,6 +36,13 @@ def test_omitted_and_null_fields_take_the_models_defaults():
         ({"stop": "END", "min_p": 0.1, "ignore_eos": True}, {"stop": ["END"], "min_p": 0.1, "ignore_eos": True}),
         ({"model": "alias", "user": "me", "sampling": {"n": 2}, "never_heard_of": 1}, {}),
         ({"response_format": {"type": "text"}, "echo": False, "guided_json": None, "best_of": 1}, {}),
+        ({"mirostat": 0, "mirostat_tau": 5, "dry_multiplier": 0.0, "dry_base": 1.75, "typical_p": 1}, {}),
+        ({"vllm_xargs": {"debug": True, "other": None}}, {}),
+        ({"no_repeat_ngram_size": 3.0, "repeat_last_n": -1.0}, {"no_repeat_ngram_size": 3, "repeat_last_n": -1}),
+        (
+            {"vllm_xargs": {"ngram_size": 30.0, "whitelist_token_ids": [5.0, 4]}},
+            {"extra_args": {"ngram_size": 30, "whitelist_token_ids": {4, 5}}},
+        ),
     ],
 )
 def test_fields_map_to_sampling_params(fields, expected):
@@ -79,6 +88,10 @@ def test_fields_map_to_sampling_params(fields, expected):
         {"cache_salt": 1},
         {"echo": True},
         {"functions": [{"name": "f"}]},
+        *({"dry_multiplier": 0.8}, {"mirostat": 2}, {"typical_p": 0.9}, {"extra_args": {"ngram_size": 3}}),
+        *({"no_repeat_ngram_size": size} for size in (-1, 1025, 2.5, "3", True)),
+        *({"repeat_penalty": 0}, {"repeat_last_n": -2}, {"vllm_xargs": [1]}, {"repetition_detection": True}),
+        {"vllm_xargs": {"long" * 10**4: 1}},
     ],
     ids=lambda fields: str(fields)[:80],
 )
@@ -89,6 +102,37 @@ def test_a_bad_or_unsupported_field_is_named(fields):
     error = describe_error(raised.value)["error"]
     assert (error["code"], error["type"], error["param"]) == (400, "BadRequestError", name)
     assert len(error["message"]) < 300
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("vllm_xargs", {"target_token": 0}, "vllm_xargs does not support 'target_token'"),
+        ("vllm_xargs", {"ngram_size": 1025}, "vllm_xargs.ngram_size must be an integer from 0 to 1024"),
+        ("vllm_xargs", {"no_repeat_ngram_size": 3, "window_size": 9}, "vllm_xargs.window_size needs ngram_size"),
+        ("vllm_xargs", {"ngram_size": 3, "whitelist_token_ids": 5}, "whitelist_token_ids must hold integer"),
+        ("vllm_xargs", {"ngram_size": 3, "whitelist_token_ids": [2**64]}, "whitelist_token_ids .* out of range"),
+        ("vllm_xargs", {"ngram_size": 3, "whitelist_token_ids": [1] * 1025}, "whitelist_token_ids .* at most 1024"),
+        ("repetition_detection", {"max_pattern_size": 9}, "min_count must be at least 2"),
+        ("repetition_detection", {"min_pattern_size": 2, "min_count": 2}, "is above max_pattern_size"),
+        ("repetition_detection", {"max_size": 9}, "does not support 'max_size'"),
+    ],
+)
+def test_a_bad_key_of_a_guard_is_named(name, value, message):
+    with pytest.raises(RequestError, match=message) as raised:
+        sampling(**{name: value})
+    assert raised.value.param == name
+
+
+def test_guards_survive_the_trip_through_a_request():
+    params = SamplingParams(
+        no_repeat_ngram_size=0,
+        repeat_penalty=1.1,
+        repeat_last_n=0,
+        extra_args={"ngram_size": 30, "window_size": 90, "whitelist_token_ids": {8, 7}},
+        repetition_detection={"max_pattern_size": 20, "min_count": 4},
+    )
+    assert sampling({"no_repeat_ngram_size": 3}, **msgspec.json.decode(msgspec.json.encode(params))) == params
 
 
 @pytest.mark.parametrize(

@@ -126,6 +126,14 @@ def test_counts_equal_the_replies_usage(http):
     wait_idle(http)
 
 
+def test_a_reply_that_loops_has_its_own_reason(http):
+    since = growth(http)
+    ask(http, "Hello", logit_bias={"60": 100}, repetition_detection={"max_pattern_size": 1, "min_count": 3})
+    grown = since()
+    assert grown("request_success_total") == grown("request_success_total", finished_reason="repetition") == 1
+    wait_idle(http)
+
+
 def test_a_prediction_is_counted_in_usage_and_in_the_metrics(server, http):
     text = "0123456789!#$%&*+-/<=>@^_~"  # a token each
     request = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "n": 2}
