@@ -56,4 +56,6 @@ def excerpt(value: object) -> str:
     """A client's value for a message, short however large the value is."""
     if isinstance(value, str):
         return repr(value[:_EXCERPT_LENGTH]) + "..." * (len(value) > _EXCERPT_LENGTH)
+    if isinstance(value, int) and value.bit_length() > 256:  # Python refuses to spell the largest
+        return "a huge number"
     return f"a {type(value).__name__}" if isinstance(value, list | dict) else repr(value)[:_EXCERPT_LENGTH]

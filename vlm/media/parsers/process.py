@@ -53,18 +53,17 @@ def run_parser(function: str, file: MediaFile, *arguments: object, seconds: floa
     except BaseException:
         parser.close()
         raise
-    if outcome == "done":
+    if outcome in ("done", "refused"):
         _idle.append(parser)
+    else:  # a library that has failed may be in any state
+        parser.close()
+    if outcome == "done":
         return value
-    parser.close()  # a library that has failed may be in any state
     if outcome == "missing":
         raise VLMError(f"reading a {file.kind} needs a package that cannot be imported: {value}")
-    causes = {
-        "refused": value,
-        "memory": f"reading the {file.kind} takes more than {MAX_MEMORY_BYTES >> 30} GiB of memory",
-        "failed": f"the {file.kind} is corrupt or cut off",
-    }
-    raise RequestError(causes[outcome])
+    if outcome == "memory":
+        raise RequestError(f"reading the {file.kind} takes more than {MAX_MEMORY_BYTES >> 30} GiB of memory")
+    raise RequestError(value or f"the {file.kind} is corrupt or cut off")
 
 
 class _Parser:
