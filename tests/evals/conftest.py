@@ -32,6 +32,8 @@ class Scripted:
         if isinstance(reply, Exception):
             raise reply
         self.bodies.append(body)
+        if isinstance(reply, Outcome):
+            return reply
         if reply is None:
             return Outcome.failure("too many tokens")
         return Outcome(200, {"choices": [{"message": {"content": reply}, "finish_reason": "stop"}]})

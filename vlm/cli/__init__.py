@@ -17,7 +17,7 @@ COMMANDS = {
     "serve": "serve a model over an OpenAI-compatible HTTP API",
     "chat": "ask a model about images, PDFs or videos, once or interactively",
     "run-batch": "answer every row of a file, folder or table, resuming where an earlier run stopped",
-    "eval": "score a model on the MMMU benchmark",
+    "eval": "score a model on MMMU, or on your own table of questions and answers",
     "plan": "show what each rank would hold, and whether the model fits, without loading it",
     "verify": "check that this engine and transformers give the same answer for a model",
     "bench": "measure the latency and throughput of any OpenAI-compatible server",

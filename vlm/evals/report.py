@@ -47,7 +47,7 @@ def count_gaps(records: Sequence[Record]) -> dict[str, int]:
     """How many questions lack a reply, the end of one, or an answer to score it by."""
     return {
         "failed": sum(record.reply is None for record in records),
-        "cut_off": sum(record.finish_reason == "length" for record in records),
+        "cut_off": sum(record.finish_reason in ("length", "repetition") for record in records),
         "without_answer": sum(not record.question.answers for record in records),
     }
 

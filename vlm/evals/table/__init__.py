@@ -1,0 +1,1 @@
+"""`vlm eval table`: a user's own table of files, questions and answers."""
