@@ -3,7 +3,7 @@
 import difflib
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
@@ -22,9 +22,9 @@ NO_OPS = (
     *("trust_remote_code", "use_tqdm_on_load", "uvicorn_log_level", "disable_uvicorn_access_log"),
     *("attention_backend", "enable_expert_parallel", "mm_encoder_attn_backend", "mm_processor_cache_type"),
     *("num_scheduler_steps", "prefix_caching_hash_algo", "scheduling_policy", "skip_mm_profiling"),
-    *("runner", "task", "convert", "media_io_kwargs"),
+    *("runner", "task", "convert"),
 )
-# Those that change nothing only with one of these values, or with only these keys.
+# Those that change nothing only with one of these values.
 NO_OP_VALUES = {
     "runner": ("auto", "generate"),
     "task": ("auto", "generate"),
@@ -32,7 +32,8 @@ NO_OP_VALUES = {
     "mm_processor_cache_type": ("lru", "shm"),
     "scheduling_policy": ("fcfs", "priority"),
 }
-_NO_OP_KEYS = {"media_io_kwargs": ("video", "audio")}
+# The keys of `media_io_kwargs.video` that choose and tune vLLM's decoder.
+_DECODER_KEYS = ("backend", "video_backend", "device", "hw_decoders", "pool_size", "num_ffmpeg_threads", "seek_mode")
 # Why there is no such option, by a pattern for its name.
 REFUSALS = {
     r".*lora.*": "merge the adapter into the checkpoint",
@@ -70,6 +71,28 @@ class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise ConfigError(f"speculative_config's prompt_lookup_min ({least}) is above prompt_lookup_max ({most})")
         length = keys.get("prompt_lookup_min", most)  # the one that was given
         return msgspec.structs.replace(settings, prompt_lookup_min=length, prompt_lookup_max=length)
+
+
+class VideoSampling(msgspec.Struct, frozen=True):
+    """The keys of `media_io_kwargs.video`, under vLLM's names. `None` leaves the choice to the checkpoint."""
+
+    num_frames: Annotated[int, Meta(ge=-1, le=2**31)] | None = None
+    fps: Annotated[float, Meta(ge=-1, le=10**6)] | None = None
+
+    @classmethod
+    def of(cls, given: object) -> "tuple[VideoSampling, list[str]]":
+        """The sampling that `media_io_kwargs` asks for, and its keys for video that are not implemented."""
+        if not isinstance(given, Mapping):
+            raise ConfigError("media_io_kwargs must be a JSON object")
+        for kind in (kind for kind in given if kind not in ("video", "audio") and given[kind] != {}):
+            raise ConfigError(f"media_io_kwargs.{ascii(str(kind)[:64])[1:-1]} is not supported")
+        keys = given.get("video") or {}
+        try:
+            asked = msgspec.structs.astuple(msgspec.convert(keys, cls))
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"bad value for media_io_kwargs.video: {error}") from None
+        unknown = [key for key in keys if key not in (*cls.__struct_fields__, *_DECODER_KEYS) and keys[key] is not None]
+        return cls(*(value if value and value > 0 else None for value in asked)), unknown  # vLLM's -1 is "not set"
 
 
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -149,15 +172,20 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
 
     limit_mm_per_prompt: Annotated[
-        dict[str, Any] | None, _help('most images in a request, as {"image": 5}; 999 by default')
+        dict[str, Any] | None, _help('most images and videos in a request, as {"image": 5, "video": 1}; 999 each')
     ] = None
-    language_model_only: Annotated[bool, _help("take no images, whatever limit_mm_per_prompt says")] = False
-    max_image_edge: Annotated[Positive | None, _help("cap an image's longest edge, in pixels, for fewer tokens")] = None
+    language_model_only: Annotated[bool, _help("take no images or videos, whatever the limits say")] = False
+    max_image_edge: Annotated[
+        Positive | None, _help("cap the longest edge of an image or a frame, in pixels, for fewer tokens")
+    ] = None
     keep_newest_images: Annotated[
         Annotated[int, Meta(ge=0)] | None, _help("show the model only this many of a chat's images, the newest")
     ] = None
     mm_processor_kwargs: Annotated[
         dict[str, Any] | None, _help("image sizing, under the image processor's names; a request's own keys win")
+    ] = None
+    media_io_kwargs: Annotated[
+        dict[str, Any] | None, _help('which frames to take, as {"video": {"num_frames": 16, "fps": 1}}')
     ] = None
     allowed_media_domains: Annotated[
         list[str] | None,
@@ -190,7 +218,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_logprobs: Annotated[int, Meta(ge=-1), _help("most logprobs per token; -1 allows the whole vocabulary")] = 20
 
     def __post_init__(self) -> None:
-        _image_limit(self.limit_mm_per_prompt)
+        for kind in ("image", "video"):
+            _media_limit(self.limit_mm_per_prompt, kind)
+        VideoSampling.of(self.media_io_kwargs or {})
         Speculation.of(self.speculative_config)
         if self.speculative_config and not self.speculation:
             raise ConfigError("speculative_config tunes speculation, which is turned off")
@@ -239,7 +269,15 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def max_images(self) -> int:
-        return 0 if self.language_model_only else _image_limit(self.limit_mm_per_prompt)
+        return 0 if self.language_model_only else _media_limit(self.limit_mm_per_prompt, "image")
+
+    @property
+    def max_videos(self) -> int:
+        return 0 if self.language_model_only else _media_limit(self.limit_mm_per_prompt, "video")
+
+    @property
+    def video_sampling(self) -> VideoSampling:
+        return VideoSampling.of(self.media_io_kwargs or {})[0]
 
 
 def refuse_all(problems: Sequence[str]) -> None:
@@ -257,11 +295,6 @@ def no_op_problem(name: str, value: Any) -> str | None:
         return None
     if name in NO_OP_VALUES and value not in NO_OP_VALUES[name]:
         return f"{name}={value!r} is not supported; use {' or '.join(NO_OP_VALUES[name])}"
-    if name in _NO_OP_KEYS:
-        if not isinstance(value, dict):
-            return f"{name} must be a JSON object"
-        for key in (key for key in value if key not in _NO_OP_KEYS[name] and value[key] != {}):
-            return f"{name}.{key} is not supported"
     return None
 
 
@@ -276,12 +309,12 @@ def _words(annotation: Any) -> list[str]:
     return [annotation] if isinstance(annotation, str) else [w for part in get_args(annotation) for w in _words(part)]
 
 
-def _image_limit(limits: dict[str, Any] | None) -> int:
-    limit = (limits or {}).get("image", 999)
+def _media_limit(limits: dict[str, Any] | None, kind: str) -> int:
+    limit = (limits or {}).get(kind, 999)
     if isinstance(limit, dict):
         limit = limit.get("count", 999)
     if unknown := set(limits or {}) - {"image", "video", "audio"}:
-        raise ConfigError(f"limit_mm_per_prompt has the unknown kind {min(unknown)!r}; use 'image'")
+        raise ConfigError(f"limit_mm_per_prompt has the unknown kind {min(unknown)!r}; use 'image' or 'video'")
     if type(limit) is not int or limit < 0:
-        raise ConfigError(f"limit_mm_per_prompt needs a count of images, 0 or more, not {limit!r}")
+        raise ConfigError(f"limit_mm_per_prompt needs a count of {kind}s, 0 or more, not {limit!r}")
     return limit

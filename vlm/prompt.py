@@ -20,6 +20,7 @@ class _PromptExtras(TypedDict):
     multi_modal_data: NotRequired[Mapping[str, Any] | None]
     multi_modal_uuids: NotRequired[Mapping[str, Any] | None]  # unused, as images are known by their content
     mm_processor_kwargs: NotRequired[Mapping[str, Any] | None]
+    media_io_kwargs: NotRequired[Mapping[str, Any] | None]
 
 
 class TextPrompt(_PromptExtras):
@@ -46,6 +47,7 @@ class ChatInput(msgspec.Struct, frozen=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     mm_processor_kwargs: Mapping[str, Any] | None = None
+    media_io_kwargs: Mapping[str, Any] | None = None
 
 
 class RawInput(msgspec.Struct, frozen=True):
@@ -65,7 +67,9 @@ class ContextLimit(msgspec.Struct, frozen=True):
     reply_tokens: int = 1
     reply_param: str | None = None  # the field that asked for `reply_tokens`
 
-    def check(self, prompt_tokens: int, param: str, at_least: bool = False, included: str = "images") -> None:
+    def check(
+        self, prompt_tokens: int, param: str, at_least: bool = False, included: str = "images", advice: str = ""
+    ) -> None:
         """Refuse a prompt that does not fit. `at_least` says that `prompt_tokens` is only a lower bound."""
         needed = prompt_tokens + self.reply_tokens
         if needed <= self.max_model_len:
@@ -77,7 +81,7 @@ class ContextLimit(msgspec.Struct, frozen=True):
         )
         if self.reply_param and prompt_tokens < self.max_model_len:  # a shorter reply would fit
             raise RequestError.about(self.reply_param, cause, wording="{cause} for {field} " + _OVERFLOW_CODE)
-        raise RequestError(f"{cause} for {self.reply_param or 'the reply'} {_OVERFLOW_CODE}", param)
+        raise RequestError(f"{cause} for {self.reply_param or 'the reply'}{advice} {_OVERFLOW_CODE}", param)
 
     @property
     def max_text_bytes(self) -> int:

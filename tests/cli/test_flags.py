@@ -64,6 +64,7 @@ def test_every_engine_option_is_a_documented_flag():
         ("--no_enable_prefix_caching", {"enable_prefix_caching": False}),
         ("--enable-prefix-caching=False", {"enable_prefix_caching": False}),
         ('--limit-mm-per-prompt {"image":5}', {"limit_mm_per_prompt": {"image": 5}}),
+        ("--media-io-kwargs.video.num_frames 8", {"media_io_kwargs": {"video": {"num_frames": 8}}}),
         ("--limit-mm-per-prompt image=5,video=0", {"limit_mm_per_prompt": {"image": 5, "video": 0}}),
         ("--limit_mm_per_prompt.image 5", {"limit_mm_per_prompt": {"image": 5}}),
         (

@@ -88,7 +88,7 @@ def test_an_interrupt_leaves_nothing_running(llm, steps, monkeypatch):
         ({"prompt_token_ids": []}, {}, "prompt_token_ids"),
         ({"prompt_token_ids": [1, 10**6]}, {}, "prompt_token_ids"),
         ({"prompt_token_ids": [1] * 2048}, {}, "prompt_token_ids"),
-        ({"prompt": "a", "multi_modal_data": {"video": []}}, {}, "video"),
+        ({"prompt": "a", "multi_modal_data": {"audio": []}}, {}, "audio"),
         ("a", {"max_tokens": 2047}, "max_tokens"),
         ("a", {"min_tokens": 2047}, "min_tokens"),
         ("a", {"stop_token_ids": [-1]}, "stop_token_ids"),

@@ -10,7 +10,7 @@ from vlm.config import EngineConfig
 
 CHAT = (
     "tools tool_choice parallel_tool_calls chat_template chat_template_kwargs add_generation_prompt "
-    "continue_final_message mm_processor_kwargs"
+    "continue_final_message mm_processor_kwargs media_io_kwargs"
 )
 # Those before the * may be given by position, so their order counts.
 ARGUMENTS = {
@@ -62,7 +62,7 @@ OPTIONS = """
     tokenizer_mode device kernels enforce_eager tensor_parallel_size pipeline_parallel_size data_parallel_size
     mm_encoder_tp_mode distributed_executor_backend rank_timeout max_model_len max_num_seqs max_num_batched_tokens
     block_size num_gpu_blocks_override kv_cache_memory_bytes gpu_memory_utilization enable_prefix_caching
-    limit_mm_per_prompt max_image_edge keep_newest_images mm_processor_kwargs allowed_media_domains
+    limit_mm_per_prompt max_image_edge keep_newest_images mm_processor_kwargs media_io_kwargs allowed_media_domains
     allowed_local_media_path mm_processor_cache_gb mm_encoder_cache_gb chat_template tool_call_parser
     override_generation_config generation_config seed max_logprobs
     rope_scaling hf_token language_model_only chat_template_content_format default_chat_template_kwargs
@@ -92,7 +92,7 @@ def test_members(name):
 
 @pytest.mark.parametrize("name", PROMPTS)
 def test_prompt_keys(name):
-    extras = {"multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs"}
+    extras = {"multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs", "media_io_kwargs"}
     assert set(getattr(vlm, name).__annotations__) == {PROMPTS[name], *extras}
 
 

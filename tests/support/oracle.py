@@ -4,6 +4,7 @@ import torch
 import transformers
 
 from tests.support.same import Trace, assert_same
+from vlm.config import VideoSampling
 from vlm.verify.reference_model import ReferenceModel
 from vlm.verify.reference_prompts import ReferencePrompts
 
@@ -15,18 +16,18 @@ class Oracle:
         self._reference = ReferenceModel(str(model), settings, "float32")
         self.model, self.tokenizer = self._reference.model, self._prompts.tokenizer
 
-    def check(self, output, messages, dtype="float32", max_edge=None):
+    def check(self, output, messages, dtype="float32", max_edge=None, **sampling):
         """Assert that a greedy reply has transformers' prompt ids, logprobs and tokens."""
-        prompt, pixels = self.inputs(messages, max_edge)
+        prompt, pixels = self.inputs(messages, max_edge, **sampling)
         assert output.prompt_token_ids == prompt
         # Each position's best token given our reply so far, which is greedy decoding in one pass.
         reply = list(output.outputs[0].token_ids)
         logprobs = self.logprobs(prompt, reply[:-1], pixels)[-len(reply) :]
         assert_same(output, Trace(logprobs.argmax(1).tolist(), list(logprobs), forced=True), dtype)
 
-    def inputs(self, messages, max_edge=None):
+    def inputs(self, messages, max_edge=None, **sampling):
         """Prompt ids, and the model's image arguments."""
-        inputs = self._prompts.inputs(messages, max_edge)
+        inputs = self._prompts.inputs(messages, max_edge, VideoSampling(**sampling))
         return inputs.token_ids, inputs.arguments
 
     @torch.no_grad()

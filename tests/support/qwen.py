@@ -14,7 +14,9 @@ _CONTROLS = [
 _TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for part in m.content %}{% if part.type == 'image' or 'image' in part or 'image_url' in part %}"
-    "<|vision_start|><|image_pad|><|vision_end|>{% elif 'text' in part %}{{ part.text }}{% endif %}{% endfor %}"
+    "<|vision_start|><|image_pad|><|vision_end|>{% elif part.type == 'video' or 'video' in part %}"
+    "{% if add_vision_id %}Video: {% endif %}<|vision_start|><|video_pad|><|vision_end|>"
+    "{% elif 'text' in part %}{{ part.text }}{% endif %}{% endfor %}"
     "{% endif %}<|im_end|>{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>{{ 'assistant\\n' }}{% endif %}"
 )
@@ -26,6 +28,7 @@ IMAGE_SETTINGS = {
     "image_mean": [0.5, 0.5, 0.5],
     "image_std": [0.5, 0.5, 0.5],
 }
+VIDEO_SETTINGS = IMAGE_SETTINGS | {"size": {"shortest_edge": 4 * 64 * 64, "longest_edge": 6 * 128 * 128}}
 
 
 def save_qwen3_vl(folder, tied=False, tower_width=128, tower_heads=16, dtype=torch.float32):
@@ -54,4 +57,5 @@ def save_qwen3_vl(folder, tied=False, tower_width=128, tower_heads=16, dtype=tor
     (folder / "config.json").write_text(json.dumps(stored))
     classes = {"processor_class": "Qwen3VLProcessor", "image_processor_type": "Qwen2VLImageProcessorFast"}
     (folder / "preprocessor_config.json").write_text(json.dumps(IMAGE_SETTINGS | classes))
+    (folder / "video_preprocessor_config.json").write_text(json.dumps(VIDEO_SETTINGS))
     return str(folder)

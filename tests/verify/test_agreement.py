@@ -9,6 +9,7 @@ from tests.support import checkpoints, fp8, mistral, tekken
 from tests.support.oracle import Oracle
 from tests.support.photos import photo
 from tests.support.qwen import save_qwen3_vl
+from tests.support.videos import save_smolvlm2, save_video
 
 ALL, TEXT_ONLY = ["ok"] * 4, ["ok", "skipped", "skipped", "ok"]
 
@@ -35,10 +36,22 @@ def test_two_ranks_and_the_users_image(verify, tiny_idefics3, tmp_path):
         (checkpoints.save_idefics3, "--dtype bfloat16 --kv-cache-dtype fp8"),
         (mistral.save_mistral3, ""),
         (save_qwen3_vl, "--quantization int8 --max-image-edge 170"),
+        (save_qwen3_vl, "--quantization int8 --kernels reference --max-image-edge 100 --limit-mm-per-prompt image=0"),
+        (save_smolvlm2, ""),
     ],
 )
 def test_vision_families(verify, tmp_path, save, flags):
     assert results(verify(save(tmp_path), *flags.split())) == ALL
+
+
+def test_the_users_video(verify, tmp_path):
+    flags = save_smolvlm2(tmp_path / "model"), "--limit-mm-per-prompt", "image=0", "--media-io-kwargs.video.fps", 2
+    report = verify(*flags, "--video", save_video(tmp_path / "clip.mp4"))
+    assert results(report) == ALL
+    assert report["stages"][2]["detail"].startswith("video: ") and report["stages"][2]["detail"].endswith(" of 8")
+    turned = save_video(tmp_path / "turned.mp4", prepare=lambda stream: stream.set_display_rotation(90))
+    report = verify(*flags, "--video", turned)
+    assert report["first_difference"] == "pixels" and "ignores rotation" in " ".join(report["notes"])
 
 
 @pytest.mark.parametrize(

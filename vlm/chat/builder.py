@@ -11,7 +11,9 @@ from typing import Any
 
 from vlm.chat.checks import as_flag, as_json, as_object, as_text, utf8_size
 from vlm.chat.loading import load_chat
-from vlm.chat.messages import ImagePart, parse_messages, with_newest_images, with_pages
+from vlm.chat.media_inputs import MediaInputs
+from vlm.chat.messages import ImagePart, VideoPart, parse_messages, with_newest_images, with_pages
+from vlm.chat.placeholders import lay_out
 from vlm.chat.templates.jinja import RESERVED_VARIABLES, TemplateRenderer
 from vlm.chat.templates.renderer import Chat
 from vlm.chat.tools.definitions import parse_offer
@@ -19,12 +21,13 @@ from vlm.chat.tools.grammar import ToolGrammar, tool_grammar
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError, excerpt
-from vlm.media.geometry import ImageGeometry, Slots, TokenLayout
+from vlm.media.geometry import ImageGeometry, Slots
 from vlm.media.images import held_bytes
-from vlm.media.loader import ImageInput, ImageLoader, RequestImages
+from vlm.media.loader import ImageInput, RequestImages
 from vlm.media.memory import return_freed_memory
 from vlm.media.pages import counted_pages
 from vlm.media.steps import Steps, Work, run_steps
+from vlm.media.video import FEWER_FRAMES, is_one_video
 from vlm.prompt import ChatInput, ContextLimit, ImageSpan, Prompt, PromptInput, RawInput, TextPrompt, TokensPrompt
 
 _LONG_TEXT_BYTES = 2**18
@@ -38,7 +41,7 @@ class RenderedPrompt:
 
     content: str | list[int]  # with one placeholder for each image; a chat's client text is escaped
     param: str  # the field that the content came from, for errors
-    images: Sequence[ImageInput]
+    images: Sequence[ImageInput]  # videos included
     add_special_tokens: bool = False
     # Set if the reply may hold tool calls. Its first call compiles their schemas, which can take many seconds.
     compile_tools: Callable[[], ToolGrammar | None] | None = None
@@ -60,7 +63,7 @@ class RenderedPrompt:
 class TokenizedPrompt:
     prompt: Prompt
     text: str | None  # as a user would read it, or None if it came as token ids
-    image_tokens: Sequence[int] = ()  # how many prompt positions each image fills
+    image_tokens: Sequence[int] = ()  # how many prompt positions each image or video fills
     fetch_seconds: Sequence[float] = ()  # for each URL
     decode_seconds: Sequence[float] = ()  # for each image that was not in the cache
 
@@ -75,7 +78,9 @@ class PromptBuilder:
         self.tokenizer, self._renderer = load_chat(
             spec, config.chat_template, self._placeholder, config.tool_call_parser
         )
-        self._image_loader = ImageLoader(config, geometry)
+        self._media = MediaInputs(config, spec, geometry)
+        if self._media.video:
+            self.tokenizer.use_video_placeholder(self._media.video.placeholder)
         try:
             self._default_variables = _template_variables(
                 config.default_chat_template_kwargs, "default_chat_template_kwargs"
@@ -91,7 +96,7 @@ class PromptBuilder:
         self, rendered: RenderedPrompt, cancelled: threading.Event | None = None
     ) -> AbstractContextManager[RequestImages]:
         """Start to fetch the prompt's URLs. Call `tokenize` inside the block; see `ImageLoader.load`."""
-        return self._image_loader.load(rendered.images, cancelled)
+        return self._media.loader.load(rendered.images, cancelled)
 
     def tokenize(
         self, rendered: RenderedPrompt, limit: ContextLimit, images: RequestImages | None = None
@@ -162,7 +167,7 @@ class PromptBuilder:
                 limit.check_text(size := size + message.text_bytes, "messages")
         if self._config.keep_newest_images is not None:
             messages = with_newest_images(messages, self._config.keep_newest_images)
-        self._check_image_count(sum(len(message.images) for message in messages), "messages")
+        self._media.check_counts([part for message in messages for part in message.images], "messages")
         offer = parse_offer(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
 
         renderer = self._renderer
@@ -182,7 +187,7 @@ class PromptBuilder:
         bos = self.tokenizer.named_tokens.get("bos_token", "")
         add_bos = self._placeholder is not None and not text.startswith(bos)
         calls = None if offer.choice == "none" else cache(partial(tool_grammar, offer, dialect))
-        images = self._image_inputs(parts, chat.mm_processor_kwargs)
+        images = self._media.of(parts, chat.mm_processor_kwargs, chat.media_io_kwargs)
         return RenderedPrompt(text, "messages", images, add_bos, calls, paged)
 
     def _render_raw(self, raw: RawInput, limit: ContextLimit | None) -> RenderedPrompt:
@@ -191,36 +196,20 @@ class PromptBuilder:
             raise RequestError("a prompt is a string, or an object with either prompt or prompt_token_ids", "prompt")
         _refuse_other_keys(fields, *TextPrompt.__annotations__, *TokensPrompt.__annotations__)
         media = as_object(fields.get("multi_modal_data") or {}, "multi_modal_data")
-        _refuse_other_keys(media, "image")
+        _refuse_other_keys(media, "image", "video")
         sources = media.get("image", [])
         sources = sources if isinstance(sources, list | tuple) else [sources]
         parts = [ImagePart(source, f"multi_modal_data.image[{index}]") for index, source in enumerate(sources)]
-        self._check_image_count(len(parts), "multi_modal_data")
+        videos = [media["video"]] if is_one_video(media.get("video", [])) else media.get("video", [])
+        parts += [VideoPart(source, f"multi_modal_data.video[{index}]") for index, source in enumerate(videos)]
+        self._media.check_counts(parts, "multi_modal_data")
 
         param = "prompt" if "prompt" in fields else "prompt_token_ids"
         content = as_text(fields[param], param) if param == "prompt" else _as_token_ids(fields[param], param)
         if limit and isinstance(content, str):
             limit.check_text(utf8_size(content), param)
-        images = self._image_inputs(parts, fields.get("mm_processor_kwargs"))
+        images = self._media.of(parts, fields.get("mm_processor_kwargs"), fields.get("media_io_kwargs"))
         return RenderedPrompt(content, param, images, raw.add_special_tokens)
-
-    def _check_image_count(self, count: int, param: str) -> None:
-        if count and self._placeholder is None:
-            raise RequestError("this model takes no images", param)
-        if count > (allowed := self._config.max_images):
-            raise RequestError(
-                f"too many images: the request has {count}, and limit_mm_per_prompt allows {allowed}", param
-            )
-
-    def _image_inputs(self, parts: Sequence[ImagePart], settings: object) -> list[ImageInput]:
-        """Each image with its geometry under `settings`, which are checked even if there is no image."""
-        geometry = self._image_loader.geometry_for(settings)
-        if geometry is None:
-            return []
-        return [
-            ImageInput(part.source, part.param, geometry.low_detail() if part.low_detail else geometry, part.pages)
-            for part in parts
-        ]
 
     def _tokenize_with_images(
         self, rendered: RenderedPrompt, limit: ContextLimit, images: RequestImages
@@ -230,47 +219,22 @@ class PromptBuilder:
             yield Work.HEAVY
         if rendered.with_pages and len(layouts) > len(rendered.images):
             rendered = replace(rendered, content=rendered.with_pages(images.page_counts))
-        short_ids, slot_id = self._encode_with_layouts(rendered, layouts)
-        self.check_token_ids(short_ids, rendered.param)
-        runs = [(image, run) for image, layout in enumerate(layouts) for run in layout if isinstance(run, Slots)]
-        pages = sum(images.page_counts.values())
-        length = len(short_ids) + sum(run.count - 1 for _, run in runs)
-        limit.check(length, rendered.param, included=counted_pages(pages) if pages else "images")
+        try:
+            laid_out = lay_out(self.tokenizer, rendered.content, rendered.add_special_tokens, layouts, images.videos)
+        except RequestError as error:
+            raise RequestError(str(error), rendered.param) from None
+        self.check_token_ids(laid_out.short_ids, rendered.param)
+        pages, frames = sum(images.page_counts.values()), images.frame_count
+        counts = [counted_pages(pages)] * bool(pages) + [f"{frames} video frame{'s' * (frames > 1)}"] * bool(frames)
+        advice = f"; {FEWER_FRAMES}, or max_image_edge" * bool(frames)
+        limit.check(len(laid_out), rendered.param, included=" and ".join(counts) or "images", advice=advice)
 
-        token_ids: list[int] = []
-        slots: dict[tuple[int, int], list[int]] = {}  # prompt positions, by image and tile
-        next_runs = iter(runs)
-        for token_id in short_ids:
-            if token_id == slot_id:
-                image, run = next(next_runs)
-                slots.setdefault((image, run.tile), []).extend(range(len(token_ids), len(token_ids) + run.count))
-                token_ids += [slot_id] * run.count
-            else:
-                token_ids.append(token_id)
-
+        token_ids, slots = laid_out.expanded()
         tiles = yield from images.decode()
         spans = [ImageSpan(tiles[image][tile], positions) for (image, tile), positions in slots.items()]
         image_tokens = [sum(run.count for run in layout if isinstance(run, Slots)) for layout in layouts]
         prompt, text = Prompt(token_ids, spans), self.text_of(rendered)
         return TokenizedPrompt(prompt, text, image_tokens, images.fetch_seconds, images.decode_seconds)
-
-    def _encode_with_layouts(self, rendered: RenderedPrompt, layouts: list[TokenLayout]) -> tuple[list[int], int]:
-        """The prompt's ids, with each image's layout in place but only one id for each run of slots; and that id."""
-        encode, placeholder, content = self.tokenizer.encode, self._placeholder, rendered.content
-        assert placeholder
-        [slot_id] = encode(placeholder)
-        found = content.count(placeholder) if isinstance(content, str) else content.count(slot_id)
-        if found != len(layouts):
-            raise RequestError(
-                f"the prompt needs one {placeholder} for each image or page, but has {found} for {len(layouts)}",
-                rendered.param,
-            )
-        texts = ("".join(piece if isinstance(piece, str) else placeholder for piece in layout) for layout in layouts)
-        if isinstance(content, list):
-            return [new for old in content for new in (encode(next(texts)) if old == slot_id else [old])], slot_id
-        first, *others = content.split(placeholder)
-        text = first + "".join(image + after for image, after in zip(texts, others, strict=True))
-        return encode(text, rendered.add_special_tokens), slot_id
 
 
 def _template_variables(given: object, param: str) -> dict[str, Any]:

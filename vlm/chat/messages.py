@@ -15,6 +15,11 @@ MAX_PARTS = 32768  # in a whole conversation, where a tool call counts as one
 MAX_CALLS = 1024  # in one message
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+# These would change the answer. All but the first are qwen-vl-utils' and other servers'.
+_NOT_FOR_VIDEOS = (
+    *("pages", "fps", "sample_fps", "nframes", "num_frames", "min_frames", "max_frames", "video_start", "video_end"),
+    *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
+)
 _OMITTED_IMAGE = "(image omitted)"
 _URL = re.compile(r"\s*+[A-Za-z]{4,5}:")
 # How clients replay a call that had no arguments.
@@ -27,6 +32,11 @@ class ImagePart:
     param: str  # the field that holds it, for errors
     low_detail: bool = False
     pages: PageSelection | None = None
+
+
+@dataclass(frozen=True)
+class VideoPart(ImagePart):
+    """It goes wherever an image goes in a conversation, and is among a message's `images`."""
 
 
 Part = str | ImagePart
@@ -91,13 +101,13 @@ def parse_messages(messages: object) -> list[Message]:
 
 
 def with_newest_images(messages: list[Message], count: int) -> list[Message]:
-    """The conversation with its last `count` images, and a note in place of each older one."""
-    surplus = sum(len(message.images) for message in messages) - count
+    """The conversation with its last `count` images, and a note in place of each older one. Videos all stay."""
+    surplus = sum(type(part) is ImagePart for message in messages for part in message.parts) - count
     shown = []
     for message in messages:
         parts = list(message.parts)
         for index, part in enumerate(parts):
-            if surplus > 0 and isinstance(part, ImagePart):
+            if surplus > 0 and type(part) is ImagePart:
                 parts[index], surplus = _OMITTED_IMAGE, surplus - 1
         shown.append(replace(message, parts=tuple(parts)))
     return shown
@@ -156,12 +166,13 @@ def _part(raw: object, param: str) -> Part:
     kind = as_text(part.get("type"), f"{param}.type")
     if kind in ("text", "refusal"):
         return as_text(part.get(kind), f"{param}.{kind}")
-    if kind not in ("image_url", "image_pil", "image", "file"):
+    if kind not in ("image_url", "image_pil", "image", "file", "video_url", "video"):
         raise RequestError(
-            f"{param}: parts of type {excerpt(kind)} are not supported; send text, image_url or file", f"{param}.type"
+            f"{param}: parts of type {excerpt(kind)} are not supported; send text, image_url, video_url or file",
+            f"{param}.type",
         )
     source, source_param = part.get(kind), f"{param}.{kind}"
-    inner = source if kind in ("image_url", "file") and isinstance(source, Mapping) else {}
+    inner = source if kind in ("image_url", "file", "video_url") and isinstance(source, Mapping) else {}
 
     def option(name: str) -> tuple[Any, str]:
         """Its value and its field. It may stand beside the source, or beside `type`."""
@@ -177,7 +188,11 @@ def _part(raw: object, param: str) -> Part:
     if detail not in (None, "auto", "low", "high", "original"):
         raise RequestError.about(detail_param, "must be auto, low, high or original")
     if source is None:
-        raise RequestError.about(source_param, "holds no file_data" if kind == "file" else "holds no image")
+        raise RequestError.about(source_param, f"holds no {'file_data' if kind == 'file' else kind[:5]}")
+    if kind in ("video_url", "video"):
+        for _, field in (each for each in map(option, _NOT_FOR_VIDEOS) if each[0] is not None):
+            raise RequestError.about(field, "is not supported in a video's part; media_io_kwargs chooses its frames")
+        return VideoPart(source, source_param, detail == "low")
     selection = None if pages is None else PageSelection.parse(pages, pages_param)
     return ImagePart(source, source_param, detail == "low", selection)
 

@@ -20,7 +20,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "tokenizer.model.v*"]
 # Without one of these that the repository has, answers would differ. transformers fetches them, but not all the rest.
 _NEEDED_FILES = [
     *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
-    *("tokenizer.json", "tokenizer_config.json", "chat_template.*"),
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.*", "video_preprocessor_config.json"),
 ]
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 

@@ -22,6 +22,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     scale_blocks: list[tuple[int, int]] = []  # rows and columns that share a stored FP8 scale
     weights_format: CheckpointFormat = "hf"
     mistral_tokenizer: str | None = None  # its file in the folder, if Mistral's own tokenizer is to be used
+    video_config: dict[str, Any] = {}  # the video processor's settings
 
     def __post_init__(self) -> None:
         msgspec.structs.force_setattr(self, "tokenizer_folder", self.tokenizer_folder or self.folder)

@@ -19,7 +19,7 @@ _SHORT_NAMES = {
     "compilation_config": ["-O", "-cc"],
 }
 # The flags in NO_OPS that take JSON, and those that take a word. The others are switches.
-_JSON_NO_OPS = ("compilation_config", "media_io_kwargs")
+_JSON_NO_OPS = ("compilation_config",)
 _TEXT_NO_OPS = (
     *("guided_decoding_backend", "max_seq_len_to_capture", "swap_space", "uvicorn_log_level", "attention_backend"),
     *("mm_encoder_attn_backend", "num_scheduler_steps", "prefix_caching_hash_algo", *NO_OP_VALUES),

@@ -1,20 +1,26 @@
-"""Resized images, kept by the hash of their content and by their geometry, so that a follow-up decodes nothing."""
+"""Resized images and videos, kept by their content and their geometry, so that a follow-up decodes nothing."""
 
 import threading
 import time
 from collections import OrderedDict
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from vlm.media.documents import Page
 from vlm.media.geometry import ImageGeometry, TokenLayout
 from vlm.media.images import LazyImage
+from vlm.media.video import LazyVideo, Sample
+from vlm.media.video_geometry import VideoGeometry
 from vlm.prompt import Tile
 
 _ENTRY_OVERHEAD_BYTES = 1024  # so that a flood of tiny images is bounded too
 
+_Source = LazyImage | Page | LazyVideo
+_Geometry = ImageGeometry | VideoGeometry
+
 
 class _Entry(NamedTuple):
-    size: tuple[int, int]
+    header: Any  # an image's size, or a video's `Sample`
     tiles: list[Tile]
 
     @property
@@ -27,23 +33,36 @@ class TileCache:
 
     def __init__(self, capacity_bytes: int) -> None:
         self._free_bytes = self._capacity_bytes = capacity_bytes
-        self._entries: OrderedDict[tuple[bytes, ImageGeometry], _Entry] = OrderedDict()
+        self._entries: OrderedDict[tuple[bytes, _Geometry], _Entry] = OrderedDict()
         self._lock = threading.Lock()
 
     def layout(self, image: LazyImage | Page, geometry: ImageGeometry) -> TokenLayout:
         """The image's tokens. Of a cached image not even the header is read."""
         entry = self._find(image, geometry)
-        return geometry.layout(*(entry.size if entry else image.size))
+        return geometry.layout(*(entry.header if entry else image.size))
 
     def holds(self, image: LazyImage | Page, geometry: ImageGeometry) -> bool:
         return self._find(image, geometry) is not None
 
     def tiles(self, image: LazyImage | Page, geometry: ImageGeometry) -> tuple[list[Tile], float | None]:
         """The image's tiles, and the seconds that decoding took: None if they were cached."""
+        return self._tiles(image, geometry, lambda: _Entry(image.size, image.process(geometry.cut)))
+
+    def sample(self, video: LazyVideo) -> Sample:
+        """Of a cached video no packet is read."""
+        entry = self._find(video, video.geometry)
+        return entry.header if entry else video.sample()
+
+    def video_tiles(self, video: LazyVideo, sample: Sample) -> tuple[list[Tile], float | None]:
+        return self._tiles(video, video.geometry, lambda: _Entry(sample, video.tiles(sample)))
+
+    def _tiles(
+        self, image: _Source, geometry: _Geometry, decode: Callable[[], _Entry]
+    ) -> tuple[list[Tile], float | None]:
         if entry := self._find(image, geometry):
             return entry.tiles, None
         start = time.perf_counter()
-        entry = _Entry(image.size, image.process(geometry.cut))
+        entry = decode()
         seconds = time.perf_counter() - start
         with self._lock:
             if entry.cost <= self._capacity_bytes and self._entries.setdefault((image.key, geometry), entry) is entry:
@@ -52,7 +71,7 @@ class TileCache:
                     self._free_bytes += self._entries.popitem(last=False)[1].cost
         return entry.tiles, seconds
 
-    def _find(self, image: LazyImage | Page, geometry: ImageGeometry) -> _Entry | None:
+    def _find(self, image: _Source, geometry: _Geometry) -> _Entry | None:
         if not self._capacity_bytes:
             return None
         key = image.key, geometry  # hashed outside the lock

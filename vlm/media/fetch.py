@@ -1,4 +1,4 @@
-"""One image from the web, without letting a client reach what only this machine can."""
+"""One file from the web, without letting a client reach what only this machine can."""
 
 import asyncio
 import io
@@ -20,7 +20,7 @@ from vlm.media.urls import checked_url
 MAX_IMAGE_BYTES = 32 * 2**20
 MAX_REDIRECTS = 5
 _CONNECT_SECONDS = 5  # then the host's next address is tried
-_HEADERS = {"Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity", "User-Agent": "vlm-engine"}
+_HEADERS = {"Accept": "image/*,video/*,*/*;q=0.5", "Accept-Encoding": "identity", "User-Agent": "vlm-engine"}
 
 _WEB_URL = re.compile(r"(?ai:https?)://([^/?#]*)")
 _NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
@@ -46,8 +46,11 @@ class Fetcher:
     def _tls(self) -> ssl.SSLContext:
         return httpx.create_ssl_context()
 
-    async def fetch(self, text: str, count: Callable[[int], None]) -> bytes:
-        """The content at a web URL. `count` is called with the size of each piece, and may raise to refuse it."""
+    async def fetch(self, text: str, count: Callable[[int], None], most: int | None = None) -> bytes:
+        """The content at a web URL, of at most `most` bytes or else an image's limit.
+
+        `count` is called with the size of each piece, and may raise to refuse it.
+        """
         url = web_url(text)
         try:
             # A bare transport has no proxies, cookies, credentials or redirects of its own.
@@ -58,27 +61,27 @@ class Fetcher:
                     aclosing(await _get(transport, url, addresses)) as response,
                 ):
                     if not response.has_redirect_location:
-                        return await _body(response, count)
+                        return await _body(response, count, most or MAX_IMAGE_BYTES)
                     url = redirected(url, response.headers["location"])
         except (httpx.HTTPError, httpx.InvalidURL, OSError, zlib.error):
-            raise RequestError("the image could not be fetched: the connection or the reply failed") from None
-        raise RequestError(f"the image's URL redirects more than {MAX_REDIRECTS} times")
+            raise RequestError("the file could not be fetched: the connection or the reply failed") from None
+        raise RequestError(f"the URL redirects more than {MAX_REDIRECTS} times")
 
     async def _addresses(self, host: str) -> list[str]:
         """The host's IP addresses, if it may be fetched from."""
         if self._allowed is not None and host not in self._allowed:
-            raise RequestError("the image's URL leads to a host that is not in allowed_media_domains")
+            raise RequestError("the URL leads to a host that is not in allowed_media_domains")
         try:
             addresses = [str(ip_address(host))]
         except ValueError:
             addresses = await asyncio.get_running_loop().run_in_executor(self._lookups, _look_up, host)
         if self._allowed is not None:
             if not addresses:
-                raise RequestError("the image could not be fetched: its host has no address")
+                raise RequestError("the file could not be fetched: its host has no address")
         elif not addresses or not all(is_public(ip_address(address)) for address in addresses):
             # One answer for both, so that a client cannot learn which private names exist.
             raise RequestError(
-                "the image's URL leads to a host with no public address; a private one must be in allowed_media_domains"
+                "the URL leads to a host with no public address; a private one must be in allowed_media_domains"
             )
         return addresses
 
@@ -112,12 +115,12 @@ async def _get(transport: httpx.AsyncHTTPTransport, url: httpx.URL, addresses: l
     return await transport.handle_async_request(last)
 
 
-async def _body(response: httpx.Response, count: Callable[[int], None]) -> bytes:
+async def _body(response: httpx.Response, count: Callable[[int], None], most: int) -> bytes:
     if response.status_code != 200:
-        raise RequestError(f"the image could not be fetched: its server answered {response.status_code}")
+        raise RequestError(f"the file could not be fetched: its server answered {response.status_code}")
     encoding = response.headers.get("content-encoding", "").strip().lower()
     if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
-        raise RequestError("the image could not be fetched: its Content-Encoding is not supported")
+        raise RequestError("the file could not be fetched: its Content-Encoding is not supported")
     # Some servers compress although asked not to. httpx would expand each piece without a bound.
     inflater = None if encoding in ("", "identity") else zlib.decompressobj(32 + zlib.MAX_WBITS)
     declared = int(response.headers.get("content-length", 0))
@@ -126,9 +129,9 @@ async def _body(response: httpx.Response, count: Callable[[int], None]) -> bytes
         async for piece in response.aiter_raw():
             sent += len(piece)
             if inflater:
-                piece = b"" if inflater.eof else inflater.decompress(piece, MAX_IMAGE_BYTES + 1 - content.tell())
-            if max(declared, sent, content.tell() + len(piece)) > MAX_IMAGE_BYTES:
-                raise RequestError(f"the image is larger than {MAX_IMAGE_BYTES} bytes")
+                piece = b"" if inflater.eof else inflater.decompress(piece, most + 1 - content.tell())
+            if max(declared, sent, content.tell() + len(piece)) > most:
+                raise RequestError(f"the file is larger than {most} bytes")
             count(len(piece))
             content.write(piece)
         return content.getvalue()
@@ -146,9 +149,9 @@ def web_url(text: str) -> httpx.URL:
     """Parse an http(s) URL. One whose host two programs might read differently is refused."""
     text = checked_url(text)
     if not (match := _WEB_URL.match(text)):
-        raise RequestError("the image's URL must begin with http:// or https://")
+        raise RequestError("the URL must begin with http:// or https://")
     if "@" in match[1]:
-        raise RequestError("the image's URL must not hold a user name or password")
+        raise RequestError("the URL must not hold a user name or password")
     try:
         url = httpx.URL(text)
         host = host_of(url)
@@ -159,7 +162,7 @@ def web_url(text: str) -> httpx.URL:
         if "%" in host or not url.host or not (url.port is None or 0 < url.port < 2**16):
             raise ValueError(host)
     except (httpx.InvalidURL, ValueError):
-        raise RequestError("the image's URL has no valid host and port") from None
+        raise RequestError("the URL has no valid host and port") from None
     return url
 
 
@@ -167,7 +170,7 @@ def redirected(url: httpx.URL, location: str) -> httpx.URL:
     try:
         target = str(url.join(checked_url(location)))
     except (httpx.InvalidURL, ValueError):
-        raise RequestError("the image's URL redirects to one that is not valid") from None
+        raise RequestError("the URL redirects to one that is not valid") from None
     return web_url(target)
 
 

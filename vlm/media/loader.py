@@ -1,4 +1,4 @@
-"""The images of one request, loaded in three steps: fetch their URLs, read their headers, decode their pixels."""
+"""A request's images and videos, loaded in three steps: fetch their URLs, read their headers, decode their pixels."""
 
 import math
 import threading
@@ -10,13 +10,15 @@ from typing import NamedTuple
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
 from vlm.media.cache import TileCache
-from vlm.media.content import as_content
+from vlm.media.content import as_content, head_of
 from vlm.media.documents import MAX_TEXT_LENGTH, Document, Page, is_document
 from vlm.media.geometry import SETTINGS_PARAM, ImageGeometry, TokenLayout
 from vlm.media.images import SMALL_PIXELS, LazyImage
 from vlm.media.pages import PageSelection, counted_pages, selected
 from vlm.media.sources import Fetched, UrlReader, needs_fetching
 from vlm.media.steps import Steps, Work
+from vlm.media.video import MAX_SAMPLED_FRAMES, LazyVideo, Sample, is_video, too_many_frames
+from vlm.media.video_geometry import VideoGeometry
 from vlm.prompt import Tile
 
 
@@ -25,6 +27,7 @@ class ImageInput(NamedTuple):
     param: str  # the field that holds it, for errors
     geometry: ImageGeometry
     pages: PageSelection | None = None
+    video: VideoGeometry | None = None  # set if it is a video
 
 
 class ImageLoader:
@@ -60,7 +63,8 @@ class ImageLoader:
             if needs_fetching(image.source):
                 urls.setdefault(image.source, image.param)
         closed = threading.Event()
-        with self._urls.fetching(urls) as fetched:
+        videos = {each.source for each in inputs if each.video and needs_fetching(each.source)}
+        with self._urls.fetching(urls, videos) as fetched:
             try:
                 yield RequestImages(inputs, fetched, self._cache, [closed, cancelled or closed])
             finally:
@@ -70,7 +74,7 @@ class ImageLoader:
 class RequestImages:
     """Wait for `fetched`, then call `read_layouts`, and `decode` only if the prompt fits.
 
-    Each image is a step, and each page of a document is an image.
+    Each image is a step, each page of a document is an image, and a video counts as one image.
     """
 
     def __init__(
@@ -83,26 +87,37 @@ class RequestImages:
         self.fetched = fetched  # by URL
         self.decode_seconds: list[float] = []  # for each image that was not in the cache
         self.page_counts: dict[str, int] = {}  # the selected pages of each paged file, by its field
+        self.frame_count = 0  # sampled from all the videos
         self._inputs = inputs
         self._cache = cache
         self._stop_events = stop_events
-        self._opened: list[tuple[LazyImage | Page, ImageGeometry]] = []
+        self._opened: list[tuple[LazyImage | Page, ImageGeometry] | tuple[LazyVideo, Sample]] = []
         self._documents: list[Document] = []
 
     @property
     def fetch_seconds(self) -> list[float]:
         return [each.seconds for each in self.fetched.result().values()]
 
+    @property
+    def videos(self) -> list[VideoGeometry | None]:
+        """For each layout, its geometry if it is a video's."""
+        return [each.geometry if isinstance(each, LazyVideo) else None for each, _ in self._opened]
+
     def read_layouts(self, max_images: int) -> Steps[list[TokenLayout]]:
         """The tokens that stand for each image, from its header alone."""
         fetched = self.fetched.result()
         layouts: list[TokenLayout] = []
-        for index, given in enumerate(self._inputs):
+        image_count = sum(not each.video for each in self._inputs)  # a document counts as one until it is opened
+        for given in self._inputs:
             yield from self._next_step(Work.LIGHT)
             if needs_fetching(given.source):
                 given = given._replace(source=fetched[given.source].content)
-            others = len(layouts) + len(self._inputs) - index - 1
-            for image in (yield from self._open(given, max_images, others)):
+            if given.video:
+                layouts.append((yield from self._open_video(given, given.video)))
+                continue
+            images = yield from self._open(given, max_images, image_count - 1)
+            image_count += len(images) - 1
+            for image in images:
                 self._opened.append((image, given.geometry))
                 layouts.append(self._cache.layout(image, given.geometry))
         return layouts
@@ -110,11 +125,16 @@ class RequestImages:
     def decode(self) -> Steps[list[list[Tile]]]:
         """The tiles of each image."""
         decoded = []
-        for image, geometry in self._opened:
-            if not self._cache.holds(image, geometry):
-                by_size = Work.HEAVY if math.prod(image.size) > SMALL_PIXELS else Work.LIGHT
-                yield from self._next_step(Work.PARSER if isinstance(image, Page) else by_size)
-            tiles, seconds = self._cache.tiles(image, geometry)
+        for opened in self._opened:
+            match opened:
+                case LazyVideo() as video, Sample() as sample:
+                    yield from self._next_step(Work.PARSER)
+                    tiles, seconds = self._cache.video_tiles(video, sample)
+                case image, geometry:
+                    if not self._cache.holds(image, geometry):
+                        by_size = Work.HEAVY if math.prod(image.size) > SMALL_PIXELS else Work.LIGHT
+                        yield from self._next_step(Work.PARSER if isinstance(image, Page) else by_size)
+                    tiles, seconds = self._cache.tiles(image, geometry)
             decoded.append(tiles)
             if seconds is not None:
                 self.decode_seconds.append(seconds)
@@ -128,11 +148,24 @@ class RequestImages:
             text = f"{text} {document.text_layer(MAX_TEXT_LENGTH - len(text))}".strip()
         return text
 
+    def _open_video(self, given: ImageInput, geometry: VideoGeometry) -> Steps[TokenLayout]:
+        yield from self._next_step(Work.PARSER)
+        video = LazyVideo(given.source, given.param, geometry, self._is_stopped)
+        sample = self._cache.sample(video)
+        self._opened.append((video, sample))
+        self.frame_count += len(sample.indices)
+        if self.frame_count > MAX_SAMPLED_FRAMES:
+            raise too_many_frames(self.frame_count).for_field(given.param)
+        return sample.layout
+
     def _open(self, given: ImageInput, max_images: int, others: int) -> Steps[Sequence[LazyImage | Page]]:
         """`others` counts the request's other images, as far as they are known."""
         try:
             content = as_content(given.source)
-            if content is None or not is_document(content):
+            head = b"" if content is None else head_of(content)
+            if is_video(head):
+                raise RequestError("the file is not an image but a video; send it as video_url")
+            if content is None or not is_document(head):
                 selected(str(given.pages or 1), count=1)
                 return [LazyImage(given.source, given.param)]
         except RequestError as error:

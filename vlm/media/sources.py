@@ -6,7 +6,7 @@ import re
 import stat
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -45,6 +45,7 @@ class Fetched(NamedTuple):
 class _Claim:
     """One request's share of `MAX_HELD_BYTES`."""
 
+    videos: Container[str] = ()  # the URLs that may bring more than an image may
     fetched: int = 0
     reserved: int = 0
     # Emptied by hand: a task group's errors form cycles, which would keep it until a collection.
@@ -73,7 +74,7 @@ class UrlReader:
         self._waiting_for_room = asyncio.Lock()
 
     @contextmanager
-    def fetching(self, params: Mapping[str, str]) -> Iterator[Future[dict[str, Fetched]]]:
+    def fetching(self, params: Mapping[str, str], videos: Container[str] = ()) -> Iterator[Future[dict[str, Fetched]]]:
         """Start to fetch the keys of `params`, whose values name their fields.
 
         Leaving the block cancels what is left, and drops what was fetched.
@@ -83,7 +84,7 @@ class UrlReader:
             nothing.set_result({})
             yield nothing
             return
-        claim = _Claim()
+        claim = _Claim(videos)
         with self._lock:
             self._claims.add(claim)
             loop = _loop(os.getpid())
@@ -124,7 +125,7 @@ class UrlReader:
                     async with asyncio.timeout_at(deadline):
                         claim.images[url] = Fetched(await self._fetch(url, claim), time.perf_counter() - start)
                 except TimeoutError:
-                    late = RequestError(f"the image did not arrive within {FETCH_SECONDS:g} s")
+                    late = RequestError(f"the file did not arrive within {FETCH_SECONDS:g} s")
                     raise late.for_field(param) from None
                 except RequestError as error:
                     raise error.for_field(param) from None
@@ -140,7 +141,8 @@ class UrlReader:
     async def _fetch(self, url: str, claim: _Claim) -> bytes:
         if (scheme := _SCHEME.match(url)) and scheme[1]:
             self._fetcher = self._fetcher or _new_fetcher(None)
-            return await self._fetcher.fetch(url, partial(self._count, claim))
+            most = MAX_REQUEST_BYTES if url in claim.videos else None
+            return await self._fetcher.fetch(url, partial(self._count, claim), most)
         if self._folder is None:
             raise RequestError("file URLs need the allowed_local_media_path option; or send a data URL")
         content = await asyncio.to_thread(self._folder.read, file_url_path(url))
@@ -151,7 +153,7 @@ class UrlReader:
         """Add `size` bytes to a request's claim, or refuse them."""
         claim.fetched += size
         if claim.fetched > MAX_REQUEST_BYTES:
-            raise RequestError(f"the request's images are larger than {MAX_REQUEST_BYTES} bytes together")
+            raise RequestError(f"the request's files are larger than {MAX_REQUEST_BYTES} bytes together")
         if claim.fetched > claim.reserved and self._held_bytes() > MAX_HELD_BYTES:
             raise _NoRoomError
 
@@ -211,7 +213,7 @@ def open_path(path: Path) -> Iterator[BufferedReader]:
         with _open(Path(os.path.realpath(path))) as file:
             yield file
     except (OSError, ValueError) as error:
-        raise RequestError(f"cannot read the image {path}: {getattr(error, 'strerror', error)}") from None
+        raise RequestError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
 
 
 @contextmanager

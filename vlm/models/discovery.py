@@ -32,7 +32,7 @@ from vlm.tokenizer.mistral import ImageSizes, tokenizer_facts
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _WIDE_DTYPES = {"F32": "float32", "F16": "float16"}
-_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "no_repeat_ngram_size")
 _OVERRIDABLE = (*_SAMPLING_KEYS, "presence_penalty", "frequency_penalty", "max_new_tokens")
 
 
@@ -105,6 +105,7 @@ def _spec(config: EngineConfig, folder: Path, weights_format: CheckpointFormat) 
         "tokenizer_folder": str(tokenizer_folder),
         "config": settings,
         "image_config": image_config,
+        "video_config": _processor_config(folder, "video_processor", "video_preprocessor_config.json"),
         "dtype": stored_dtype(settings) if config.dtype == "auto" else _DTYPE_ALIASES.get(config.dtype, config.dtype),
         "vocab_size": text["vocab_size"],
         "stop_token_ids": [token for token in dict.fromkeys(eos_ids) if 0 <= token < text["vocab_size"]],
@@ -131,7 +132,7 @@ def _read_settings(
     if source == "mistral":
         stored, image_config = _from_params(config, folder, weights_format)
     else:
-        stored, image_config = read_json(folder / "config.json"), _image_config(folder)
+        stored, image_config = read_json(folder / "config.json"), _processor_config(folder, "image_processor")
     settings = _filled_config(stored, f"the {CONFIG_FILES[source]} of {config.model}")
     if config.hf_overrides:
         settings = _filled_config(overridden(settings, config.hf_overrides), "the config, with hf_overrides,")
@@ -216,9 +217,10 @@ def _filled_config(stored: dict[str, Any], origin: str) -> dict[str, Any]:
         raise ConfigError(f"{origin} is not valid: {error}") from None
 
 
-def _image_config(folder: Path) -> dict[str, Any]:
-    nested = read_json(folder / "processor_config.json").get("image_processor")
-    stored = nested or read_json(folder / "preprocessor_config.json")
+def _processor_config(folder: Path, part: str, own_file: str | None = None) -> dict[str, Any]:
+    """The settings of one part of the processor, from the first place where transformers would find them."""
+    stored = read_json(folder / "processor_config.json").get(part)
+    stored = stored or (own_file and read_json(folder / own_file)) or read_json(folder / "preprocessor_config.json")
     return {name: value for name, value in stored.items() if value is not None}
 
 

@@ -8,19 +8,24 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
+
+import msgspec
+from PIL import Image
 
 from vlm.architecture import DecoderConfig, TowerConfig
 from vlm.checkpoint.spec import ModelSpec
+from vlm.config import VideoSampling
+from vlm.errors import ConfigError
 from vlm.models.config import Config, Json, require
 from vlm.prompt import Tile
 from vlm.tokenizer.base import TokenizerClass
 
 if TYPE_CHECKING:
-    from PIL import Image
     from torch import Tensor
 
     from vlm.media.geometry import ImageGeometry
+    from vlm.media.video_geometry import VideoGeometry
     from vlm.parallel.loader import Loader
     from vlm.text.layers import Layer
     from vlm.text.positions import Positions
@@ -38,11 +43,26 @@ class PlacedTile(NamedTuple):
 
 
 class ReferenceImages(NamedTuple):
-    """A prompt's images as transformers prepares them."""
+    """A prompt's images, or its videos, as transformers prepares them."""
 
     text: str  # with each placeholder expanded
-    tiles: list[Tensor]  # normalised, [RGB, height, width]
+    tiles: list[Tensor]  # normalised, [RGB of each frame, height, width]
     arguments: dict[str, Any]  # of the model's forward
+
+
+class VideoConfig(msgspec.Struct, kw_only=True):
+    """The settings that video processors share. A family subclasses it, and states its own defaults."""
+
+    default_resample: ClassVar[Image.Resampling]
+
+    resample: Literal[1, 2, 3] | None = None  # Lanczos, bilinear or bicubic
+
+    @property
+    def filter(self) -> Image.Resampling:
+        return Image.Resampling(self.resample or self.default_resample)
+
+
+V = TypeVar("V", bound=VideoConfig)
 
 
 class Family(ABC):
@@ -75,6 +95,8 @@ class VisionFamily(Family):
 
     # The image processor's settings where the checkpoint gives none.
     image_defaults: ClassVar[Json]
+    # If so, the family gives `video_geometry` and `reference_videos`.
+    takes_video: ClassVar[bool] = False
 
     tower: TowerConfig
     # Whether those defaults are what the published models use, so that a checkpoint can do without its own.
@@ -85,6 +107,7 @@ class VisionFamily(Family):
         self.decoder = replace(text.decoder, tied=text.decoder.tied or spec.config["tie_word_embeddings"])
         self.image_config = self.image_defaults | spec.image_config
         require(self.image_config, do_resize=True, do_center_crop=False)
+        self._video_config = spec.video_config
 
     def build_layer(self, loader: Loader, index: int) -> Layer:
         return self.text.build_layer(loader, index)
@@ -92,6 +115,20 @@ class VisionFamily(Family):
     @abstractmethod
     def geometry(self, max_edge: int | None) -> ImageGeometry:
         """How an image is resized and cut, and which tokens stand for it."""
+
+    def video_geometry(self, max_edge: int | None) -> VideoGeometry:
+        """The same for a video. Settings that cannot be served are a ConfigError, which refuses only videos."""
+        raise NotImplementedError
+
+    def read_video_config(self, config_class: type[V]) -> V:
+        settings = {"image_mean": 0.5, "image_std": 0.5} | self._video_config
+        require(settings, do_resize=True, do_center_crop=False)
+        if _pixel_statistics(settings) != self.pixel_statistics():
+            raise ConfigError("its video processor normalises pixels differently from its image processor")
+        try:
+            return msgspec.convert(settings, config_class)
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"its video processor has a bad or unsupported setting: {error}") from None
 
     @abstractmethod
     def load_encoder(self, loader: Loader) -> Encoder:
@@ -107,16 +144,31 @@ class VisionFamily(Family):
         transformers' full processors mostly need torchvision, so this takes the PIL one and expands placeholders.
         """
 
+    @classmethod
+    def reference_videos(
+        cls, folder: str, text: str, paths: list[str], max_edge: int | None, sampling: VideoSampling
+    ) -> ReferenceImages:
+        """The same for videos, from transformers' own processor around `reference_video.load_video_processor`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def reference_video_template() -> str | None:
+        """The template that transformers uses in place of the checkpoint's for a chat with a video, if it has one."""
+        return None
+
     def pixel_statistics(self) -> tuple[list[float], list[float]]:
         """Each channel's mean and standard deviation, in byte levels."""
-        images = self.image_config
-        scale = images.get("rescale_factor", 1 / 255) if images.get("do_rescale", True) else 1
-        mean, std = (images["image_mean"], images["image_std"]) if images.get("do_normalize", True) else (0, 1)
+        return _pixel_statistics(self.image_config)
 
-        def in_bytes(values: float | list[float]) -> list[float]:
-            return [value / scale for value in (values if isinstance(values, list) else [values] * 3)]
 
-        return in_bytes(mean), in_bytes(std)
+def _pixel_statistics(settings: Json) -> tuple[list[float], list[float]]:
+    scale = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+    mean, std = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize", True) else (0, 1)
+
+    def in_bytes(values: float | list[float]) -> list[float]:
+        return [value / scale for value in (values if isinstance(values, list) else [values] * 3)]
+
+    return in_bytes(mean), in_bytes(std)
 
 
 def expand_placeholders(text: str, placeholder: str, runs: list[str]) -> str:

@@ -9,7 +9,7 @@ from PIL import Image
 from vlm.architecture import TowerConfig, activation_named
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import Positive
-from vlm.media.geometry import ImageGeometry, SquareTiles
+from vlm.media.geometry import SquareTiles
 from vlm.models.config import Config, Json, MultimodalConfig, require
 from vlm.models.family import Encoder, Family, ReferenceImages, VisionFamily
 from vlm.tokenizer.base import TokenizerClass
@@ -34,6 +34,8 @@ class SiglipConfig(Config, kw_only=True):
 
 
 class Idefics3Config(MultimodalConfig, kw_only=True):
+    tower_type: ClassVar[str] = "idefics3_vision"
+
     scale_factor: Positive = 2
     # These change no answer: the tokenizer gives the image token.
     image_token_id: Any = 128257
@@ -43,11 +45,11 @@ class Idefics3Config(MultimodalConfig, kw_only=True):
     def modernize(cls, settings: Json) -> Json:
         settings.pop("pad_token_id", None)  # the decoder's own counts
         text = {"model_type": "llama", "rms_norm_eps": 1e-5}
-        return cls.with_parts(super().modernize(settings), text, SiglipConfig, {"model_type": "idefics3_vision"})
+        return cls.with_parts(super().modernize(settings), text, SiglipConfig, {"model_type": cls.tower_type})
 
 
 class Idefics3(VisionFamily):
-    config_class = Idefics3Config
+    config_class: ClassVar[type[Config]] = Idefics3Config
     tokenizer_class = TokenizerClass()
     body_names = ("model.text_model",)
     image_defaults: ClassVar[Json] = {
@@ -81,7 +83,7 @@ class Idefics3(VisionFamily):
             pixel_std=std,
         )
 
-    def geometry(self, max_edge: int | None) -> ImageGeometry:
+    def geometry(self, max_edge: int | None) -> SquareTiles:
         edge = self.image_config["size"]["longest_edge"]
         return SquareTiles(
             longest_edge=min(edge, max_edge or edge),
@@ -99,13 +101,18 @@ class Idefics3(VisionFamily):
         return PixelShuffleEncoder(tower, projector, self._merge, self.decoder.width)
 
     @staticmethod
-    def reference_images(
-        folder: str, config: Any, text: str, images: list[Image.Image], max_edge: int | None
-    ) -> ReferenceImages:
+    def reference_processor(folder: str) -> Any:
         import transformers
 
         processor = transformers.Idefics3Processor.from_pretrained(folder, trust_remote_code=False)
         processor.image_processor = transformers.Idefics3ImageProcessorPil.from_pretrained(folder)
+        return processor
+
+    @classmethod
+    def reference_images(
+        cls, folder: str, config: Any, text: str, images: list[Image.Image], max_edge: int | None
+    ) -> ReferenceImages:
+        processor = cls.reference_processor(folder)
         edge = processor.image_processor.size["longest_edge"]
         size = {"longest_edge": min(edge, max_edge or edge)}
         batch = processor(text=text, images=images, size=size, add_special_tokens=False, return_tensors="pt")

@@ -1,26 +1,37 @@
-"""Dense Qwen3-VL, for images: positions on three axes, and image features for the input and for the first layers."""
+"""Dense Qwen3-VL: positions on three axes, and image features for the input and for the first layers."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import msgspec
 from PIL import Image
 
 from vlm.architecture import TowerConfig, activation_named
 from vlm.checkpoint.spec import ModelSpec
-from vlm.config import Positive
+from vlm.config import Positive, VideoSampling
 from vlm.errors import ConfigError
-from vlm.media.geometry import BoundedArea, ImageGeometry
+from vlm.media.geometry import BoundedArea
+from vlm.media.video_geometry import FrameGroups, VideoGeometry
 from vlm.models.config import Json, MultimodalConfig, RopeConfig, TextConfig, require
-from vlm.models.family import Encoder, Family, PlacedTile, ReferenceImages, VisionFamily, expand_placeholders
+from vlm.models.family import (
+    Encoder,
+    Family,
+    PlacedTile,
+    ReferenceImages,
+    VideoConfig,
+    VisionFamily,
+    expand_placeholders,
+)
 from vlm.models.llama import Llama
 from vlm.tokenizer.base import TokenizerClass
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from vlm.parallel.loader import Loader
     from vlm.text.layers import Attention
     from vlm.text.positions import Positions
@@ -76,6 +87,26 @@ class Qwen3VLConfig(MultimodalConfig, kw_only=True):
         return settings | {"text_config": settings["text_config"] | text}
 
 
+class _Areas(msgspec.Struct, frozen=True):
+    shortest_edge: Positive = 128 * 32 * 32
+    longest_edge: Positive = 768 * 32 * 32
+
+
+class Qwen3VLVideoConfig(VideoConfig, kw_only=True):
+    default_resample = Image.Resampling.BICUBIC
+
+    size: _Areas = _Areas()  # of all the frames together
+    fps: Annotated[float, msgspec.Meta(gt=0)] = 2
+    min_frames: Positive = 4
+    max_frames: Positive = 768
+    cap_pixels_per_frame: bool = False
+    max_video_tokens: Positive = 768
+    patch_size: int = 16
+    merge_size: int = 2
+    temporal_patch_size: int = 2
+    num_frames: None = None  # transformers cannot use it beside `fps`
+
+
 class Qwen3VLText(Llama):
     """Llama with a norm on each head of queries and keys, and with M-RoPE."""
 
@@ -105,6 +136,7 @@ class Qwen3VL(VisionFamily):
     config_class = Qwen3VLConfig
     tokenizer_class = TokenizerClass("Qwen2Tokenizer")
     body_names = ("model.language_model",)
+    takes_video = True
     image_defaults: ClassVar[Json] = {
         "size": {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280},  # areas, whatever the names say
         "resample": Image.Resampling.BICUBIC,
@@ -140,9 +172,29 @@ class Qwen3VL(VisionFamily):
             pixel_std=std,
         )
 
-    def geometry(self, max_edge: int | None) -> ImageGeometry:
+    def geometry(self, max_edge: int | None) -> BoundedArea:
         resample = Image.Resampling(self.image_config["resample"])
         return BoundedArea(self._min_pixels, self._max_pixels, max_edge, self._token_edge, resample)
+
+    def video_geometry(self, max_edge: int | None) -> VideoGeometry:
+        video, vision = self.read_video_config(Qwen3VLVideoConfig), self._vision
+        require(
+            msgspec.structs.asdict(video),
+            patch_size=vision.patch_size,
+            merge_size=vision.spatial_merge_size,
+            temporal_patch_size=vision.temporal_patch_size,
+        )
+        return FrameGroups(
+            image=self.geometry(max_edge),
+            resample=video.filter,
+            frames_per_tile=vision.temporal_patch_size,
+            fps=video.fps,
+            min_frames=video.min_frames,
+            max_frames=video.max_frames,
+            min_pixels=video.size.shortest_edge,
+            max_pixels=video.size.longest_edge,
+            max_frame_tokens=video.max_video_tokens if video.cap_pixels_per_frame else None,
+        )
 
     def positions(self, tiles: Sequence[PlacedTile]) -> Positions:
         from vlm.text.positions import Positions
@@ -177,14 +229,54 @@ class Qwen3VL(VisionFamily):
         for image in images:
             batch = processor(image, return_tensors="pt")
             if max_edge and batch["image_grid_thw"].max() * edge > max_edge:  # transformers can bound only the area
-                most = max_edge // (edge * merge)
-                width, height = (max(1, round(side * most / max(image.size))) * edge * merge for side in image.size)
-                resized = image.resize((width, height), processor.resample)
+                resized = image.resize(_with_edge(image.size, max_edge, edge * merge), processor.resample)
                 batch = processor(resized, do_resize=False, return_tensors="pt")
             batches.append(batch)
             patches, (_, rows, columns) = batch["pixel_values"], batch["image_grid_thw"][0].tolist()
             runs.append("<|image_pad|>" * (len(patches) // merge**2))
-            frame = patches.view(rows // merge, columns // merge, merge, merge, 3, -1, edge, edge)[..., 0, :, :]
-            tiles.append(frame.permute(4, 0, 2, 5, 1, 3, 6).reshape(3, rows * edge, columns * edge))
+            tiles.append(_as_tile(patches, rows, columns, processor)[:3])
         arguments = {name: torch.cat([batch[name] for batch in batches]) for name in ("pixel_values", "image_grid_thw")}
         return ReferenceImages(expand_placeholders(text, "<|image_pad|>", runs), tiles, arguments)
+
+    @classmethod
+    def reference_videos(
+        cls, folder: str, text: str, paths: list[str], max_edge: int | None, sampling: VideoSampling
+    ) -> ReferenceImages:
+        import transformers
+        from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoProcessor
+
+        from vlm.models.reference_video import joined_processor, load_video_processor
+
+        def limited(source: tuple[int, int], target: tuple[int, int]) -> tuple[int, int]:
+            token_edge = videos.patch_size * videos.merge_size
+            return _with_edge(source, max_edge, token_edge) if max_edge and max(target) > max_edge else target
+
+        videos = load_video_processor(Qwen3VLVideoProcessor, folder, limited)
+        videos.cap_pixels_per_frame = bool(videos.cap_pixels_per_frame)  # None is False with a warning
+        if sampling.fps:
+            videos.fps, videos.max_frames = sampling.fps, sampling.num_frames or videos.max_frames
+        elif sampling.num_frames:
+            videos.fps, videos.num_frames = None, sampling.num_frames
+        images = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+        processor = joined_processor(transformers.Qwen3VLProcessor, folder, images, videos)
+        batch = processor(text=text, videos=paths, add_special_tokens=False, return_tensors="pt")
+        grids = [(rows, columns) for count, rows, columns in batch["video_grid_thw"].tolist() for _ in range(count)]
+        patches = batch["pixel_values_videos"].split([rows * columns for rows, columns in grids])
+        return ReferenceImages(
+            processor.tokenizer.decode(batch["input_ids"][0], clean_up_tokenization_spaces=False),
+            [_as_tile(part, *grid, videos) for part, grid in zip(patches, grids, strict=True)],
+            {name: batch[name] for name in ("pixel_values_videos", "video_grid_thw")},
+        )
+
+
+def _with_edge(sides: tuple[int, int], max_edge: int, token_edge: int) -> tuple[int, int]:
+    """For the reference: whole tokens, with the longer side at `max_edge`."""
+    first, second = (max(1, round(side * (max_edge // token_edge) / max(sides))) * token_edge for side in sides)
+    return first, second
+
+
+def _as_tile(patches: Tensor, rows: int, columns: int, processor: Any) -> Tensor:
+    """transformers' rows of patches, as [RGB of each frame, height, width]."""
+    merge, edge = processor.merge_size, processor.patch_size
+    squares = patches.view(rows // merge, columns // merge, merge, merge, 3, -1, edge, edge)
+    return squares.permute(5, 4, 0, 2, 6, 1, 3, 7).reshape(-1, rows * edge, columns * edge)

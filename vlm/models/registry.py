@@ -3,6 +3,7 @@
 from vlm.checkpoint.spec import ModelSpec
 from vlm.errors import ConfigError
 from vlm.media.geometry import ImageGeometry
+from vlm.media.video_geometry import VideoGeometry
 from vlm.models.config import Json
 from vlm.models.family import Family, VisionFamily
 from vlm.models.idefics3 import Idefics3
@@ -12,6 +13,7 @@ from vlm.models.mistral3 import Mistral3
 from vlm.models.phi3 import Phi3
 from vlm.models.pixtral import Pixtral
 from vlm.models.qwen3_vl import Qwen3VL, Qwen3VLText
+from vlm.models.smolvlm import SmolVLM
 from vlm.tokenizer.base import TokenizerClass
 
 VISION_FAMILIES: dict[str, type[VisionFamily]] = {
@@ -19,6 +21,7 @@ VISION_FAMILIES: dict[str, type[VisionFamily]] = {
     "llava": Pixtral,
     "mistral3": Mistral3,
     "qwen3_vl": Qwen3VL,
+    "smolvlm": SmolVLM,
 }
 TEXT_FAMILIES: dict[str, type[Llama]] = {
     "llama": Llama,
@@ -53,6 +56,11 @@ def family_of(spec: ModelSpec) -> Family:
 def image_geometry(spec: ModelSpec, max_edge: int | None) -> ImageGeometry | None:
     family = family_of(spec)
     return family.geometry(max_edge) if isinstance(family, VisionFamily) else None
+
+
+def video_geometry(spec: ModelSpec, max_edge: int | None) -> VideoGeometry | None:
+    family = family_of(spec)
+    return family.video_geometry(max_edge) if isinstance(family, VisionFamily) and family.takes_video else None
 
 
 def tokenizer_class_of(spec: ModelSpec) -> TokenizerClass | None:

@@ -22,7 +22,6 @@ UNSUPPORTED_IN_PROMPTS: Unsupported = {
     "documents": ([],),
     "function_call": ("none",),
     "functions": ([],),
-    "media_io_kwargs": ({},),
 }
 
 
@@ -62,6 +61,7 @@ class ChatRequest(SamplingRequest, frozen=True, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: dict[str, Any] | None = None
     prediction: Prediction | None = None
 
     def sampling_params(self, defaults: Mapping[str, Any]) -> SamplingParams:

@@ -52,6 +52,7 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        media_io_kwargs: Mapping[str, Any] | None = None,
         lora_request: None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, in order. Messages, tools and tool_choice are OpenAI's."""
@@ -66,6 +67,7 @@ class LLM:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             mm_processor_kwargs=mm_processor_kwargs,
+            media_io_kwargs=media_io_kwargs,
         )
         many = isinstance(messages, list | tuple) and all(isinstance(item, list | tuple) for item in messages)
         chats = [replace(options, messages=each) for each in (messages if many else [messages])]
@@ -84,6 +86,7 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        media_io_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[RequestOutput | RequestError, None, None]:
         """Answer any number of conversations lazily, in order and in bounded memory.
 
@@ -108,6 +111,7 @@ class LLM:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             mm_processor_kwargs=mm_processor_kwargs,
+            media_io_kwargs=media_io_kwargs,
         )
         return Feeder(
             self._frontend, self._engine, self._lazy_rows(conversations, options, iter(each_params))

@@ -27,7 +27,7 @@ MAX_URL_WAIT_SECONDS = 60  # twice what a fetch may take, so only a request that
 
 class CountedTokens(NamedTuple):
     token_ids: Sequence[int]
-    image_tokens: Sequence[int]  # how many of them each image fills
+    image_tokens: Sequence[int]  # how many of them each image or video fills
 
 
 class ServingLLM(AsyncLLM):
@@ -136,11 +136,13 @@ class ServingLLM(AsyncLLM):
 class _CountingLimit(ContextLimit, frozen=True):
     """The limit of the routes that only count tokens, and so reserve none for a reply."""
 
-    def check(self, prompt_tokens: int, param: str, at_least: bool = False, included: str = "images") -> None:
+    def check(
+        self, prompt_tokens: int, param: str, at_least: bool = False, included: str = "images", advice: str = ""
+    ) -> None:
         if prompt_tokens > self.max_model_len:
             count = f"{'at least ' * at_least}{prompt_tokens}"
             count += " tokens" + f", {included} included" * (included != "images")
-            raise RequestError.about(param, f"holds {count}, and this route takes {self.max_model_len}")
+            raise RequestError.about(param, f"holds {count}, and this route takes {self.max_model_len}{advice}")
 
     def check_text(self, size: int, param: str) -> None:
         if size > (most := self.max_text_bytes):

@@ -38,10 +38,16 @@ class Tokenizer(ABC):
         self.named_tokens = named_tokens  # bos_token and its like, for templates
         self.longest_token = longest_token  # no token stands for more characters
         self.placeholder = placeholder  # the token that stands for an image
+        self.video_placeholder: str | None = None
+        self._controls = list(controls)
         self._escape_number = secret_number()
         self._control = re.compile(f"({_any_of(controls)})")
-        # Text that ends with the start of a control token counts too, as the next part may complete it.
-        self._control_start = re.compile(f"(?={_any_of(controls, or_cut_by=_END_OF_TEXT)}).", re.DOTALL)
+        self._control_start = _start_of(controls)
+
+    def use_video_placeholder(self, text: str) -> None:
+        """Call before any `escape`. `text` is escaped like a control token, though it need not be a token at all."""
+        self.video_placeholder = text
+        self._control_start = _start_of({*self._controls, text})
 
     @abstractmethod
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
@@ -66,6 +72,11 @@ class Tokenizer(ABC):
 def secret_number() -> str:
     """24 random digits, which no client can guess and so no client's text holds."""
     return str(10**23 + secrets.randbelow(9 * 10**23))
+
+
+def _start_of(controls: Iterable[str]) -> re.Pattern[str]:
+    """Text that ends with the start of a control token counts too, as the next part may complete it."""
+    return re.compile(f"(?={_any_of(controls, or_cut_by=_END_OF_TEXT)}).", re.DOTALL)
 
 
 def _any_of(words: Iterable[str], or_cut_by: str | None = None) -> str:

@@ -1,6 +1,7 @@
 """The prompts that both sides answer, and this engine's answers, through the SDK and with the user's layout."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,28 +27,26 @@ _TOP = 10
 @dataclass(frozen=True)
 class Case:
     name: str
-    parts: tuple[str | Image.Image, ...]  # of one user's turn
+    parts: tuple[str | Image.Image | Path, ...]  # of one user's turn; a path is a video
 
     @property
-    def images(self) -> list[Image.Image]:
-        return [part for part in self.parts if not isinstance(part, str)]
+    def has_pixels(self) -> bool:
+        return not all(isinstance(part, str) for part in self.parts)
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        return self.as_parts if self.images else [{"role": "user", "content": self.parts[0]}]
+        return self.as_parts if self.has_pixels else [{"role": "user", "content": self.parts[0]}]
 
     @property
     def as_parts(self) -> list[dict[str, Any]]:
         """The messages with a list for content, which is all that some vision models' templates read."""
-        content = [
-            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image_pil", "image_pil": part}
-            for part in self.parts
-        ]
+        kinds = ["text" if isinstance(p, str) else "video" if isinstance(p, Path) else "image_pil" for p in self.parts]
+        content = [{"type": kind, kind: part} for kind, part in zip(kinds, self.parts, strict=True)]
         return [{"role": "user", "content": content}]
 
 
-def make_cases(picture: Image.Image | None, max_images: int) -> list[Case]:
-    """Text, one image, and two of different shapes, as far as `max_images` allows."""
+def make_cases(picture: Image.Image | None, max_images: int, video: Path | None = None) -> list[Case]:
+    """Text, one image, and two of different shapes, as far as `max_images` allows; then the video."""
     first = picture or _generated(601, 410)
     second = _generated(150, 333) if first.width >= first.height else _generated(333, 150)
     cases = [
@@ -55,7 +54,21 @@ def make_cases(picture: Image.Image | None, max_images: int) -> list[Case]:
         Case("one image", (first, "Describe this image in detail.")),
         Case("two images", (second, "Here is another.", first, "How do the two images differ?")),
     ]
-    return cases[: max_images + 1]
+    return cases[: max_images + 1] + ([Case("video", (video, "Describe this video in detail."))] if video else [])
+
+
+def save_generated_video(path: Path) -> Path:
+    """A pan of 2.6 seconds, so that Qwen's last tile has one frame, and no two frames are alike."""
+    import av
+
+    scene = _generated(480, 360)
+    with av.open(str(path), "w", format="mp4") as file:
+        stream = file.add_stream("mpeg4", rate=10, width=320, height=240, options={"bf": "2", "g": "8"})
+        for step in range(26):
+            frame = av.VideoFrame.from_image(scene.crop((6 * step, 4 * step, 6 * step + 320, 4 * step + 240)))
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+    return path
 
 
 def _generated(width: int, height: int) -> Image.Image:

@@ -67,9 +67,9 @@ def ids_gap(ours: Sequence[int], theirs: Sequence[int]) -> Gap:
 
 
 def normalised(tile: Tile, tower: TowerConfig) -> Tensor:
-    """What the tower sees, as [RGB, height, width]."""
-    pixels = torch.frombuffer(bytearray(tile.pixels), dtype=torch.uint8).view(tile.height, tile.width, 3)
-    return ((pixels - torch.tensor(tower.pixel_mean)) / torch.tensor(tower.pixel_std)).permute(2, 0, 1)
+    """What the tower sees, as [RGB of each frame, height, width]."""
+    pixels = torch.frombuffer(bytearray(tile.pixels), dtype=torch.uint8).view(-1, tile.height, tile.width, 3)
+    return ((pixels - torch.tensor(tower.pixel_mean)) / torch.tensor(tower.pixel_std)).permute(0, 3, 1, 2).flatten(0, 1)
 
 
 def pixels_gap(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> Gap:

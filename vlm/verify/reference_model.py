@@ -70,7 +70,9 @@ class ReferenceModel:
         ids, self.image_embeddings = torch.tensor([token_ids]), None
         if hasattr(self.model.model, "rope_deltas"):  # M-RoPE's state, which would outlive its prompt
             self.model.model.rope_deltas = None
-            image_arguments = image_arguments | {"mm_token_type_ids": (ids == self.model.config.image_token_id).int()}
+            config = self.model.config
+            kinds = (ids == config.image_token_id).int() + 2 * (ids == config.video_token_id).int()
+            image_arguments = image_arguments | {"mm_token_type_ids": kinds}
         return self.model(input_ids=ids, **image_arguments, **options)
 
     def logprobs_at(self, answer: Answer, image_arguments: dict[str, Any]) -> Tensor:
@@ -145,12 +147,20 @@ def _round_weights(model: torch.nn.Module, rounding: str) -> None:
     for name, parameter in model.named_parameters():
         if parameter.ndim < 2 or _NEVER_ROUNDED.search(name) or (rounding == "fp8" and not _DECODER_LAYER.match(name)):
             continue
-        if parameter.ndim == 5:  # a video's convolution, whose frames the engine adds up before it rounds
-            parameter.data = parameter.data.mean(2, keepdim=True).expand_as(parameter)
-        rows = (parameter.data.flatten(0, 1) if ".experts." in name else parameter.data.flatten(1)).float()
-        steps = rows.abs().amax(1, keepdim=True).clamp(min=1e-30) / (FP8_LARGEST if rounding == "fp8" else 127)
-        levels = (rows / steps).to(FP8).float() if rounding == "fp8" else (rows / steps).round()
-        parameter.data = (levels * steps).to(parameter.dtype).reshape(parameter.shape)
+        weight = parameter.data.float()
+        if weight.ndim == 5:  # a video's convolution: the engine rounds the frames' sum, and each frame but the first
+            later = [_rounded(frame, rounding) for frame in weight.unbind(2)[1:]]
+            weight = torch.stack([_rounded(weight.sum(2), rounding) - sum(later), *later], 2)
+        else:
+            weight = _rounded(weight.flatten(0, 1) if ".experts." in name else weight, rounding)
+        parameter.data = weight.to(parameter.dtype).reshape(parameter.shape)
+
+
+def _rounded(weight: Tensor, rounding: str) -> Tensor:
+    rows = weight.flatten(1)
+    steps = rows.abs().amax(1, keepdim=True).clamp(min=1e-30) / (FP8_LARGEST if rounding == "fp8" else 127)
+    levels = (rows / steps).to(FP8).float() if rounding == "fp8" else (rows / steps).round()
+    return (levels * steps).reshape(weight.shape)
 
 
 def _stored(spec: ModelSpec) -> Iterator[tuple[Any, str]]:

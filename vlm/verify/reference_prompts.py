@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import pad
 
+from vlm.config import VideoSampling
 from vlm.models.registry import VISION_FAMILIES
 from vlm.tokenizer.hf_files import from_pretrained
 from vlm.verify.cases import Case
@@ -18,7 +19,7 @@ from vlm.verify.cases import Case
 @dataclass(frozen=True)
 class Inputs:
     token_ids: list[int]
-    tiles: list[Tensor]  # normalised, [RGB, height, width]
+    tiles: list[Tensor]  # normalised, [RGB of each frame, height, width]
     arguments: dict[str, Any]  # of the model's forward
 
 
@@ -29,26 +30,40 @@ class ReferencePrompts:
         self._folder, self._settings = folder, settings
         self._family = VISION_FAMILIES.get(settings.model_type)
         self.tokenizer: Any = from_pretrained(folder)
+        self._is_own_template = template is None
         if template is None and self._family:
             stored = transformers.ProcessorMixin.get_processor_dict(folder)[0].get("chat_template")
             template = stored.get("default") if isinstance(stored, dict) else stored
         self._template = template
 
-    def inputs(self, messages: Sequence[dict[str, Any]], max_edge: int | None = None) -> Inputs:
-        """A message's content is a string, or a list of `text` and `image_pil` parts."""
+    def inputs(
+        self, messages: Sequence[dict[str, Any]], max_edge: int | None = None, sampling: VideoSampling | None = None
+    ) -> Inputs:
+        """A message's content is a string, or a list of `text`, `image_pil` and `video` parts. A video is a path."""
         parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
         images = [part["image_pil"] for part in parts if part["type"] == "image_pil"]
+        videos = [str(part["video"]) for part in parts if part["type"] == "video"]
+        family, template = self._family, self._template
+        if family and videos and self._is_own_template:
+            template = family.reference_video_template() or template
         text = self.tokenizer.apply_chat_template(
             [message | {"content": _for_templates(message["content"])} for message in messages],
-            chat_template=self._template,
+            chat_template=template,
             tokenize=False,
             add_generation_prompt=True,
         )
         # Processors, unlike tokenizers, add a first token that the template left out.
         add_first = bool(self._family) and not text.startswith(self.tokenizer.bos_token or "")
-        if not (self._family and images):
-            return Inputs(self.tokenizer.encode(text, add_special_tokens=add_first), [], {})
-        text, tiles, arguments = self._family.reference_images(self._folder, self._settings, text, images, max_edge)
+        tiles: list[Tensor] = []
+        arguments: dict[str, Any] = {}
+        if family and images:
+            text, tiles, arguments = family.reference_images(self._folder, self._settings, text, images, max_edge)
+        if family and videos:
+            text, frames, more = family.reference_videos(
+                self._folder, text, videos, max_edge, sampling or VideoSampling()
+            )
+            assert not arguments.keys() & more.keys(), "transformers takes this model's images or videos, not both"
+            tiles, arguments = tiles + frames, arguments | more
         return Inputs(self.tokenizer.encode(text, add_special_tokens=add_first), tiles, arguments)
 
 
@@ -56,7 +71,10 @@ def _for_templates(content: str | list[dict[str, Any]]) -> str | list[dict[str, 
     if isinstance(content, str):
         return content
     # The first Pixtral template reads `content` where the others read `text`.
-    return [part | {"content": part["text"]} if part["type"] == "text" else {"type": "image"} for part in content]
+    return [
+        part | {"content": part["text"]} if part["type"] == "text" else {"type": part["type"].removesuffix("_pil")}
+        for part in content
+    ]
 
 
 def mistral_inputs(file: Path, cases: list[Case], max_edge: int | None) -> list[Inputs]:
@@ -75,7 +93,8 @@ def mistral_inputs(file: Path, cases: list[Case], max_edge: int | None) -> list[
     black, white = -mean / std, (1 - mean) / std
     inputs = []
     for case in cases:
-        chunks: Any = [TextChunk(text=part) if isinstance(part, str) else ImageChunk(image=part) for part in case.parts]
+        parts: Any = case.parts  # no such model takes a video
+        chunks: Any = [TextChunk(text=part) if isinstance(part, str) else ImageChunk(image=part) for part in parts]
         encoded = tokenizer.encode_chat_completion(ChatCompletionRequest(messages=[UserMessage(content=chunks)]))
         tiles = [torch.tensor(image).float().clamp(black, white) for image in encoded.images]
         inputs.append(Inputs(encoded.tokens, tiles, {}))

@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,9 +22,10 @@ from vlm.media.memory import return_freed_memory
 from vlm.models import family_of, image_geometry, resolve_model
 from vlm.models.discovery import resolve_settings
 from vlm.models.family import VisionFamily
+from vlm.models.registry import video_geometry
 from vlm.prompt import ChatInput, ContextLimit, Prompt
 from vlm.verify import measures
-from vlm.verify.cases import Case, engine_answers, make_cases
+from vlm.verify.cases import Case, engine_answers, make_cases, save_generated_video
 from vlm.verify.reference_model import ReferenceModel, pin_longrope, reference_dtype
 from vlm.verify.reference_prompts import Inputs, ReferencePrompts, mistral_inputs, tower_arguments
 from vlm.verify.report import Report
@@ -37,12 +39,14 @@ _NOT_GIVEN_TO_THE_REFERENCE = (
 )
 
 
-def verify(config: EngineConfig, picture: Image.Image | None = None, reference: str | None = None) -> Report:
+def verify(
+    config: EngineConfig, picture: Image.Image | None = None, reference: str | None = None, video: Path | None = None
+) -> Report:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     verification = _Verification(config, reference)
-    with _unrounded_inputs():
-        verification.run(picture)
+    with _unrounded_inputs(), tempfile.TemporaryDirectory(prefix="vlm-") as folder:
+        verification.run(picture, verification.choose_video(video, Path(folder)))
     return verification.report
 
 
@@ -76,13 +80,30 @@ class _Verification:
                 self._reference.folder, trust_remote_code=False
             )
 
-    def run(self, picture: Image.Image | None) -> None:
+    def choose_video(self, given: Path | None, folder: Path) -> Path | None:
+        """The user's, or one that is made in `folder`. None if the model takes none."""
+        config = self._config
+        try:
+            takes_video = config.max_videos and video_geometry(self._spec, config.max_image_edge)
+        except ConfigError as error:
+            self.report.notes.append(f"No video is compared, since {error}.")
+            takes_video = None
+        if given and not takes_video:
+            raise ConfigError(f"--video was given, but {config.model} takes no videos with these flags")
+        if given:
+            self.report.notes.append(
+                "transformers' reader ignores rotation, edit lists, non-square pixels and variable frame rates, "
+                "so a video with one of those may differ."
+            )
+        return given or (save_generated_video(folder / "video.mp4") if takes_video else None)
+
+    def run(self, picture: Image.Image | None, video: Path | None) -> None:
         config, spec, report = self._config, self._spec, self.report
         geometry = image_geometry(spec, config.max_image_edge)
         max_images = config.max_images if geometry else 0
         if picture and not max_images:
             raise ConfigError(f"--image was given, but {config.model} takes no images with these flags")
-        cases, builder = make_cases(picture, max_images), PromptBuilder(config, spec, geometry)
+        cases, builder = make_cases(picture, max_images, video), PromptBuilder(config, spec, geometry)
         unlimited = ContextLimit(sys.maxsize)
         prompts = [builder.build(builder.render(ChatInput(case.messages)), unlimited) for case in cases]
         with _in_transformers():
@@ -95,7 +116,9 @@ class _Verification:
                 template = given_template(config.chat_template) if config.chat_template else None
                 reference = ReferencePrompts(self._reference.folder, self._settings, template)
                 chats = [case.as_parts if geometry else case.messages for case in cases]
-                inputs = [reference.inputs(messages, config.max_image_edge) for messages in chats]
+                inputs = [
+                    reference.inputs(messages, config.max_image_edge, config.video_sampling) for messages in chats
+                ]
         for compare in (self._compare_ids, self._compare_pixels, self._compare_models):
             if not report.first_difference:
                 compare(cases, prompts, inputs)
@@ -111,7 +134,7 @@ class _Verification:
     def _compare_pixels(self, cases: list[Case], prompts: list[Prompt], inputs: list[Inputs]) -> None:
         family, gaps = family_of(self._spec), {}
         for case, prompt, theirs in zip(cases, prompts, inputs, strict=True):
-            if case.images and isinstance(family, VisionFamily):
+            if case.has_pixels and isinstance(family, VisionFamily):
                 ours = [measures.normalised(span.tile, family.tower) for span in prompt.spans]
                 gaps[case.name] = measures.pixels_gap(ours, theirs.tiles)
                 if self._spec.mistral_tokenizer:
@@ -125,7 +148,7 @@ class _Verification:
         logger.info("Running this engine")
         answers, embeddings = engine_answers(config, cases, prompts), {}
         _free_memory()
-        if any(case.images for case in cases):
+        if any(case.has_pixels for case in cases):
             embeddings = engine_embeddings(config, spec, prompts)
             _free_memory()
             if config.distributed_executor_backend == "ray":
@@ -145,7 +168,7 @@ class _Verification:
             for case, prompt, theirs, answer in zip(cases, prompts, inputs, answers, strict=True):
                 logprobs = model.logprobs_at(answer, theirs.arguments)
                 logit_gaps[case.name] = measures.logits_gap(answer, logprobs, tolerance.excused_share)
-                if case.images:
+                if case.has_pixels:
                     assert model.image_embeddings is not None
                     ours = [embeddings[span.tile.key] for span in prompt.spans]
                     embedding_gaps[case.name] = measures.embeddings_gap(ours, model.image_embeddings)

@@ -21,31 +21,48 @@ class PatchEmbedding:
         """`frames` is the depth in time of a convolution that was made for video."""
         self._kernels, self._config = loader.kernels, config
         patch = config.patch_edge, config.patch_edge
+        self._change_weights = []  # for each frame but the first
         if frames is None:
             matrix = loader.read("weight", (config.width, 3, *patch))
         else:
-            # An image is the same in every frame, so the frames' weights add up.
-            matrix = loader.read("weight", (config.width, 3, frames, *patch)).float().sum(2)
-        # Channels go last, as they are in the pixels.
-        self._weight = loader.pack(
-            matrix.permute(0, 2, 3, 1).flatten(1), loader.read("bias", (config.width,)) if bias else None
-        )
+            # An image is the same in every frame, so the frames' weights add up. A video's tile is its first frame as
+            # an image, plus how each other frame differs from that.
+            by_frame = loader.read("weight", (config.width, 3, frames, *patch)).float()
+            matrix = by_frame.sum(2)
+            self._change_weights = [loader.pack(_as_rows(later)) for later in by_frame.unbind(2)[1:]]
+        self._weight = loader.pack(_as_rows(matrix), loader.read("bias", (config.width,)) if bias else None)
         self._mean, self._std = (
             torch.tensor(values, dtype=torch.float32, device=self._kernels.device).repeat(config.patch_edge**2)
             for values in (config.pixel_mean, config.pixel_std)
         )
 
     def __call__(self, tiles: Sequence[Tile], residual: Tensor | None = None) -> Tensor:
-        pixels = torch.from_numpy(np.concatenate([self._patches(tile) for tile in tiles]))
-        patches = to_device(pixels, self._kernels.device)
-        normalised = patches.float().sub_(self._mean).div_(self._std).to(self._kernels.activation_dtype)
-        return self._kernels.linear(normalised, self._weight, residual=residual)
+        kernels, start = self._kernels, 0
+        x = kernels.linear(self._scaled(self._levels(tiles, 0).sub_(self._mean)), self._weight, residual=residual)
+        for tile in tiles:
+            rows = x[start : (start := start + self._config.patches(tile))]
+            for frame in range(1, tile.frames):
+                change = self._scaled(self._levels([tile], frame).sub_(self._levels([tile], 0)))
+                rows += kernels.linear(change, self._change_weights[frame - 1])
+        return x
 
-    def _patches(self, tile: Tile) -> np.ndarray:
+    def _levels(self, tiles: Sequence[Tile], frame: int) -> Tensor:
+        pixels = torch.from_numpy(np.concatenate([self._patches(tile, frame) for tile in tiles]))
+        return to_device(pixels, self._kernels.device).float()
+
+    def _scaled(self, levels: Tensor) -> Tensor:
+        return levels.div_(self._std).to(self._kernels.activation_dtype)
+
+    def _patches(self, tile: Tile, frame: int) -> np.ndarray:
         (rows, columns), edge = self._config.grid(tile), self._config.patch_edge
-        pixels = np.frombuffer(tile.pixels, np.uint8).reshape(tile.height, tile.width, 3)
+        pixels = np.frombuffer(tile.pixels, np.uint8).reshape(-1, tile.height, tile.width, 3)[frame]
         whole_patches = pixels[: rows * edge, : columns * edge]
         return whole_patches.reshape(rows, edge, columns, edge * 3).swapaxes(1, 2).reshape(rows * columns, -1)
+
+
+def _as_rows(weight: Tensor) -> Tensor:
+    """Channels go last, as they are in the pixels."""
+    return weight.permute(0, 2, 3, 1).flatten(1)
 
 
 class Block:

@@ -11,13 +11,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
 from vlm.chat.checks import as_json
-from vlm.chat.messages import Call, Message
+from vlm.chat.messages import Call, Message, Part, VideoPart
 from vlm.chat.templates.rearrange import one_call_per_turn, rearrangements
 from vlm.chat.templates.renderer import Chat, Rendered, with_tools_as_text
 from vlm.chat.templates.sandbox import compile_template, render_template
@@ -119,17 +120,19 @@ class _Template:
     variables: Mapping[str, Any]
     continue_final_message: bool = False
     content_format: str = "auto"
+    videos_as_text: bool = False  # for a template that knows no videos, and is given their placeholders instead
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
         """The prompt, with client text escaped. Raises `RequestError` if the template cannot show all of it."""
         causes = []
         tools = [replace(tool, function=self.tokenizer.escape(tool.function)) for tool in tools]  # once, not each try
         forms = [_CONTENT_FORMS[name] for name in dict.fromkeys([self.content_format, *_CONTENT_FORMS])]
+        templates = [self, replace(self, videos_as_text=True)] if _count_videos(messages) else [self]
         for arranged in rearrangements(messages):
-            for form in forms:
+            for form, template in product(forms, templates):
                 try:
-                    self._check_nothing_is_dropped(arranged, tools, form)
-                    return self._render(arranged, tools, form, self.tokenizer.escape)
+                    template._check_nothing_is_dropped(arranged, tools, form)
+                    return template._render(arranged, tools, form, self.tokenizer.escape)
                 except Exception as error:  # a template is a program, and may raise anything
                     causes.append(self.tokenizer.unescape(str(error)).partition("\n")[0][:200])
         raise RequestError(f"the chat template cannot render these messages: {causes[-1]}", "messages")
@@ -145,15 +148,19 @@ class _Template:
         rendered = self._render(messages, tools, form, tracer)
         if _UNREAD in rendered or not set(tracers) <= set(re.findall(rf"{_TRACER}\d{{9}}", rendered)):
             raise ValueError("it leaves some of their text out")
-        images = sum(len(message.images) for message in messages)
+        videos = _count_videos(messages)
+        images = sum(len(message.images) for message in messages) - videos
         placeholder = self.tokenizer.placeholder
         if placeholder and (written := rendered.count(placeholder)) != images:
             raise ValueError(f"it writes {placeholder} {written} times for {images} images")
+        placeholder = self.tokenizer.video_placeholder
+        if videos and placeholder and (written := rendered.count(placeholder)) != videos:
+            raise ValueError(f"it writes {placeholder} {written} times for {videos} videos")
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Tool], form: _ContentForm, show: _Show) -> str:
-        escape = self.tokenizer.escape
+        escape, video_text = self.tokenizer.escape, self.tokenizer.video_placeholder if self.videos_as_text else None
         conversation = [
-            {"role": message.role, "content": _content(message, form(message), show)}
+            {"role": message.role, "content": _content(message, form(message), show, video_text)}
             | ({"name": escape(message.name)} if message.name else {})
             | _tool_fields(message, show, escape)
             for message in messages
@@ -162,15 +169,22 @@ class _Template:
         return render_template(self.source, conversation, variables, self.continue_final_message)
 
 
-def _content(message: Message, as_parts: bool, show: _Show) -> str | list[dict[str, str]]:
+def _count_videos(messages: Sequence[Message]) -> int:
+    return sum(isinstance(part, VideoPart) for message in messages for part in message.parts)
+
+
+def _content(message: Message, as_parts: bool, show: _Show, video_text: str | None) -> str | list[dict[str, str]]:
     if not as_parts:
         return show("\n".join(map(str, message.parts)))
-    texts = [show(part) if isinstance(part, str) else None for part in message.parts or ("",)]
-    # The first Pixtral template reads `content` where the others read `text`.
-    return [
-        {"type": "image"} if text is None else {"type": "text", "text": text, "content": text, "unread": _UNREAD}
-        for text in texts
-    ]
+
+    def shown(part: Part) -> dict[str, str]:
+        is_video = isinstance(part, VideoPart)
+        if (text := show(part) if isinstance(part, str) else video_text if is_video else None) is None:
+            return {"type": "video" if is_video else "image"}
+        # The first Pixtral template reads `content` where the others read `text`.
+        return {"type": "text", "text": text, "content": text, "unread": _UNREAD}
+
+    return [shown(part) for part in message.parts or ("",)]
 
 
 def _tool_definition(tool: Tool, show: _Show) -> dict[str, Any]:

@@ -22,7 +22,7 @@ class Chat:
 
 
 class Rendered(NamedTuple):
-    text: str  # with client text escaped, and one placeholder for each image
+    text: str  # with client text escaped, and one placeholder for each image or video
     images: Sequence[ImagePart]  # in the order of their placeholders
     dialect: Dialect  # the syntax of tool calls that the text teaches
 

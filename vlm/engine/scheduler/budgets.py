@@ -122,8 +122,8 @@ def longest_length(config: EngineConfig, family: Family) -> int:
 
 
 def tile_rows(config: EngineConfig, family: Family, edge: int) -> int:
-    """The encoder's rows for the largest tile of a square image."""
-    if not isinstance(family, VisionFamily) or config.max_images == 0:
+    """The encoder's rows for the largest tile of a square image. No tile of a video has more."""
+    if not isinstance(family, VisionFamily) or not (config.max_images or (config.max_videos and family.takes_video)):
         return 0
     rows: Counter[int] = Counter()
     for piece in family.geometry(config.max_image_edge).layout(edge, edge):
