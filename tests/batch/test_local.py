@@ -66,6 +66,13 @@ def test_a_job_resumes_with_other_speculation(changed):
     assert run(2, **changed).answered == 1
 
 
+def test_other_frames_of_a_video_do_not_resume():
+    run(1)
+    assert run(2, media_io_kwargs={"video": {"num_frames": -1}}).answered == 1
+    with pytest.raises(ConfigError, match="media_io_kwargs was unset"):
+        run(3, media_io_kwargs={"video": {"num_frames": 4}})
+
+
 def test_without_longrope_any_length_resumes():
     save_phi3()
     run(1, max_model_len=4096)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import SMOLVLM
+from tests.support.documents import pdf
 from tests.support.photos import noise
 from vlm.batch.local import LocalBackend
 from vlm.batch.rows import Outcome
@@ -27,13 +28,14 @@ def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(LocalBackend, "__enter__", lambda self: self)
     monkeypatch.setattr(LocalBackend, "answer", answer)
     monkeypatch.chdir(tmp_path)
-    for folder in (SMOLVLM, "photos"):
+    for folder in (SMOLVLM, "ibm-granite/granite-docling-258M", "photos", "reports"):
         Path(folder).mkdir(parents=True)
     noise(8, 8).save("photos/cat.jpg")
+    Path("reports/a.pdf").write_bytes(pdf("one", "two"))
     Path("products.csv").write_text("image,category\nphotos/cat.jpg,cat\n")
     Path("requests.jsonl").write_text(blocks("batch.md", "json"))
 
     commands = blocks(page, "(?:ba)?sh").replace("\\\n", "").splitlines()
-    assert [main(shlex.split(command)[1:]) for command in commands if command] == [0, 0]
+    assert {main(shlex.split(command)[1:]) for command in commands if command} == {0}
     exec(blocks(page, "python"), {})
     assert capsys.readouterr().out.splitlines()[-1].startswith("1 0")

@@ -13,6 +13,7 @@ from unittest.mock import AsyncMock
 import pytest
 from PIL import Image
 
+from tests.support.documents import heic, pdf, tiff
 from vlm.batch import remote
 from vlm.batch.remote import RemoteBackend
 from vlm.batch.rows import COMPLETIONS
@@ -75,8 +76,8 @@ def chat(content="a", **fields):
     return {"messages": [{"role": "user", "content": content}], **fields}
 
 
-def picture(source):
-    return chat([{"type": "image_url", "image_url": {"url": source}}])
+def picture(source, **pages):
+    return chat([{"type": "image_url", "image_url": {"url": source, **pages}}])
 
 
 def answers(backend, *bodies, **options):
@@ -151,6 +152,53 @@ def test_images_go_as_data_urls_and_other_files_stay_here(server, tmp_path):
     sent = picture(f"data:image/png;base64,{base64.b64encode(data).decode()}")["messages"]
     assert [body["messages"] for body in server.bodies] == [sent, sent]
     assert bodies[0] == picture(data)
+
+
+def sent_images(body):
+    parts = [part["image_url"] for part in body["messages"][0]["content"]]
+    assert all(part.keys() == {"url"} for part in parts)
+    return [Image.open(io.BytesIO(base64.b64decode(part["url"].partition(",")[2]))) for part in parts]
+
+
+@pytest.mark.parametrize("model", [None, "tiny"])
+@pytest.mark.parametrize("owner", ["vlm", "vllm"])
+def test_a_page_goes_as_a_png_and_its_text_only_to_this_engine(server, tmp_path, owner, model):
+    server.models = (200, {"data": [{"id": "tiny", "owned_by": owner}]})
+    (path := tmp_path / "a.pdf").write_bytes(pdf("first", ((400, 200), lambda canvas: canvas.drawString(9, 9, "wide"))))
+    own = {"type": "content", "content": "mine"}
+    answers(
+        RemoteBackend(server.url, model), picture(path, pages=2), picture(path), picture(path) | {"prediction": own}
+    )
+    one, whole, predicted = server.bodies
+    assert [(image.format, image.size) for image in sent_images(one)] == [("PNG", (2048, 1024))]
+    assert [image.width > image.height for image in sent_images(whole)] == [False, True]
+    drafts = [body.get("prediction", {}).get("content") for body in (one, whole)]
+    assert (drafts, predicted["prediction"]) == (["wide", "first wide"] if owner == "vlm" else [None, None], own)
+    assert sum(path.endswith("models") for path, _ in server.seen) == (1 if model else 2)
+
+
+def test_another_server_gets_only_what_any_server_reads(server):
+    red, blue = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
+    bodies = [picture(tiff(red, blue), pages=2), picture(tiff(red)), picture(heic(red))]
+    refused = [picture("http://x.invalid/a.pdf", pages=2), picture(pdf(*[""] * 101))]
+    *_, by_url, long = answers(RemoteBackend(server.url), *bodies, *refused)
+    images = [image for body in server.bodies for image in sent_images(body)]
+    assert [(image.format, image.getpixel((0, 0))[2] > 200) for image in images] == [("PNG", x) for x in (1, 0, 0)]
+    assert "cannot select the pages" in by_url.error
+    assert "101 pages" in long.error
+
+
+def test_an_error_names_the_rows_own_part_after_a_file_became_several(server):
+    server.reply = lambda body: refusal(400, "messages[0].content[1].image_url: too thin")
+    [outcome] = answers(RemoteBackend(server.url), picture(tiff(*[Image.new("L", (8, 8))] * 2)))
+    assert outcome.error == "messages[0].content[0].image_url: too thin"
+
+
+def test_a_draft_is_dropped_for_a_server_that_refuses_it(server):
+    server.models = (200, {"data": [{"id": "tiny", "owned_by": "vlm"}]})
+    server.reply = lambda body: refusal(400, "prediction is not supported") if "prediction" in body else FINE
+    assert all(outcome.ok for outcome in answers(RemoteBackend(server.url), *[picture(pdf("a"), pages=1)] * 2))
+    assert [("prediction" in body, "priority" in body) for body in server.bodies] == [(1, 1), (0, 1), (0, 1)]
 
 
 @pytest.mark.parametrize(

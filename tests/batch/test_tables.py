@@ -227,7 +227,7 @@ UNSEEN = {
     "paths that do not": ("input_file", ["scans/0001", "scans/0002"]),
     "a bucket": ("source", ["s3://bucket/1", "s3://bucket/2"]),
     "a list as text": ("pages", ["['a.png', 'b.png']", '["a.png"]']),
-    "base64": ("data", [base64.b64encode(b"%PDF-1.7" * 999).decode()] * 2),
+    "base64": ("data", [base64.b64encode(b"PK\x03\x04" * 999).decode()] * 2),
     "after the sample": ("extra", [""] * 70 + ["report.pdf"]),
     "an image after the sample": ("extra", [""] * 70 + ["a.png"]),
 }
@@ -331,7 +331,7 @@ def test_parquet_columns_keep_their_types():
     assert out["reply"].to_pylist() == ['x 1.50 ["p"]', "a 1.50 []", None]
     [row, *_], _ = run("in.parquet", "?")
     assert (row["day"], row["price"], row["tags"], row["score"]) == ("2020-01-02", "1.50", ["p"], "inf")
-    assert row["when"].startswith("1970-01-01 00:00:00.000000001")
+    assert re.match(r"1970-01-01.00:00:00\.000000001", row["when"])  # pandas, if it is installed, puts a T there
 
 
 @pytest.mark.parametrize("cell", [PNG + b"x" * 99, [PNG + b"x" * 99]])

@@ -86,3 +86,78 @@ def test_a_killed_job_does_only_the_rows_that_were_left(source, monkeypatch):
     (options, rows_left), output = KILLED[source], Path("killed", source).with_suffix(".jsonl")
     assert vlm.run_batch(source, output, "model", progress=False, **ENGINE, **options).answered == rows_left
     assert output.read_bytes() == output.with_suffix(".finished.jsonl").read_bytes()
+
+
+@pytest.fixture
+def paged(monkeypatch):
+    """Runs a job of paged/, which the release finished with a stand-in for the engine. Gives what was asked."""
+    asked = []
+
+    async def answer(self, body, endpoint):
+        image = body["messages"][0]["content"][0].get("image_url")
+        asked.append(image and (image["url"].name, image.get("pages")))
+        return Outcome(200, {"choices": [{"message": {"content": f"seed {body['seed']}"}, "finish_reason": "stop"}]})
+
+    def run(source, **options):
+        asked.clear()
+        options.setdefault("prompt", "Read it.")
+        vlm.run_batch(source, Path(source).with_suffix(".jsonl"), "model", progress=False, **ENGINE, **options)
+        return asked
+
+    monkeypatch.setattr(LocalBackend, "__enter__", lambda self: self)
+    monkeypatch.setattr(LocalBackend, "answer", answer)
+    for file in Path("paged/files").iterdir():
+        os.utime(file, (1_700_000_000, 1_700_000_000))
+    return run
+
+
+@pytest.mark.parametrize(("source", "left"), [("paged/files", "d.png"), ("paged/table.csv", "a.png")])
+def test_a_job_with_paged_files_keeps_its_rows_and_says_what_it_leaves_out(source, left, paged, caplog):
+    output = Path(source).with_suffix(".jsonl")
+    journal, stored = Path(f"{output}.journal"), output.read_bytes()
+    assert (paged(source), output.read_bytes()) == ([], stored)
+    assert "pass --pages all" in caplog.text
+    assert ("without --file-types image pdf" in caplog.text) == (source == "paged/files")
+
+    journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[:3]))
+    output.unlink()
+    assert (paged(source), output.read_bytes()) == ([(left, None), ("e.tif", 1)], stored)
+
+
+@pytest.mark.parametrize(
+    ("source", "options"), [("paged/files", {"file_types": ["image", "pdf"]}), ("paged/table.csv", {"pages": "all"})]
+)
+def test_such_a_job_can_be_given_its_other_pages_and_keeps_its_answers(source, options, paged):
+    assert sorted(paged(source, **options)) == [("b.tif", 2), ("b.tif", 3), ("c.pdf", 1), ("c.pdf", 2), ("e.tif", 2)]
+    assert paged(source, **options) == []
+
+
+def test_a_job_that_sent_none_of_its_pdfs_goes_on_so(paged, caplog):
+    journal, output = Path("paged/names.jsonl.journal"), Path("paged/names.jsonl")
+    stored = output.read_bytes()
+    journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[:2]))
+    output.unlink()
+    assert (paged("paged/names.csv", prompt="{q}"), output.read_bytes()) == ([None], stored)
+    assert "began without the files in 'file'" in caplog.text
+    assert paged("paged/names.csv", prompt="{q}", overwrite=True) == [("c.pdf", 1), ("c.pdf", 2)] * 2
+
+
+def test_a_released_batch_file_does_not_redo_a_row_that_names_a_video(monkeypatch):
+    video = {"type": "video_url", "video_url": {"url": Path("photos/red.png").absolute().as_uri()}}
+    line = {"custom_id": "v", "body": {"messages": [{"role": "user", "content": [video]}]}}
+
+    async def answer(self, body, endpoint):
+        return Outcome(200, {"choices": []})
+
+    monkeypatch.setattr(LocalBackend, "__enter__", lambda self: self)
+    monkeypatch.setattr(LocalBackend, "answer", answer)
+    with Path("requests.jsonl").open("a") as file:
+        file.write(f"\n{json.dumps(line)}\n")
+    shutil.copy("requests.jsonl", "new.jsonl")
+
+    def answered():
+        return run("replies.jsonl").answered, vlm.run_batch("new.jsonl", "out.jsonl", "model").answered
+
+    answered()
+    os.utime("photos/red.png", (1, 1))
+    assert answered() == (0, 1)

@@ -10,14 +10,16 @@ from PIL import Image
 
 from vlm.batch.rows import Body
 from vlm.errors import RequestError
-from vlm.media.content import format_of
+from vlm.media.content import format_of, head_of
 from vlm.media.documents import is_document, page_as_png, page_count
 from vlm.media.images import LazyImage
 from vlm.media.pages import selected
 from vlm.media.sources import read_path
+from vlm.media.video import container_of
 from vlm.sampling_params import MAX_PREDICTION
 
 MAX_PAGES = 100  # of one file in one request, since all their PNGs are in memory at once
+_VIDEO_TYPES = {"mov": "video/mp4", "matroska": "video/webm", "avi": "video/x-msvideo"}
 
 
 class InlinedRequest:
@@ -98,7 +100,7 @@ def _image_url(data: bytes) -> str:
 
 
 def _video_url(source: bytes | Path) -> str:
-    return _data_url("video/mp4", _read(source))
+    return _data_url(_VIDEO_TYPES[container_of(head_of(source))], _read(source))
 
 
 def _data_url(media_type: str, data: bytes) -> str:

@@ -6,7 +6,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vlm.batch.rows import CHAT, COMPLETIONS, DUPLICATE_ID, ROWS_VERSION, Body, Outcome, Row, digest_of, size_and_mtime
+from vlm.batch.rows import (
+    CHAT,
+    COMPLETIONS,
+    DUPLICATE_ID,
+    NO_ROWS,
+    ROWS_VERSION,
+    Body,
+    Outcome,
+    Row,
+    digest_of,
+    size_and_mtime,
+)
 from vlm.errors import ConfigError, RequestError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".parquet", ".pq")
@@ -31,8 +42,9 @@ class JsonlSource:
         self.settings: Mapping[str, Any] = {"kind": "openai-batch", ROWS_VERSION: 2}
         self._file_parts = _FILE_PARTS
 
-    def use_version_1_rows(self) -> None:
+    def use_version_1_rows(self, settings: Body, stored: Body) -> Body:
         self._file_parts = {"image_url": "url"}
+        return settings
 
     def count(self) -> None:
         return None
@@ -77,6 +89,8 @@ def write_lines(requests: Iterable[Any], path: Path) -> None:
             except (TypeError, ValueError, RecursionError) as error:
                 raise ConfigError(f"row {number} is not a line of a batch file, which is JSON: {error}") from None
             file.write(f"{line}\n")
+        if not file.tell():
+            raise ConfigError(NO_ROWS)
 
 
 def _row(text: str, number: int, file_parts: Mapping[str, str]) -> Row:

@@ -95,15 +95,10 @@ class JobState:
 
     def _with_stored_rows(self, settings: Mapping[str, Any], stored: Mapping[str, Any]) -> Mapping[str, Any]:
         """A job of the first release keeps the rows that it began with."""
-        if ROWS_VERSION in stored.get("source", {}):
+        if not isinstance(self._source, VersionedSource) or ROWS_VERSION in stored.get("source", {}):
             return settings
-        backend, source = dict(settings["backend"]), dict(settings["source"])
-        if "media_io_kwargs" not in stored.get("backend", {}):  # that release took it, and ignored it
-            backend.pop("media_io_kwargs", None)
-        if isinstance(self._source, VersionedSource):
-            self._source.use_version_1_rows()
-            del source[ROWS_VERSION]
-        return {**settings, "backend": backend, "source": source}
+        source = {name: value for name, value in settings["source"].items() if name != ROWS_VERSION}
+        return {**settings, "source": self._source.use_version_1_rows(source, stored.get("source", {}))}
 
     def _discard_old_results(self) -> None:
         """Carry out a pending `start_over`."""

@@ -14,6 +14,7 @@ CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 DUPLICATE_ID = "duplicate_id"  # the code in the error of a row that repeats an id
 ROWS_VERSION = "rows_version"  # in a source's settings; the first release had none
+NO_ROWS = "the input has no rows; a generator can be read only once, so make it anew for each run"
 Body = dict[str, Any]
 
 
@@ -120,8 +121,8 @@ class Source(Protocol):
 class VersionedSource(Protocol):
     """A source that makes other rows of an input than the first release did. Its settings hold `ROWS_VERSION`."""
 
-    def use_version_1_rows(self) -> None:
-        """Make the first release's rows, for a job that it began. Called before any row is read."""
+    def use_version_1_rows(self, settings: Body, stored: Body) -> Body:
+        """Make the first release's rows from now on, and return `settings` as that release would have had them."""
 
 
 class Backend(Protocol):

@@ -27,7 +27,7 @@ def add_flags(parser: FlagParser) -> None:
     add("--url", help="send the rows to this OpenAI-compatible server, at low priority")
     add("--api-key", metavar="KEY", help="a bearer token (default: $VLLM_API_KEY, then $OPENAI_API_KEY)")
     add("--concurrency", type=values.positive, metavar="N", help="rows to keep in flight")
-    add_table_flags(parser)
+    add_table_flags(parser.add_argument_group("folders and tables", "for a folder, a PDF, CSV or Parquet"))
     add_page_flags(parser)
     add_engine_flags(parser)
 

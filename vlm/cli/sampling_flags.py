@@ -21,9 +21,14 @@ _CONVERTED: dict[str, Any] = {
 }
 
 
-def add_sampling_flags(group: argparse._ActionsContainer) -> None:
+def add_sampling_flags(group: argparse._ActionsContainer, max_tokens_default: str = "all that fit") -> None:
     add = group.add_argument
-    add("--max-tokens", type=values.positive, metavar="N", help="most tokens in a reply (default: all that fit)")
+    add(
+        "--max-tokens",
+        type=values.positive,
+        metavar="N",
+        help=f"most tokens in a reply (default: {max_tokens_default})",
+    )
     add("--temperature", type=float, metavar="X", help="0 is greedy (default: 0)")
     add("--keep-special-tokens", action="store_true", help="leave special tokens, such as layout tags, in the reply")
     add(

@@ -12,14 +12,13 @@ from vlm.errors import ConfigError
 _OPTIONS = ("prompt", "schema", "system_prompt", "image_columns", "id_column", "delimiter", "encoding")
 
 
-def add_table_flags(parser: FlagParser) -> None:
-    group = parser.add_argument_group("folders and tables", "for an input that is a folder of images, CSV or Parquet")
+def add_table_flags(group: argparse._ActionsContainer, max_tokens_default: str = "all that fit") -> None:
     add = group.add_argument
     add("--prompt", metavar="TEXT", help="what to ask of each row; {name} is a column, and {{ and }} are braces")
     add("--prompt-file", metavar="FILE", help="read the prompt from a file")
     add("--system-prompt", metavar="TEXT", help="a system message; it may name columns too")
     add("--schema", metavar="FILE|JSON", help="a JSON schema for the reply; its fields become columns")
-    add_sampling_flags(group)
+    add_sampling_flags(group, max_tokens_default)
     add(
         "--image-column",
         action="append",

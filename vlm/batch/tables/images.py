@@ -73,7 +73,7 @@ def name_image_in(message: str, images: Sequence[Image], folder: Path) -> str:
     """An error about a field of a row's request, with the image's name in the field's place."""
     if not (field := _PART_FIELD.match(message)) or (index := int(field[1])) >= len(images):
         return message
-    cause = re.sub(r"(?s)^(cannot read the \w+) .*: ", r"\1: ", message[field.end() :])
+    cause = re.sub(r"(?s)^cannot read .*: ", "cannot read the file: ", message[field.end() :])
     return valid_unicode(f"{name_of(images, index, folder)}: {shortened(cause, 400)}")
 
 

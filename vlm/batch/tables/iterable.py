@@ -12,6 +12,7 @@ from typing import Any
 
 from PIL import Image
 
+from vlm.batch.rows import NO_ROWS
 from vlm.batch.tables.table import Record, Table, as_json
 from vlm.errors import ConfigError, RequestError, VLMError
 from vlm.media.images import LazyImage
@@ -46,7 +47,7 @@ def open_iterable(rows: Iterable[Any]) -> Table:
         except OSError as error:
             raise VLMError(f"cannot use the temporary folder: {error}; set TMPDIR to one with room") from None
     if not kinds:
-        raise ConfigError("the input has no rows; a generator can be read only once, so make it anew for each run")
+        raise ConfigError(NO_ROWS)
     return Table(list(kinds), records, Path.cwd(), length=length, kinds=list(map(_column_kind, kinds.values())))
 
 

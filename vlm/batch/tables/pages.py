@@ -61,7 +61,7 @@ class Paging:
                 return
             selection = self._selection_for(record)
             for index, count in counts.items():
-                numbers = selected(str(selection or "1-"), count) if count else []
+                numbers = selected(str(selection), count) if selection and count else range(1, (count or 0) + 1)
                 if numbers and len(counts) == 1 and not self._whole_files:
                     yield from (Piece(number, {index: number}, paged=True) for number in numbers)
                     return
@@ -85,9 +85,10 @@ class Paging:
         try:
             return PageSelection.parse(cell)
         except RequestError:
+            remedy = "rename that column" if self._whole_files else "pass --pages all"
             raise RequestError(
                 f"the row's page is {shortened(cell, 40)!r}, not a number from 1 or a list such as 1-3,7; "
-                "pass --pages all if that column does not select pages"
+                f"if it is not meant to select pages, {remedy}"
             ) from None
 
     def _own_cell(self, record: Record) -> str:

@@ -104,6 +104,7 @@ class TableSource:
         known = [*columns, self._paging.column] if self._page_in_prompt else columns
         self._messages = {role: template.bind(known) for role, template in templates.items()}
         self._images = self._choose_images(image_columns)
+        self._detected = image_columns is None and bool(self._images)
         id_index = detect_id_column(columns) if id_column is None else find_column(id_column, columns, "--id-column")
         self._row_ids = RowIds(table, id_index)
         self._schema = schema = fields.get("structured_outputs", {}).get("json")
@@ -122,8 +123,16 @@ class TableSource:
     def skipped(self) -> int:
         return self._table.skipped.total()
 
-    def use_version_1_rows(self) -> None:
+    def use_version_1_rows(self, settings: Body, stored: Body) -> Body:
         self._paging.first_page_only = not self._paging.given
+        if self._detected and stored.get("image_columns") == []:
+            logger.warning(
+                "this job began without the files in %s, and goes on so; to send them, pass --overwrite",
+                quote_names(settings["image_columns"]),
+            )
+            self._images = []
+            return settings | {"image_columns": []}
+        return settings
 
     def count(self) -> int:
         return self._survey.rows
