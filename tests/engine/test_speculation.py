@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 
+from tests.support.documents import LETTER, pdf
 from tests.support.drafts import assert_some_accepted_and_some_rejected, engine_of, predicting, spoiled
 from tests.support.photos import noise, user
 from tests.support.same import assert_all_same, traced
@@ -13,6 +14,7 @@ from vlm import LLM, ConfigError, RequestError, SamplingParams, StructuredOutput
 from vlm.config import EngineConfig
 from vlm.engine.executor.executor import LocalExecutor
 from vlm.engine.speculation.costs import RowCosts
+from vlm.engine.speculation.lookup import ContextLookup
 from vlm.kernels import graphs
 from vlm.kernels.cpu import choose_isa
 from vlm.kernels.reference import ReferenceKernels
@@ -135,6 +137,37 @@ def test_a_prediction_is_found_again_after_a_difference(llm, reply, plans, edit,
     assert choice.accepted_prediction_tokens == accepted
     assert choice.rejected_prediction_tokens == len(edit(reply)) - accepted
     assert len(plans) <= most_steps
+
+
+def test_a_pdfs_text_layer_is_its_draft_and_changes_nothing(tiny_pixtral, plans):
+    def ask(hidden_text, **settings):
+        def draw(canvas):
+            line = canvas.beginText(10, 400)
+            line.setFont("Helvetica", 4), line.setTextRenderMode(3), line.textOut(hidden_text)  # as OCR leaves it
+            canvas.drawText(line)
+
+        plans.clear()
+        content = [{"type": "image", "image": pdf((LETTER, draw))}]
+        params = traced(100, temperature=9, seed=1, logit_bias=dict.fromkeys(symbols, 100), top_k=20, **settings)
+        return llm.chat([{"role": "user", "content": content}], params)[0], len(plans)
+
+    with LLM(tiny_pixtral, enable_prefix_caching=False) as llm:
+        symbols = llm.get_tokenizer().convert_tokens_to_ids(list("0123456789BCFGHJKLMN"))
+        scan, scan_steps = ask("")
+        drafted, drafted_steps = ask(scan.outputs[0].text)
+        overruled, overruled_steps = ask(scan.outputs[0].text, prediction="???")
+    assert_all_same([drafted, overruled], [scan, scan])
+    assert drafted_steps <= 10 and min(scan_steps, overruled_steps) > 80
+    assert (drafted.outputs[0].accepted_prediction_tokens, drafted.outputs[0].rejected_prediction_tokens) == (0, 0)
+    assert overruled.outputs[0].rejected_prediction_tokens == 3
+
+
+def test_markup_is_drafted_around_numbers_that_never_repeat():
+    tokens, lookup = [], ContextLookup("", range(2, 9))
+    for number in range(100, 130):
+        tokens += [1, 2, 3, number]
+        lookup.catch_up(tokens)
+    assert lookup.guess(15).tokens == [1, 2, 3]
 
 
 def test_a_predicted_token_counts_once(llm):
