@@ -145,13 +145,13 @@ _REQUESTS = {
     "ImagePart": _request({"type": _enum("image_url"), "image_url": ref("ImageUrl")}),
     "ImageUrl": _request({"url": _URL}, detail=_enum("auto", "low", "high", "original"), pages=_PAGES),
     "FilePart": _request({"type": _enum("file"), "file": ref("File")}),
-    "File": _request({"file_data": _type("string", "A data: URL.")}, filename=_TEXT, pages=_PAGES)
+    "File": _request({"file_data": _type("string", "A data: URL, or base64.")}, filename=_TEXT, pages=_PAGES)
     | {"description": "A PDF or TIFF. Each page is an image."},
     "VideoPart": _request({"type": _enum("video_url"), "video_url": _request({"url": _URL})}),
     "MediaOptions": _request(
-        {}, video=_request({}, num_frames=_type("integer", minimum=1), fps=_type("number", exclusiveMinimum=0))
+        {}, video=_request({}, num_frames=_type("integer", minimum=-1), fps=_type("number", minimum=-1))
     )
-    | {"description": "How many frames are taken from each video."},
+    | {"description": "How many frames are taken from each video. -1 leaves a setting to the checkpoint."},
     "Tool": _request({"type": _enum("function"), "function": ref("Function")}),
     "Function": _request(
         {"name": _TEXT}, description=_TEXT, parameters=_type("object", "A JSON schema."), strict=_BOOLEAN
@@ -248,7 +248,7 @@ _REPLIES = {
             "max_model_len": _COUNT,
             "tokens": _IDS,
             "token_strs": _or_null(_list(_TEXT)),
-            "image_tokens": _list(_COUNT, "The positions that each image fills."),
+            "image_tokens": _list(_COUNT, "The positions that each image or video fills."),
         }
     ),
     "Prompt": _reply({"prompt": _TEXT}),
