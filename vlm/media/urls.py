@@ -21,7 +21,7 @@ def file_url_path(text: str) -> str:
 def checked_url(text: str) -> str:
     """The URL without surrounding space, unless it is too long or holds characters that parsers disagree on."""
     if len(text) > MAX_URL_LENGTH:
-        raise RequestError(f"the image's URL is longer than {MAX_URL_LENGTH} characters")
+        raise RequestError(f"the URL is longer than {MAX_URL_LENGTH} characters")
     if _UNSAFE.search(text := text.strip()):
-        raise RequestError("the image's URL holds a control character or a backslash")
+        raise RequestError("the URL holds a control character or a backslash")
     return text
