@@ -10,8 +10,12 @@ import httpx
 import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
+from tokenizers import Tokenizer
 
+from tests.support.documents import heic, pdf, tiff
 from tests.support.server import running_server
+from tests.support.videos import save_video
+from vlm.server.body import MAX_BODY_BYTES
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
@@ -164,7 +168,7 @@ def test_dropped_pasted_and_picked_images_over_two_turns(page, server):
     page.set_input_files("#files", {"name": "picked.png", "mimeType": "image/png", "buffer": png()})
     page.get_by_label("Remove picked.png").click()
     give(page, "drop", MARKUP, "text/plain")
-    expect(page.locator("#error")).to_have_text(f"Cannot add {MARKUP}: it is not an image.")
+    expect(page.locator("#error")).to_have_text(f"Cannot add {MARKUP}: it is not an image, a PDF or a video.")
     page.fill("#system", "Be brief.")
 
     body, first = turn(page, "What are these?")
@@ -185,6 +189,68 @@ def test_dropped_pasted_and_picked_images_over_two_turns(page, server):
     body, second = turn(page, "And?")
     assert roles(body) == ["system", "user", "assistant", "user"]
     assert int(second["Cached"]) > 0
+
+
+def test_files_that_a_browser_cannot_draw_are_sent_as_they_are(page):
+    picture = Image.new("RGB", (64, 48), "teal")
+    report, scan, photo = pdf("one", "two", "three"), tiff(picture, picture), heic(picture)
+    give(page, "drop", f"{MARKUP}.pdf", "application/pdf", report)
+    give(page, "paste", "IMG_1.HEIC", "", photo)
+    page.get_by_label(f"Pages of {MARKUP}.pdf").fill("2")
+    body, figures = turn(page, "Read these")
+    sent = [part["image_url"] for part in body["messages"][0]["content"][:2]]
+    assert [(base64.b64decode(each["url"].split(",")[1]), each.get("pages")) for each in sent] == [
+        (report, "2"),
+        (photo, None),
+    ]
+    assert int(figures["Image"]) > 0
+    expect(page.locator(".user .chip")).to_have_text([f"PDF{MARKUP}.pdfPages 2", "HEICIMG_1.HEIC"])
+    expect(page.locator("#chat img")).to_have_count(0)
+
+    page.click("#new-chat")
+    page.set_input_files("#files", {"name": "fax.tif", "mimeType": "image/tiff", "buffer": scan})
+    assert turn(page, "And this")[1]["Image"] == str(2 * (64 // 16) * (48 // 16))
+
+
+@both_widths
+def test_refused_documents_and_videos_are_named(page, tmp_path):
+    def refused(name, message):
+        enter(page, "Read it")
+        expect(page.locator("#error")).to_contain_text(f"Error 400: {name}{message}")
+        expect(page.locator(".thumbnail", has_text="Refused")).to_contain_text(name)
+
+    name = "a long name " * 10 + ".pdf"
+    give(page, "drop", name, "application/pdf", pdf("one", "two", "three"))
+    refused(name, ": too many images: 3 pages")
+    page.get_by_label(f"Pages of {name}").fill("last")
+    refused(name, ", pages must be page numbers")
+    page.get_by_label(f"Remove {name}").click()
+
+    give(page, "drop", "clip.mov", "video/quicktime", save_video(tmp_path / "clip.mov", frames=2).read_bytes())
+    enter(page, "Watch it")
+    expect(page.locator("#error")).to_contain_text("this model takes no videos")
+    expect(page.locator(".thumbnail .chip")).to_have_text("Videoclip.mov")
+
+
+def test_a_file_that_no_request_can_hold_is_not_read(page, tmp_path):
+    with (path := tmp_path / "film.mp4").open("wb") as file:
+        file.truncate(MAX_BODY_BYTES * 3 // 4)
+    page.set_input_files("#files", path)
+    expect(page.locator("#error")).to_have_text(
+        f"Cannot add film.mp4: a file must be under {path.stat().st_size >> 20} MiB."
+    )
+    expect(page.locator(".thumbnail")).to_have_count(0)
+
+
+def test_special_tokens_show_as_text_when_kept(page, tiny_pixtral):
+    """As markup, `<s>` would strike through and show nothing."""
+    bias = {"logit_bias": {Tokenizer.from_file(f"{tiny_pixtral}/tokenizer.json").token_to_id("<s>"): 100}}
+    page.route(CHAT, lambda route: route.continue_(post_data=route.request.post_data_json | bias))
+    enter(page, "Hello")
+    expect(page.locator(".assistant")).to_contain_text("this turn is not kept")
+    page.get_by_label("Keep special tokens").check()
+    turn(page, "Hello")
+    assert page.locator(".content").all_text_contents() == ["", "<s>" * 8]
 
 
 def test_text_shows_as_it_streams_and_stop_keeps_it(page):

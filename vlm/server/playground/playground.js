@@ -1,11 +1,11 @@
 const $ = (id) => document.getElementById(id);
 
 let messages = []; // the finished turns, as the API takes them
-let attachments = []; // {name, url, refused} of each image in the composer; it has no url while it is being read
-let sendWhenRead = false; // whether the user has sent a message whose images are still being read
+let attachments = []; // {name, kind, url, pages, refused} of each file in the composer; it has no url while it is being read
+let sendWhenRead = false; // whether the user has sent a message whose files are still being read
 let unanswered = null; // the form of the tool calls that still need results
 let running = null; // the AbortController of the open request
-const imageOfPart = new WeakMap(); // so that an error about a message's part can name the file
+const fileOfPart = new WeakMap(); // so that an error about a message's part can name the file
 
 /** Strings among `children` become text nodes, so nothing is ever parsed as HTML. */
 function element(tag, properties, ...children) {
@@ -156,6 +156,7 @@ function requestBody(added) {
   const body = { messages: [...system, ...messages, ...added], stream: true, stream_options: { include_usage: true } };
   if ($("temperature").value) body.temperature = $("temperature").valueAsNumber;
   if ($("limit").value) body.max_completion_tokens = $("limit").valueAsNumber;
+  if ($("special").checked) body.skip_special_tokens = false;
   if (mode === "schema") body.response_format = { type: "json_schema", json_schema: { name: "reply", schema: edited } };
   if (mode === "tools") {
     const choice = JSON.parse($("tool-choice").value);
@@ -166,7 +167,18 @@ function requestBody(added) {
   return body;
 }
 
-// Images
+// Files
+
+const MAX_FILE_MIB = 75; // as base64, this fills the server's limit on a body
+
+// The first that matches a file's media type or name. Many systems give HEIC and Matroska no media type.
+const KINDS = [
+  { label: "PDF", pattern: /^application\/pdf |\.pdf$/i, paged: true },
+  { label: "TIFF", pattern: /^image\/tiff |\.tiff?$/i, paged: true },
+  { label: "HEIC", pattern: /^image\/hei[cf]|\.(heic|heif|hif)$/i },
+  { label: "Video", pattern: /^video\/|\.(mp4|m4v|mov|webm|mkv|avi|3gp)$/i, part: "video_url" },
+  { pattern: /^image\//i, drawn: true },
+];
 
 function dataUrl(file) {
   return new Promise((resolve, reject) => {
@@ -180,8 +192,11 @@ function dataUrl(file) {
 function attach(files) {
   showError("");
   for (const file of [...files]) {
-    if (file.type.startsWith("image/")) read(file);
-    else cannotAdd(file, "it is not an image.");
+    const kind = KINDS.find(({ pattern }) => pattern.test(`${file.type} ${file.name}`));
+    if (!kind) cannotAdd(file, "it is not an image, a PDF or a video.");
+    else if (!file.size) cannotAdd(file, "it is empty.");
+    else if (file.size >= MAX_FILE_MIB * 2 ** 20) cannotAdd(file, `a file must be under ${MAX_FILE_MIB} MiB.`);
+    else read(file, kind);
   }
 }
 
@@ -190,14 +205,14 @@ function cannotAdd({ name }, cause) {
   showError(`${$("error").textContent}\nCannot add ${name}: ${cause}`.trimStart());
 }
 
-/** The image takes its place at once, so that a slow file keeps its order and can be removed. */
-async function read(file) {
-  const image = { name: file.name };
-  setAttachments([...attachments, image]);
-  const failure = await dataUrl(file).then((url) => void (image.url = url), (error) => error);
-  if (!attachments.includes(image)) return;
+/** The file takes its place at once, so that a slow one keeps its order and can be removed. */
+async function read(file, kind) {
+  const added = { name: file.name, kind, pages: "" };
+  setAttachments([...attachments, added]);
+  const failure = await dataUrl(file).then((url) => void (added.url = url), (error) => error);
+  if (!attachments.includes(added)) return;
   if (failure) cannotAdd(file, failure.message);
-  setAttachments(attachments.filter((other) => !failure || other !== image));
+  setAttachments(attachments.filter((other) => !failure || other !== added));
   if (sendWhenRead) $("composer").requestSubmit();
 }
 
@@ -208,37 +223,55 @@ function holdsText(clipboard) {
   return lines.some((line) => line.trim() && !namesFile(line));
 }
 
-const picture = ({ name, url }) => element("img", { src: url, alt: name, title: name });
+/** A picture, or a named chip for a file that browsers cannot draw. */
+function preview({ name, kind, url }, ...details) {
+  if (kind.drawn) return element("img", { src: url, alt: name, title: name });
+  const title = element("span", { title: name }, name);
+  return element("div", { className: "chip" }, element("b", {}, kind.label), title, ...details);
+}
 
-function setAttachments(images) {
-  attachments = images;
-  const thumbnails = images.map((image) => {
-    const remove = element("button", { type: "button", ariaLabel: `Remove ${image.name}` }, "×");
+function editablePreview(file) {
+  if (!file.kind.paged) return preview(file);
+  const ariaLabel = `Pages of ${file.name}`;
+  const field = element("input", { ariaLabel, placeholder: "All pages", title: "Such as 1-3,7", autocomplete: "off" });
+  field.oninput = () => (file.pages = field.value.trim());
+  return preview(file, field);
+}
+
+const sentPreview = (file) => preview(file, file.pages && element("small", {}, `Pages ${file.pages}`));
+
+function setAttachments(files) {
+  attachments = files;
+  const thumbnails = files.map((file) => {
+    const remove = element("button", { type: "button", ariaLabel: `Remove ${file.name}` }, "×");
     remove.onclick = () => {
       sendWhenRead = false;
-      setAttachments(attachments.filter((other) => other !== image));
+      setAttachments(attachments.filter((other) => other !== file));
       $("prompt").focus();
     };
-    const view = element("div", { className: "thumbnail" }, image.url ? (image.view ??= picture(image)) : "Reading…");
-    if (image.refused) view.append(element("strong", {}, "Refused"));
+    const view = element("div", { className: "thumbnail" }, file.url ? (file.view ??= editablePreview(file)) : "Reading…");
+    if (file.refused) view.append(element("strong", {}, "Refused"));
     view.append(remove);
     return view;
   });
   $("attachments").replaceChildren(...thumbnails);
 }
 
-function imagePart(image) {
-  const part = { type: "image_url", image_url: { url: image.url } };
-  imageOfPart.set(part, image);
+function filePart(file) {
+  const type = file.kind.part ?? "image_url";
+  const part = { type, [type]: { url: file.url, pages: file.pages || undefined } };
+  fileOfPart.set(part, file);
   return part;
 }
 
-/** Marks the image that an error is about, and returns the error with the file's name in place of its field. */
-function blameImage(message, body) {
-  return message.replace(/messages\[(\d+)\]\.content\[(\d+)\](?:\.\w+)*/, (field, turn, part) => {
-    const image = imageOfPart.get(body.messages[turn]?.content?.[part]);
-    if (image) image.refused = true;
-    return image?.name ?? field;
+/** Marks the file that an error is about, and returns the error with the file's name in place of its field. */
+function blameFile(message, body) {
+  const fields = /messages\[(\d+)\]\.content\[(\d+)\](?:\.\w+)*/;
+  return message.replace(fields, (field, turn, part) => {
+    const file = fileOfPart.get(body.messages[turn]?.content?.[part]);
+    if (!file) return field;
+    file.refused = true;
+    return field.endsWith(".pages") ? `${file.name}, pages` : file.name;
   });
 }
 
@@ -335,7 +368,7 @@ async function takeTurn(body, added, question = null) {
     if (!signal.aborted) {
       for (const view of views) view.remove();
       noteScroll();
-      showError(blameImage(error.message, body));
+      showError(blameFile(error.message, body));
       return false;
     }
   } finally {
@@ -377,28 +410,28 @@ function askForResults({ calls, form }) {
 async function sendMessage(event) {
   event.preventDefault();
   const text = $("prompt").value;
-  const images = attachments;
-  sendWhenRead = !running && images.some(({ url }) => !url);
-  if (running || sendWhenRead || !(text.trim() || images.length)) return;
+  const files = attachments;
+  sendWhenRead = !running && files.some(({ url }) => !url);
+  if (running || sendWhenRead || !(text.trim() || files.length)) return;
   if (unanswered) {
     showError("Send the tool's result first, or start a new chat.");
     unanswered.elements[0].focus();
     return;
   }
-  const content = images.map(imagePart);
+  const content = files.map(filePart);
   if (text.trim()) content.push({ type: "text", text });
   const added = [{ role: "user", content }];
   const body = requestBody(added);
   if (!body) return;
 
   const question = element("article", { className: "user", ariaLabel: "You" }, element("p", {}, text));
-  if (images.length) question.prepend(element("div", { className: "images" }, ...images.map(picture)));
+  if (files.length) question.prepend(element("div", { className: "files" }, ...files.map(sentPreview)));
   $("prompt").value = "";
   setAttachments([]);
   if (await takeTurn(body, added, question)) return;
   // The user may have begun the next message in the meantime.
   $("prompt").value = [text, $("prompt").value].filter(Boolean).join("\n");
-  setAttachments([...images, ...attachments]);
+  setAttachments([...files, ...attachments]);
 }
 
 function submitOnEnter(event) {
@@ -407,7 +440,7 @@ function submitOnEnter(event) {
   if (!event.repeat) event.target.form.requestSubmit();
 }
 
-/** A click can put another button under the pointer: Stop for Send, or the next image's ×. */
+/** A click can put another button under the pointer: Stop for Send, or the next file's ×. */
 function ignoreDoubleClick(event) {
   if (event.detail < 2 || !event.target.closest("button")) return;
   event.preventDefault();
