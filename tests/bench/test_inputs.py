@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.support.documents import heic
 from vlm.bench import Pictures
 
 
@@ -24,7 +25,12 @@ def test_no_region_repeats_within_a_run_or_across_runs(tmp_path, flat_colour):
     assert len(set(seen)) == len(seen)
 
 
-def test_pictures_still_show_the_photo(tmp_path):
-    Image.new("RGB", (300, 400), (200, 30, 90)).save(tmp_path / "pink.png")
-    pixels = np.asarray(Image.open(io.BytesIO(Pictures((64, 48), tmp_path / "pink.png").jpeg())), int)
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "PDF", "HEIC"])
+def test_pictures_still_show_the_photo(tmp_path, kind):
+    pink, path = Image.new("RGB", (300, 400), (200, 30, 90)), tmp_path / "pink"
+    if kind == "HEIC":
+        path.write_bytes(heic(pink))
+    else:
+        pink.save(path, kind)
+    pixels = np.asarray(Image.open(io.BytesIO(Pictures((64, 48), path).jpeg())), int)
     assert np.abs(pixels - (200, 30, 90)).max() < 16

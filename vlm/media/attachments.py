@@ -11,6 +11,7 @@ from vlm.errors import ConfigError, RequestError
 from vlm.media.documents import Document, is_document, page_count
 from vlm.media.images import LazyImage
 from vlm.media.pages import counted_pages
+from vlm.media.video import check_video
 from vlm.user_files import user_path
 
 
@@ -33,7 +34,8 @@ def read_image(name: str) -> Attachment:
 
 def read_video(name: str) -> Attachment:
     with _naming_errors(name):
-        return Attachment(name, "video", _source(name))
+        check_video(source := _source(name))
+        return Attachment(name, "video", source)
 
 
 def read_picture(name: str) -> Image.Image:
