@@ -70,7 +70,8 @@ asan-library: install
 # Also the only run of AVX-512's vector width, and of AMX, on a CPU without them.
 test-asan: asan-library
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 VLM_CPU_LIBRARY_DIR=build/asan $(BIN)/pytest -q -s tests/kernels
+		ASAN_OPTIONS=detect_leaks=0 VLM_CPU_LIBRARY_DIR=build/asan OMP_WAIT_POLICY=passive \
+		$(BIN)/pytest -q -n 2 --capture=sys tests/kernels
 
 soak: install
 	$(BIN)/python -m benchmarks.soak
