@@ -4,7 +4,6 @@ import base64
 import io
 import json
 import sys
-import tracemalloc
 from pathlib import Path
 
 import pyarrow as pa
@@ -176,6 +175,7 @@ def test_a_long_page_of_doctags_comes_back_whole_from_a_csv(echoed, caplog):
 def test_sampling_flags_reach_the_request(echoed, capsys):
     command = ["run-batch", "-i", "in/b.PDF", "-o", "out.csv", "--model", "m", "--prompt", "?", "--sampling-params"]
     fields = {"top_k": 2, "stop": ["</doctag>"], "logit_bias": {"5": -1}, "no_repeat_ngram_size": 9}
+    fields |= {"repetition_detection": {"max_pattern_size": 4, "min_count": 3}}
     for bad, cause in [({"top_kk": 1}, "mean top_k?"), ({"max_tokens": 2}, "disagree"), ({"top_p": 7}, "top_p must")]:
         assert main([*command, json.dumps(bad), "--max-tokens", "3"]) == 2
         assert cause in capsys.readouterr().err
@@ -199,17 +199,3 @@ def test_refused_before_any_work(input, options, cause, echoed):
     save({"in/list.csv": "a.pdf\nb.PDF"})
     with pytest.raises(ConfigError, match=cause):
         echoed(input, **options)
-
-
-def test_memory_does_not_grow_with_pages():
-    def peak(count):
-        source = table_source(save({"long.pdf": pdf(*[""] * count)}), "out.csv", "?")
-        tracemalloc.start()
-        try:
-            source.write(((row, Outcome.failure("no")) for row in source.rows()), Path("out.csv"))
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-
-    small = peak(100)
-    assert peak(1000) < small + 200_000  # Python's free lists fill up; the rows would take a megabyte

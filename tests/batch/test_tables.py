@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 from pydantic import BaseModel
 
+from tests.support.documents import pdf
 from vlm.batch.job import run_job
 from vlm.batch.rows import Outcome
 from vlm.batch.tables import table_source
@@ -227,7 +228,6 @@ UNSEEN = {
     "paths that do not": ("input_file", ["scans/0001", "scans/0002"]),
     "a bucket": ("source", ["s3://bucket/1", "s3://bucket/2"]),
     "a list as text": ("pages", ["['a.png', 'b.png']", '["a.png"]']),
-    "base64": ("data", [base64.b64encode(b"PK\x03\x04" * 999).decode()] * 2),
     "after the sample": ("extra", [""] * 70 + ["report.pdf"]),
     "an image after the sample": ("extra", [""] * 70 + ["a.png"]),
 }
@@ -451,9 +451,20 @@ def test_refused_before_any_work(content, options, cause):
         table_source(**{"input": save(content), "output": "out.csv", "prompt": "?"} | options)
 
 
-def test_memory_does_not_grow_with_rows():
+def rows_of_text(count):
+    return save("id,q\n" + "".join(f"{i},text\n" for i in range(count))), "{q}"
+
+
+def pages_of_a_pdf(count):
+    return save(pdf(*[""] * (count // 3)), "in.pdf"), "{page}"
+
+
+# With pages, Python's free lists are still filling up. To keep the rows would take a megabyte.
+@pytest.mark.parametrize(("make", "slack"), [(rows_of_text, 50_000), (pages_of_a_pdf, 200_000)])
+def test_memory_does_not_grow_with_rows(make, slack):
     def peak(count):
-        source = table_source(save("id,q\n" + "".join(f"{i},text\n" for i in range(count))), "out.csv", "{q}")
+        input, prompt = make(count)
+        source = table_source(input, "out.csv", prompt)
         tracemalloc.start()
         try:
             source.write(((row, Outcome.failure("no")) for row in source.rows()), Path("out.csv"))
@@ -462,7 +473,7 @@ def test_memory_does_not_grow_with_rows():
             tracemalloc.stop()
 
     small = peak(300)
-    assert peak(3000) < small + 50_000
+    assert peak(3000) < small + slack
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])

@@ -15,7 +15,7 @@ from vlm.media.documents import is_document, page_as_png, page_count
 from vlm.media.images import LazyImage
 from vlm.media.pages import selected
 from vlm.media.sources import read_path
-from vlm.media.video import container_of
+from vlm.media.video import check_video, container_of
 from vlm.sampling_params import MAX_PREDICTION
 
 MAX_PAGES = 100  # of one file in one request, since all their PNGs are in memory at once
@@ -100,6 +100,7 @@ def _image_url(data: bytes) -> str:
 
 
 def _video_url(source: bytes | Path) -> str:
+    check_video(source)
     return _data_url(_VIDEO_TYPES[container_of(head_of(source))], _read(source))
 
 

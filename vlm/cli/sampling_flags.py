@@ -12,6 +12,7 @@ from vlm.errors import ConfigError, RequestError, excerpt
 from vlm.sampling_params import SamplingParams, StructuredOutputsParams
 
 _FIELDS = SamplingParams.__struct_fields__
+_ALIASES = {"vllm_xargs": "extra_args"}  # as in a request's body
 _OWN_FLAGS = ("max_tokens", "temperature")
 # The fields that JSON cannot spell as SamplingParams takes them.
 _CONVERTED: dict[str, Any] = {
@@ -45,7 +46,8 @@ def sampling_options(args: argparse.Namespace, *more_flags: str) -> dict[str, An
 
     `more_flags` are fields for which the command has flags of its own, such as "top_p".
     """
-    options = {name: _field(name, value) for name, value in (args.sampling_params or {}).items() if value is not None}
+    given = {_ALIASES.get(name, name): value for name, value in (args.sampling_params or {}).items()}
+    options = {name: _field(name, value) for name, value in given.items() if value is not None}
     flags = {name: (f"--{name.replace('_', '-')}", getattr(args, name)) for name in (*_OWN_FLAGS, *more_flags)}
     if args.keep_special_tokens:
         flags["skip_special_tokens"] = ("--keep-special-tokens", False)
