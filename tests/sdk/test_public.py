@@ -34,7 +34,7 @@ ARGUMENTS = {
     ),
     "run_batch": (
         "input output model * prompt system_prompt schema sampling_params image_columns id_column delimiter encoding "
-        "url api_key concurrency served_model_name seed retry_failed overwrite progress"
+        "pages file_types url api_key concurrency served_model_name seed retry_failed overwrite progress"
     ),
 }
 MEMBERS = {
