@@ -62,7 +62,8 @@ def test_a_run_is_scored_saved_and_rescored_without_its_table(model, report, cap
     assert report("table", "--rescore", "run") == result
     assert report("table", "--rescore", "run", "--metric", "exact-match")["correct"] == 2
     assert main(["eval", "table", "--rescore", "run"]) == 0
-    assert "Scored 3 of 3 questions" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "Scored 3 of 3 questions" in printed and "final full stop, which anls counts as an error: 1" in printed
 
 
 @pytest.mark.parametrize("form", ["excel", "tsv", "columns", "separator", "parquet", "jsonl"])
@@ -222,10 +223,9 @@ def test_a_tables_flags_are_refused_elsewhere(model, report, refusal):
 
 @pytest.mark.slow
 def test_pages_and_photos_are_answered_alike_in_process_and_over_http(tiny_idefics3, report):
-    pages = [noise(64, 64, seed) for seed in range(3)]
-    pages[1].save("second.png")
+    noise(64, 64, 1).save("second.png")
     for name in ("three.tif", "three.pdf"):
-        pages[0].save(name, save_all=True, append_images=pages[1:])
+        noise(64, 64).save(name, save_all=True, append_images=[noise(64, 64, 1), noise(64, 64, 2)])
     files = [("three.pdf", ""), ("three.pdf", "2"), ("three.tif", "2"), ("second.png", ""), ("missing.pdf", "")]
     write([[*file, "What?", "x"] for file in files], ["file", "page", "question", "answer"])
     flags = ["table", "qa.csv", "--max-tokens", 4]
@@ -236,5 +236,6 @@ def test_pages_and_photos_are_answered_alike_in_process_and_over_http(tiny_idefi
     assert local["prompt_tokens"] == remote["prompt_tokens"]
     whole, one, tiff, png, _ = map(json.loads, Path("local/results.jsonl").read_text().splitlines()[1:])
     assert whole["prompt_tokens"] > one["prompt_tokens"]
+    # A PDF's page is rendered at another size for a server, so only the other rows have the same pixels.
+    assert [row["reply"] for row in saved_rows("remote")[2:4]] == [row["reply"] for row in saved_rows("local")[2:4]]
     assert tiff["reply"] == png["reply"]
-    assert report("table", "--compare", "local", "remote")["same_reply"] == 4

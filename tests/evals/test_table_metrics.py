@@ -16,7 +16,9 @@ def test_anls_and_edit_distance_against_the_anls_package():
     rng = random.Random(0)
     between = 0
     for _ in range(2000):
-        reply, *answers = ("".join(rng.choices("aaaaAAAbé字 \n.", k=rng.randrange(9))) for _ in range(rng.randint(2, 4)))
+        reply, *answers = (
+            "".join(rng.choices("aaaaAAAbé字 \n.", k=rng.randrange(9))) for _ in range(rng.randint(2, 4))
+        )
         expected = anls_score(reply, answers)
         assert score("anls", reply, *answers) == pytest.approx(expected)
         between += 0 < expected < 1

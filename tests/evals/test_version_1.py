@@ -1,4 +1,4 @@
-"""Runs that the first release wrote must open in every later one. Never edit the files in version_1/."""
+"""Runs that the first release wrote must open in every later one. Never edit the files in *version_1/."""
 
 import json
 import shutil
@@ -22,7 +22,7 @@ def stored(name):
 def assert_keeps(new, old):
     """A later release may add fields."""
     if isinstance(old, dict):
-        for name in old.keys() - {"scored_by_version", "parser_version"}:
+        for name in old.keys() - {"scored_by_version", "parser_version", "scorer_version"}:
             assert_keeps(new[name], old[name])
     elif isinstance(old, list):
         for pair in zip(new, old, strict=True):
@@ -62,3 +62,12 @@ def test_an_unfinished_run_is_finished(model, report, refusal):
 
 def test_runs_are_compared(report):
     assert_keeps(report("mmmu", "--compare", "official", "mistral"), stored("comparison.json"))
+
+
+def test_a_tables_run_is_rescored_and_resumed(model, report):
+    shutil.copytree(Path(__file__).with_name("table_version_1"), "table")
+    old = stored("table/report.json")
+    assert_keeps(report("table", "--rescore", "table"), old)
+    old["settings"]["data"] = str(Path("table/qa.csv").absolute())
+    assert_keeps(report("table", "--data", "table/qa.csv", "--model", "m", "-o", "table"), old)
+    assert not model.bodies

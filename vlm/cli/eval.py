@@ -83,7 +83,8 @@ def add_flags(parser: FlagParser) -> None:
     add("--prompt-template", type=user_path, metavar="FILE", help="your own prompt, with {question} and {options}")
     add("--repeated-images", choices=("every", "first"), help="send an image at every marker (default), or its first")
 
-    add = parser.add_argument_group("a table of your own").add_argument
+    table = parser.add_argument_group("a table of your own", "--max-tokens is also for MMMU")
+    add = table.add_argument
     add(
         "--metric",
         type=lambda name: name.lower().replace("-", "_"),
@@ -99,7 +100,7 @@ def add_flags(parser: FlagParser) -> None:
         help="a column of accepted answers; may be repeated (default: answer, answer_2 and so on)",
     )
     add("--answer-separator", metavar="TEXT", help="what separates several accepted answers in one cell, such as '|'")
-    add_table_flags(parser)
+    add_table_flags(table, max_tokens_default="the protocol's; for a table 128, or with --prompt all that fit")
 
     add = parser.add_argument_group("saved replies, with no model").add_argument
     add("--rescore", type=user_path, metavar="PATH", help="score a run, or the output of the benchmark's own scripts")

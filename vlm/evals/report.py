@@ -173,4 +173,4 @@ def format_table(rows: Sequence[Sequence[str]]) -> list[str]:
 def format_setting(value: Any) -> str:
     if value is None:
         return "not recorded"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) and "\n" not in value else json.dumps(value, ensure_ascii=False)

@@ -25,7 +25,8 @@ def make_report(run: TableRun, metric: str | None = None) -> dict[str, Any]:
     """Score a run by every metric. The headline is `metric`, or else the run's own."""
     metric = _known(metric or run.settings["metric"])
     scored = [record for record in run.records if record.question.answers]
-    metrics = {name: _summary(name, _scores(name, scored)) for name in METRICS}
+    scores = {name: _scores(name, scored) for name in METRICS}
+    metrics = {name: _summary(name, scores[name]) for name in METRICS}
     scoring = {"metric": metric, "scorer_version": SCORER_VERSION, "scored_by_version": version("vlm-engine")}
     return {
         "format": "vlm-eval-table-report",
@@ -35,6 +36,7 @@ def make_report(run: TableRun, metric: str | None = None) -> dict[str, Any]:
         "total": len(run.records),
         "scored": len(scored),
         **count_gaps(run.records),
+        "full_stops": sum(exact > anls for exact, anls in zip(scores["exact_match"], scores["anls"], strict=True)),
         "first_error": first_error(run.records),
         "metrics": metrics,
         **usage(run.records),
@@ -56,6 +58,8 @@ def report_text(report: dict[str, Any]) -> str:
     ]
     if report["without_answer"]:
         notes.append(f"Left out because they have no answer in the table: {report['without_answer']}.")
+    if report["full_stops"]:
+        notes.append(f"Right but for a final full stop, which anls counts as an error: {report['full_stops']}.")
     return format_report(report, rows, notes + speed_notes(report))
 
 
@@ -112,7 +116,12 @@ def comparison_text(result: dict[str, Any]) -> str:
     for name in "ab":
         counts = [result["total"], *(result[name][key] for key in ("failed", "cut_off", "left_out"))]
         rows.append([name.upper(), _shown(metric, result[name]["score"]), *map(str, counts)])
-    lines = format_comparison(result, rows, {f"Better in {name.upper()}": result[f"better_in_{name}"] for name in "ab"})
+    changed = {name: ["unset" if x is None else x for x in pair] for name, pair in result["changed_settings"].items()}
+    lines = format_comparison(
+        result | {"changed_settings": changed},
+        rows,
+        {f"Better in {name.upper()}": result[f"better_in_{name}"] for name in "ab"},
+    )
     if METRICS[metric].binary:
         lines.append(f"B - A: {100 * result['difference']:+.1f} points (95%: {100 * low:+.1f} to {100 * high:+.1f})")
     else:
