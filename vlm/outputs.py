@@ -46,6 +46,7 @@ class Delta:
     logprobs: list[PositionLogprobs] | None = None  # one for each token id, if asked for
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+    reasoning: str = ""  # it comes before the text, as the text comes before the calls
 
 
 @dataclass(slots=True)
@@ -64,6 +65,8 @@ class CompletionOutput:
     # The tokens of the request's prediction that the reply has repeated, and the others.
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
+    reasoning: str = ""  # what a thinking model wrote before its answer, which is `text`
+    reasoning_tokens: int = 0  # how many of `token_ids` that took, with its markers
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -48,6 +48,8 @@ class ChatInput(msgspec.Struct, frozen=True):
     continue_final_message: bool = False
     mm_processor_kwargs: Mapping[str, Any] | None = None
     media_io_kwargs: Mapping[str, Any] | None = None
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
 
 
 class RawInput(msgspec.Struct, frozen=True):

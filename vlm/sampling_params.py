@@ -49,6 +49,7 @@ _RANGES: dict[str, _Range] = {
     "seed": (int, True, lambda x: -(2**63) <= x < 2**64, "that fits in 64 bits"),
     "max_tokens": (int, True, lambda x: 1 <= x < 2**63, "at least 1"),
     "min_tokens": (int, False, lambda x: 0 <= x < 2**63, "at least 0"),
+    "thinking_token_budget": (int, True, lambda x: -1 <= x < 2**63, "at least 0, or -1 for no limit"),
     "logprobs": (int, True, lambda x: -1 <= x < 2**31, "at least 0, or -1 for all"),
     "prompt_logprobs": (int, True, lambda x: -1 <= x < 2**31, "at least 0, or -1 for all"),
 }
@@ -163,6 +164,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: StructuredOutputsParams | None = None  # vLLM's former name; moved to `structured_outputs`
     prediction: _Prediction = None  # text or token ids that the reply will mostly repeat; it changes only the speed
+    thinking_token_budget: int | None = None  # after this many tokens of reasoning, the model is made to answer
 
     def __post_init__(self) -> None:
         normalised: dict[str, Any] = {name: _number(name, getattr(self, name), *rule) for name, rule in _RANGES.items()}
