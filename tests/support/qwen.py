@@ -31,11 +31,18 @@ IMAGE_SETTINGS = {
 VIDEO_SETTINGS = IMAGE_SETTINGS | {"size": {"shortest_edge": 4 * 64 * 64, "longest_edge": 6 * 128 * 128}}
 
 
-def save_qwen3_vl(folder, tied=False, tower_width=128, tower_heads=16, dtype=torch.float32):
-    """Four layers, of which the first three take deep-stack features. An image is 4 to 36 tokens."""
-    tokenizer = _save_tokenizer(folder, _CONTROLS, _TEMPLATE, adds_bos=False)
+def save_qwen3_vl(
+    folder, tied=False, tower_width=128, tower_heads=16, dtype=torch.float32, template=_TEMPLATE, tags=(), **decoder
+):
+    """Four layers, of which the first three take deep-stack features. An image is 4 to 36 tokens.
+
+    `tags` become tokens that are not special, as `<think>` is in the published tokenizer.
+    """
+    tokenizer = _save_tokenizer(folder, _CONTROLS, template, adds_bos=False)
+    if tokenizer.add_tokens(list(tags)):
+        tokenizer.save_pretrained(folder)
     rope = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [24, 20, 20]}
-    text = _decoder(tokenizer, 16, 8) | {"num_hidden_layers": 4, "head_dim": 128}
+    text = _decoder(tokenizer, 16, 8) | {"num_hidden_layers": 4, "head_dim": 128} | decoder
     vision = {"depth": 4, "hidden_size": tower_width, "intermediate_size": 200, "num_heads": tower_heads}
     config = transformers.Qwen3VLConfig(
         text_config=text | {"rope_parameters": rope | {"rope_theta": 1e4}},
