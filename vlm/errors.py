@@ -44,6 +44,10 @@ class RequestError(VLMError, ValueError):
         return error
 
 
+class ContextOverflowError(RequestError):
+    """The prompt does not fit the context. Each API has words by which its clients know this."""
+
+
 class EngineError(VLMError, RuntimeError):
     """The engine has stopped, and can answer nothing more."""
 
