@@ -189,9 +189,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     allowed_media_domains: Annotated[
         list[str] | None,
-        _help("fetch images from these hosts alone, even private ones; by default, from any public host"),
+        _help("fetch media from these hosts alone, even private ones; by default, from any public host"),
     ] = None
-    allowed_local_media_path: Annotated[str | None, _help("the folder that file: URLs may name images in")] = None
+    allowed_local_media_path: Annotated[str | None, _help("the folder that file: URLs may name media in")] = None
     mm_processor_cache_gb: Annotated[Gibibytes, _help("GiB of resized images to keep; 0 keeps none")] = 0.05
     mm_encoder_cache_gb: Annotated[
         Gibibytes | None, _help("GiB of encoded images to keep on each rank; 0.03 on a CPU, 1 on a GPU")

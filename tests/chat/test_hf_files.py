@@ -170,6 +170,7 @@ PUBLISHED = {
         | {"extra_special_tokens": {"end_of_utterance_token": "<end_of_utterance>"}},
         {"special_tokens_map.json": {"eos_token": "<|im_end|>"}, "added_tokens.json": {"<image>": 999}},
     ),
+    "smolvlm-2": Form("smolvlm", "bytes", (*_CHATML, "<image>"), _SMOL | {"chat_template": _TURNS}),
     "mistral": Form(
         "mistral",
         "sentencepiece",

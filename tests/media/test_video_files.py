@@ -167,6 +167,12 @@ def test_pixels_that_are_not_square(builder, tmp_path):
     np.testing.assert_allclose(frames_of(build(builder, path)), np.stack(wanted).astype(int), atol=1)
 
 
+def test_lengths_that_look_cut_off_but_are_not(builder, clip, tmp_path):
+    assert build(builder, clip.read_bytes() + b"a phone's own trailer") == build(builder, clip)
+    avi = save_video(tmp_path / "piped.avi", codec="mpeg4").read_bytes()
+    assert build(builder, b"RIFF\xff\xff\xff\xff" + avi[8:]) == build(builder, avi)
+
+
 def test_every_source_gives_the_same_prompt(builder, clip, site, monkeypatch):
     monkeypatch.setattr(fetch, "MAX_IMAGE_BYTES", 100)  # a video may be larger than an image
     content, wanted = clip.read_bytes(), build(builder, clip)

@@ -37,6 +37,7 @@ OLDER = [
     ("phi3", {"rope_scaling": {"type": "longrope", "original_max_position_embeddings": 7, **FACTORS}}),
     ("idefics3", {"text_config": {"hidden_size": 576, "num_attention_heads": 9}, "pad_token_id": 2}),
     ("idefics3", {"text_config": {"model_type": "phi3"}, "vision_config": {"hidden_size": 768}}),
+    ("smolvlm", {"text_config": {"hidden_size": 576, "num_attention_heads": 9}, "pad_token_id": 2}),
     ("llava", PIXTRAL | {"text_config": {"model_type": "mistral", "head_dim": 128, "rope_theta": 1e9}}),
     ("llava", PIXTRAL | {"vision_config": {"model_type": "pixtral", "rope_theta": 500.0}, "torch_dtype": "bfloat16"}),
     ("mistral3", {"text_config": {"model_type": "ministral3", "torch_dtype": "bfloat16"}, "vision_config": {}}),
@@ -64,7 +65,7 @@ def flat(settings, prefix=""):
 
 def assert_as_in_transformers(stored, folder):
     (folder / "config.json").write_text(json.dumps(stored))
-    if stored["model_type"] == "idefics3":
+    if stored["model_type"] in ("idefics3", "smolvlm"):
         edge = stored.get("vision_config", {}).get("image_size", 224)
         (folder / "preprocessor_config.json").write_text(json.dumps({"max_image_size": {"longest_edge": edge}}))
     ours = dict(flat(resolve_settings(EngineConfig(model=str(folder))).config))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional
+from transformers import AutoConfig
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoProcessor
 from transformers.models.smolvlm.video_processing_smolvlm import SmolVLMVideoProcessor
 from transformers.video_utils import VideoMetadata
@@ -18,13 +19,18 @@ from tests.support.qwen import save_qwen3_vl
 from tests.support.same import assert_all_same, traced
 from tests.support.videos import pan, save_smolvlm2, save_video, watching
 from vlm import LLM, RequestError
+from vlm.chat.builder import PromptBuilder
 from vlm.config import EngineConfig
 from vlm.media import video as video_module
 from vlm.media.video_geometry import VideoInfo
 from vlm.media.video_resize import resize_frame
-from vlm.models import resolve_model
+from vlm.models import family_of, image_geometry, resolve_model
+from vlm.models.discovery import resolve_settings
 from vlm.models.reference_video import load_video_processor
 from vlm.models.registry import video_geometry
+from vlm.prompt import ChatInput, ContextLimit
+from vlm.verify.measures import normalised
+from vlm.verify.reference_prompts import ReferencePrompts
 
 
 @pytest.fixture(scope="module")
@@ -213,3 +219,16 @@ def test_two_ranks(models, clips):
     chat = watching(noise(130, 70), clips[0], "What happens?")
     with LLM(models["qwen"], tensor_parallel_size=2) as llm:
         Oracle(models["qwen"]).check(llm.chat(chat, traced(4))[0], chat)
+
+
+@pytest.mark.slow
+def test_the_published_smolvlm2s_prompts_and_pixels(clips):
+    """Its template, tokenizer and processor, without its weights."""
+    config = EngineConfig(model="HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
+    spec = resolve_settings(config)
+    builder, tower = PromptBuilder(config, spec, image_geometry(spec, None)), family_of(spec).tower
+    reference = ReferencePrompts(spec.folder, AutoConfig.from_pretrained(spec.folder))
+    for chat in (watching(clips[0], "What happens?"), watching(noise(600, 100), "What is this?")):
+        prompt, wanted = builder.build(builder.render(ChatInput(chat)), ContextLimit(8192)), reference.inputs(chat)
+        assert prompt.token_ids == wanted.token_ids
+        torch.testing.assert_close([normalised(span.tile, tower) for span in prompt.spans], wanted.tiles)

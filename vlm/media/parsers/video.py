@@ -112,7 +112,8 @@ def _declares_more_bytes(file: BinaryIO, demuxer: str) -> bool:
             name, length = header[4:8], int.from_bytes(header[:4])
             length = int.from_bytes(header[8:]) if length == 1 else length
         if (start := start + length) > size:
-            return name in (b"RIFF", b"moov", b"moof", b"mdat")  # some phones append data of their own
+            # Some phones append data of their own, and an AVI that was written to a pipe has no length.
+            return name in (b"RIFF", b"moov", b"moof", b"mdat") and header[4:8] != b"\xff" * 4
         if length < 8:
             break
     return False
