@@ -6,7 +6,7 @@ from typing import Any, NotRequired, TypedDict
 
 import msgspec
 
-from vlm.errors import RequestError
+from vlm.errors import ContextOverflowError
 
 # A prompt's text may have the larger of these, in UTF-8. Tokenizing takes over 100 bytes of memory for each.
 MAX_TEXT_BYTES = 2**22
@@ -82,8 +82,8 @@ class ContextLimit(msgspec.Struct, frozen=True):
             f"and {self.reply_tokens}"
         )
         if self.reply_param and prompt_tokens < self.max_model_len:  # a shorter reply would fit
-            raise RequestError.about(self.reply_param, cause, wording="{cause} for {field} " + _OVERFLOW_CODE)
-        raise RequestError(f"{cause} for {self.reply_param or 'the reply'}{advice} {_OVERFLOW_CODE}", param)
+            raise ContextOverflowError.about(self.reply_param, cause, wording="{cause} for {field} " + _OVERFLOW_CODE)
+        raise ContextOverflowError(f"{cause} for {self.reply_param or 'the reply'}{advice} {_OVERFLOW_CODE}", param)
 
     @property
     def max_text_bytes(self) -> int:
@@ -92,7 +92,7 @@ class ContextLimit(msgspec.Struct, frozen=True):
     def check_text(self, size: int, param: str) -> None:
         """Refuse a text of `size` bytes that is too long even to be counted."""
         if size > self.max_text_bytes:
-            raise RequestError(
+            raise ContextOverflowError(
                 f"{_OVERFLOW_OPENING} {self.max_model_len} tokens, and a prompt may have {self.max_text_bytes} bytes "
                 f"of text, but this one has at least {size} {_OVERFLOW_CODE}",
                 param,

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
 DUPLICATE_ID = "duplicate_id"  # the code in the error of a row that repeats an id
 ROWS_VERSION = "rows_version"  # in a source's settings; the first release had none
 NO_ROWS = "the input has no rows; a generator can be read only once, so make it anew for each run"
@@ -85,7 +86,8 @@ class Outcome:
     @property
     def cut_off(self) -> bool:
         """Whether a reply ran out of tokens, or was stopped as it looped."""
-        return any(choice.get("finish_reason") in ("length", "repetition") for choice in self.body.get("choices") or ())
+        reasons = (choice.get("finish_reason") for choice in self.body.get("choices") or ())
+        return self.body.get("status") == "incomplete" or any(reason in ("length", "repetition") for reason in reasons)
 
 
 class Source(Protocol):

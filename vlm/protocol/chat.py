@@ -46,7 +46,6 @@ class ChatRequest(SamplingRequest, frozen=True, kw_only=True):
         "audio": (),
         "echo": (False,),
         "modalities": (["text"],),
-        "reasoning_effort": ("none",),
         "web_search_options": (),
     }
 
@@ -63,6 +62,9 @@ class ChatRequest(SamplingRequest, frozen=True, kw_only=True):
     mm_processor_kwargs: dict[str, Any] | None = None
     media_io_kwargs: dict[str, Any] | None = None
     prediction: Prediction | None = None
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
+    include_reasoning: bool = True
 
     def sampling_params(self, defaults: Mapping[str, Any]) -> SamplingParams:
         overrides: dict[str, Any] = {"prediction": self.prediction.text} if self.prediction else {}
@@ -100,7 +102,7 @@ class ChatResponder(Responder[ChatRequest]):
 
     def _whole(self) -> Json:
         request, output = self.request, self._replies[0].output
-        choices = (_choice(request, choice, "message", _message(choice)) for choice in output.outputs)
+        choices = (_choice(request, choice, "message", _message(request, choice)) for choice in output.outputs)
         completion = header("chatcmpl", "chat.completion", self._model)
         completion |= {"choices": choices, "usage": _usage(request, output)}
         if output.prompt_logprobs is not None:
@@ -127,15 +129,15 @@ class ChatResponder(Responder[ChatRequest]):
             yield opening | {"prompt_token_ids": prompt_token_ids} if request.return_token_ids else opening
         async for delta in reply.deltas():
             generated[delta.index] += len(delta.token_ids)
-            yield chunk(_choice(request, delta, "delta", _delta(delta)))
+            yield chunk(_choice(request, delta, "delta", _delta(request, delta)))
         if options.include_usage:
             yield common | {"choices": [], "usage": _usage(request, reply.output)}
 
 
 def _usage(request: ChatRequest, output: RequestOutput) -> Json:
-    if request.prediction is None:
-        return usage([output])
-    names = "accepted_prediction_tokens", "rejected_prediction_tokens"
+    names = ["reasoning_tokens"]
+    if request.prediction is not None:
+        names += ["accepted_prediction_tokens", "rejected_prediction_tokens"]
     details = {name: sum(getattr(choice, name) for choice in output.outputs) for name in names}
     return usage([output]) | {"completion_tokens_details": details}
 
@@ -153,16 +155,21 @@ def _choice(request: ChatRequest, source: CompletionOutput | Delta, key: str, co
     return choice
 
 
-def _message(choice: CompletionOutput) -> Json:
-    if not choice.tool_calls:
-        return {"role": "assistant", "content": choice.text}
-    return {"role": "assistant", "content": choice.text or None, "tool_calls": list(map(_call, choice.tool_calls))}
+def _message(request: ChatRequest, choice: CompletionOutput) -> Json:
+    calls = {"tool_calls": list(map(_call, choice.tool_calls))} if choice.tool_calls else {}
+    return {"role": "assistant"} | _texts(request, choice) | calls
 
 
-def _delta(delta: Delta) -> Json:
-    if not delta.tool_calls:
-        return {"content": delta.text}
-    return {"content": delta.text or None, "tool_calls": list(map(_call_delta, delta.tool_calls))}
+def _delta(request: ChatRequest, delta: Delta) -> Json:
+    calls = {"tool_calls": list(map(_call_delta, delta.tool_calls))} if delta.tool_calls else {}
+    return _texts(request, delta) | calls
+
+
+def _texts(request: ChatRequest, source: CompletionOutput | Delta) -> Json:
+    texts: Json = {"content": source.text or (None if source.reasoning or source.tool_calls else "")}
+    if source.reasoning and request.include_reasoning:  # clients read one name or the other
+        texts["reasoning"] = texts["reasoning_content"] = source.reasoning
+    return texts
 
 
 def _call(call: ToolCall | ToolCallDelta) -> Json:

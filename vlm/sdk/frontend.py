@@ -29,6 +29,7 @@ class RequestOptions:
     priority: int = 0
     cache_salt: str | None = None
     arrival_time: float | None = None  # by default, when it is tokenized
+    reserves_reply: bool = True  # whether a prompt that leaves less room than `max_tokens` is refused
     # For the server, which only writes logprobs out.
     packs_logprobs: bool = False  # as `PackedLogprobs`
     keeps_logprobs: bool = True  # in the output, and not only in the deltas

@@ -78,7 +78,8 @@ class InputProcessor:
         rendered, params, calls, grammar = request
         assert grammar or not request.needs_grammar
         _check_options(options)
-        tokenized = yield from self._builder.tokenize_in_steps(rendered, self._context_limit(params), images)
+        limit = self._context_limit(params, options.reserves_reply)
+        tokenized = yield from self._builder.tokenize_in_steps(rendered, limit, images)
         expected = params.prediction
         if images and self._config.speculation and not expected:
             expected = yield from images.text_layer()
@@ -127,9 +128,9 @@ class InputProcessor:
             if (vocab_size if count == -1 else count) > limit:
                 raise RequestError.about(name, f"is {count}, but max_logprobs allows at most {limit}")
 
-    def _context_limit(self, params: SamplingParams) -> ContextLimit:
+    def _context_limit(self, params: SamplingParams, reserves_reply: bool) -> ContextLimit:
         # The whole context can only mean "as many as fit". Docling asks for it with every page.
-        if params.max_tokens and params.max_tokens != self._max_model_len:
+        if reserves_reply and params.max_tokens and params.max_tokens != self._max_model_len:
             return ContextLimit(self._max_model_len, params.max_tokens, "max_tokens")
         if params.min_tokens:
             return ContextLimit(self._max_model_len, params.min_tokens, "min_tokens")

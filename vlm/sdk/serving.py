@@ -79,13 +79,20 @@ class ServingLLM(AsyncLLM):
         cache_salt: str | None,
         stream: bool,
         turns: asyncio.Semaphore,
+        reserves_reply: bool = True,
     ) -> Reply:
         """`chat` or `generate`, with packed logprobs, which in a stream only the deltas have.
 
         `turns` is held while the prompt is prepared.
         """
         options = RequestOptions(
-            uuid.uuid4().hex, priority, cache_salt, time.time(), packs_logprobs=True, keeps_logprobs=not stream
+            uuid.uuid4().hex,
+            priority,
+            cache_salt,
+            time.time(),
+            reserves_reply,
+            packs_logprobs=True,
+            keeps_logprobs=not stream,
         )
 
         async def prepare() -> "Generation":

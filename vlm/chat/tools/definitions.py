@@ -73,7 +73,7 @@ def _tool(raw: object, param: str) -> Tool:
     if len(name) > MAX_NAME_CHARACTERS:
         raise RequestError.about(f"{param}.name", f"may have at most {MAX_NAME_CHARACTERS} characters")
     if not name or not name.isprintable():
-        raise RequestError(f"{param}.name must be printable, and not empty", f"{param}.name")
+        raise RequestError.about(f"{param}.name", "must be printable, and not empty")
     as_text(function.get("description", ""), f"{param}.description")
     as_object(function.get("parameters", {}), f"{param}.parameters")
     as_flag(function.get("strict", False), f"{param}.strict")
@@ -113,7 +113,7 @@ def _named_tool(given: object, tools: Mapping[str, Tool], param: str) -> Tool:
         raise RequestError.about(f"{param}.type", "must be 'function'")
     name = as_text(as_object(fields.get("function"), f"{param}.function").get("name"), f"{param}.function.name")
     if name not in tools:
-        raise RequestError(f"{param} names {name[:MAX_NAME_CHARACTERS]!r}, which is not among the tools", param)
+        raise RequestError.about(param, f"names {name[:MAX_NAME_CHARACTERS]!r}, which is not among the tools")
     return tools[name]
 
 
