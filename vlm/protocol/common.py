@@ -5,11 +5,11 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from vlm.errors import EngineError, OverloadedError, RequestError
+from vlm.errors import ContextOverflowError, EngineError, OverloadedError, RequestError
 from vlm.outputs import RequestOutput
 from vlm.sampling_params import MAX_BIASES, MAX_STOP_TOKEN_IDS
 
@@ -54,27 +54,48 @@ _ERROR_TYPES = {
 _PRIVATE = re.compile(r"\n|Traceback|(?<!\S)\S*[/\\]")
 
 
-class ModelNotFoundError(RequestError):
+class NotFoundError(RequestError):
+    """The request names something that the server does not have."""
+
+
+class ModelNotFoundError(NotFoundError):
     """The request names a model that is not served."""
 
 
-def error_body(status: int, message: str, param: str | None = None) -> Json:
-    kind = _ERROR_TYPES.get(status, "InternalServerError")
-    # A message may quote a lone surrogate, which JSON encoders refuse.
-    message = message.encode(errors="replace").decode()
-    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+class Fault(NamedTuple):
+    """What a client is told of an error, in whichever shape its API has."""
+
+    status: int
+    message: str
+    param: str | None = None
+    overflow: bool = False  # the prompt does not fit the context
+
+    @property
+    def safe_message(self) -> str:
+        """A message may quote a lone surrogate, which JSON encoders refuse."""
+        return self.message.encode(errors="replace").decode()
+
+
+def fault_of(error: Exception) -> Fault:
+    """A client learns of its own mistakes and of what stopped the engine, no more."""
+    if isinstance(error, RequestError):
+        status = 404 if isinstance(error, NotFoundError) else 400
+        return Fault(status, str(error), error.param, isinstance(error, ContextOverflowError))
+    if isinstance(error, OverloadedError):
+        return Fault(429, str(error))
+    if isinstance(error, EngineError):
+        cause = _PRIVATE.split(str(error), maxsplit=1)[0][:300].rstrip(" :;,")
+        return Fault(503, f"the engine has stopped: {cause or 'the log of the server says why'}")
+    return Fault(500, "internal error; the server's log has the details")
+
+
+def openai_error(fault: Fault) -> Json:
+    kind = _ERROR_TYPES.get(fault.status, "InternalServerError")
+    return {"error": {"message": fault.safe_message, "type": kind, "param": fault.param, "code": fault.status}}
 
 
 def describe_error(error: Exception) -> Json:
-    """The body for any exception. A client learns of its own mistakes and of what stopped the engine, no more."""
-    if isinstance(error, RequestError):
-        return error_body(404 if isinstance(error, ModelNotFoundError) else 400, str(error), error.param)
-    if isinstance(error, OverloadedError):
-        return error_body(429, str(error))
-    if isinstance(error, EngineError):
-        cause = _PRIVATE.split(str(error), maxsplit=1)[0][:300].rstrip(" :;,")
-        return error_body(503, f"the engine has stopped: {cause or 'the log of the server says why'}")
-    return error_body(500, "internal error; the server's log has the details")
+    return openai_error(fault_of(error))
 
 
 def given_fields(body: Any, unsupported: Unsupported) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -10,7 +11,7 @@ import msgspec
 
 from vlm.errors import RequestError
 from vlm.prompt import PromptInput
-from vlm.protocol.common import Json
+from vlm.protocol.common import Fault, Json, openai_error
 from vlm.protocol.encoding import encode_in_turns
 from vlm.protocol.sampling import SamplingRequest
 from vlm.sampling_params import SamplingParams
@@ -26,6 +27,9 @@ RequestT = TypeVar("RequestT", bound=SamplingRequest)
 
 class Responder(ABC, Generic[RequestT]):
     """Call `whole`, `encoded` or `stream`, and `abort` however that ends. Errors name the client's own fields."""
+
+    typed_events = False  # whether a stream names each event by its chunk's type, and ends without [DONE]
+    _reserves_reply = True  # whether `max_tokens` must fit the context, or only caps the reply
 
     # Set by `_submit`.
     _params: SamplingParams
@@ -44,20 +48,27 @@ class Responder(ABC, Generic[RequestT]):
 
     async def encoded(self) -> bytes:
         """The whole reply as JSON. A large one is made in turns with the loop's other work."""
-        with self.request.client_field_names():
+        with self._client_field_names():
             await self._start()
             await gather_or_cancel(map(self._wait_for_end, self._replies))
             return await encode_in_turns(self._whole())
 
     async def stream(self) -> AsyncGenerator[Json, None]:
         """The reply's chunks. A bad request fails here, before the first, while an HTTP status can still say so."""
-        with self.request.client_field_names():
+        with self._client_field_names():
             await self._start()
         return self._chunks()
+
+    def error_chunks(self, fault: Fault) -> Iterator[Json]:
+        """What ends a stream that fails after its status has been sent."""
+        yield openai_error(fault)
 
     def abort(self) -> None:
         for reply in self._replies:
             reply.abort()
+
+    def _client_field_names(self) -> AbstractContextManager[None]:
+        return self.request.client_field_names()
 
     def _submit(self, prompts: Sequence[PromptInput], params: SamplingParams) -> None:
         request, self._params = self.request, params
@@ -70,7 +81,9 @@ class Responder(ABC, Generic[RequestT]):
             self._count_entries(len(prompts) * params.n * self._least_tokens, params.logprobs)
         turns = asyncio.Semaphore(_PROMPTS_PREPARED_AT_ONCE)
         submit = partial(self._llm.submit, priority=request.priority, cache_salt=request.cache_salt, turns=turns)
-        self._replies = [submit(prompt, params, stream=request.stream) for prompt in prompts]
+        self._replies = [
+            submit(prompt, params, stream=request.stream, reserves_reply=self._reserves_reply) for prompt in prompts
+        ]
 
     async def _start_reply(self, reply: Reply, prompt_copies: int) -> None:
         """`prompt_copies` is how many times the reply will show its prompt, or its prompt's scores."""

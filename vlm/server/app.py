@@ -10,9 +10,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from vlm.errors import VLMError
-from vlm.protocol.common import describe_error, error_body
+from vlm.protocol.common import Fault, fault_of
+from vlm.protocol.responses.store import ResponseStore
 from vlm.sdk.serving import ServingLLM
-from vlm.server.asgi import json_response
+from vlm.server.asgi import error_response
 from vlm.server.metrics import metrics_route
 from vlm.server.middleware import LimitQueue, RequireKey
 from vlm.server.openapi import openapi_routes
@@ -34,7 +35,7 @@ def create_app(
     """Requests may use any of `model_names`, and replies carry the first. /metrics shows `registry`."""
     options = options or ServerOptions()
     routes = [
-        *model_routes(llm, model_names, model_root),
+        *model_routes(llm, model_names, model_root, ResponseStore(options.max_stored_responses)),
         metrics_route(llm, model_names[0], registry or CollectorRegistry()),
         *playground_routes(),
         *openapi_routes(needs_key=bool(options.api_keys), root_path=options.root_path),
@@ -64,8 +65,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=400)
     if isinstance(error, HTTPException):
-        body = error_body(error.status_code, f"{request.method} {request.scope['path']}: {error.detail}")
-        return json_response(body, error.status_code, error.headers)
-    body = describe_error(error)
-    status = body["error"]["code"]
-    return json_response(body, status, {"Retry-After": "1"} if status == 429 else None)
+        fault = Fault(error.status_code, f"{request.method} {request.scope['path']}: {error.detail}")
+        return error_response(request.scope, fault, error.headers)
+    fault = fault_of(error)
+    return error_response(request.scope, fault, {"Retry-After": "1"} if fault.status == 429 else None)

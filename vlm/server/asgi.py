@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from starlette.requests import Request
@@ -14,8 +14,12 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from vlm.errors import VLMError
-from vlm.protocol.common import describe_error
+from vlm.protocol.common import Fault, fault_of, openai_error
+from vlm.protocol.messages.errors import is_messages_path, messages_error
 from vlm.server.record import current_request
+
+if TYPE_CHECKING:
+    from vlm.protocol.responder import Responder
 
 logger = logging.getLogger("vlm")
 
@@ -43,6 +47,15 @@ def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | Non
     return (_LargeResponse if len(content) > _WRITE_BYTES else Response)(content, status, headers, "application/json")
 
 
+def error_body(path: str, fault: Fault) -> Any:
+    """In the shape of the API that `path` belongs to."""
+    return messages_error(fault) if is_messages_path(path) else openai_error(fault)
+
+
+def error_response(scope: Scope, fault: Fault, headers: Mapping[str, str] | None = None) -> Response:
+    return json_response(error_body(scope["path"], fault), fault.status, headers)
+
+
 class _LargeResponse(Response):
     """Is written in pieces, as fast as the client reads. TLS would encrypt one write all at once, into a copy."""
 
@@ -55,14 +68,15 @@ class _LargeResponse(Response):
 
 
 class EventStream(Response):
-    """Server-sent events: each chunk, then an error if there is one, then [DONE]. Comments fill long silences.
+    """Server-sent events: each chunk, then an error if there is one. Comments fill long silences.
 
-    The status is held back until `start` has checked the request, or until the first comment is due. Chunks are
+    The status is held back until the request has been checked, or until the first comment is due. Chunks are
     written straight to ASGI, so that a token costs one encoding and one write.
     """
 
-    def __init__(self, start: Callable[[], Awaitable[AsyncGenerator[Any, None]]]) -> None:
-        self._start = start
+    def __init__(self, responder: "Responder") -> None:
+        self._responder = responder
+        self._event = _typed_event if responder.typed_events else _event
         self._has_status = False
         self._last_sent = monotonic()
         self.raw_headers = [
@@ -72,7 +86,7 @@ class EventStream(Response):
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        ending = b"data: [DONE]\n\n"
+        ending = b"" if self._responder.typed_events else b"data: [DONE]\n\n"
         comments = asyncio.create_task(self._fill_silences(send))
         try:
             await self._send_chunks(send)
@@ -81,20 +95,20 @@ class EventStream(Response):
                 raise
             if not isinstance(error, VLMError):
                 logger.exception("A stream failed")
-            body = describe_error(error)
+            fault = fault_of(error)
             if record := current_request.get():
-                record.stream_error = body["error"]["code"]
-            ending = _event(body) + ending
+                record.stream_error = fault.status
+            ending = b"".join(map(self._event, self._responder.error_chunks(fault))) + ending
         finally:
             comments.cancel()
         await send({"type": "http.response.body", "body": ending})
 
     async def _send_chunks(self, send: Send) -> None:
-        async with aclosing(await self._start()) as chunks:
+        async with aclosing(await self._responder.stream()) as chunks:
             await self._send_status(send)
             sent = 0
             async for chunk in chunks:
-                await send({"type": "http.response.body", "body": _event(chunk), "more_body": True})
+                await send({"type": "http.response.body", "body": self._event(chunk), "more_body": True})
                 self._last_sent = monotonic()
                 if (sent := sent + 1) % _CHUNKS_PER_TURN == 0:
                     await asyncio.sleep(0)
@@ -148,3 +162,7 @@ def _encoded(body: Any) -> bytes:
 
 def _event(body: Any) -> bytes:
     return b"data: %b\n\n" % _encoded(body)
+
+
+def _typed_event(body: Any) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (body["type"].encode(), _encoded(body))

@@ -10,7 +10,8 @@ import httptools
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from vlm.protocol.common import error_body
+from vlm.protocol.common import Fault
+from vlm.server.asgi import error_body
 from vlm.server.record import ABANDONED
 
 MAX_HEAD_BYTES = 2**16  # the request line and the headers
@@ -22,6 +23,7 @@ class Connection(HttpToolsProtocol):
     ) -> None:
         """`on_bad_head` is told of each refusal that the app does not see, and gives the request an id."""
         super().__init__(**uvicorns)
+        self.url = b""  # uvicorn sets it only once a request has begun
         self._timeout = timeout
         self._on_bad_head = on_bad_head
         self._open_cycles: deque[RequestResponseCycle] = deque()  # more than one if the client pipelines
@@ -128,7 +130,8 @@ class Connection(HttpToolsProtocol):
     def _refuse(self, status: int, message: str) -> None:
         """Answer a request that cannot be read, unless another's response is under way, and close."""
         if not (self._open_cycles and self._open_cycles[0].response_started):
-            body = msgspec.json.encode(error_body(status, message))
+            path = self.url.partition(b"?")[0].decode("latin-1")
+            body = msgspec.json.encode(error_body(path, Fault(status, message)))
             lines = [
                 f"HTTP/1.1 {status} {HTTPStatus(status).phrase}",
                 "content-type: application/json",

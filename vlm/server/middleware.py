@@ -10,9 +10,10 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vlm.errors import OverloadedError
-from vlm.protocol.common import error_body
-from vlm.server.asgi import json_response, route_path
+from vlm.protocol.common import Fault
+from vlm.server.asgi import error_response, route_path
 
+KEY_DIGEST = "key_digest"  # in the ASGI scope: which API key the request came with, if the server asks for one
 MAX_OPEN_BODY_BYTES = 2**31  # a request keeps its decoded body until it ends
 SMALL_BODY_BYTES = 2**20  # these always have room, so that large uploads cannot shut everyone out
 
@@ -41,17 +42,24 @@ class RequireKey:
         self._public_paths = public_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or route_path(scope) in self._public_paths or self._has_key(scope):
+        if scope["type"] == "lifespan" or route_path(scope) in self._public_paths:
             await self._app(scope, receive, send)
-            return
-        body = error_body(401, "the API key is missing or wrong; send the header 'Authorization: Bearer KEY'")
-        await json_response(body, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+        elif digest := self._digest_of_key(scope):
+            scope[KEY_DIGEST] = digest
+            await self._app(scope, receive, send)
+        else:
+            headers = "'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+            fault = Fault(401, f"the API key is missing or wrong; send the header {headers}")
+            await error_response(scope, fault, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        given = hashlib.sha256(key.strip()).digest()
-        matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
-        return scheme.lower() == b"bearer" and matches > 0
+    def _digest_of_key(self, scope: Scope) -> bytes | None:
+        """Either header will do. Anthropic's clients may fill both, one of them with a key for another server."""
+        headers = dict(scope["headers"])
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        keys = (bearer if scheme.lower() == b"bearer" else None, headers.get(b"x-api-key"))
+        given = [hashlib.sha256(key.strip()).digest() for key in keys if key is not None]
+        matches = [each for each in given for digest in self._digests if hmac.compare_digest(each, digest)]
+        return matches[0] if matches else None
 
 
 class LimitQueue:
@@ -70,8 +78,8 @@ class LimitQueue:
         if scope.get("method") != "POST":
             await self._app(scope, receive, send)
         elif self._open >= self._limit:
-            body = error_body(429, f"the queue is full at {self._limit} open requests; try again shortly")
-            await json_response(body, 429, {"Retry-After": "1"})(scope, receive, send)
+            fault = Fault(429, f"the queue is full at {self._limit} open requests; try again shortly")
+            await error_response(scope, fault, {"Retry-After": "1"})(scope, receive, send)
         else:
             await self._admit(scope, receive, send)
 
@@ -122,7 +130,7 @@ class Gate:
             return
         app = await asyncio.wrap_future(self._app) if loading else self._app.result()
         if self.refusing or app is None:
-            refusal = json_response(error_body(503, "the server is shutting down"), 503)
+            refusal = error_response(scope, Fault(503, "the server is shutting down"))
             await (Response(status_code=503) if path == "/health" else refusal)(scope, receive, send)
             return
         self.open_requests += 1

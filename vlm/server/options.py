@@ -17,6 +17,7 @@ class ServerOptions:
 
     root_path: str = ""  # empty, or with a slash before it and none after
     max_queued_requests: int | None = None
+    max_stored_responses: int = 10_000
     client_timeout: float = 30
     shutdown_timeout: float = 30
 
