@@ -38,7 +38,7 @@ _DECODER_KEYS = ("backend", "video_backend", "device", "hw_decoders", "pool_size
 REFUSALS = {
     r".*lora.*": "merge the adapter into the checkpoint",
     r"nnodes|node.rank|headless": "for several machines, use --distributed-executor-backend ray",
-    r"reasoning.parser": "a model's reasoning stays in the reply's text",
+    r"reasoning.config": "the markers of reasoning are those of the model's template, or of --reasoning-parser",
 }
 
 
@@ -208,6 +208,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     tool_call_parser: Annotated[str | None, _help("the dialect of tool calls; inferred from the model by default")] = (
         None
     )
+    reasoning_parser: Annotated[
+        str | None, _help("how reasoning is marked; inferred from the model by default, and none leaves it in the text")
+    ] = None
     override_generation_config: Annotated[
         dict[str, Any] | None, _help("sampling defaults that replace the checkpoint's")
     ] = None

@@ -66,7 +66,7 @@ class CompletionOutput:
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
     reasoning: str = ""  # what a thinking model wrote before its answer, which is `text`
-    reasoning_tokens: int = 0  # how many of `token_ids` that took, with its markers
+    reasoning_tokens: int = 0  # how many of `token_ids` that took, without its markers
 
     def finished(self) -> bool:
         return self.finish_reason is not None

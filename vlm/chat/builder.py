@@ -14,6 +14,9 @@ from vlm.chat.loading import load_chat
 from vlm.chat.media_inputs import MediaInputs
 from vlm.chat.messages import ImagePart, VideoPart, parse_messages, with_newest_images, with_pages
 from vlm.chat.placeholders import lay_out
+from vlm.chat.reasoning.options import thinking_options
+from vlm.chat.reasoning.style import ThinkingPlan
+from vlm.chat.reasoning.syntax import OFF
 from vlm.chat.templates.jinja import RESERVED_VARIABLES, TemplateRenderer
 from vlm.chat.templates.renderer import Chat
 from vlm.chat.tools.definitions import parse_offer
@@ -47,6 +50,7 @@ class RenderedPrompt:
     compile_tools: Callable[[], ToolGrammar | None] | None = None
     # A chat's content again, with a placeholder for each page, once its files' pages have been counted.
     with_pages: Callable[[Mapping[str, int]], str] | None = None
+    thinking: ThinkingPlan | None = None  # set if the reply may begin with reasoning
 
     @property
     def is_long(self) -> bool:
@@ -76,7 +80,7 @@ class PromptBuilder:
         self._vocab_size = spec.vocab_size
         self._placeholder = geometry.placeholder if geometry else None
         self.tokenizer, self._renderer = load_chat(
-            spec, config.chat_template, self._placeholder, config.tool_call_parser
+            spec, config.chat_template, self._placeholder, config.tool_call_parser, config.reasoning_parser
         )
         self._media = MediaInputs(config, spec, geometry)
         if self._media.video:
@@ -159,7 +163,8 @@ class PromptBuilder:
 
     def _render_chat(self, chat: ChatInput, limit: ContextLimit | None) -> RenderedPrompt:
         messages = parse_messages(chat.messages)
-        variables = self._default_variables | _template_variables(chat.chat_template_kwargs, "chat_template_kwargs")
+        own_variables = _template_variables(chat.chat_template_kwargs, "chat_template_kwargs")
+        variables = self._default_variables | own_variables
         if limit:
             size = utf8_size(json.dumps(variables, ensure_ascii=False)) if variables else 0
             limit.check_text(size, "chat_template_kwargs")
@@ -173,12 +178,16 @@ class PromptBuilder:
         renderer = self._renderer
         if chat.chat_template is not None:
             source = as_text(chat.chat_template, "chat_template")
-            renderer = TemplateRenderer(source, self.tokenizer, self._config.tool_call_parser)
+            renderer = TemplateRenderer(
+                source, self.tokenizer, self._config.tool_call_parser, self._config.reasoning_parser
+            )
         if renderer is None:
             raise RequestError("this model has no chat template; give one with the chat_template option", "messages")
         content_format = self._config.chat_template_content_format
-        checked = Chat(messages, offer, variables, *_ending_flags(chat), content_format)
-        text, parts, dialect = renderer.render(checked)
+        thinking = thinking_options(chat, own_variables, self._default_variables)
+        splits = self._config.reasoning_parser != OFF
+        checked = Chat(messages, offer, variables, *_ending_flags(chat), content_format, thinking, splits)
+        text, parts, dialect, plan = renderer.render(checked)
 
         def paged(counts: Mapping[str, int]) -> str:
             return renderer.render(replace(checked, messages=with_pages(messages, counts))).text
@@ -186,9 +195,9 @@ class PromptBuilder:
         # transformers' processors, unlike its tokenizers, add a BOS token that the template left out.
         bos = self.tokenizer.named_tokens.get("bos_token", "")
         add_bos = self._placeholder is not None and not text.startswith(bos)
-        calls = None if offer.choice == "none" else cache(partial(tool_grammar, offer, dialect))
+        calls = None if offer.choice == "none" else cache(partial(tool_grammar, offer, dialect, opened=not plan))
         images = self._media.of(parts, chat.mm_processor_kwargs, chat.media_io_kwargs)
-        return RenderedPrompt(text, "messages", images, add_bos, calls, paged)
+        return RenderedPrompt(text, "messages", images, add_bos, calls, paged, plan)
 
     def _render_raw(self, raw: RawInput, limit: ContextLimit | None) -> RenderedPrompt:
         fields = {"prompt": raw.prompt} if isinstance(raw.prompt, str) else raw.prompt

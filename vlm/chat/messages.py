@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vlm.chat.checks import as_json, as_list, as_object, as_text, utf8_size
+from vlm.chat.checks import as_flag, as_json, as_list, as_object, as_text, utf8_size
 from vlm.errors import RequestError, excerpt
 from vlm.media.pages import PageSelection
 
@@ -39,7 +39,15 @@ class VideoPart(ImagePart):
     """It goes wherever an image goes in a conversation, and is among a message's `images`."""
 
 
-Part = str | ImagePart
+@dataclass(frozen=True)
+class Thought:
+    """Reasoning in an assistant's message, or an example of it in a system message."""
+
+    text: str
+    closed: bool = True  # else it is to be continued
+
+
+Part = str | ImagePart | Thought
 
 
 @dataclass(frozen=True)
@@ -59,17 +67,22 @@ class Message:
     name: str | None = None
     calls: tuple[Call, ...] = ()
     answers: Call | None = None  # in a tool message: the call whose result this is
+    reasoning: str | None = None  # its thoughts, once they are taken out of `parts` for a template that reads a field
 
     @property
     def images(self) -> list[ImagePart]:
         return [part for part in self.parts if isinstance(part, ImagePart)]
 
     @property
+    def thoughts(self) -> list[Thought]:
+        return [part for part in self.parts if isinstance(part, Thought)]
+
+    @property
     def text_bytes(self) -> int:
         """The size of all its text that a template may show."""
         texts = [
             self.name,
-            *self.parts,
+            *(part.text if isinstance(part, Thought) else part for part in self.parts),
             *(text for call in self.calls for text in (call.id, call.name, call.arguments)),
         ]
         if self.answers:
@@ -147,8 +160,22 @@ def _message(raw: Any, earlier_calls: Mapping[str, Call], param: str) -> Message
     if content is None and role in ("system", "user"):
         raise RequestError.about(f"{param}.content", "is missing")
     parts = _parts(raw.get("refusal") if content is None else content, f"{param}.content")
+    thoughts = [part for part in parts if isinstance(part, Thought)]
+    if thoughts and role not in ("system", "assistant"):
+        raise RequestError.about(f"{param}.content", "may have thinking parts only in a system or assistant message")
+    sent_as_parts = len(parts) > len(thoughts) and isinstance(content, list | tuple)
+    if role == "assistant" and (reasoning := _reasoning(raw, param)) and Thought(reasoning) not in thoughts:
+        parts = (Thought(reasoning), *parts)
     name = as_text(raw["name"], f"{param}.name") if raw.get("name") else None
-    return Message(role, parts, bool(parts) and isinstance(content, list | tuple), name, calls, answers)
+    return Message(role, parts, sent_as_parts, name, calls, answers)
+
+
+def _reasoning(raw: Mapping[str, Any], param: str) -> str:
+    """A reply has it under two names, and clients send back either or both."""
+    first, second = (as_text(raw.get(name) or "", f"{param}.{name}") for name in ("reasoning", "reasoning_content"))
+    if first and second and first != second:
+        raise RequestError.about(f"{param}.reasoning_content", "differs from the message's reasoning")
+    return first or second
 
 
 def _parts(content: object, param: str) -> tuple[Part, ...]:
@@ -166,6 +193,8 @@ def _part(raw: object, param: str) -> Part:
     kind = as_text(part.get("type"), f"{param}.type")
     if kind in ("text", "refusal"):
         return as_text(part.get(kind), f"{param}.{kind}")
+    if kind == "thinking":
+        return _thought(part, param)
     if kind not in ("image_url", "image_pil", "image", "file", "video_url", "video"):
         raise RequestError(
             f"{param}: parts of type {excerpt(kind)} are not supported; send text, image_url, video_url or file",
@@ -195,6 +224,16 @@ def _part(raw: object, param: str) -> Part:
         return VideoPart(source, source_param, detail == "low")
     selection = None if pages is None else PageSelection.parse(pages, pages_param)
     return ImagePart(source, source_param, detail == "low", selection)
+
+
+def _thought(part: Mapping[str, Any], param: str) -> Thought:
+    """mistral-common has the text as a string, and Mistral's API as a list of text parts."""
+    text, text_param = part.get("thinking"), f"{param}.thinking"
+    if isinstance(text, list | tuple):
+        pieces = (as_object(piece, text_param).get("text") for piece in as_list(text, text_param, MAX_PARTS))
+        text = "".join(as_text(piece, text_param) for piece in pieces)
+    closed = part.get("closed") is None or as_flag(part["closed"], f"{param}.closed")
+    return Thought(as_text(text, text_param), closed)
 
 
 def _file_data(file: Mapping[str, Any], param: str) -> object:

@@ -49,6 +49,13 @@ def add_flags(parser: FlagParser) -> None:
         help="how many requests may be open beyond --max-num-seqs; more get a 429 (default: 1024)",
     )
     add(
+        "--max-stored-responses",
+        type=_count,
+        default=10_000,
+        metavar="N",
+        help="how many responses are kept for previous_response_id; 0 keeps none (default: 10000)",
+    )
+    add(
         "--client-timeout",
         type=_positive_seconds,
         default=30.0,
@@ -161,6 +168,7 @@ def _server_options(args: argparse.Namespace) -> ServerOptions:
         tls=tls_context(args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs, args.ssl_cert_reqs, args.ssl_ciphers),
         root_path=args.root_path,
         max_queued_requests=args.max_queued_requests,
+        max_stored_responses=args.max_stored_responses,
         client_timeout=args.client_timeout,
         shutdown_timeout=args.shutdown_timeout,
         access_log=not (args.no_access_log or args.no_request_log or args.log_arrivals is False),

@@ -6,6 +6,7 @@ import queue
 import random
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 from functools import partial
@@ -41,6 +42,7 @@ from vlm.engine.scheduler.scheduler import Scheduler
 from vlm.engine.scheduler.sequence import Sequence
 from vlm.engine.scheduler.step import Step
 from vlm.engine.speculation.drafter import Drafter
+from vlm.engine.thinking import Thinker
 from vlm.errors import EngineError
 from vlm.models import family_of
 from vlm.sampling_params import RepetitionDetectionParams
@@ -148,7 +150,7 @@ class Engine:
         self._num_unfinished += params.n
         if request.grammar is None:
             for sequence in sequences:
-                self.scheduler.add(sequence)
+                self._start(sequence, None)
         else:
             self._compiling[request.id] = sequences, self._grammars.compile(request.grammar)
 
@@ -170,23 +172,35 @@ class Engine:
                 self._fail_grammar(sequences[0], str(error))
                 continue
             for sequence in sequences:  # those not aborted meanwhile
-                sequence.matcher = Matcher(compiled.result().deep_copy(), self._grammars.tokenizer)
-                self.scheduler.add(sequence)
+                self._start(sequence, partial(self._new_matcher, compiled.result()))
+
+    def _new_matcher(self, compiled: "LLMatcher") -> Matcher:
+        return Matcher(compiled.deep_copy(), self._grammars.tokenizer)
+
+    def _start(self, sequence: Sequence, new_matcher: Callable[[], Matcher] | None) -> None:
+        if thinking := sequence.request.thinking:
+            sequence.thinker = Thinker(thinking, self._vocab_size, self._stop_token_ids, new_matcher)
+        elif new_matcher:
+            sequence.matcher = new_matcher()
+        self.scheduler.add(sequence)
 
     def _masks_and_bans(self, step: Step) -> Sample:
-        """The tokens that grammars allow next, and those that would repeat an n-gram. The model runs meanwhile."""
+        """The tokens that may come next, and those that would repeat an n-gram. The model runs meanwhile."""
         command = Sample()
         for index, sequence in enumerate(step.sampling):
-            if sequence.matcher is None and sequence.ngram_bans is None:
+            drafts = step.plan.drafts.get(index, [])
+            steered = sequence.thinker is not None and sequence.thinker.may_steer(
+                sequence.num_pending - 1 + len(drafts)
+            )
+            if not steered and sequence.matcher is None and sequence.ngram_bans is None:
                 continue
-            while sequence.num_pending > 1:  # both depend on the previous token
+            while sequence.num_pending > 1:  # all depend on the previous token
                 self._retire()
             if sequence.finished:
                 continue
-            drafts = step.plan.drafts.get(index, [])
-            if sequence.matcher is not None:
-                masks = sequence.matcher.masks(drafts)
-                if error := sequence.matcher.error:
+            if guide := (steered and sequence.thinker) or sequence.matcher:
+                masks = guide.masks(drafts)
+                if error := guide.error:
                     self._fail_grammar(sequence, error)
                     continue
                 command.masks[index], drafts = masks, drafts[: len(masks) - 1]
@@ -214,7 +228,8 @@ class Engine:
 
     def _report_token(self, sequence: Sequence, position: int, logprobs: TokenLogprobs | None) -> None:
         """Add the update for a new token. Finish the sequence if the token ends it, or else advance its grammar."""
-        params, matcher, token = sequence.request.params, sequence.matcher, sequence.tokens[position]
+        params, token = sequence.request.params, sequence.tokens[position]
+        guide = sequence.thinker or sequence.matcher
         update = Update(sequence.request.id, sequence.choice, token, logprobs)
         if sequence.prediction:
             update.predicted = sequence.prediction.observe(token)
@@ -225,7 +240,7 @@ class Engine:
             if params.prompt_logprobs is not None and sequence.choice == 0:
                 update.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
         # A grammar allows the end token only when it is complete, and allows nothing after it.
-        if token in self._stop_token_ids and (matcher is not None or not params.ignore_eos):
+        if token in self._stop_token_ids and (sequence.request.grammar is not None or not params.ignore_eos):
             update.finish_reason = "stop"
         elif token in sequence.stop_token_ids:
             update.finish_reason, update.stop_token_id = "stop", token
@@ -233,9 +248,11 @@ class Engine:
             update.finish_reason = "length"
         elif params.repetition_detection and _ends_in_loop(sequence, position):
             update.finish_reason = "repetition"
-        elif matcher is not None and not matcher.consume(token):
-            self._fail_grammar(sequence, matcher.error or "")
+        elif guide is not None and not guide.consume(token):
+            self._fail_grammar(sequence, guide.error or "")
             return
+        elif isinstance(guide, Thinker) and guide.done:
+            sequence.thinker, sequence.matcher = None, guide.matcher
         self._updates.tokens.append(update)
         if update.finish_reason:
             self._finish(sequence)

@@ -11,6 +11,7 @@ from vlm.config import EngineConfig
 from vlm.engine.executor.ray.handshake import RankEndpoint
 from vlm.prompt import ImageSpan, Prompt
 from vlm.sampling_params import SamplingParams
+from vlm.tokenizer.thinking import Thinking
 
 
 class StartRanks(msgspec.Struct, frozen=True, tag=True):
@@ -35,6 +36,7 @@ class Request(msgspec.Struct, frozen=True, tag=True):
     priority: int = 0  # lower goes first
     cache_salt: str | None = None  # cached blocks and encodings are shared only between equal salts
     prediction: list[int] = []  # tokens that the reply is expected to repeat, whole or in parts: a source of drafts
+    thinking: Thinking | None = None  # set if the grammar waits for the end of the thinking, or that has a budget
 
 
 class Abort(msgspec.Struct, frozen=True, tag=True):

@@ -83,6 +83,8 @@ class AsyncLLM:
         continue_final_message: bool = False,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         media_io_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        enable_thinking: bool | None = None,
         priority: int = 0,
         cache_salt: str | None = None,
         request_id: str | None = None,
@@ -99,6 +101,8 @@ class AsyncLLM:
             continue_final_message=continue_final_message,
             mm_processor_kwargs=mm_processor_kwargs,
             media_io_kwargs=media_io_kwargs,
+            reasoning_effort=reasoning_effort,
+            enable_thinking=enable_thinking,
         )
         return self._new_reply(chat, sampling_params, request_id, priority, cache_salt)
 

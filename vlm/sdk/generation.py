@@ -76,7 +76,9 @@ class Generation:
             return None
         if self._output.metrics.first_token_time is None:
             self._note_first_token(update)
-        delta = self._detokenizers[update.choice].add_token(update.token_id, update.finish_reason, update.stop_token_id)
+        detokenizer = self._detokenizers[update.choice]
+        delta = detokenizer.add_token(update.token_id, update.finish_reason, update.stop_token_id)
+        choice.reasoning_tokens = detokenizer.reasoning_tokens
         if update.logprobs:
             delta.logprobs = self._logprobs([(update.token_id, update.logprobs)])
             if choice.cumulative_logprob is not None:
@@ -139,6 +141,7 @@ class Generation:
     def _collect(self, delta: Delta) -> None:
         """Append a delta to the output. Text comes in no other way, so a stream and a whole reply cannot differ."""
         choice = self._output.outputs[delta.index]
+        choice.reasoning += delta.reasoning
         choice.text += delta.text
         choice.token_ids += delta.token_ids
         if delta.logprobs and choice.logprobs is not None:

@@ -53,6 +53,8 @@ class LLM:
         continue_final_message: bool = False,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         media_io_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        enable_thinking: bool | None = None,
         lora_request: None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, in order. Messages, tools and tool_choice are OpenAI's."""
@@ -68,6 +70,8 @@ class LLM:
             continue_final_message=continue_final_message,
             mm_processor_kwargs=mm_processor_kwargs,
             media_io_kwargs=media_io_kwargs,
+            reasoning_effort=reasoning_effort,
+            enable_thinking=enable_thinking,
         )
         many = isinstance(messages, list | tuple) and all(isinstance(item, list | tuple) for item in messages)
         chats = [replace(options, messages=each) for each in (messages if many else [messages])]
@@ -87,6 +91,8 @@ class LLM:
         continue_final_message: bool = False,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         media_io_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        enable_thinking: bool | None = None,
     ) -> Generator[RequestOutput | RequestError, None, None]:
         """Answer any number of conversations lazily, in order and in bounded memory.
 
@@ -112,6 +118,8 @@ class LLM:
             continue_final_message=continue_final_message,
             mm_processor_kwargs=mm_processor_kwargs,
             media_io_kwargs=media_io_kwargs,
+            reasoning_effort=reasoning_effort,
+            enable_thinking=enable_thinking,
         )
         return Feeder(
             self._frontend, self._engine, self._lazy_rows(conversations, options, iter(each_params))

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Iterable
+from functools import cache, partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -12,6 +13,8 @@ from vlm.chat.checks import as_text
 from vlm.chat.detokenizer import Detokenizer
 from vlm.chat.grammar.check import stoppable
 from vlm.chat.grammar.structured import text_rule
+from vlm.chat.reasoning.splitter import ReasoningSplitter
+from vlm.chat.reasoning.syntax import OFF
 from vlm.chat.tools.grammar import ToolGrammar
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
@@ -19,10 +22,11 @@ from vlm.engine.messages import Request
 from vlm.errors import RequestError
 from vlm.media.loader import RequestImages
 from vlm.media.steps import Steps
-from vlm.prompt import ContextLimit, PromptInput
+from vlm.prompt import ChatInput, ContextLimit, PromptInput
 from vlm.sampling_params import EditableSamplingParams, SamplingParams
 from vlm.sdk.frontend import RequestOptions
 from vlm.sdk.generation import Generation
+from vlm.tokenizer.thinking import Thinking
 
 MAX_SALT_LENGTH = 1024
 
@@ -52,12 +56,17 @@ class InputProcessor:
         self._max_model_len = max_model_len
         # The engine's ids are our own, so a caller may reuse a request id while its old tokens still arrive.
         self._engine_ids = itertools.count()
+        self._markers = cache(partial(Thinking.between, tokenizer=builder.tokenizer, vocab_size=spec.vocab_size))
 
     def render(self, prompt: PromptInput, params: object) -> RenderedRequest:
         """Apply the template and check the sampling parameters. No image is touched, and no schema compiled."""
-        return RenderedRequest(
-            self._builder.render(prompt, ContextLimit(self._max_model_len)), self.check_params(params)
-        )
+        rendered, checked = self._builder.render(prompt, ContextLimit(self._max_model_len)), self.check_params(params)
+        if checked.thinking_token_budget not in (None, -1):
+            if not isinstance(prompt, ChatInput):
+                raise RequestError.about("thinking_token_budget", "needs a chat, as a raw prompt's reply is not split")
+            if self._config.reasoning_parser == OFF:
+                raise RequestError.about("thinking_token_budget", f"cannot be kept with reasoning_parser {OFF!r}")
+        return RenderedRequest(rendered, checked)
 
     def compile_tools(self, prompt: RenderedPrompt, check_wanted: Callable[[], None]) -> ToolGrammar | None:
         """Refuse a tool whose schema cannot be used. `check_wanted` is called often, and raises to stop the work."""
@@ -87,11 +96,25 @@ class InputProcessor:
 
         engine_id, engine_params = str(next(self._engine_ids)), self._engine_params(params)
         tokenizer = self._builder.tokenizer
+        plan, thinking = rendered.thinking, self._thinking(request)
+        steered = thinking if thinking and (grammar or thinking.budget is not None) else None
+
+        def detokenizer(index: int) -> Detokenizer:
+            splitter = ReasoningSplitter(thinking, plan, bool(params.structured_outputs)) if thinking and plan else None
+            return Detokenizer(index, tokenizer, params, calls.new_parser() if calls else None, splitter)
+
         return Generation(
             Request(
-                engine_id, tokenized.prompt, engine_params, grammar, options.priority, options.cache_salt, prediction
+                engine_id,
+                tokenized.prompt,
+                engine_params,
+                grammar,
+                options.priority,
+                options.cache_salt,
+                prediction,
+                steered,
             ),
-            [Detokenizer(index, tokenizer, params, calls.new_parser() if calls else None) for index in range(params.n)],
+            list(map(detokenizer, range(params.n))),
             tokenizer,
             options=options,
             reports_prediction=bool(params.prediction),
@@ -127,6 +150,20 @@ class InputProcessor:
             count = getattr(params, name) or 0
             if (vocab_size if count == -1 else count) > limit:
                 raise RequestError.about(name, f"is {count}, but max_logprobs allows at most {limit}")
+
+    def _thinking(self, request: RenderedRequest) -> Thinking | None:
+        """How the reply's reasoning is followed, if it may have any."""
+        plan, params = request.prompt.thinking, request.params
+        if plan is None or (params.structured_outputs and not plan.expected):
+            return None
+        markers = self._markers(plan.syntax.opener, plan.syntax.closer)
+        budget = plan.budget if params.thinking_token_budget is None else params.thinking_token_budget
+        return replace(
+            markers,
+            start=markers.opened if plan.opened else 0,
+            call=request.calls.opener if request.calls and plan.syntax.ends_at_call else None,
+            budget=None if budget == -1 else budget,
+        )
 
     def _context_limit(self, params: SamplingParams, reserves_reply: bool) -> ContextLimit:
         # The whole context can only mean "as many as fit". Docling asks for it with every page.

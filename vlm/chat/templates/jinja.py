@@ -18,7 +18,10 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from vlm.chat.checks import as_json
-from vlm.chat.messages import Call, Message, Part, VideoPart
+from vlm.chat.messages import Call, Message, Part, Thought, VideoPart
+from vlm.chat.reasoning.history import open_thought, thoughts_as_fields, thoughts_as_text
+from vlm.chat.reasoning.style import ThinkingPlan, ThinkingStyle
+from vlm.chat.reasoning.syntax import find_syntax, names_a_syntax
 from vlm.chat.templates.rearrange import one_call_per_turn, rearrangements
 from vlm.chat.templates.renderer import Chat, Rendered, with_tools_as_text
 from vlm.chat.templates.sandbox import compile_template, render_template
@@ -43,6 +46,7 @@ RESERVED_VARIABLES = frozenset(
     ]
 )
 
+_REASONING_FIELDS = ("reasoning_content", "reasoning")
 _TRACER = secret_number()
 _MARKER_STAND_IN = secret_number()
 _UNREAD = secret_number()  # shows up only where a template prints a list of parts instead of reading it
@@ -63,21 +67,63 @@ class TemplateRenderer:
     source: str
     tokenizer: Tokenizer
     parser_name: str | None = None
+    reasoning_parser: str | None = None
 
     def render(self, chat: Chat) -> Rendered:
-        variables = self.tokenizer.named_tokens | self.tokenizer.escape(dict(chat.variables))
-        variables["add_generation_prompt"] = chat.add_generation_prompt
+        text, dialect, plan = self._render_reply_start(chat)
+        plan = chat.room_for(plan)
+        if isinstance(forced := chat.offer.choice, Tool) and not plan:  # which saves the model a step for each token
+            text += dialect.call_opening(forced.name, self.tokenizer.escape)
+        return Rendered(text, [image for message in chat.messages for image in message.images], dialect, plan)
+
+    def _render_reply_start(self, chat: Chat) -> tuple[str, Dialect, ThinkingPlan | None]:
+        """The prompt as far as the reply's reasoning, or as far as its answer if it can have none."""
+        style, options, messages = self.thinking_style, chat.thinking, chat.messages
+        if chat.continue_final_message and (thought := open_thought(messages[-1])):
+            return self._continue_thought(chat, thought)
+        text, dialect = self._render_turns(chat)
+        if style.syntax is None or not (chat.add_generation_prompt or chat.continue_final_message):
+            return text, dialect, None
+        begun = "".join(part for part in messages[-1].parts if isinstance(part, str)).lstrip()
+        if chat.continue_final_message and begun:
+            begun = self.tokenizer.escape(begun)  # so a marker that is a control token cannot be typed
+            is_open = begun.startswith(style.syntax.opener) and style.syntax.closer not in begun
+            return text, dialect, style.continuing(options) if is_open else None
+        text, plan = style.plan(text, options, messages)
+        # A template that never writes the opener can only have taken it from a client's text.
+        if plan and plan.opened and plan.syntax.opener.strip() not in self.source:
+            plan = plan._replace(opened=False, expected=style.known)
+        return text, dialect, plan
+
+    def _continue_thought(self, chat: Chat, thought: Thought) -> tuple[str, Dialect, ThinkingPlan | None]:
+        """Templates close every block, so this one is written after the prompt for a new turn."""
+        *earlier, final = chat.messages
+        if earlier and final.parts == (thought,) and not final.calls and self.thinking_style.syntax:
+            options = chat.thinking._replace(on=True, effort=chat.thinking.effort if chat.thinking.on else None)
+            new_turn = replace(chat, messages=earlier, add_generation_prompt=True, continue_final_message=False)
+            text, dialect, plan = self._render_reply_start(replace(new_turn, thinking=options))
+            if plan:
+                text += "" if plan.opened else plan.syntax.opening
+                return text + self.tokenizer.escape(thought.text), dialect, self.thinking_style.continuing(options)
+        cause = "can continue a thinking part only in a thinking model, and as the whole of the last turn"
+        raise RequestError.about("continue_final_message", cause)
+
+    def _render_turns(self, chat: Chat) -> tuple[str, Dialect]:
+        style, messages, offer = self.thinking_style, chat.messages, chat.offer
+        variables = self.tokenizer.escape(style.variables(chat.thinking, messages, chat.variables))
+        variables = self.tokenizer.named_tokens | variables | {"add_generation_prompt": chat.add_generation_prompt}
         template = _Template(self.source, self.tokenizer, variables, chat.continue_final_message, chat.content_format)
-        messages, offer = chat.messages, chat.offer
+        if any(message.thoughts for message in messages) and not self._reads_thinking_parts:
+            messages = thoughts_as_text(thoughts_as_fields(messages), style.syntax)
         if (offer.tools or any(message.calls for message in messages)) and (native := self._native_dialect):
             with suppress(RequestError):
                 turns = messages if native.allows_text_before_calls else one_call_per_turn(messages)
-                return self._rendered(template.render(turns, offer.tools), chat, native)
+                return template.render(turns, offer.tools), native
         dialect = self._text_dialect
         text = template.render(with_tools_as_text(messages, offer, self._write_calls))
         for marker in dialect.token_markers:
             text = text.replace(f"{_MARKER_STAND_IN}{marker.token:09}", marker.spelling)
-        return self._rendered(text, chat, dialect)
+        return text, dialect
 
     def _write_calls(self, calls: Sequence[Call]) -> str:
         """Calls as message text. Numbers stand in for the markers, which would be escaped with the rest of it."""
@@ -87,20 +133,34 @@ class TemplateRenderer:
             text = text.replace(marker.spelling, f"{_MARKER_STAND_IN}{marker.token:09}")
         return text
 
-    def _rendered(self, text: str, chat: Chat, dialect: Dialect) -> Rendered:
-        if isinstance(forced := chat.offer.choice, Tool):  # opened for the model, which saves it a step for each token
-            text += dialect.call_opening(forced.name, self.tokenizer.escape)
-        return Rendered(text, [image for message in chat.messages for image in message.images], dialect)
+    @cached_property
+    def thinking_style(self) -> ThinkingStyle:
+        syntax = find_syntax(self.reasoning_parser, self.source, self.tokenizer)
+        return ThinkingStyle.probed(syntax, names_a_syntax(self.reasoning_parser), self.source, self.first_prompt)
+
+    def first_prompt(self, variables: dict[str, Any]) -> str | None:
+        """The prompt for a made-up first question."""
+        return self._probe(PROBE_MESSAGES[:1], variables=variables | {"add_generation_prompt": True})
+
+    @cached_property
+    def _reads_thinking_parts(self) -> bool:
+        reply = Message("assistant", (Thought(_TRACER), "Ok"))
+        return _TRACER in (self._probe([PROBE_MESSAGES[0], reply]) or "")
+
+    def _probe(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), variables: Mapping[str, Any] | None = None
+    ) -> str | None:
+        """What the template makes of a made-up chat, or None if it cannot show it."""
+        template = _Template(self.source, self.tokenizer, {**self.tokenizer.named_tokens, **(variables or {})})
+        try:
+            return template.render(messages, tools)
+        except RequestError:
+            return None
 
     @cached_property
     def _native_dialect(self) -> Dialect | None:
         """The dialect in which the template itself writes calls. None if it has no tools, or the syntax is unknown."""
-        if self.parser_name == "generic":
-            return None
-        try:
-            template = _Template(self.source, self.tokenizer, self.tokenizer.named_tokens)
-            rendered_probe = template.render(PROBE_MESSAGES, PROBE_TOOLS)
-        except RequestError:
+        if self.parser_name == "generic" or (rendered_probe := self._probe(PROBE_MESSAGES, PROBE_TOOLS)) is None:
             return None
         name = self.parser_name or detect_parser_name(rendered_probe)
         return named_dialect(name, self.tokenizer, rendered_probe) if name else None
@@ -160,8 +220,9 @@ class _Template:
     def _render(self, messages: Sequence[Message], tools: Sequence[Tool], form: _ContentForm, show: _Show) -> str:
         escape, video_text = self.tokenizer.escape, self.tokenizer.video_placeholder if self.videos_as_text else None
         conversation = [
-            {"role": message.role, "content": _content(message, form(message), show, video_text)}
+            {"role": message.role, "content": _content(message, form(message), show, escape, video_text)}
             | ({"name": escape(message.name)} if message.name else {})
+            | (dict.fromkeys(_REASONING_FIELDS, escape(message.reasoning)) if message.reasoning else {})
             | _tool_fields(message, show, escape)
             for message in messages
         ]
@@ -173,18 +234,24 @@ def _count_videos(messages: Sequence[Message]) -> int:
     return sum(isinstance(part, VideoPart) for message in messages for part in message.parts)
 
 
-def _content(message: Message, as_parts: bool, show: _Show, video_text: str | None) -> str | list[dict[str, str]]:
-    if not as_parts:
+def _content(
+    message: Message, as_parts: bool, show: _Show, escape: _Show, video_text: str | None
+) -> str | list[dict[str, Any]]:
+    if not (as_parts or message.thoughts):
         return show("\n".join(map(str, message.parts)))
 
-    def shown(part: Part) -> dict[str, str]:
+    def shown(part: Part) -> dict[str, Any]:
+        if isinstance(part, Thought):  # it has no tracer, as a template may leave old reasoning out
+            return {"type": "thinking", "thinking": escape(part.text), "closed": part.closed}
         is_video = isinstance(part, VideoPart)
         if (text := show(part) if isinstance(part, str) else video_text if is_video else None) is None:
             return {"type": "video" if is_video else "image"}
         # The first Pixtral template reads `content` where the others read `text`.
         return {"type": "text", "text": text, "content": text, "unread": _UNREAD}
 
-    return [shown(part) for part in message.parts or ("",)]
+    # A message can be continued only from a text.
+    ending = ("",) if not message.parts or isinstance(message.parts[-1], Thought) else ()
+    return [shown(part) for part in (*message.parts, *ending)]
 
 
 def _tool_definition(tool: Tool, show: _Show) -> dict[str, Any]:

@@ -9,14 +9,17 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
-from vlm.chat.messages import Call, ImagePart, Message, Part
+from vlm.chat.messages import Call, ImagePart, Message, Part, Thought
+from vlm.chat.reasoning.history import open_thought, thoughts_as_fields, thoughts_as_text
+from vlm.chat.reasoning.style import ThinkingPlan, ThinkingStyle
+from vlm.chat.reasoning.syntax import BRACKETS, find_syntax, names_a_syntax
 from vlm.chat.templates.rearrange import images_after_results
 from vlm.chat.templates.renderer import Chat, Rendered, with_tools_as_text
 from vlm.chat.tools.definitions import Tool, accepted_id
 from vlm.chat.tools.dialects import mistral
 from vlm.chat.tools.selection import named_dialect
 from vlm.errors import ConfigError, RequestError
-from vlm.tokenizer.mistral import MistralTokenizer, MistralTokenizerFile
+from vlm.tokenizer.mistral import MistralTokenizer, MistralTokenizerFile, ModelSetting
 
 _CONTROLS_BY_FIRST_VERSION = {
     2: "[INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_CALLS] [TOOL_RESULTS] [/TOOL_RESULTS]",
@@ -30,7 +33,15 @@ _json = partial(json.dumps, ensure_ascii=False)
 
 
 class MistralRenderer:
-    def __init__(self, file: MistralTokenizerFile, tokenizer: MistralTokenizer, parser_name: str | None) -> None:
+    def __init__(
+        self,
+        file: MistralTokenizerFile,
+        tokenizer: MistralTokenizer,
+        parser_name: str | None,
+        reasoning_parser: str | None,
+        usual_prompt: str,
+    ) -> None:
+        """`usual_prompt` is the checkpoint's own system prompt. Only that tells a thinking edition from another."""
         self._version = version = file.version
         self._file = file
         self._tokenizer = tokenizer
@@ -45,14 +56,23 @@ class MistralRenderer:
         }
         if missing := needed - file.controls.keys():
             raise ConfigError(f"the tokenizer says that it is v{version}, but lacks {', '.join(sorted(missing))}")
+        self._has_thinking_tokens = version >= 13 and {BRACKETS.opener, BRACKETS.closer} <= file.controls.keys()
+        syntax = find_syntax(
+            reasoning_parser, BRACKETS.opener if self._has_thinking_tokens else usual_prompt, tokenizer
+        )
+        setting = file.reasoning_effort or ModelSetting()
+        prompted = syntax is not None and syntax.opener in usual_prompt
+        known = names_a_syntax(reasoning_parser) or prompted or bool({*setting.values} - {"none"})
+        self.thinking_style = ThinkingStyle(syntax, known, False, setting.values, setting.default != "none")
 
     def render(self, chat: Chat) -> Rendered:
         if chat.continue_final_message and chat.messages[-1].role != "assistant":
             raise RequestError("this model can continue only an assistant message", "continue_final_message")
-        native, dialect = self._native, self._dialect
+        native, dialect, style, messages = self._native, self._dialect, self.thinking_style, chat.messages
+        if not self._has_thinking_tokens:
+            messages = thoughts_as_text(messages if style.syntax else thoughts_as_fields(messages), style.syntax)
         turns = _normalized(
-            chat.messages if native else with_tools_as_text(chat.messages, chat.offer, dialect.write_calls),
-            self._version,
+            messages if native else with_tools_as_text(messages, chat.offer, dialect.write_calls), self._version
         )
         users = [index for index, turn in enumerate(turns) if turn.role == "user"] or [-1]
         preamble = self._tools(chat.offer.tools if native else ()) + self._settings(chat)
@@ -69,17 +89,33 @@ class MistralRenderer:
             text += self._turn(turn)
         if chat.continue_final_message:
             text = text.removesuffix("</s>")
-        if isinstance(forced := chat.offer.choice, Tool):  # the reply is the arguments alone
+        text, plan = self._plan(text, chat)
+        plan = chat.room_for(plan)
+        if isinstance(forced := chat.offer.choice, Tool) and not plan:  # the reply is the arguments alone
             text += self._opening(forced.name) if native else self._text(dialect.call_opening(forced.name))
-        return Rendered(text, [image for turn in turns for image in turn.images], dialect)
+        return Rendered(text, [image for turn in turns for image in turn.images], dialect, plan)
+
+    def _plan(self, text: str, chat: Chat) -> tuple[str, ThinkingPlan | None]:
+        style, final = self.thinking_style, chat.messages[-1]
+        if not chat.continue_final_message or not (final.parts or final.calls):
+            return style.plan(text, chat.thinking, chat.messages)
+        if not open_thought(final):
+            return text, None
+        if not (plan := style.continuing(chat.thinking)):
+            raise RequestError.about("continue_final_message", "can continue a thinking part only in a thinking model")
+        return text, plan
 
     def _text(self, text: str) -> str:
         """The text escaped, and set apart so that it is tokenized on its own."""
         return text and self._tokenizer.escape(self._file.prefix + text) + self._tokenizer.boundary
 
     def _content(self, parts: Sequence[Part]) -> str:
-        placeholder = self._tokenizer.placeholder or ""
-        return "".join(self._text(part) if isinstance(part, str) else placeholder for part in parts)
+        return "".join(map(self._part, parts))
+
+    def _part(self, part: Part) -> str:
+        if isinstance(part, Thought):
+            return BRACKETS.opener + self._text(part.text) + BRACKETS.closer * part.closed
+        return self._text(part) if isinstance(part, str) else self._tokenizer.placeholder or ""
 
     def _tools(self, tools: Sequence[Tool]) -> str:
         functions = [
@@ -95,7 +131,8 @@ class MistralRenderer:
 
     def _settings(self, chat: Chat) -> str:
         setting = self._file.reasoning_effort
-        if setting is None or (effort := chat.variables.get("reasoning_effort") or setting.default) is None:
+        variables = self.thinking_style.variables(chat.thinking, chat.messages, chat.variables)
+        if setting is None or (effort := variables.get("reasoning_effort") or setting.default) is None:
             return ""
         if effort not in setting.values:
             raise RequestError(f"reasoning_effort must be one of {', '.join(setting.values)}", "chat_template_kwargs")
@@ -107,7 +144,7 @@ class MistralRenderer:
         if turn.role == "system":
             return f"[SYSTEM_PROMPT]{self._content(turn.parts)}[/SYSTEM_PROMPT]"
         if turn.role == "assistant":
-            trim = " " if self._version > 1 else ""
+            trim = " " if self._version > 1 and not turn.thoughts else ""
             parts = [part.rstrip(trim) if isinstance(part, str) else part for part in turn.parts]
             return f"{self._content(parts)}{self._calls(turn.calls)}</s>"
         if self._version == 1:  # where [INST] is plain text

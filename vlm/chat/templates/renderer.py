@@ -5,8 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from vlm.chat.messages import Call, ImagePart, Message
+from vlm.chat.reasoning.options import ThinkingOptions
+from vlm.chat.reasoning.style import ThinkingPlan
 from vlm.chat.tools.definitions import ToolOffer
 from vlm.chat.tools.dialect import Dialect, quoted
+from vlm.errors import RequestError
 
 
 @dataclass(frozen=True)
@@ -19,12 +22,23 @@ class Chat:
     add_generation_prompt: bool
     continue_final_message: bool
     content_format: str = "auto"  # the option chat_template_content_format
+    thinking: ThinkingOptions = ThinkingOptions()  # noqa: RUF009 (a tuple)
+    splits_reasoning: bool = True
+
+    def room_for(self, plan: ThinkingPlan | None) -> ThinkingPlan | None:
+        """The plan, if the reply follows it. A forced call waits only for thinking that is expected."""
+        if not self.splits_reasoning:
+            if plan and plan.budget is not None:
+                raise RequestError.about(self.thinking.param, "asks for a budget, which needs a reasoning_parser")
+            return None
+        return plan if plan and (plan.expected or self.offer.choice in ("auto", "none")) else None
 
 
 class Rendered(NamedTuple):
     text: str  # with client text escaped, and one placeholder for each image or video
     images: Sequence[ImagePart]  # in the order of their placeholders
     dialect: Dialect  # the syntax of tool calls that the text teaches
+    thinking: ThinkingPlan | None = None  # without it, a named call is opened in the text
 
 
 class Renderer(Protocol):

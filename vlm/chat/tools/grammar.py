@@ -1,7 +1,7 @@
 """The grammar that holds a reply to its tool_choice, paired with the parser that reads its calls."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from vlm.chat.grammar.check import Budget, grammar_error
@@ -11,6 +11,7 @@ from vlm.chat.tools.definitions import Tool, ToolOffer
 from vlm.chat.tools.dialect import Dialect
 from vlm.chat.tools.parser import CallParser, DialectParser, NamedCallParser
 from vlm.errors import RequestError
+from vlm.outputs import FinishReason
 
 _CPU_SECONDS_TOGETHER = 10  # to compile all of a request's tools as one grammar
 _TERMINALS = ("TEXT: /(?s:.*)/", r"PAD: /[ \n]{1,2}/")
@@ -21,11 +22,15 @@ class ToolGrammar:
     # Takes the right side of a Lark rule that a reply without calls must follow, if there is one.
     grammar: Callable[[str | None], str]
     new_parser: Callable[[], CallParser]
+    opener: int | None = None  # the token that may begin the reply's first call
 
 
-def tool_grammar(offer: ToolOffer, dialect: Dialect) -> ToolGrammar | None:
-    """None if the reply may not call a tool."""
+def tool_grammar(offer: ToolOffer, dialect: Dialect, opened: bool = True) -> ToolGrammar | None:
+    """None if the reply may not call a tool. `opened` says whether a named call's opening is in the prompt."""
     budget = Budget()
+    finished: FinishReason = "tool_calls"
+    if isinstance(offer.choice, Tool) and not opened:
+        offer, finished = replace(offer, choice="required", allowed=(offer.choice,), parallel=False), "stop"
     if isinstance(offer.choice, Tool):
         grammar = f'start: " "? arguments\narguments: {_arguments_rule(offer.choice, budget)}'
         return ToolGrammar(lambda _: grammar, partial(NamedCallParser, offer.choice.name))
@@ -33,9 +38,8 @@ def tool_grammar(offer: ToolOffer, dialect: Dialect) -> ToolGrammar | None:
         return None
     names = [tool.name for tool in offer.allowed]
     arguments = [f"arguments_{index}: {_arguments_rule(tool, budget)}" for index, tool in enumerate(offer.allowed)]
-    return ToolGrammar(
-        partial(_grammar, offer, dialect, arguments), partial(DialectParser, dialect, names, offer.choice == "required")
-    )
+    new_parser = partial(DialectParser, dialect, names, offer.choice == "required", finished)
+    return ToolGrammar(partial(_grammar, offer, dialect, arguments), new_parser, dialect.opener.token)
 
 
 def _arguments_rule(tool: Tool, budget: Budget) -> str:

@@ -36,9 +36,13 @@ def _header(dialect: Dialect, names: tuple[str, ...]) -> tuple[re.Pattern[str], 
 
 
 class DialectParser:
-    """For `auto` and `required`: any text, and then calls to the end of the reply."""
+    """For a reply that opens its own calls: any text, and then calls to the end of the reply."""
 
-    def __init__(self, dialect: Dialect, names: Sequence[str], call_required: bool) -> None:
+    def __init__(
+        self, dialect: Dialect, names: Sequence[str], call_required: bool, finished: FinishReason = "tool_calls"
+    ) -> None:
+        """`finished` is the reason for a reply whose calls are whole."""
+        self._finished = finished
         self.marker_texts: Mapping[int, str] = dialect.marker_texts
         self._dialect, self._names = dialect, names
         self._header, self._name_of = _header(dialect, tuple(names))
@@ -107,11 +111,11 @@ class DialectParser:
         if self._in_text:
             return "stop"
         another_begun = "{" in self._held or self._dialect.opener.parser_text in self._held
-        return "tool_calls" if self._call_count and self._arguments is None and not another_begun else "length"
+        return self._finished if self._call_count and self._arguments is None and not another_begun else "length"
 
 
 class NamedCallParser:
-    """For a named `tool_choice`, where the whole reply is one call's arguments."""
+    """For a named call that the prompt has opened, so the whole reply is one call's arguments."""
 
     def __init__(self, name: str) -> None:
         self.marker_texts: Mapping[int, str] = {}

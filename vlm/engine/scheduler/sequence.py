@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from vlm.engine.matcher import Matcher
     from vlm.engine.repeats import LoopDetector, NgramBans
     from vlm.engine.speculation.lookup import ContextLookup, PredictionLookup
+    from vlm.engine.thinking import Thinker
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +39,7 @@ class Sequence:
     stop_token_ids: frozenset[int] = frozenset()  # the request's own
     scorer: "Sequence | None" = None  # the choice that computes the prompt logprobs for this one, and goes first
     matcher: "Matcher | None" = None  # its place in the request's grammar
+    thinker: "Thinker | None" = None  # until its answer begins; it holds the matcher meanwhile
     ngram_bans: "NgramBans | None" = None
     loop_detector: "LoopDetector | None" = None  # from its first token
     context: "ContextLookup | None" = None  # these two guess its next tokens
