@@ -170,7 +170,7 @@ def test_a_page_goes_as_a_png_and_its_text_only_to_this_engine(server, tmp_path,
         RemoteBackend(server.url, model), picture(path, pages=2), picture(path), picture(path) | {"prediction": own}
     )
     one, whole, predicted = server.bodies
-    assert [(image.format, image.size) for image in sent_images(one)] == [("PNG", (2048, 1024))]
+    assert [(image.format, image.size) for image in sent_images(one)] == [("PNG", (1969, 985))]
     assert [image.width > image.height for image in sent_images(whole)] == [False, True]
     drafts = [body.get("prediction", {}).get("content") for body in (one, whole)]
     assert (drafts, predicted["prediction"]) == (["wide", "first wide"] if owner == "vlm" else [None, None], own)

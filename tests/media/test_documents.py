@@ -6,6 +6,7 @@ import os
 import random
 
 import numpy as np
+import pypdfium2
 import pytest
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 from pypdf import PdfWriter
@@ -283,6 +284,12 @@ def test_a_heic_photo_is_upright(tokenize, orientation):
     assert np.abs(np.asarray(seen, int) - np.asarray(upright)).max() <= 2  # the rounding to YCbCr and back
 
 
+def test_a_page_is_the_picture_that_docling_would_send():
+    """Docling draws at half as much again as 144 dots an inch, and shrinks that."""
+    theirs = pypdfium2.PdfDocument(THREE_PAGES)[1].render(scale=3).to_pil().resize((1224, 1584))
+    assert Image.open(io.BytesIO(documents.page_as_png(THREE_PAGES, 2)[0])).tobytes() == theirs.tobytes()
+
+
 def test_a_page_for_a_server_has_its_text_with_lines_joined():
     png, text = documents.page_as_png(pdf("One", "A hyphen-\nated word, and\nwell-known ones"), 2)
-    assert (Image.open(io.BytesIO(png)).size, text) == ((1582, 2048), "A hyphenated word, and well-known ones")
+    assert (Image.open(io.BytesIO(png)).size, text) == ((1224, 1584), "A hyphenated word, and well-known ones")

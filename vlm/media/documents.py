@@ -13,13 +13,14 @@ from PIL import Image
 
 from vlm.errors import RequestError
 from vlm.media.content import Content, format_of, key_of, unpacked
-from vlm.media.geometry import SquareTiles
-from vlm.media.images import check_size, decoding
+from vlm.media.images import MAX_EDGE, check_size, decoding
 from vlm.media.pages import PageSelection, selected
 from vlm.media.parsers.process import MediaFile, run_parser
 from vlm.sampling_params import MAX_PREDICTION
 
-PAGE_PIXELS = 1700 * 2200  # a PDF's page counts as an image of this area: US Letter at 200 dots an inch
+# A PDF's page counts as an image at 144 dots an inch. Sharper pages made granite-docling misplace the cells of tables.
+_PIXELS_PER_POINT = 2
+_LEAST_PIXELS, _MOST_PIXELS = 1224 * 1584, 2048 * 2048  # for pages smaller than US Letter, or far larger
 MAX_TEXT_LENGTH = MAX_PREDICTION // 4  # characters, each of up to four bytes
 _TEXT_SECONDS = 2.0
 _PARSERS = {"PDF": "pdf", "TIFF": "raster", "HEIC": "raster"}
@@ -27,9 +28,6 @@ _PARSERS = {"PDF": "pdf", "TIFF": "raster", "HEIC": "raster"}
 T = TypeVar("T")
 # The size at which a model uses an image of some width and height.
 Fit = Callable[[int, int], tuple[int, int]]
-
-# Where the model is not known, a page is drawn as the largest of those that tile would have it.
-_USUAL_FIT: Fit = SquareTiles(2048, 512, 64, True, Image.Resampling.LANCZOS).fit
 
 
 def is_document(content: Content) -> bool:
@@ -60,16 +58,13 @@ class Document:
         with self._locating_errors():
             return key_of(self._content)
 
-    def pages(self, fit: Fit = _USUAL_FIT) -> list["Page"]:
+    def pages(self, fit: Fit = lambda width, height: (width, height)) -> list["Page"]:
         """The selected pages. A PDF's are drawn at the size that `fit` gives, and others keep their own."""
         pages = []
         for number, (width, height) in zip(self.numbers, self._sizes, strict=True):
             with self._locating_errors(number):
                 if self._file.kind == "PDF":
-                    if not 0 < width * height < math.inf:
-                        raise RequestError("the page has no size")
-                    scale = math.sqrt(PAGE_PIXELS / (width * height))
-                    width, height = fit(max(1, round(width * scale)), max(1, round(height * scale)))
+                    width, height = fit(*_size_in_pixels(width, height))
                 check_size(width, height)
             pages.append(Page(self, number, (width, height)))
         return pages
@@ -113,6 +108,15 @@ class Page:
 
     def decode(self) -> Image.Image:
         return self.document.draw(self.number, self.size)
+
+
+def _size_in_pixels(width: float, height: float) -> tuple[int, int]:
+    """Of a PDF's page, which is measured in points."""
+    if not 0 < (area := width * height) < math.inf:
+        raise RequestError("the page has no size")
+    scale = math.sqrt(min(max(_LEAST_PIXELS / area, _PIXELS_PER_POINT**2), _MOST_PIXELS / area))
+    # At least a pixel across, and no longer than an image may be.
+    return min(MAX_EDGE, max(1, round(width * scale))), min(MAX_EDGE, max(1, round(height * scale)))
 
 
 def page_count(source: bytes | Path) -> int | None:

@@ -40,7 +40,7 @@ class ImageGeometry(Protocol):
         """What replaces the placeholder. It needs no pixels, so an overlong prompt is refused before any decoding."""
 
     def fit(self, width: int, height: int) -> tuple[int, int]:
-        """The size that `cut` first gives an image, and so the best at which to draw a page."""
+        """The size at which to draw a page that counts as an image of this size: no more than `cut` would keep."""
 
     def cut(self, image: Image.Image) -> list[Tile]:
         """The tiles of an RGB image."""
@@ -93,7 +93,8 @@ class SquareTiles:
         return [*pieces, ("\n\n" if grid else "") + border + "<global-img>", Slots(grid, self.tokens_per_tile), border]
 
     def fit(self, width: int, height: int) -> tuple[int, int]:
-        return self._sizes(width, height)[0]
+        # The model was trained on smaller pages that `cut` enlarged, and reads those best.
+        return self._sizes(width, height)[0] if max(width, height) > self.longest_edge else (width, height)
 
     def cut(self, image: Image.Image) -> list[Tile]:
         for size in self._sizes(*image.size):

@@ -141,6 +141,8 @@ def held_bytes(source: object) -> int:
     """About how much memory an image takes as its caller gave it."""
     if isinstance(source, Image.Image):
         return 4 * source.width * source.height
+    if isinstance(source, list | tuple):  # a video's frames
+        return sum(map(held_bytes, source))
     return getattr(source, "nbytes", len(source) if isinstance(source, Sized) else 0)
 
 

@@ -1,15 +1,18 @@
 """PDFs, read by PDFium. Pages are numbered from 1."""
 
+import math
 import os
 import re
 from typing import BinaryIO
 
 import pypdfium2 as pdfium
 import pypdfium2.raw as raw
+from PIL import Image
 
 from vlm.errors import RequestError
 from vlm.media.pages import selected
 
+_OVERSAMPLING = 1.5  # PDFium moves glyphs to whole pixels, which would spoil small print
 _TAIL_BYTES = 2**20
 _OBJECT = re.compile(rb"\d\s+\d+\s+obj\b")
 
@@ -24,6 +27,7 @@ def sizes(file: BinaryIO, selection: str | None, most: int) -> tuple[int, list[t
 
 def render(file: BinaryIO, number: int, width: int, height: int) -> bytes:
     """RGB pixels, on white, with annotations and the values in form fields."""
+    size, width, height = (width, height), math.ceil(width * _OVERSAMPLING), math.ceil(height * _OVERSAMPLING)
     with _open(file) as document:
         document.init_forms()
         page = document[number - 1]
@@ -35,7 +39,7 @@ def render(file: BinaryIO, number: int, width: int, height: int) -> bytes:
         if document.formenv:
             raw.FPDF_RemoveFormFieldHighlight(document.formenv)
             raw.FPDF_FFLDraw(document.formenv, *drawing)
-        return bytes(bitmap.buffer)
+        return bitmap.to_pil().resize(size, Image.Resampling.BICUBIC).tobytes()
 
 
 def text(file: BinaryIO, numbers: list[int], most: int) -> str:

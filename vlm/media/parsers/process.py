@@ -53,12 +53,10 @@ def run_parser(function: str, file: MediaFile, *arguments: object, seconds: floa
     except BaseException:
         parser.close()
         raise
-    if outcome in ("done", "refused"):
-        _idle.append(parser)
-    else:  # a library that has failed may be in any state
-        parser.close()
     if outcome == "done":
+        _idle.append(parser)
         return value
+    parser.close()  # a library that has failed may be in any state; PDFium would give the next file this one's error
     if outcome == "missing":
         raise VLMError(f"reading a {file.kind} needs a package that cannot be imported: {value}")
     if outcome == "memory":
