@@ -16,7 +16,7 @@ from PIL import Image
 from tests.support.documents import heic, pdf, tiff
 from vlm.batch import remote
 from vlm.batch.remote import RemoteBackend
-from vlm.batch.rows import COMPLETIONS
+from vlm.batch.rows import COMPLETIONS, RESPONSES
 from vlm.errors import ConfigError, EngineError
 
 KEY = "sk-very-secret"
@@ -269,3 +269,13 @@ def test_a_server_that_is_down_stops_the_job(server, impatient, model):
 def test_a_failure_with_status_200_is_tried_again(server, choices):
     server.reply = lambda body: FINE if len(server.bodies) > 1 else (200, {"choices": choices})
     assert answers(RemoteBackend(server.url), chat())[0].body == FINE[1]
+
+
+def test_a_response_that_failed_is_no_answer_and_the_probe_fits_the_route(server):
+    failed = {"status": "failed", "output": [], "error": {"message": f"no room for {KEY}"}}
+    server.reply = lambda body: (200, failed if body["input"] == "bad" else {"status": "incomplete", "output": []})
+    rows = {"input": "bad"}, {"input": "good", "store": True}
+    bad, good = answers(RemoteBackend(server.url, "tiny", KEY), *rows, endpoint=RESPONSES)
+    assert (bad.status, bad.error, good.ok, good.cut_off) == (502, "the response is failed: no room for ***", True, True)
+    assert {(body["input"], body["store"]) for body in server.bodies} == {("bad", False), ("Hi", False), ("good", True)}
+    assert {path for path, _ in server.seen} == {RESPONSES}

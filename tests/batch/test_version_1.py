@@ -161,3 +161,15 @@ def test_a_released_batch_file_does_not_redo_a_row_that_names_a_video(monkeypatc
     answered()
     os.utime("photos/red.png", (1, 1))
     assert answered() == (0, 1)
+
+
+def test_a_released_job_keeps_its_columns_when_its_model_now_has_reasoning(monkeypatch):
+    async def answer(self, body, endpoint):
+        message = {"content": f"seed {body['seed']}", "reasoning": "Hm."}
+        return Outcome(200, {"choices": [{"message": message, "finish_reason": "stop"}]})
+
+    monkeypatch.setattr(LocalBackend, "__enter__", lambda self: self)
+    monkeypatch.setattr(LocalBackend, "answer", answer)
+    output = Path("killed/photos.jsonl")
+    assert vlm.run_batch("photos", output, "model", progress=False, **ENGINE, **KILLED["photos"][0]).answered == 1
+    assert output.read_bytes() == output.with_suffix(".finished.jsonl").read_bytes()

@@ -88,7 +88,7 @@ def test_spellings(flags, expected):
         ("--runner pooling", "runner='pooling' is not supported; use auto or generate"),
         ("--task embed", "task='embed' is not supported"),
         ("--media-io-kwargs.image.rgba_background_color [0,0,0]", "media_io_kwargs.image is not supported"),
-        ("--reasoning-parser mistral", "--reasoning-parser is not supported"),
+        ("--reasoning-config {}", "--reasoning-config is not supported"),
         ("-t 2", "unknown flag -t"),
         ("--max-model-len 1.5", "--max-model-len: '1.5' is not a whole number"),
         ("--max-num-seqs 0", "bad value for max_num_seqs"),

@@ -20,7 +20,9 @@ CHAT = "/v1/chat/completions"
 REQUEST = {"messages": [{"role": "user", "content": "Hi"}]}
 # What releases have promised. Add to these lists, and never take from them.
 ROUTES = {
-    "POST": "/v1/chat/completions /v1/completions /tokenize /detokenize",
+    "POST": "/v1/chat/completions /v1/completions /tokenize /detokenize "
+    "/v1/responses /v1/responses/input_tokens /v1/messages /v1/messages/count_tokens",
+    "GET, DELETE": "/v1/responses/{response_id}",
     "GET": "/v1/models /v1/models/{model} /health /live /ready /version /metrics /openapi.json /docs",
     "GET, HEAD": "/ /playground.css /playground.js",
 }
@@ -233,10 +235,10 @@ def test_the_released_routes_take_the_released_methods():
     released = {path: methods for methods, paths in ROUTES.items() for path in paths.split()}
     assert {route.path_format for route in scripted_app().routes} == released.keys()
     for path, methods in released.items():
-        for method in ("GET", "HEAD", "POST", "PUT"):
-            response = call(method, path.format(model="m"))
+        for method in ("GET", "HEAD", "POST", "PUT", "DELETE"):
+            response = call(method, path.format(model="m", response_id="r"))
             if method in methods:
-                assert response.status_code == (400 if method == "POST" else 200)
+                assert response.status_code == (400 if method == "POST" else 404 if "DELETE" in methods else 200)
             else:
                 assert (response.status_code, set(response.headers["allow"].split(", "))) == (
                     405,

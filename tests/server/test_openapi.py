@@ -41,6 +41,7 @@ BOUNDED = [
     *("max_tokens", "min_tokens", "prompt_logprobs", "repeat_penalty", "repeat_last_n", "no_repeat_ngram_size"),
 ]
 WORK = ["/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"]
+WORK += ["/v1/responses", "/v1/responses/input_tokens", "/v1/messages", "/v1/messages/count_tokens"]
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +62,14 @@ def test_one_model(api, name, status):
     assert case.call_and_validate(checks=CHECKS).status_code == status
 
 
+def test_a_stored_response(server, api):
+    stored = httpx.post(f"{server.url}/v1/responses", json={"input": "Hi", "max_output_tokens": 1}).json()
+    operations = api["/v1/responses/{response_id}"]
+    for method, status in (("GET", 200), ("DELETE", 200), ("GET", 404), ("DELETE", 404)):
+        case = operations[method].Case(path_parameters={"response_id": stored["id"]})
+        assert case.call_and_validate(checks=CHECKS).status_code == status
+
+
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode), ids=lambda mode: mode.value)
 @pytest.mark.parametrize("path", WORK)
 def test_schemathesis(api, path, mode):
@@ -78,11 +87,11 @@ def test_schemathesis(api, path, mode):
             # Or most requests would end at the model's name, and the others run for minutes.
             if isinstance(body.get("model"), str):
                 body["model"] = "tiny"
-            for name in ("max_tokens", "max_completion_tokens", "n"):
-                if type(body.get(name)) is int and 2 < body[name] <= 2048:
+            for name in ("max_tokens", "max_completion_tokens", "max_output_tokens", "n"):
+                if type(body.get(name)) is int and 2 < body[name] <= (math.inf if "messages" in path else 2048):
                     body[name] = 2
-            if body.get("max_tokens") is None:
-                body["max_tokens"] = 2
+            if body.get(limit := "max_output_tokens" if "responses" in path else "max_tokens") is None:
+                body[limit] = 2
         case.call_and_validate(checks=CHECKS, timeout=60)
 
     check()

@@ -13,6 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 from tokenizers import Tokenizer
 
 from tests.support.documents import heic, pdf, tiff
+from tests.support.scripted import MODEL, scripted_server, think
 from tests.support.server import running_server
 from tests.support.videos import save_video
 from vlm.server.body import MAX_BODY_BYTES
@@ -483,3 +484,20 @@ def test_behind_a_path_prefix(page, server):
     sign_in(page)
     turn(page, "Hello")
     assert all(path.startswith("/prefix/") for path in paths)
+
+
+def test_reasoning_is_folded_as_text_and_goes_back_in_the_history(tab, tmp_path):
+    with scripted_server(tmp_path) as server:
+        server.script.say(think(MARKUP) + "A cat.", "Yes.")
+        tab.goto(server.url)
+        expect(tab.locator("#model")).to_have_text(MODEL)
+        _, figures = turn(tab, "What?")
+        assert 0 < int(figures["Reasoning"]) < int(figures["Output"])
+        expect(tab.locator(".assistant .content")).to_have_text("A cat.")
+        expect(tab.locator(".reasoning p")).to_be_hidden()
+        tab.click(".reasoning summary")
+        expect(tab.locator(".reasoning p")).to_be_visible()
+        expect(tab.locator(".reasoning p")).to_have_text(MARKUP)
+        body, figures = turn(tab, "Sure?")
+        assert body["messages"][1] == {"role": "assistant", "content": "A cat.", "reasoning": MARKUP}
+        assert "Reasoning" not in figures and tab.locator(".reasoning").count() == 1

@@ -23,6 +23,10 @@ MAX_BYTES_IN_FLIGHT = 2**29
 _CHUNK_ROWS, _CHUNK_BYTES = 32, 2**24  # read at once, since each hop to a thread has a cost
 _SYNC_SECONDS = 1.0
 _PAGE_BYTES = 2**22
+_TOKEN_COUNTS = {
+    "prompt_tokens": "input_tokens",
+    "completion_tokens": "output_tokens",
+}  # with the Responses API's names
 
 
 class _Plan(NamedTuple):
@@ -109,7 +113,8 @@ def _answer(
         def record(row: Row, outcome: Outcome) -> None:
             state.record(row, outcome.reworded(row.reword) if row.reword else outcome)
             usage = outcome.body.get("usage") or {}
-            work.update({name: usage.get(name) or 0 for name in ("prompt_tokens", "completion_tokens")}, rows=1)
+            counts = {name: usage.get(name) or usage.get(other) or 0 for name, other in _TOKEN_COUNTS.items()}
+            work.update(counts, rows=1)
             tick(not outcome.ok)
 
         start = time.perf_counter()

@@ -11,6 +11,7 @@ from vlm.batch.rows import (
     COMPLETIONS,
     DUPLICATE_ID,
     NO_ROWS,
+    RESPONSES,
     ROWS_VERSION,
     Body,
     Outcome,
@@ -22,6 +23,7 @@ from vlm.errors import ConfigError, RequestError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".parquet", ".pq")
 _FILE_PARTS = {"image_url": "url", "video_url": "url", "file": "file_data"}  # each with the key of its URL
+_INPUT_URLS = ("image_url", "file_url", "file_data")  # in the parts of a Responses request
 
 
 class _Line(NamedTuple):
@@ -106,11 +108,11 @@ def _row(text: str, number: int, file_parts: Mapping[str, str]) -> Row:
         row_id = f"\0line {number}" if custom_id is None else str(custom_id)
         return Row(row_id, digest_of(text), partial(_refuse, fault), _Line(custom_id, fault))
     # Only the top level is sorted: the order of a schema's properties changes the reply.
-    digest = digest_of(endpoint, dict(sorted(body.items())), *_file_stats(body, file_parts))
+    digest = digest_of(endpoint, dict(sorted(body.items())), *_file_stats(endpoint, body, file_parts))
     return Row(str(custom_id), digest, body.copy, _Line(custom_id, None), endpoint, len(text))
 
 
-def _file_stats(body: Body, file_parts: Mapping[str, str]) -> list[object]:
+def _file_stats(endpoint: str, body: Body, file_parts: Mapping[str, str]) -> list[object]:
     """The size and time of each `file:` URL, so that the row is redone when one changes."""
 
     def objects(items: object, key: str) -> list[Any]:
@@ -124,6 +126,9 @@ def _file_stats(body: Body, file_parts: Mapping[str, str]) -> list[object]:
         for kind, key in file_parts.items()
         for value in objects(content, kind)
     ]
+    if endpoint == RESPONSES:
+        contents = [content for key in ("content", "output") for content in objects(body.get("input"), key)]
+        urls = [url for parts in contents for key in _INPUT_URLS for url in objects(parts, key)]
     return [found for url in urls if isinstance(url, str) and (found := size_and_mtime(url))]
 
 
@@ -152,8 +157,8 @@ def _endpoint_and_body(request: Body) -> tuple[str, Body]:
     endpoint, body = request.get("url", CHAT), request.get("body")
     if str(request.get("method", "POST")).upper() != "POST":
         raise RequestError("method must be POST")
-    if endpoint not in (CHAT, COMPLETIONS):
-        raise RequestError(f"url must be {CHAT} or {COMPLETIONS}, not {str(endpoint)[:80]!r}")
+    if endpoint not in (CHAT, COMPLETIONS, RESPONSES):
+        raise RequestError(f"url must be {CHAT}, {COMPLETIONS} or {RESPONSES}, not {str(endpoint)[:80]!r}")
     if not isinstance(body, dict):
         raise RequestError("body must be a JSON object")
     if body.get("stream"):

@@ -11,13 +11,15 @@ from typing import Any, Self
 import msgspec
 
 from vlm.batch.identity import engine_identity
-from vlm.batch.rows import CHAT, Body, Outcome, shortened
+from vlm.batch.rows import CHAT, RESPONSES, Body, Outcome, shortened
 from vlm.config import EngineConfig
 from vlm.errors import EngineError, OverloadedError, RequestError
 from vlm.protocol.chat import ChatRequest, ChatResponder
 from vlm.protocol.common import ModelNotFoundError, describe_error
 from vlm.protocol.completions import CompletionRequest, CompletionResponder
 from vlm.protocol.responder import Responder
+from vlm.protocol.responses.reply import ResponsesResponder
+from vlm.protocol.responses.request import ResponsesMapping
 from vlm.sdk.async_llm import ImageThrottle
 from vlm.sdk.serving import ServingLLM
 
@@ -91,6 +93,9 @@ class LocalBackend:
         responder: Responder
         if endpoint == CHAT:
             responder = ChatResponder(ChatRequest.parse(body, self._names), llm, self._names[0])
+        elif endpoint == RESPONSES:
+            mapping = await asyncio.to_thread(ResponsesMapping, body, self._names)
+            responder = ResponsesResponder(mapping, llm, self._names[0])
         else:
             responder = CompletionResponder(CompletionRequest.parse(body, self._names), llm, self._names[0])
         try:

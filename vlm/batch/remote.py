@@ -18,7 +18,7 @@ import httpx
 
 from vlm.batch.address import Address
 from vlm.batch.data_urls import InlinedRequest
-from vlm.batch.rows import CHAT, Body, Outcome
+from vlm.batch.rows import CHAT, COMPLETIONS, RESPONSES, Body, Outcome
 from vlm.errors import ConfigError, EngineError, RequestError
 
 DEFAULT_CONCURRENCY = 64
@@ -37,6 +37,11 @@ _BAD_KEY_OR_MODEL = re.compile(r"api.?key|(invalid|unknown|no such) model|model\
 _UNKNOWN_FIELD = re.compile(r"unknown|unrecognized|unsupported|not supported|extra", re.I)
 _OWNED_BY_VLM = re.compile(r'"owned_by":\s*"vlm"')
 _PART = re.compile(r"^messages\[\d+\]\.content\[\d+\]")
+_PROBES: dict[str, Body] = {
+    CHAT: {"max_tokens": 1, "messages": [{"role": "user", "content": "Hi"}]},
+    COMPLETIONS: {"max_tokens": 1, "prompt": "Hi"},
+    RESPONSES: {"max_output_tokens": 16, "input": "Hi", "store": False},  # OpenAI takes no fewer tokens
+}
 _tls = cache(httpx.create_ssl_context)  # loading the certificates is slow
 _log = logging.getLogger("vlm")
 
@@ -101,6 +106,8 @@ class RemoteBackend:
         fails too, the server is down: the row waits, and the job stops at the outage limit.
         """
         fields = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
+        if endpoint == RESPONSES and fields.get("store") is None:  # or the job would push others' responses out
+            fields["store"] = False
         own_priority = fields.pop("priority", None)
         optional: Body = {"priority": own_priority if type(own_priority) is int and own_priority > 0 else LOW_PRIORITY}
         if type(fields.get("seed")) is int:
@@ -179,15 +186,14 @@ class RemoteBackend:
 
     async def _probe(self, endpoint: str) -> _Response:
         """Send the smallest request, to tell a fault of one row from a fault of the server or the job."""
-        prompt = {"messages": [{"role": "user", "content": "Hi"}]} if endpoint == CHAT else {"prompt": "Hi"}
-        return await self._post(endpoint, _encode({"model": self._model, "max_tokens": 1, **prompt}))
+        return await self._post(endpoint, _encode({"model": self._model, **_PROBES[endpoint]}))
 
     async def _post(self, endpoint: str, content: bytes) -> _Response:
         try:
             reply = await self._client.post(self._url_of(endpoint) + self._query, content=content)
         except httpx.RequestError as error:
             return self._connection_failure(error)
-        return self._read(reply, "choices")
+        return self._read(reply, "output" if endpoint == RESPONSES else "choices")
 
     def _discover_model(self) -> str:
         started, failures = time.monotonic(), 0
@@ -219,6 +225,8 @@ class RemoteBackend:
         if status == 200 and isinstance(body, dict) and isinstance(body.get(expected), list):
             if expected == "choices" and (fault := _failure_in_choices(body["choices"])):
                 return _Response(Outcome.failure(fault, 502))
+            if expected == "output" and (fault := _failure_of_response(body)):
+                return _Response(Outcome.failure(self._hide_key(fault), 502))
             return _Response(Outcome(200, body))
         if status == 401:  # the server's own words may quote a part of the key
             fault = "refused the API key" if self._key else "needs an API key"
@@ -274,6 +282,14 @@ def _failure_in_choices(choices: list[Any]) -> str | None:
     if any(choice.get("finish_reason") in ("abort", "error") for choice in choices):
         return "the server broke off the reply"
     return None
+
+
+def _failure_of_response(response: Body) -> str | None:
+    """The same for the Responses API, where a background response is not yet an answer either."""
+    if response.get("status") in (None, "completed", "incomplete"):
+        return None
+    cause = error.get("message") if isinstance(error := response.get("error"), dict) else None
+    return f"the response is {response['status']}: {cause or 'it holds no answer'}"[:2000]
 
 
 def _retry_after(header: str) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vlm.batch.rows import DUPLICATE_ID, ROWS_VERSION, Outcome, Row, Source, VersionedSource, shortened
+from vlm.batch.rows import DUPLICATE_ID, ROWS_VERSION, Outcome, ReasoningSource, Row, Source, VersionedSource, shortened
 from vlm.batch.store import Index, Journal, begins_with, partial_file, publish, sha256_of
 from vlm.errors import ConfigError, VLMError
 
@@ -83,7 +83,7 @@ class JobState:
                 yield row, outcome
 
         with partial_file(self._output) as partial:
-            self._source.write(results(), partial)
+            self._write(results(), partial)
             if sha256_of(self._output) not in (None, self._old_output_sha256):
                 raise VLMError(f"{self._output} changed while the job ran; move it away, and run the job again")
             # Journal first: after a crash between the two steps, the job must still know the output as its own.
@@ -92,6 +92,11 @@ class JobState:
             publish(partial, self._output)
         counts["removed"] = self._index.removed()
         return counts
+
+    def _write(self, results: Iterator[tuple[Row, Outcome]], path: Path) -> None:
+        if self._index.has_reasoning and isinstance(self._source, ReasoningSource):
+            self._source.expect_reasoning()
+        self._source.write(results, path)
 
     def _with_stored_rows(self, settings: Mapping[str, Any], stored: Mapping[str, Any]) -> Mapping[str, Any]:
         """A job of the first release keeps the rows that it began with."""
@@ -126,7 +131,7 @@ class JobState:
     def _output_is_truncated(self) -> bool:
         """Whether the output is a prefix of what the journal gives, so that replacing it loses nothing."""
         with partial_file(self._output) as partial:
-            self._source.write(((row, outcome) for row, outcome in self._outcomes() if outcome), partial)
+            self._write(((row, outcome) for row, outcome in self._outcomes() if outcome), partial)
             return begins_with(partial, self._output)
 
 

@@ -84,6 +84,21 @@ class Outcome:
         return str(content)
 
     @property
+    def reasoning(self) -> str | None:
+        """What the first choice thought before its answer, if anything."""
+        try:
+            message = self.body["choices"][0]["message"]
+            if isinstance(content := message.get("content"), list):  # as Mistral's API answers
+                thoughts = [part.get("thinking") or "" for part in content if part.get("type") == "thinking"]
+                texts = (each if isinstance(each, str) else "".join(p["text"] for p in each) for each in thoughts)
+                if text := "".join(texts):
+                    return text
+            found = message.get("reasoning") or message.get("reasoning_content")
+        except (LookupError, TypeError, AttributeError):
+            return None
+        return found if found and isinstance(found, str) else None
+
+    @property
     def cut_off(self) -> bool:
         """Whether a reply ran out of tokens, or was stopped as it looped."""
         reasons = (choice.get("finish_reason") for choice in self.body.get("choices") or ())
@@ -125,6 +140,14 @@ class VersionedSource(Protocol):
 
     def use_version_1_rows(self, settings: Body, stored: Body) -> Body:
         """Make the first release's rows from now on, and return `settings` as that release would have had them."""
+
+
+@runtime_checkable
+class ReasoningSource(Protocol):
+    """A source whose output has a place for reasoning only if there is some."""
+
+    def expect_reasoning(self) -> None:
+        """Called before `write`, if a stored reply has reasoning."""
 
 
 class Backend(Protocol):

@@ -168,6 +168,7 @@ class Index:
     def __init__(self, journal: Journal) -> None:
         self.outputs: set[str] = set()
         """The SHA-256 of each output that the job has written."""
+        self.has_reasoning = False
         self._journal = journal
         # An empty name asks for a file that SQLite unlinks at once.
         self._db = sqlite3.connect("", check_same_thread=False)
@@ -184,6 +185,7 @@ class Index:
 
     def clear(self) -> None:
         self._db.execute("DELETE FROM results")
+        self.has_reasoning = False
 
     def update(self) -> None:
         """Add the journal's new records."""
@@ -191,6 +193,7 @@ class Index:
             if isinstance(record, Result):
                 entry = (_key(record.id), record.digest, offset, record.status == 200)
                 self._db.execute("INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?)", entry)
+                self.has_reasoning = self.has_reasoning or bool(Outcome(record.status, record.body).reasoning)
             else:
                 self.outputs.add(record.output_sha256)
 

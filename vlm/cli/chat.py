@@ -102,16 +102,21 @@ class Conversation:
         self.turns: list[dict[str, Any]] = []
 
     async def ask(self, question: str, attached: Attached) -> None:
-        """Stream the answer to stdout. The turn joins the history once any of its answer has been shown."""
+        """Stream the answer to stdout, after any reasoning to stderr. A turn with some answer joins the history."""
         turn = {"role": "user", "content": [*attached.parts(), {"type": "text", "text": question}]}
         messages = [*self._system_messages, *self.turns, turn]
         for index, file in enumerate(attached.files):
             self._file_names[f"messages[{len(messages) - 1}].content[{index}].{file.kind}"] = file.name
         reply = self._llm.chat(messages, self._sampling_params)
-        answer = ""
+        answer = reasoning = ""
         try:
             async for delta in reply.deltas():
+                if delta.reasoning:
+                    _notify(delta.reasoning if reasoning else f"[thinking]\n{delta.reasoning}", end="")
+                    reasoning += delta.reasoning
                 text = delta.text if answer else delta.text.lstrip()
+                if reasoning and text and not answer:
+                    _notify("\n[answer]")
                 answer += text
                 print(printable(text), end="", flush=True)
         except RequestError as error:
@@ -121,7 +126,9 @@ class Conversation:
             if answer:
                 print(flush=True)
                 # Special tokens that were kept return as plain text, so they cannot end a turn or stand for an image.
-                self.turns += [turn, {"role": "assistant", "content": answer}]
+                self.turns += [turn, {"role": "assistant", "content": answer, "reasoning": reasoning}]
+            elif reasoning:
+                _notify("\n[no answer]")
         if notice := _CUT_SHORT.get(reply.output.outputs[0].finish_reason or ""):
             _notify(notice)
 
@@ -192,5 +199,5 @@ def _unquoted(path: str) -> str:
     return path
 
 
-def _notify(message: str) -> None:
-    print(printable(message), file=sys.stderr)
+def _notify(message: str, end: str = "\n") -> None:
+    print(printable(message), end=end, file=sys.stderr, flush=True)

@@ -6,12 +6,12 @@ Mapping walks the whole body, so call it on a thread.
 import base64
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vlm.chat.checks import as_flag, as_list, as_object, as_text
 from vlm.chat.messages import MAX_MESSAGES, MAX_PARTS
 from vlm.errors import RequestError, excerpt
+from vlm.media.pages import PageSelection
 from vlm.protocol.chat import ChatRequest
 from vlm.protocol.common import Json, Unsupported
 from vlm.sdk.serving import ServingLLM
@@ -49,14 +49,14 @@ class Part(NamedTuple):
 Content = str | Sequence[Part]
 
 
-@dataclass
 class AssistantTurn:
     """One assistant message, which both APIs give in pieces."""
 
-    field: str
-    reasoning: list[str] = field(default_factory=list)
-    parts: list[Part] = field(default_factory=list)
-    calls: list[tuple[Json, str]] = field(default_factory=list)  # each with the field of its arguments
+    def __init__(self, field: str) -> None:
+        self.field = field
+        self.reasoning: list[str] = []
+        self.parts: list[Part] = []
+        self.calls: list[tuple[Json, str]] = []  # each with the field of its arguments
 
     def add_call(self, call_id: str | None, name: str | None, arguments: object, field: str) -> None:
         self.calls.append(({"id": call_id, "function": {"name": name, "arguments": arguments}}, field))
@@ -175,6 +175,14 @@ def word_at(holder: Mapping[str, Any], key: str, field: str, words: Collection[s
         fault = f"is {excerpt(word)}, which is not supported here" if word else "is required"
         raise RequestError.about(field, f"{fault}; use {' or '.join(words)}")
     return word
+
+
+def pages_at(holder: Mapping[str, Any], field: str) -> Json:
+    """Chat's `pages` option, if `holder` has it. It is checked here, where the error can have its name."""
+    if holder.get("pages") is None:
+        return {}
+    PageSelection.parse(holder["pages"], f"{field}.pages")
+    return {"pages": holder["pages"]}
 
 
 def refuse_unsupported(holder: Mapping[str, Any], unsupported: Unsupported, field: str) -> None:

@@ -30,10 +30,10 @@ _CHUNKS_PER_TURN = 32
 _WRITE_BYTES = 2**20
 
 
-def route(method: str, path: str, endpoint: Callable[[Request], Awaitable[Response]]) -> Route:
-    """A route for exactly one method. Starlette would add HEAD to GET, and the OpenAPI document has no HEAD."""
+def route(methods: str, path: str, endpoint: Callable[[Request], Awaitable[Response]]) -> Route:
+    """A route for exactly `methods`, as in "GET DELETE". Starlette would add HEAD, which the OpenAPI document lacks."""
     result = Route(path, endpoint)
-    result.methods = {method}
+    result.methods = set(methods.split())
     return result
 
 

@@ -20,7 +20,7 @@ from vlm.server.schemas import SCHEMAS, Schema, ref
 
 _ERRORS = {
     400: "Bad JSON, a bad or unsupported field, a bad image, document or video, or more tokens than the context holds",
-    404: "An unknown model",
+    404: "An unknown model, or a response that is not stored",
     408: "The body stalled",
     413: "The body is too large",
     429: "The server is overloaded; Retry-After says how long to wait",
@@ -72,14 +72,46 @@ def openapi_routes(needs_key: bool, root_path: str) -> list[Route]:
 def _document(version: str, needs_key: bool, root_path: str) -> dict[str, Any]:
     stopping = {"503": _json("The server is stopping", "Error")}
     models = _operation("listModels", "The served names", {"200": _json("One entry for each", "Models"), **stopping})
-    found = {"200": _json("Its entry", "Model"), "404": _json(_ERRORS[404], "Error"), **stopping}
+    found = {"200": _json("Its entry", "Model"), "404": _json("An unknown model", "Error"), **stopping}
     name = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
     model = _operation("retrieveModel", "One served name, which may hold slashes", found) | {"parameters": [name]}
+    missing = {"404": _json("It has expired, or was deleted or never stored", "Error"), **stopping}
+    stored = {
+        method: _operation(f"{method}Response", summary, {"200": _json("The reply", reply), **missing})
+        | {"parameters": [name | {"name": "response_id"}]}
+        for method, summary, reply in (
+            ("get", "A stored response", "Response"),
+            ("delete", "Remove a stored response", "DeletedResponse"),
+        )
+    }
     posts = {
         "/v1/chat/completions": _post(
-            "chat", "Answer a conversation", ref("ChatRequest"), "ChatCompletion", "ChatChunk"
+            "chat", "Answer a conversation", ref("ChatRequest"), "ChatCompletion", _events("ChatChunk", "Error")
         ),
-        "/v1/completions": _post("complete", "Continue prompts", ref("CompletionRequest"), "Completion", "Completion"),
+        "/v1/completions": _post(
+            "complete", "Continue prompts", ref("CompletionRequest"), "Completion", _events("Completion", "Error")
+        ),
+        "/v1/responses": _post(
+            "respond",
+            "Answer a conversation of items",
+            ref("ResponsesRequest"),
+            "Response",
+            _events("ResponseEvent", "ResponseErrorEvent", typed=True),
+        ),
+        "/v1/responses/input_tokens": _post(
+            "countInput", "Count the tokens of a response's input", ref("ResponsesRequest"), "InputTokens"
+        ),
+        "/v1/messages": _post(
+            "message",
+            "Answer a conversation in Anthropic's form",
+            ref("MessagesRequest"),
+            "AssistantMessage",
+            _events("MessageEvent", "MessagesError", typed=True),
+            error="MessagesError",
+        ),
+        "/v1/messages/count_tokens": _post(
+            "countMessages", "Count its tokens", ref("CountTokensRequest"), "TokenCount", error="MessagesError"
+        ),
         "/tokenize": _post(
             "tokenize", "Count a prompt's tokens", {"oneOf": [ref("TokenizeText"), ref("TokenizeChat")]}, "Tokens"
         ),
@@ -87,10 +119,14 @@ def _document(version: str, needs_key: bool, root_path: str) -> dict[str, Any]:
     }
     components: dict[str, Any] = {"schemas": SCHEMAS}
     if needs_key:
-        components["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
-        for operation in (*posts.values(), models, model):
-            operation["security"] = [{"apiKey": []}]
-            operation["responses"]["401"] = _json("The API key is missing or wrong", "Error")
+        components["securitySchemes"] = {
+            "apiKey": {"type": "http", "scheme": "bearer"},
+            "apiKeyHeader": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+        }
+        for operation in (*posts.values(), *stored.values(), models, model):
+            operation["security"] = [{scheme: []} for scheme in components["securitySchemes"]]
+            responses = operation["responses"]
+            responses["401"] = responses["503"] | {"description": "The API key is missing or wrong"}
     health = {"200": {"description": "Ready; the body is empty"}, "503": {"description": _ERRORS[503]}}
     ready = health | {"503": {"description": "The model is loading, the engine has died, or the server is stopping"}}
     live = {"200": {"description": "Always, also while the model loads; the body is empty"}}
@@ -106,25 +142,37 @@ def _document(version: str, needs_key: bool, root_path: str) -> dict[str, Any]:
     }
     return {
         "openapi": "3.1.0",
-        "info": {"title": "vlm", "version": version, "description": "OpenAI's API, with vLLM's extra fields."},
+        "info": {
+            "title": "vlm",
+            "version": version,
+            "description": "OpenAI's and Anthropic's APIs, with vLLM's extra fields.",
+        },
         "paths": {path: {"post": operation} for path, operation in posts.items()}
+        | {"/v1/responses/{response_id}": stored}
         | {path: {"get": operation} for path, operation in gets.items()},
         "components": components,
     } | ({"servers": [{"url": root_path}]} if root_path else {})
 
 
-def _post(name: str, summary: str, request: Schema, reply: str, chunk: str | None = None) -> dict[str, Any]:
-    """A POST operation. `reply` and `chunk` name the schemas of its whole reply and of one streamed event."""
+def _post(
+    name: str, summary: str, request: Schema, reply: str, events: Schema | None = None, error: str = "Error"
+) -> dict[str, Any]:
+    """A POST operation. `reply` and `error` name the schemas of its whole reply and of its errors."""
     success = _json("The reply", reply)
-    if chunk:
-        data = {"type": "string", "contentMediaType": "application/json"}
-        data_of_chunk = data | {"contentSchema": {"anyOf": [ref(chunk), ref("Error")]}}
-        event = {"type": "object", "properties": {"data": {"anyOf": [{"const": "[DONE]"}, data_of_chunk]}}}
-        success["content"]["text/event-stream"] = {"schema": event}
-    responses = {"200": success} | {str(status): _json(cause, "Error") for status, cause in _ERRORS.items()}
+    if events:
+        success["content"]["text/event-stream"] = {"schema": events}
+    responses = {"200": success} | {str(status): _json(cause, error) for status, cause in _ERRORS.items()}
     responses["429"]["headers"] = {"Retry-After": {"required": True, "schema": {"type": "integer"}}}
     body = {"required": True, "content": {"application/json": {"schema": request}}}
     return _operation(name, summary, responses) | {"requestBody": body}
+
+
+def _events(chunk: str, error: str, typed: bool = False) -> Schema:
+    data = {"type": "string", "contentMediaType": "application/json"}
+    data_of_chunk = data | {"contentSchema": {"anyOf": [ref(chunk), ref(error)]}}
+    options = [data_of_chunk] if typed else [{"const": "[DONE]"}, data_of_chunk]
+    description = "Server-sent events, each named by its type" if typed else "Server-sent events, then [DONE]"
+    return {"type": "object", "description": description, "properties": {"data": {"anyOf": options}}}
 
 
 def _operation(name: str, summary: str, responses: dict[str, Any]) -> dict[str, Any]:
@@ -178,7 +226,7 @@ def _route_html(title: str, operation: dict[str, Any]) -> str:
         rows.append((label, _type_html(body["schema"]) if body else "", escape(part.get("description", ""))))
         if events := part.get("content", {}).get("text/event-stream"):
             chunks = events["schema"]["properties"]["data"]["anyOf"][-1]["contentSchema"]
-            rows.append((f"{label}, streamed", _type_html(chunks), "Server-sent events, then [DONE]"))
+            rows.append((f"{label}, streamed", _type_html(chunks), events["schema"]["description"]))
     key = " Needs the API key." * ("security" in operation)
     return f"<h3>{escape(title)}</h3><p>{escape(operation['summary'])}.{key}</p>{_table_html(rows)}"
 

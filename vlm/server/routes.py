@@ -91,23 +91,20 @@ def _responses_routes(llm: ServingLLM, model_names: Sequence[str], store: Respon
         mapping = await mapped(request)
         return _count(lambda: mapping.count_tokens(llm, object="response.input_tokens"))
 
-    async def retrieve(request: Request) -> Response:
+    async def stored_response(request: Request) -> Response:
+        response_id = request.path_params["response_id"]
         if request.query_params.get("stream", "false") != "false":
             raise RequestError.about("stream", "is not supported for a stored response")
-        if (stored := store.get(owner(request), response_id := request.path_params["response_id"])) is None:
-            raise store.not_found(response_id, "response_id")
-        return json_response(stored.response)
-
-    async def delete(request: Request) -> Response:
-        if not store.delete(owner(request), response_id := request.path_params["response_id"]):
-            raise store.not_found(response_id, "response_id")
-        return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
+        if request.method == "GET" and (stored := store.get(owner(request), response_id)):
+            return json_response(stored.response)
+        if request.method == "DELETE" and store.delete(owner(request), response_id):
+            return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
+        raise store.not_found(response_id, "response_id")
 
     return [
         route("POST", "/v1/responses", create),
         route("POST", "/v1/responses/input_tokens", input_tokens),
-        route("GET", "/v1/responses/{response_id}", retrieve),
-        route("DELETE", "/v1/responses/{response_id}", delete),
+        route("GET DELETE", "/v1/responses/{response_id}", stored_response),
     ]
 
 

@@ -24,14 +24,18 @@ _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 
 
 class ReplyColumns:
-    """The schema's properties, then `reply`, `finish_reason` and `error`, renamed where the input has those names."""
+    """The schema's properties, `reply`, `finish_reason`, `error` and any `reasoning`, renamed if a name is taken."""
 
-    def __init__(self, schema: dict[str, Any] | None, input_columns: Sequence[str]) -> None:
+    def __init__(self, schema: dict[str, Any] | None, input_columns: Sequence[str], reasoning: bool = False) -> None:
         self._fields = {} if schema is None else _property_types(schema)
+        self._reasoning = reasoning
         fixed = unique_names(_REPLY_COLUMNS, input_columns)
         self.names = [*unique_names(list(self._fields), [*input_columns, *fixed]), *fixed]
-        self.kinds = [*self._fields.values(), *("string" for _ in fixed)]
-        for wanted, name in zip([*self._fields, *_REPLY_COLUMNS], self.names, strict=True):
+        # It is named last, so that a schema's own "reasoning" has the same name with any model.
+        optional = ["reasoning"] * reasoning
+        self.names += unique_names(optional, [*input_columns, *self.names])
+        self.kinds = [*self._fields.values(), *("string" for _ in fixed + optional)]
+        for wanted, name in zip([*self._fields, *_REPLY_COLUMNS, *optional], self.names, strict=True):
             if name != wanted:
                 logger.info("there is already a column %r, so the new one is %r", wanted, name)
 
@@ -42,7 +46,8 @@ class ReplyColumns:
         parsed = _json_object(text) if self._fields and not outcome.cut_off else {}
         held = {name: value for name, value in parsed.items() if _fits(value, self._fields.get(name))}
         whole = held and len(held) == len(parsed)
-        return [*map(held.get, self._fields), None if whole else text, finish_reason, outcome.error]
+        cells = [*map(held.get, self._fields), None if whole else text, finish_reason, outcome.error]
+        return [*cells, outcome.reasoning] if self._reasoning else cells
 
 
 def _json_object(text: str | None) -> dict[str, Any]:

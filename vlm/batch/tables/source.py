@@ -107,6 +107,7 @@ class TableSource:
         self._detected = image_columns is None and bool(self._images)
         id_index = detect_id_column(columns) if id_column is None else find_column(id_column, columns, "--id-column")
         self._row_ids = RowIds(table, id_index)
+        self._has_reasoning = self._is_version_1 = False
         self._schema = schema = fields.get("structured_outputs", {}).get("json")
         self.settings = {
             "prompt": templates["user"].text,
@@ -123,7 +124,11 @@ class TableSource:
     def skipped(self) -> int:
         return self._table.skipped.total()
 
+    def expect_reasoning(self) -> None:
+        self._has_reasoning = not self._is_version_1  # whose jobs keep the columns that they began with
+
     def use_version_1_rows(self, settings: Body, stored: Body) -> Body:
+        self._is_version_1 = True
         self._paging.first_page_only = not self._paging.given
         if self._detected and stored.get("image_columns") == []:
             logger.warning(
@@ -158,7 +163,7 @@ class TableSource:
     def write(self, results: Iterator[tuple[Row, Outcome]], path: Path) -> None:
         table = self._table
         page = [self._paging.column] if self._survey.has_page_column else []
-        replies = ReplyColumns(self._schema, [*table.columns, *page])
+        replies = ReplyColumns(self._schema, [*table.columns, *page], self._has_reasoning)
         added_names, kinds = [*page, *replies.names], ["integer"] * len(page) + replies.kinds
         rows = ((row.payload, [row.payload.page] * len(page) + replies.cells(outcome)) for row, outcome in results)
         names, flat = [*table.columns, *added_names], ([*record.cells, *added] for record, added in rows)

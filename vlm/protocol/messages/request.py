@@ -14,6 +14,7 @@ from vlm.protocol.mapping import (
     Content,
     Part,
     flag_at,
+    pages_at,
     refuse_unsupported,
     text_at,
     unpack_reasoning,
@@ -149,7 +150,7 @@ class MessagesMapping(ChatMapping):
         if block["type"] == "image":
             refuse_unsupported(block, {"transformations": ({}, {"oversized_image": "downsize"})}, field)
             word_at(source, "type", at, ("base64", "url"))
-            return [_file(source, at)]
+            return [_file(block, field)]
         refuse_unsupported(block, {"citations": ({}, {"enabled": False})}, field)
         parts = [Part.text(text_at(block, key, field) + "\n", field) for key in ("title", "context") if block.get(key)]
         match word_at(source, "type", at, ("base64", "url", "text", "content")):
@@ -158,7 +159,7 @@ class MessagesMapping(ChatMapping):
             case "content":
                 content = self._content(source.get("content"), f"{at}.content", ("text", "image"))
                 return [*parts, *([Part.text(content, f"{at}.content")] if isinstance(content, str) else content)]
-        return [*parts, _file(source, at)]
+        return [*parts, _file(block, field)]
 
     def _read_tools(self, tools: object, choice: object) -> None:
         for index, given in enumerate(as_list(tools, "tools", MAX_TOOLS)):
@@ -207,11 +208,12 @@ class MessagesMapping(ChatMapping):
         self.set("response_format", {"type": "json_schema", "json_schema": schema}, field)
 
 
-def _file(source: Mapping[str, Any], field: str) -> Part:
+def _file(block: Mapping[str, Any], field: str) -> Part:
     """A file is known by its content, so `media_type` is not read."""
+    source, at, pages = block["source"], f"{field}.source", pages_at(block, field)
     if source["type"] == "url":
-        return Part.image(text_at(source, "url", field), f"{field}.url")
-    return Part.image("data:;base64," + text_at(source, "data", field), f"{field}.data")
+        return Part.image(text_at(source, "url", at), f"{at}.url", **pages)
+    return Part.image("data:;base64," + text_at(source, "data", at), f"{at}.data", **pages)
 
 
 def _is_billing_header(text: str) -> bool:

@@ -93,9 +93,12 @@ class ResponsesResponder(BlockResponder):
         item: Json = {"type": form.item_type, "id": item_id(form.id_prefix, self._id, block.index), "status": status}
         if block.kind == "call":
             return item | {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-        item |= {"role": "assistant"} if block.kind == "text" else {"content": [], "summary": []}
-        if block.kind == "reasoning" and self._mapping.packs_reasoning and not opening:
-            item["encrypted_content"] = pack_reasoning(block.text)
+        if block.kind == "text":
+            item["role"] = "assistant"
+        else:
+            item |= {"content": [], "summary": []}
+            if self._mapping.packs_reasoning and not opening:
+                item["encrypted_content"] = pack_reasoning(block.text)
         return item | {form.parts_key: [] if opening else [_part(form, block)]}
 
     def _event(self, kind: str, **fields: object) -> Json:

@@ -8,7 +8,6 @@ import msgspec
 from vlm.chat.checks import as_flag, as_list, as_object, as_text
 from vlm.chat.tools.definitions import MAX_TOOLS
 from vlm.errors import RequestError
-from vlm.media.pages import PageSelection
 from vlm.protocol.common import MAX_FIELDS, Json, Unsupported, given_fields
 from vlm.protocol.mapping import (
     CHAT_ONLY,
@@ -17,6 +16,7 @@ from vlm.protocol.mapping import (
     Content,
     Part,
     flag_at,
+    pages_at,
     refuse_unsupported,
     text_at,
     unpack_reasoning,
@@ -252,9 +252,7 @@ def _part(part: Mapping[str, Any], field: str) -> Part:
         raise RequestError.about(field, f"needs {'either ' * (len(keys) > 1)}{' or '.join(keys)}")
     source, source_field = text_at(part, given[0], field), f"{field}.{given[0]}"
     options = {"detail": word_at(part, "detail", field, ("auto", "low", "high", "original"), "auto")}
-    if part.get("pages") is not None:
-        PageSelection.parse(part["pages"], f"{field}.pages")  # for an error under this name
-        options["pages"] = part["pages"]
+    options |= pages_at(part, field)
     if given == ["file_data"]:
         return Part({"type": "file", "file": {"file_data": source, **options}}, source_field)
     return Part.image(source, source_field, **options)
@@ -275,7 +273,9 @@ def _metadata(given: object) -> Mapping[str, str]:
         raise RequestError.about("metadata", f"may have at most {MAX_METADATA_KEYS} keys")
     for text in (*metadata, *metadata.values()):
         if not isinstance(text, str) or len(as_text(text, "metadata")) > MAX_METADATA_CHARACTERS:
-            raise RequestError.about("metadata", f"may hold only strings, of up to {MAX_METADATA_CHARACTERS} characters")
+            raise RequestError.about(
+                "metadata", f"may hold only strings, of up to {MAX_METADATA_CHARACTERS} characters"
+            )
     return metadata
 
 

@@ -280,6 +280,8 @@ function blameFile(message, body) {
 /** One streamed reply, and its place in the chat. */
 class Reply {
   text = element("p", { className: $("mode").value === "schema" ? "content code" : "content" });
+  thought = element("p");
+  fold = element("details", { className: "reasoning" }, element("summary", {}, "Reasoning"), this.thought);
   form = element("form", { className: "calls" });
   view = element("article", { className: "assistant", ariaLabel: "Model", ariaBusy: "true" }, this.text, this.form);
   content = "";
@@ -289,12 +291,16 @@ class Reply {
   add({ choices: [choice], usage }) {
     this.usage = usage ?? this.usage;
     if (!choice) return;
-    const { content, tool_calls: calls } = choice.delta;
-    if (content || calls || choice.finish_reason) {
+    const { reasoning, content, tool_calls: calls } = choice.delta;
+    if (reasoning || content || calls || choice.finish_reason) {
       this.lastAt = performance.now();
       this.firstAt ??= this.lastAt;
     }
     this.finishReason = choice.finish_reason;
+    if (reasoning) {
+      if (!this.fold.isConnected) this.view.prepend(this.fold);
+      this.thought.append(reasoning);
+    }
     if (content) {
       // Many models open with a space. The history keeps it, so that the prefix cache still matches.
       this.text.append(this.content.trim() ? content : content.trimStart());
@@ -316,14 +322,15 @@ class Reply {
     this.view.ariaBusy = "false";
     this.view.append(this.stats());
     const { content } = this;
+    const reasoning = this.thought.textContent || undefined;
     if (this.calls.length && ["stop", "tool_calls"].includes(this.finishReason)) {
       const calls = this.calls.map(({ id, name, args }) => {
         return { id, type: "function", function: { name, arguments: args.textContent } };
       });
-      return { role: "assistant", content: content || null, tool_calls: calls };
+      return { role: "assistant", content: content || null, reasoning, tool_calls: calls };
     }
     if (!content) this.view.append(element("small", {}, "With no text or finished call, this turn is not kept."));
-    return content ? { role: "assistant", content } : null;
+    return content ? { role: "assistant", content, reasoning } : null;
   }
 
   stats() {
@@ -334,6 +341,7 @@ class Reply {
       Image: usage?.prompt_tokens_details?.image_tokens,
       Cached: usage?.prompt_tokens_details?.cached_tokens,
       Output: usage?.completion_tokens,
+      ...(this.fold.isConnected && { Reasoning: usage?.completion_tokens_details?.reasoning_tokens }),
       "First token": firstAt && `${Math.round(firstAt - sentAt)} ms`,
       "Tokens/s": timed ? (((usage.completion_tokens - 1) * 1000) / (lastAt - firstAt)).toFixed(1) : null,
       Finish: this.finishReason ?? "stopped by you",
