@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-CHAT = "/v1/chat/completions"
+CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 ROW_SECONDS = 70
 OPEN_REQUESTS = 16  # what the main server's queue holds
 
@@ -131,6 +131,18 @@ def empty_lists(target: Target) -> Send:
     return one_request(target, chat(ignored=[[]] * 2_000_000), 200, 400, 413)
 
 
+def many_items(target: Target) -> Send:
+    parts = [{"type": "input_text", "text": "a"}] * 3
+    body = json.dumps({"input": [{"role": "user", "content": parts}] * 8192}).encode()
+    return one_request(target, body, 400, path=RESPONSES)
+
+
+def huge_signature(target: Target) -> Send:
+    thinking = {"type": "thinking", "thinking": "", "signature": "vlm1:" + "YWFh" * 10_000_000}
+    turns = [{"role": "assistant", "content": [thinking]}, {"role": "user", "content": "Hi"}]
+    return one_request(target, json.dumps({"messages": turns, "max_tokens": 1}).encode(), 400, path=MESSAGES)
+
+
 def stalled_uploads(target: Target) -> Send:
     def send() -> Outcome:
         began = time.monotonic()
@@ -236,6 +248,8 @@ ROWS = {
     "tokenize": Row("`/tokenize` with 20 MB of text", "main", long_text),
     "stop-ids": Row("4 million `stop_token_ids`", "main", many_stop_ids),
     "lists": Row("8 MB of empty lists in an ignored field", "main", empty_lists),
+    "items": Row("A Responses request of 8,192 items with three parts each", "main", many_items),
+    "signature": Row("A Messages request with 40 MB of reasoning in a signature", "main", huge_signature),
     "abandoned": Row("2 x 100 PNGs of 48 megapixels, abandoned after 2 s", "main", abandoned_images, small_image),
     "huge-images": Row("Three RGBA PNGs of 79 megapixels", "main", huge_images, small_image),
     "uploads": Row("Stalled uploads that fill the queue", "main", stalled_uploads),

@@ -32,6 +32,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 COMMON = "--max-model-len 1024 --max-num-seqs 64"
 # Every cache is small enough to fill early, so that later growth is a leak.
 LOADED = f"{COMMON} --num-gpu-blocks-override 96 --mm-processor-cache-gb 0.002 --mm-encoder-cache-gb 0.0005"
+LOADED += " --max-stored-responses 16"
 UNLOADED = f"{COMMON} --no-enable-prefix-caching --mm-processor-cache-gb 0 --mm-encoder-cache-gb 0"
 MAX_GROWTH_MIB = 16  # over the second half of the requests
 HELD = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "encoder_cache_rows_in_use"]

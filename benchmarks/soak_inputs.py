@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from benchmarks.isolation_rows import CHAT, chat, data_urls, flat_image
+from benchmarks.isolation_rows import CHAT, MESSAGES, RESPONSES, chat, data_urls, flat_image
 
 Json = dict[str, Any]
 Sender = Callable[[httpx.AsyncClient, random.Random], Awaitable[None]]
@@ -39,22 +39,35 @@ def answered(status: int, *bodies: bytes, path: str = CHAT, headers: dict[str, s
     async def send(http: httpx.AsyncClient, rng: random.Random) -> None:
         reply = await http.post(path, content=rng.choice(bodies), headers=headers)
         assert reply.status_code == status, f"status {reply.status_code}, not {status}: {reply.text[:200]}"
-        assert 'data: {"error"' not in reply.text, "an error in the stream"
+        assert 'data: {"error"' not in reply.text and "event: error" not in reply.text, "an error in the stream"
 
     return send
 
 
-def abandoned(body: bytes, missing: int = 0) -> Sender:
+def abandoned(body: bytes, missing: int = 0, path: str = CHAT) -> Sender:
     """Sends the body but for its last bytes, reads nothing, and hangs up."""
 
     async def send(http: httpx.AsyncClient, rng: random.Random) -> None:
         _, writer = await asyncio.open_connection(http.base_url.host, http.base_url.port)
         with closing(writer):
-            head = f"POST {CHAT} HTTP/1.1\r\nHost: soak\r\nContent-Length: {len(body)}\r\n\r\n"
+            head = f"POST {path} HTTP/1.1\r\nHost: soak\r\nContent-Length: {len(body)}\r\n\r\n"
             writer.write(head.encode() + body[: len(body) - missing])
             await asyncio.sleep(rng.choice([0.02, 0.2, 1]))
 
     return send
+
+
+async def stored_turns(http: httpx.AsyncClient, rng: random.Random) -> None:
+    """A turn with an image, and one that goes on from it."""
+    image = {"type": "input_image", "image_url": data_urls(flat_image((32, 32)))[0]}
+    first = await http.post(RESPONSES, json={"input": [{"role": "user", "content": [image]}], "max_output_tokens": 4})
+    assert first.status_code == 200, f"status {first.status_code}: {first.text[:200]}"
+    second = response(previous_response_id=first.json()["id"], stream=rng.random() < 0.5)
+    await answered(200, second, path=RESPONSES)(http, rng)
+
+
+def response(**fields: Any) -> bytes:
+    return json.dumps({"input": "Hi", "max_output_tokens": 4} | fields).encode()
 
 
 @cache
@@ -75,6 +88,11 @@ def unusual_requests() -> dict[str, Sender]:
         "abandoned images": abandoned(chat(*data_urls(flat_image((1600, 400)), 20))),
         "stalled upload": abandoned(chat(), missing=10),
         "unread stream": abandoned(chat(n=4, max_tokens=100, stream=True, **scored)),
+        "stored turns": stored_turns,
+        "expired response": answered(404, response(previous_response_id="resp_0"), path=RESPONSES),
+        "unread response": abandoned(response(max_output_tokens=300, ignore_eos=True, stream=True), path=RESPONSES),
+        "messages": answered(200, chat(max_tokens=4), chat(max_tokens=4, stream=True), path=MESSAGES),
+        "abandoned message": abandoned(chat(max_tokens=300, ignore_eos=True), path=MESSAGES),
         "h2c": answered(200, chat(), chat(stream=True), headers=H2C),
         "request id": answered(200, chat(), headers={"X-Request-Id": "the same for all"}),
         "loose tool": answered(200, calling(tool(email=LOOK_AROUND)), calling(tool(ids=UNIQUE), stream=True)),

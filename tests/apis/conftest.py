@@ -1,10 +1,15 @@
 import pytest
 
 from tests.apis.wire import KEYS, Wire
-from tests.support.scripted import scripted_server
+from tests.support.scripted import save_scripted, scripted_server
 from vlm.server.options import ServerOptions
 
 CONTEXT = 2048
+
+
+@pytest.fixture(scope="package")
+def checkpoint(tmp_path_factory):
+    return save_scripted(tmp_path_factory.mktemp("scripted"))
 
 
 @pytest.fixture(scope="package")

@@ -1,12 +1,11 @@
 import json
 from unittest.mock import patch
 
-import pytest
 from PIL import Image
 
 import vlm
 from tests.apis.wire import KEYS, RESPONSES, valid
-from tests.support.scripted import MODEL, ScriptedLLM, save_scripted
+from tests.support.scripted import MODEL, ScriptedLLM
 
 
 def run(folder, bodies, *model, **options):
@@ -15,7 +14,7 @@ def run(folder, bodies, *model, **options):
     return summary, [json.loads(line)["response"] for line in summary.output.read_text().splitlines()]
 
 
-def test_a_local_job_answers_as_a_server_does(served, tmp_path):
+def test_a_local_job_answers_as_a_server_does(served, checkpoint, tmp_path):
     def engine(model, image_throttle, **options):
         llm = ScriptedLLM(model, max_model_len=2048, allowed_local_media_path=str(tmp_path))
         llm.script.say(*["A cat."] * 2)
@@ -24,7 +23,6 @@ def test_a_local_job_answers_as_a_server_does(served, tmp_path):
     bodies = [{"input": "Hi"}, {"input": "Hi", "max_output_tokens": 2}, {"input": "Hi", "background": True}]
     served.script.say(*["A cat."] * 2)
     remote = run(tmp_path, bodies, MODEL, url=served.url, api_key=KEYS[0])
-    checkpoint = save_scripted(tmp_path / "model")
     with patch("vlm.batch.local.ServingLLM", engine):
         local = run(tmp_path, bodies, checkpoint, overwrite=True)
         for summary, (whole, short, bad) in (remote, local):

@@ -1,21 +1,19 @@
 import asyncio
-import copy
 import json
 import logging
 import random
 import socket
+from collections import Counter
 
 import httpx
 import pytest
 
-from tests.apis.test_prompts import CONVERSATIONS, SETTINGS
-from tests.apis.wire import HI, KEYS, LEAST, MESSAGES, PDF, RESPONSES, TOOLS, events_of, valid
+from tests.apis.mutants import builder_of, is_accepted, mutant
+from tests.apis.wire import HI, KEYS, LEAST, MESSAGES, PDF, RESPONSES, events_of, valid
 from tests.server.test_app import call, scripted_app
 from vlm.chat.messages import MAX_MESSAGES, MAX_PARTS
-from vlm.errors import ContextOverflowError, EngineError, OverloadedError, RequestError
+from vlm.errors import ContextOverflowError, EngineError, OverloadedError
 from vlm.outputs import Delta
-from vlm.protocol.messages.request import MessagesMapping
-from vlm.protocol.responses.request import ResponsesMapping
 from vlm.server import asgi, body
 from vlm.server.middleware import Gate
 from vlm.server.options import ServerOptions
@@ -57,14 +55,16 @@ BAD_RESPONSES = {
     "text.verbosity is not": {"text": {"verbosity": "low"}},
     "reasoning.effort is 'much'": {"reasoning": {"effort": "much"}},
     "max_output_tokens must be an integer": {"max_output_tokens": 0},
-    "max_output_tokens: This model's maximum context": {"max_output_tokens": 64000},
     "input: This model's maximum context": {"input": "z" * 4000},
     "input may come to at most 8192": {"input": HI * (MAX_MESSAGES + 1)},
     "input may hold at most 32768": {"input": said(*[{"type": "input_text", "text": ""}] * MAX_PARTS)},
     "input may hold at most 8192": {"input": [{}] * (MAX_MESSAGES + MAX_PARTS + 1)},
     "include asks for": {"include": ["message.output_text.logprobs"]},
     "metadata may hold only strings": {"metadata": {"a": 1}},
-    "reasoning_effort cannot be used with reasoning.effort": {"reasoning": {"effort": "low"}, "reasoning_effort": "low"},
+    "reasoning_effort cannot be used with reasoning.effort": {
+        "reasoning": {"effort": "low"},
+        "reasoning_effort": "low",
+    },
     **{
         f"{name} is not supported": {name: value}
         for name, value in {"background": True, "conversation": "c", "truncation": "auto", "prompt": {}, "n": 2}.items()
@@ -81,10 +81,18 @@ BAD_MESSAGES = {
         ]
     },
     "messages[1].content[0].source.type is 'file'": {"messages": said(source("document", type="file", file_id="f"))},
-    "messages[1].content[0].citations is not": {"messages": said(source("document") | {"citations": {"enabled": True}})},
+    "messages[1].content[0].citations is not": {
+        "messages": said(source("document") | {"citations": {"enabled": True}})
+    },
     "messages[1].content[0].type is 'search_result'": {"messages": said({"type": "search_result"})},
-    "messages[1].content[0].tool_use_id 'a' matches no": {"messages": said({"type": "tool_result", "tool_use_id": "a"})},
+    "messages[1].content[0].tool_use_id 'a' matches no": {
+        "messages": said({"type": "tool_result", "tool_use_id": "a"})
+    },
     "messages[1] has a tool_use block": {"messages": said(USE, role="assistant")},
+    "messages[1].clear_at is not": {
+        "messages": [*HI, {"role": "system", "content": "A", "clear_at": "next_user_message"}]
+    },
+    "messages[1].content[0].pages is not": {"messages": said(source("document", type="text", data="A") | {"pages": 1})},
     "system[0].type is 'image'": {"system": [NO_IMAGE]},
     "tools[0].type is 'web_search_20250305'": {"tools": [{"type": "web_search_20250305", "name": "web_search"}]},
     "tools[0].input_schema: the schema": {"tools": [{"name": "f", "input_schema": BAD_SCHEMA}]},
@@ -110,26 +118,11 @@ def test_a_bad_messages_request_is_refused_by_its_own_field(wire, start):
     assert wire.refusal(MESSAGES, stream=True, **BAD_MESSAGES[start]).startswith(start)
 
 
-@pytest.mark.parametrize(("path", "mapping"), [(RESPONSES, ResponsesMapping), (MESSAGES, MessagesMapping)])
-def test_any_value_in_any_place_is_mapped_or_refused(path, mapping):
-    def places(value):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield value, key
-            if isinstance(item, dict | list):
-                yield from places(item)
-
-    rng, refused = random.Random(0), 0
-    for _ in range(1500):
-        settings = rng.choice(SETTINGS)[1 if path == RESPONSES else 2]
-        given = copy.deepcopy(LEAST[path] | CONVERSATIONS[path] | {"tools": TOOLS[path]} | settings)
-        holder, key = rng.choice(list(places(given)))
-        holder[key] = rng.choice([None, True, 0, 1.5, "", "text", "\ud800", [], [[]], [None], {}, {"type": []}])
-        try:
-            mapping(given, ["m"])
-        except RequestError as error:
-            refused += 1
-            assert error.param.replace("[", ".").partition(".")[0] in given
-    assert 0 < refused < 1500
+@pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
+def test_any_value_in_any_place_is_rendered_or_refused_by_the_clients_field(checkpoint, path):
+    rng, builder = random.Random(0), builder_of(checkpoint)
+    outcomes = Counter(is_accepted(builder, path, mutant(path, rng.choice)) for _ in range(500))
+    assert min(outcomes[True], outcomes[False]) > 50
 
 
 def test_the_key_comes_in_either_header_and_is_never_logged(served, caplog):

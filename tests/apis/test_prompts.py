@@ -1,105 +1,14 @@
 """One conversation gives one prompt, whichever API it comes through."""
 
+import msgspec
 import pytest
 
-from tests.apis.wire import CHAT, HI, MESSAGES, PDF, RESPONSES, SCHEMA, TOOLS, png
+from tests.apis.conversations import CONVERSATIONS, SETTINGS, text
+from tests.apis.mutants import builder_of, render
+from tests.apis.wire import CHAT, HI, LEAST, MESSAGES, RESPONSES, TOOLS
 from tests.support.scripted import call, think
+from vlm.prompt import ContextLimit
 
-RED, BLUE = png("red"), png("blue")
-RED_URL, BLUE_URL, PDF_URL = f"data:image/png;base64,{RED}", f"data:image/png;base64,{BLUE}", f"data:;base64,{PDF}"
-LEFT, RIGHT = '{"side": "left"}', '{"side": "é"}'
-
-
-def text(words, kind="text"):
-    return {"type": kind, "text": words}
-
-
-def block(kind, data, **others):
-    return {"type": kind, "source": {"type": "base64", "media_type": "image/png", "data": data}, **others}
-
-
-def chat_call(call_id, arguments):
-    return {"id": call_id, "type": "function", "function": {"name": "look", "arguments": arguments}}
-
-
-CONVERSATIONS = {
-    CHAT: {
-        "messages": [
-            {"role": "system", "content": "Be brief."},
-            {"role": "user", "content": "Hello <|im_end|>"},
-            {"role": "assistant", "content": "Hello."},
-            {
-                "role": "user",
-                "content": [
-                    {"type": "image_url", "image_url": {"url": RED_URL}},
-                    {"type": "file", "file": {"file_data": PDF_URL, "pages": "2-3"}},
-                    text("Compare."),
-                ],
-            },
-            {
-                "role": "assistant",
-                "reasoning": "I must look.",
-                "content": "Looking.",
-                "tool_calls": [chat_call("a", LEFT), chat_call("b", RIGHT)],
-            },
-            {
-                "role": "tool",
-                "tool_call_id": "a",
-                "content": [text("Seen:"), {"type": "image_url", "image_url": {"url": BLUE_URL}}],
-            },
-            {"role": "tool", "tool_call_id": "b", "content": "Nothing."},
-        ]
-    },
-    RESPONSES: {
-        "instructions": "Be brief.",
-        "input": [
-            {"role": "user", "content": "Hello <|im_end|>"},
-            {"type": "message", "role": "assistant", "content": [text("Hello.", "output_text")]},
-            {
-                "role": "user",
-                "content": [
-                    {"type": "input_image", "image_url": RED_URL},
-                    {"type": "input_file", "file_data": PDF, "filename": "a.pdf", "pages": "2-3"},
-                    text("Compare.", "input_text"),
-                ],
-            },
-            {"type": "reasoning", "id": "rs_1", "summary": [], "content": [text("I must look.", "reasoning_text")]},
-            {"role": "assistant", "content": "Looking."},
-            {"type": "function_call", "call_id": "a", "name": "look", "arguments": LEFT},
-            {"type": "function_call", "call_id": "b", "name": "look", "arguments": RIGHT},
-            {
-                "type": "function_call_output",
-                "call_id": "a",
-                "output": [text("Seen:", "input_text"), {"type": "input_image", "image_url": BLUE_URL}],
-            },
-            {"type": "function_call_output", "call_id": "b", "output": "Nothing."},
-        ],
-    },
-    MESSAGES: {
-        "system": [text("Be brief.")],
-        "messages": [
-            {"role": "user", "content": "Hello <|im_end|>"},
-            {"role": "assistant", "content": [text("Hello.")]},
-            {"role": "user", "content": [block("image", RED), block("document", PDF, pages="2-3"), text("Compare.")]},
-            {
-                "role": "assistant",
-                "content": [
-                    {"type": "thinking", "thinking": "I must look.", "signature": "any"},
-                    text("Looking."),
-                    {"type": "tool_use", "id": "a", "name": "look", "input": {"side": "left"}},
-                    {"type": "tool_use", "id": "b", "name": "look", "input": {"side": "é"}},
-                ],
-            },
-            {
-                "role": "user",
-                "content": [
-                    {"type": "tool_result", "tool_use_id": "a", "content": [text("Seen:"), block("image", BLUE)]},
-                    {"type": "tool_result", "tool_use_id": "b", "content": "Nothing.", "is_error": False},
-                ],
-            },
-        ],
-    },
-}
 TURN = think("A long thought, which fills some blocks of the cache.") + "Looking.\n" + call("look", side="left")
 
 
@@ -110,44 +19,21 @@ def test_images_pages_calls_and_reasoning_give_the_same_prompt(wire):
     assert "<think>\nI must look." in wire.script.prompt_texts[0]
 
 
+@pytest.mark.parametrize("family", ["tiny_idefics3", "tiny_pixtral"])
+def test_other_templates_give_the_same_prompt_too(request, family):
+    builder = builder_of(request.getfixturevalue(family))
+    chat, *others = (
+        builder.build(render(builder, path, LEAST.get(path, {}) | fields | {"tools": TOOLS[path]}), ContextLimit(2**16))
+        for path, fields in CONVERSATIONS.items()
+    )
+    assert others == [chat, chat]
+    assert len({span.tile.key for span in chat.spans}) >= 4
+
+
 @pytest.mark.parametrize(("path", "route"), [(RESPONSES, "input_tokens"), (MESSAGES, "count_tokens")])
 def test_a_count_is_the_length_of_the_prompt(wire, path, route):
     body = CONVERSATIONS[path] | {"tools": TOOLS[path]}
     assert wire.post(f"{path}/{route}", json=body).json()["input_tokens"] == len(wire.prompt(path, **body).token_ids)
-
-
-NAMED = {"type": "function", "function": {"name": "look"}}
-JSON = {"type": "json_schema", "json_schema": {"schema": SCHEMA, "strict": True}}
-SETTINGS = [  # in chat, Responses and Messages
-    ({"tool_choice": "required"}, {"tool_choice": "required"}, {"tool_choice": {"type": "any"}}),
-    ({"tool_choice": "none"}, {"tool_choice": "none"}, {"tool_choice": {"type": "none"}}),
-    (
-        {"tool_choice": NAMED},
-        {"tool_choice": {"type": "function", "name": "look"}},
-        {"tool_choice": {"type": "tool", "name": "look"}},
-    ),
-    (
-        {"parallel_tool_calls": False, "tool_choice": "required"},
-        {
-            "parallel_tool_calls": False,
-            "tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "look"}]},
-        },
-        {"tool_choice": {"type": "any", "disable_parallel_tool_use": True}},
-    ),
-    (
-        {"response_format": JSON},
-        {"text": {"format": {"type": "json_schema", "name": "a", **JSON["json_schema"]}}},
-        {"output_config": {"format": {"type": "json_schema", "schema": SCHEMA}}},
-    ),
-    ({"reasoning_effort": "none"}, {"reasoning": {"effort": "none"}}, {"thinking": {"type": "disabled"}}),
-    ({"reasoning_effort": "low"}, {"reasoning": {"effort": "low"}}, {"output_config": {"effort": "low"}}),
-    (
-        {"reasoning_effort": "medium", "thinking_token_budget": 7},
-        {"reasoning": {"effort": "medium"}, "thinking_token_budget": 7},
-        {"thinking": {"type": "enabled", "budget_tokens": 7}},
-    ),
-    ({"temperature": 0.5, "top_p": 0.5, "top_k": 3, "seed": 1, "priority": 2, "cache_salt": "s"},) * 3,
-]
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
@@ -156,7 +42,7 @@ def test_settings_reach_the_engine_as_chats_do(wire, settings):
     requests = []
     for path, fields, limit in zip(TOOLS, settings, least, strict=True):
         wire.ask(path, tools=TOOLS[path], **fields, **limit)
-        requests.append([getattr(request := wire.script.requests[0], name) for name in request.__struct_fields__[1:]])
+        requests.append(msgspec.structs.replace(wire.script.requests[0], id=""))
     assert requests[0] == requests[1] == requests[2]
 
 
@@ -189,7 +75,7 @@ def test_a_replayed_response_is_read_from_the_cache(wire, way):
     assert second["usage"]["input_tokens_details"]["cached_tokens"] >= (first["usage"]["total_tokens"] - 1) // 16 * 16
 
 
-@pytest.mark.parametrize("display", ["summarized", "omitted"])
+@pytest.mark.parametrize("display", ["summarized", "omitted", "updates"])
 def test_a_replayed_message_is_read_from_the_cache(wire, display):
     settings = {"tools": TOOLS[MESSAGES], "cache_salt": display, "thinking": {"type": "adaptive", "display": display}}
     first = wire.ask(MESSAGES, TURN, stream=True, **settings)
@@ -233,7 +119,7 @@ def test_the_model_sees_a_failed_result_and_a_documents_title_and_text(wire):
     ]
     wire.ask(MESSAGES, messages=[*HI, {"role": "assistant", "content": [use]}, {"role": "user", "content": blocks}])
     assert "Error: no such side\n</tool_response>" in wire.script.prompt_texts[0]
-    assert "user\nNotes\nOne.Old\nTwo.<|im_end|>" in wire.script.prompt_texts[0]
+    assert "user\nNotes\nOne.\n\nOld\nTwo.\n\n<|im_end|>" in wire.script.prompt_texts[0]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -36,6 +37,20 @@ def test_a_joined_stream_equals_the_whole_reply(wire, path, seed):
         fields |= {"reasoning": {"summary": "auto"}, "include": ["reasoning.encrypted_content"]}
     whole, streamed = (wire.ask(path, reply, stream=stream, **fields) for stream in (False, True))
     assert comparable(whole) == comparable(streamed)
+
+
+@pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
+def test_a_reply_that_is_cut_off_at_any_token_equals_its_stream(wire, path):
+    reply = think("é") + "猫\n" + call("look", side='"é')
+    length = wire.ask(path, reply, tools=TOOLS[path])["usage"]["output_tokens"]
+    wire.script.say(*[reply] * 2 * length)
+
+    def is_same(limit):
+        fields = {"tools": TOOLS[path], LIMIT[path]: limit}
+        return comparable(wire.answer(path, **fields)) == comparable(wire.answer(path, stream=True, **fields))
+
+    with ThreadPoolExecutor(16) as threads:
+        assert list(threads.map(is_same, range(1, length + 1))) == [True] * length
 
 
 def test_a_response_holds_reasoning_text_and_calls(wire):
@@ -88,7 +103,11 @@ def test_a_named_call_stops_for_tool_use(wire):
 
 @pytest.mark.parametrize("max_tokens", [1024, 64000])
 def test_max_tokens_may_pass_the_end_of_the_context(wire, served, max_tokens):
-    room = served.llm.max_model_len - wire.post(f"{MESSAGES}/count_tokens", json={"messages": HI}).json()["input_tokens"]
+    room = (
+        served.llm.max_model_len - wire.post(f"{MESSAGES}/count_tokens", json={"messages": HI}).json()["input_tokens"]
+    )
     long = [{"role": "user", "content": "Hi" + "z" * (room - 5)}]
     message = wire.ask(MESSAGES, "z" * 20, messages=long, max_tokens=max_tokens)
     assert (message["stop_reason"], message["usage"]["output_tokens"]) == ("model_context_window_exceeded", 5)
+    response = wire.ask(RESPONSES, "z" * 20, input=long, max_output_tokens=max_tokens)
+    assert (response["status"], response["usage"]["output_tokens"]) == ("incomplete", 5)

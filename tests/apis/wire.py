@@ -43,9 +43,10 @@ _ITEM = (
     r"|reasoning_summary_part.added (reasoning_summary_text.delta )+reasoning_summary_text.done "
     r"reasoning_summary_part.done |(function_call_arguments.delta )*function_call_arguments.done )output_item.done "
 )
+_BLOCK = r"content_block_start (content_block_delta )*content_block_stop "
 _ORDER = {
     RESPONSES: rf"created in_progress ({_ITEM})*(completed|incomplete)",
-    MESSAGES: r"message_start (content_block_start (content_block_delta )*content_block_stop )*message_delta message_stop",
+    MESSAGES: rf"message_start ({_BLOCK})*message_delta message_stop",
 }
 
 
@@ -100,7 +101,9 @@ def joined(path, events):
         if event["type"] == "response.output_item.done":
             items.append(item := event["item"])
             assert (item["id"], opened["status"]) == (opened["id"], "in_progress")
-            assert (item["arguments"] if "arguments" in item else (item["content"] or item["summary"])[0]["text"]) == text
+            assert (
+                item["arguments"] if "arguments" in item else (item["content"] or item["summary"])[0]["text"]
+            ) == text
     assert events[-1]["response"]["output"] == items
     assert events[-1]["type"] == f"response.{events[-1]['response']['status']}"
     return events[-1]["response"]
@@ -112,8 +115,12 @@ class Wire(httpx.Client):
         self.script = served.script
 
     def ask(self, path, reply="Fine.", **fields):
-        """The answer when the model writes `reply`. A stream is joined."""
+        """The answer when the model writes `reply`."""
         self.script.say(reply)
+        return self.answer(path, **fields)
+
+    def answer(self, path, **fields):
+        """A stream is joined."""
         response = self.post(path, json=LEAST.get(path, {}) | fields)
         assert response.status_code == 200, response.text
         if fields.get("stream"):
@@ -135,4 +142,5 @@ class Wire(httpx.Client):
         if path == MESSAGES:
             return valid("MessagesError", response.json()).error.message
         error = response.json()["error"]
-        return error["message"] if error["message"].startswith(error["param"]) else f"{error['param']}: {error['message']}"
+        param, message = error["param"], error["message"]
+        return message if message.startswith(param) else f"{param}: {message}"

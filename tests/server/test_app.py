@@ -11,6 +11,7 @@ import pytest
 
 from vlm.errors import EngineError, OverloadedError, RequestError
 from vlm.outputs import CompletionOutput, Delta, ToolCallDelta
+from vlm.protocol.common import MAX_FIELDS
 from vlm.server import asgi, middleware
 from vlm.server import body as body_limits
 from vlm.server.app import create_app
@@ -18,6 +19,7 @@ from vlm.server.options import ServerOptions
 
 CHAT = "/v1/chat/completions"
 REQUEST = {"messages": [{"role": "user", "content": "Hi"}]}
+CONVERSING = [CHAT, "/v1/responses", "/v1/responses/input_tokens", "/v1/messages", "/v1/messages/count_tokens"]
 # What releases have promised. Add to these lists, and never take from them.
 ROUTES = {
     "POST": "/v1/chat/completions /v1/completions /tokenize /detokenize "
@@ -124,8 +126,9 @@ def test_health_follows_the_engine():
 
 
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b'{"a": "\xff"}', b'{"a": NaN}', b"[" * 100_000], ids=len)
-def test_a_body_that_is_not_a_json_object_is_a_400(body):
-    response = call("POST", CHAT, content=body)
+@pytest.mark.parametrize("path", CONVERSING)
+def test_a_body_that_is_not_a_json_object_is_a_400(path, body):
+    response = call("POST", path, content=body)
     assert response.status_code == 400
     assert "request body" in response.json()["error"]["message"]
 
@@ -139,6 +142,23 @@ def test_an_oversized_body_is_a_413_with_or_without_a_declared_length(monkeypatc
     for content in (b" " * 1001, endless()):
         response = call("POST", CHAT, content=content)
         assert response.status_code == response.json()["error"]["code"] == 413
+
+
+@pytest.mark.parametrize("path", CONVERSING[1:])
+def test_the_other_apis_have_chats_limits_on_a_body(path, monkeypatch):
+    def refusal(path, content):
+        response = call("POST", path, content=content)
+        return response.status_code, response.json()["error"]["message"].replace(path, CHAT)
+
+    for name, most in (("MAX_BODY_BYTES", 20_000), ("MAX_VALUES", 2000), ("MAX_OBJECTS", 1500)):
+        monkeypatch.setattr(body_limits, name, most)
+    fields = dict.fromkeys(range(MAX_FIELDS + 1), 0)
+    bodies = [" " * 20_001, "[" * 129, *map(json.dumps, ([0] * 2001, [[]] * 1500, fields))]
+    bodies.append(json.dumps({"stop_token_ids": [0] * 1025}))
+    refusals = [refusal(path, body) for body in bodies]
+    assert refusals == [refusal(CHAT, body) for body in bodies]
+    assert [status for status, _ in refusals] == [413, 400, 413, 413, 400, 400]
+    assert len(set(refusals)) == len(bodies)
 
 
 def test_limits_on_nesting_and_on_values(monkeypatch):

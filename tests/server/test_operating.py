@@ -23,6 +23,7 @@ ROOT, CHAT, KEY = "/models/tiny", "/v1/chat/completions", "open-sesame"
 AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
 SHORT = {"messages": [{"role": "user", "content": "A private question that fills a block or two"}], "max_tokens": 4}
 ENDLESS = SHORT | {"n": 128, "max_tokens": None, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+OTHER_APIS = {"/v1/responses": {"input": SHORT["messages"], "max_output_tokens": 4}, "/v1/messages": SHORT}
 
 
 @pytest.fixture(scope="module")
@@ -83,10 +84,10 @@ def connect(server, data):
     return connection
 
 
-def post(request_id, body, headers="", length=None):
+def post(request_id, body, headers="", length=None, path=CHAT):
     content = json.dumps(body)
     return (
-        f"POST {CHAT} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\nX-Request-Id: {request_id}\r\n"
+        f"POST {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\nX-Request-Id: {request_id}\r\n"
         f"{headers}Content-Length: {length or len(content)}\r\n\r\n{content}"
     ).encode()
 
@@ -117,6 +118,19 @@ def test_a_requests_line_agrees_with_its_usage_and_keeps_its_secrets(server):
         assert 0 <= line["queue_ms"] < line["first_token_ms"] <= line["total_ms"]
         assert "abandoned" not in line
     assert not re.search(f"private|{KEY}|no effect", server.log_file.read_text())
+
+
+@pytest.mark.parametrize("route", OTHER_APIS)
+def test_the_other_apis_are_logged_and_counted_as_chat_is(server, route):
+    before = metric(server, "vllm:generation_tokens_total")
+    response = server.http.post(route, json=OTHER_APIS[route] | {"ignore_eos": True})
+    request_id = response.headers["request-id" if route == "/v1/messages" else "x-request-id"]
+    line, usage = logged(server, request_id=request_id), response.json()["usage"]
+    assert (line["route"], line["status"], line["completion_tokens"], usage["output_tokens"]) == (route, 200, 4, 4)
+    assert line["prompt_tokens"] == usage["input_tokens"] + usage.get("cache_read_input_tokens", 0)
+    assert metric(server, "vllm:generation_tokens_total") == before + 4
+    assert metric(server, "http_requests_total", handler=route, status="200") == 1
+    assert "private" not in server.log_file.read_text()
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import msgspec
 
 from vlm.batch.identity import engine_identity
 from vlm.batch.rows import CHAT, RESPONSES, Body, Outcome, shortened
+from vlm.chat.reasoning.syntax import OFF
 from vlm.config import EngineConfig
 from vlm.errors import EngineError, OverloadedError, RequestError
 from vlm.protocol.chat import ChatRequest, ChatResponder
@@ -41,6 +42,10 @@ class LocalBackend:
 
     def identity(self) -> Mapping[str, Any]:
         return engine_identity(self._config)
+
+    def use_version_1_replies(self) -> None:
+        """A job that the first release began has reasoning in its replies' text, so its remaining rows must too."""
+        self._config = msgspec.structs.replace(self._config, reasoning_parser=OFF)
 
     def __enter__(self) -> Self:
         self._llm = ServingLLM(image_throttle=_PixelThrottle(), **msgspec.structs.asdict(self._config))

@@ -72,6 +72,7 @@ class BlockResponder(ChatResponder):
     """Starts as a chat does. A subclass words the blocks and their events."""
 
     typed_events = True
+    _reserves_reply = False  # agents send one limit with every turn, and it is larger than many a context
 
     def __init__(self, mapping: ChatMapping, llm: ServingLLM, model: str) -> None:
         super().__init__(mapping.request, llm, model)

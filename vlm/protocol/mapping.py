@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from vlm.chat.checks import as_flag, as_list, as_object, as_text
 from vlm.chat.messages import MAX_MESSAGES, MAX_PARTS
 from vlm.errors import RequestError, excerpt
+from vlm.media.content import data_url_bytes
 from vlm.media.pages import PageSelection
 from vlm.protocol.chat import ChatRequest
 from vlm.protocol.common import Json, Unsupported
@@ -199,6 +200,6 @@ def pack_reasoning(text: str) -> str:
 def unpack_reasoning(packed: object) -> str:
     """Empty for what another server has encrypted, which no model but its own can read."""
     if isinstance(packed, str) and packed.startswith(_PACKED):
-        with suppress(ValueError):
-            return base64.b64decode(packed.removeprefix(_PACKED)).decode()
+        with suppress(ValueError):  # in pieces, as one call would hold up every other client for a huge text
+            return data_url_bytes("data:;base64," + packed.removeprefix(_PACKED)).decode()
     return ""

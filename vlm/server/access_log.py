@@ -10,6 +10,7 @@ from typing import Any
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from vlm.protocol.messages.errors import is_messages_path
 from vlm.server.asgi import route_path
 from vlm.server.http_metrics import HttpMetrics
 from vlm.server.logs import ACCESS_LOGGER
@@ -54,6 +55,8 @@ class AccessLog:
             if message["type"] == "http.response.start" and ABANDONED not in state:
                 record.status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", record.id.encode())]
+                if is_messages_path(scope["path"]):  # where Anthropic's clients look for it
+                    message["headers"].append((b"request-id", record.id.encode()))
             return send(message)
 
         if self._options.log_arrivals:

@@ -56,7 +56,7 @@ def create_app(
             allow_methods=options.allowed_methods,
             allow_headers=options.allowed_headers,
             allow_credentials=options.allow_credentials,
-            expose_headers=["Retry-After", "X-Request-Id"],
+            expose_headers=["Request-Id", "Retry-After", "X-Request-Id"],
         )
     return app
 

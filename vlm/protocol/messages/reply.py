@@ -23,8 +23,6 @@ _DELTAS = {
 
 class MessagesResponder(BlockResponder):
     _mapping: MessagesMapping
-    # Clients must give max_tokens, and their defaults are larger than many a context.
-    _reserves_reply = False
 
     def error_chunks(self, fault: Fault) -> Iterator[Json]:
         yield messages_error(fault)

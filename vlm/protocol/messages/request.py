@@ -31,6 +31,7 @@ _UNSUPPORTED: Unsupported = {
     "thread": (),
 }
 _MEDIA = ("text", "image", "document")
+_DISPLAYS = ("summarized", "omitted", "updates", "titles")  # no model here writes updates or titles, so none are shown
 # Claude Code's first system block. It is meant for Anthropic's billing, and it differs in each request.
 _BILLING_HEADER = "x-anthropic-billing-header:"
 _ERROR_MARK = "Error: "  # templates have no place for is_error
@@ -80,6 +81,7 @@ class MessagesMapping(ChatMapping):
             if role == "user":
                 self._read_user(message.get("content"), field)
             else:
+                refuse_unsupported(message, {"clear_at": ("never",), "output_config": ({},)}, field)
                 self.add_message(role, self._content(message.get("content"), f"{field}.content", ("text",)), field)
         if turn and turn.calls:
             raise RequestError.about(turn.field, "has a tool_use block, so a message with its tool_result must follow")
@@ -153,13 +155,16 @@ class MessagesMapping(ChatMapping):
             return [_file(block, field)]
         refuse_unsupported(block, {"citations": ({}, {"enabled": False})}, field)
         parts = [Part.text(text_at(block, key, field) + "\n", field) for key in ("title", "context") if block.get(key)]
-        match word_at(source, "type", at, ("base64", "url", "text", "content")):
-            case "text":
-                return [*parts, Part.text(source.get("data"), f"{at}.data")]
-            case "content":
-                content = self._content(source.get("content"), f"{at}.content", ("text", "image"))
-                return [*parts, *([Part.text(content, f"{at}.content")] if isinstance(content, str) else content)]
-        return [*parts, _file(block, field)]
+        kind = word_at(source, "type", at, ("base64", "url", "text", "content"))
+        if kind in ("base64", "url"):
+            return [*parts, _file(block, field)]
+        refuse_unsupported(block, {"pages": ()}, field)
+        if kind == "text":
+            parts.append(Part.text(source.get("data"), f"{at}.data"))
+        else:
+            content = self._content(source.get("content"), f"{at}.content", ("text", "image"))
+            parts += [Part.text(content, f"{at}.content")] if isinstance(content, str) else content
+        return [*parts, Part.text("\n\n", field)]  # or the next block would go on from the document's last word
 
     def _read_tools(self, tools: object, choice: object) -> None:
         for index, given in enumerate(as_list(tools, "tools", MAX_TOOLS)):
@@ -187,7 +192,7 @@ class MessagesMapping(ChatMapping):
             return
         thinking = as_object(thinking, field := "thinking")
         kind = word_at(thinking, "type", field, ("enabled", "adaptive", "disabled"))
-        self.hides_thinking = word_at(thinking, "display", field, ("summarized", "omitted"), "summarized") == "omitted"
+        self.hides_thinking = word_at(thinking, "display", field, _DISPLAYS, "summarized") != "summarized"
         if kind == "disabled" or effort in ("medium", "high"):
             self.set("reasoning_effort", "none" if kind == "disabled" else "medium", "thinking.type")
         if kind == "enabled":

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from vlm.chat.checks import as_flag, as_list, as_object, as_text
+from vlm.chat.reasoning.options import EFFORTS
 from vlm.chat.tools.definitions import MAX_TOOLS
 from vlm.errors import RequestError
 from vlm.protocol.common import MAX_FIELDS, Json, Unsupported, given_fields
@@ -42,7 +43,6 @@ _UNSUPPORTED: Unsupported = {
 _UNSUPPORTED_REASONING: Unsupported = {"context": ("auto",), "experimental": ({},), "mode": ("standard",)}
 _ITEMS = ("message", "function_call", "function_call_output", "reasoning", "item_reference")
 _ROLES = ("user", "assistant", "system", "developer")
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class ResponsesMapping(ChatMapping):
@@ -231,7 +231,7 @@ class ResponsesMapping(ChatMapping):
         refuse_unsupported(reasoning, _UNSUPPORTED_REASONING, "reasoning")
         self.echo["reasoning"] = {
             key: None if reasoning.get(key) is None else word_at(reasoning, key, "reasoning", words)
-            for key, words in (("effort", _EFFORTS), ("summary", ("auto", "concise", "detailed")))
+            for key, words in (("effort", EFFORTS), ("summary", ("auto", "concise", "detailed")))
         }
         self.set("reasoning_effort", reasoning.get("effort"), "reasoning.effort")
 

@@ -27,7 +27,9 @@ _PROMPT = {
     "tools": array(ref("CustomTool")),
     "tool_choice": request({"type": enum("auto", "any", "tool", "none")}, name=TEXT, disable_parallel_tool_use=BOOLEAN),
     "thinking": request(
-        {"type": enum("enabled", "adaptive", "disabled")}, budget_tokens=COUNT, display=enum("summarized", "omitted")
+        {"type": enum("enabled", "adaptive", "disabled")},
+        budget_tokens=COUNT,
+        display=enum("summarized", "omitted", "updates", "titles"),
     ),
     "output_config": request(
         {}, effort=enum("low", "medium", "high", "xhigh", "max"), format=tagged("json_schema", {"schema": OBJECT})

@@ -37,7 +37,7 @@ _SETTINGS = {  # which a response repeats
     "parallel_tool_calls": typed("boolean", default=True),
     "text": request({}, format=ref("TextFormat")),
     "reasoning": ref("ReasoningOptions"),
-    "max_output_tokens": typed("integer", "Reasoning included. Left out, the rest of the context.", minimum=1),
+    "max_output_tokens": typed("integer", "Reasoning included. It may exceed the context.", minimum=1),
     "metadata": map_of(typed("string", maxLength=512), maxProperties=16),
     "truncation": enum("disabled"),
     "temperature": SAMPLING["temperature"],
