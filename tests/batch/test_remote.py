@@ -276,6 +276,7 @@ def test_a_response_that_failed_is_no_answer_and_the_probe_fits_the_route(server
     server.reply = lambda body: (200, failed if body["input"] == "bad" else {"status": "incomplete", "output": []})
     rows = {"input": "bad"}, {"input": "good", "store": True}
     bad, good = answers(RemoteBackend(server.url, "tiny", KEY), *rows, endpoint=RESPONSES)
-    assert (bad.status, bad.error, good.ok, good.cut_off) == (502, "the response is failed: no room for ***", True, True)
+    assert (bad.status, bad.error) == (502, "the response is failed: no room for ***")
+    assert good.ok and good.cut_off
     assert {(body["input"], body["store"]) for body in server.bodies} == {("bad", False), ("Hi", False), ("good", True)}
     assert {path for path, _ in server.seen} == {RESPONSES}

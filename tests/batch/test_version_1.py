@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import vlm
+from tests.support.scripted import THINKS, ScriptedLLM, save_scripted, think
 from vlm.batch.local import LocalBackend
 from vlm.batch.rows import Outcome
 
@@ -163,7 +164,26 @@ def test_a_released_batch_file_does_not_redo_a_row_that_names_a_video(monkeypatc
     assert answered() == (0, 1)
 
 
-def test_a_released_job_keeps_its_columns_when_its_model_now_has_reasoning(monkeypatch):
+def test_a_released_job_goes_on_leaving_reasoning_in_the_text(tmp_path, monkeypatch):
+    checkpoint = save_scripted(tmp_path / "thinker", THINKS)
+
+    def load(reasoning_parser, **_):
+        llm = ScriptedLLM(checkpoint, reasoning_parser=reasoning_parser)
+        llm.script.say(*[think("Hm.") + "Red."] * 2)
+        return llm
+
+    def last_row(**options):
+        vlm.run_batch("photos", output, "model", progress=False, **ENGINE, **KILLED["photos"][0], **options)
+        return json.loads(output.read_text().splitlines()[-1])
+
+    monkeypatch.setattr("vlm.batch.local.ServingLLM", load)
+    output = Path("killed/photos.jsonl")
+    resumed, anew = last_row(), last_row(overwrite=True)
+    assert (resumed["reply"], resumed.get("reasoning")) == ("Hm.\n</think>\n\nRed.", None)
+    assert (anew["reply"], anew["reasoning"]) == ("Red.", "Hm.")
+
+
+def test_a_released_job_keeps_its_columns_when_its_server_now_splits_reasoning(monkeypatch):
     async def answer(self, body, endpoint):
         message = {"content": f"seed {body['seed']}", "reasoning": "Hm."}
         return Outcome(200, {"choices": [{"message": message, "finish_reason": "stop"}]})

@@ -60,6 +60,15 @@ def test_an_unfinished_run_is_finished(model, report, refusal):
     assert stored("unfinished/predictions.json") == stored("official/predictions.json")
 
 
+def test_only_a_released_run_leaves_reasoning_in_the_replies(model, report):
+    told = []
+    model.identity = LocalBackend("model", max_image_edge=512).identity
+    model.use_version_1_replies = lambda: told.append(output)
+    for output in ("new", "new", "unfinished", "unfinished"):
+        report("mmmu", "model", "--data", "data", "--max-tokens", 16, "--max-image-edge", 512, "-o", output, status=1)
+    assert told == ["unfinished"] * 2
+
+
 def test_runs_are_compared(report):
     assert_keeps(report("mmmu", "--compare", "official", "mistral"), stored("comparison.json"))
 

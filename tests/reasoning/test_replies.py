@@ -2,6 +2,7 @@
 
 import csv
 import json
+import random
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,8 +29,15 @@ def server(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="module")
+def client(server):
+    """It refuses a reply or a chunk that does not fit its own types."""
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", _strict_response_validation=True) as client:
+        yield client
+
+
 @pytest.fixture
-def ask(server):
+def ask(server, client):
     """The reasoning, content, calls and finish reason of a reply, which are the same when it is streamed."""
 
     def read(choice):
@@ -41,8 +49,8 @@ def ask(server):
     def ask(reply, messages=HI, **fields):
         server.script.say(reply, reply)
         request = {"model": MODEL, "messages": messages, "extra_body": fields}
-        whole = server.client().chat.completions.create(**request)
-        stream = server.client().chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+        whole = client.chat.completions.create(**request)
+        stream = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
         state = openai.lib.streaming.chat.ChatCompletionStreamState()
         for chunk in stream:
             state.handle_chunk(chunk)
@@ -66,6 +74,18 @@ def test_reasoning_is_apart_and_counted(server, ask):
 def test_a_reply_that_is_cut_off_while_thinking_has_no_answer(ask):
     for fields in ({}, {"response_format": {"type": "json_object"}}, {"tools": TOOLS, "tool_choice": TOOLS[0]}):
         assert ask(think("123456789") + "{}", max_tokens=5, **fields) == ("123", None, [], "length")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_stream_equals_the_whole_reply_wherever_it_is_cut(server, ask, seed):
+    rng = random.Random(seed)
+    thought, answer = ("".join(rng.choices(["a", " b", "猫", "\n.", "<", "</"], k=3)).strip() for _ in range(2))
+    reply = think(thought) + answer + call("look") * (seed == 0)
+    for count in range(1, len(server.llm.tokenizer.encode(reply.removeprefix("<think>\n"))) + 1):
+        reasoning, content, calls, reason = ask(reply, tools=TOOLS, max_tokens=count)
+        assert reason == "length" and thought.startswith((reasoning or "").removesuffix("\ufffd").rstrip())
+        assert answer.startswith((content or "").removesuffix("\ufffd"))
+    assert (reasoning, content, calls) == (thought, answer, [("look", "{}")] * (seed == 0))
 
 
 def test_stop_strings_apply_to_the_answer_alone(ask):
@@ -96,7 +116,8 @@ def test_a_call_ends_the_thinking_where_the_template_is_qwen3_5s(tmp_path):
 
 def test_a_schema_begins_when_the_thinking_ends(server):
     server.script.say(think("Not {JSON}.") + '{"kind": "cat"}')
-    message = server.client().chat.completions.parse(model=MODEL, messages=HI, response_format=Animal).choices[0].message
+    reply = server.client().chat.completions.parse(model=MODEL, messages=HI, response_format=Animal)
+    message = reply.choices[0].message
     assert (message.reasoning, message.parsed) == ("Not {JSON}.", Animal(kind="cat"))
 
 

@@ -6,6 +6,7 @@ import re
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
+from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.utils.chat_parsing import parse_response
 
@@ -18,8 +19,6 @@ from vlm.engine.matcher import Matcher
 from vlm.engine.thinking import Thinker
 from vlm.tokenizer.hf import HFTokenizer
 from vlm.tokenizer.thinking import Thinking
-
-from msgspec.structs import replace
 
 # The markers' tokens, and whether they are special.
 KINDS = {

@@ -6,10 +6,12 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from tests.support.checkpoints import save_text_model
 from tests.support.drafts import assert_some_accepted_and_some_rejected, engine_of, predicting
 from tests.support.photos import user
 from tests.support.qwen import save_qwen3_vl
 from tests.support.scripted import MAY_THINK, THINKS, save_scripted
+from tests.support.tekken import save_tokenizer
 from vlm import LLM, SamplingParams, StructuredOutputsParams
 from vlm.engine.executor.executor import LocalExecutor
 from vlm.kernels.cpu import choose_isa
@@ -88,6 +90,31 @@ def test_a_forced_call_follows_the_thinking(llm, template, choice, reason):
         [call] = reply.tool_calls
         assert (reply.reasoning_tokens, reply.text, reply.finish_reason) == (5, "", reason)
         assert json.loads(call.arguments).keys() == {"on"} and (call.name == "g" or choice == "required")
+
+
+@pytest.mark.parametrize(("version", "options"), [("v13", {}), ("v15", {"reasoning_effort": "high"})])
+def test_mistrals_control_tokens_hold_the_thinking(tmp_path, version, options):
+    save_text_model(tmp_path, "mistral", vocab_size=20_000)
+    save_tokenizer(tmp_path, f"tekken-{version}")
+    if version == "v13":
+        (tmp_path / "SYSTEM_PROMPT.txt").write_text("Use [THINK]a draft[/THINK].")
+    with LLM(tmp_path, tokenizer_mode="mistral", max_model_len=512) as llm:
+        opener, closer, calls = (token(llm, name) for name in ("[THINK]", "[/THINK]", "[TOOL_CALLS]"))
+
+        def reply(bias, constraint=None, **tools):
+            params = SamplingParams(seed=1, max_tokens=150, thinking_token_budget=4, structured_outputs=constraint)
+            params = replace(params, logit_bias={opener: 50} | bias)
+            return llm.chat([user("Hi")], params, **options, **tools)[0].outputs[0]
+
+        for choice in (reply({}, DIGITS), named := reply({}, tools=TOOLS, tool_choice=TOOLS[1])):
+            assert (choice.token_ids[:6], choice.reasoning_tokens) == ([opener] * 5 + [closer], 4)
+            assert (choice.finish_reason, len(choice.text)) == ("stop", 0 if choice is named else 7)
+        assert named.tool_calls[0].name == "g"
+        # A call needs no closer before it. The penalty has the model write the opener only once.
+        params = SamplingParams(seed=1, max_tokens=150, logit_bias={opener: 100, calls: 99}, frequency_penalty=2)
+        called = llm.chat([user("Hi")], params, tools=TOOLS, parallel_tool_calls=False, **options)[0].outputs[0]
+        assert called.token_ids[0] == opener and closer not in called.token_ids
+        assert (len(called.tool_calls), called.text, called.finish_reason) == (1, "", "tool_calls")
 
 
 def test_a_model_that_may_think_may_also_answer_at_once(llm):

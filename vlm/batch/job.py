@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vlm.batch.resume import JobState
-from vlm.batch.rows import Backend, Body, Outcome, Row, Source, digest_of
+from vlm.batch.rows import Backend, Body, Outcome, Row, Source, VersionedBackend, digest_of
 from vlm.batch.store import Index, Journal, checked_output, journal_path
 from vlm.batch.summary import BatchSummary, show_progress
 from vlm.errors import EngineError, RequestError, VLMError
@@ -23,10 +23,8 @@ MAX_BYTES_IN_FLIGHT = 2**29
 _CHUNK_ROWS, _CHUNK_BYTES = 32, 2**24  # read at once, since each hop to a thread has a cost
 _SYNC_SECONDS = 1.0
 _PAGE_BYTES = 2**22
-_TOKEN_COUNTS = {
-    "prompt_tokens": "input_tokens",
-    "completion_tokens": "output_tokens",
-}  # with the Responses API's names
+# Each with its name in the Responses API.
+_TOKEN_COUNTS = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens"}
 
 
 class _Plan(NamedTuple):
@@ -67,6 +65,8 @@ def run_job(
                 state.start_over(settings)
             else:
                 state.resume(settings)
+            if state.is_version_1 and isinstance(backend, VersionedBackend):
+                backend.use_version_1_replies()
             plan = _plan(state, source.count(), retry_failed, progress)
             if progress and 0 < plan.pending < plan.total:
                 logging.getLogger("vlm").info("%d of %d rows are left to do", plan.pending, plan.total)

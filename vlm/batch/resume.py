@@ -22,6 +22,7 @@ class JobState:
         self._derived = derived
         self._pending_settings: Mapping[str, Any] | None = None
         self._old_output_sha256 = sha256_of(output)
+        self.is_version_1 = False  # whether the first release began the job
 
     def start_over(self, settings: Mapping[str, Any]) -> None:
         """Ignore the stored results. They stay on disk until the first new one, in case the model fails to load."""
@@ -94,7 +95,8 @@ class JobState:
         return counts
 
     def _write(self, results: Iterator[tuple[Row, Outcome]], path: Path) -> None:
-        if self._index.has_reasoning and isinstance(self._source, ReasoningSource):
+        # A job of the first release keeps the columns that it began with.
+        if self._index.has_reasoning and not self.is_version_1 and isinstance(self._source, ReasoningSource):
             self._source.expect_reasoning()
         self._source.write(results, path)
 
@@ -102,6 +104,7 @@ class JobState:
         """A job of the first release keeps the rows that it began with."""
         if not isinstance(self._source, VersionedSource) or ROWS_VERSION in stored.get("source", {}):
             return settings
+        self.is_version_1 = True
         source = {name: value for name, value in settings["source"].items() if name != ROWS_VERSION}
         return {**settings, "source": self._source.use_version_1_rows(source, stored.get("source", {}))}
 

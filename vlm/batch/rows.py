@@ -150,6 +150,14 @@ class ReasoningSource(Protocol):
         """Called before `write`, if a stored reply has reasoning."""
 
 
+@runtime_checkable
+class VersionedBackend(Protocol):
+    """A backend that can answer as the first release did, which left reasoning in a reply's text."""
+
+    def use_version_1_replies(self) -> None:
+        """Called after `identity`, and before the model loads."""
+
+
 class Backend(Protocol):
     """Answers rows. Building one must be cheap: the job opens a session only if there is a row to send.
 

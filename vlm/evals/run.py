@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from vlm.batch.job import run_job
-from vlm.batch.rows import CHAT, Backend, Body, Outcome, Row, Source, digest_of
+from vlm.batch.rows import CHAT, ROWS_VERSION, Backend, Body, Outcome, Row, Source, VersionedBackend, digest_of
 from vlm.errors import ConfigError, VLMError
 from vlm.evals.dataset import Dataset, Item
 from vlm.evals.prompts import find_protocol, message_content
@@ -114,7 +114,12 @@ class _QuestionSource:
             "max_tokens": self._max_tokens,
             "temperature": _TEMPERATURE,
             "repeated_images": self._options.repeated_images,
+            ROWS_VERSION: 2,
         }
+
+    def use_version_1_rows(self, settings: Body, stored: Body) -> Body:
+        """The questions are the same. The version only tells the job which release began the run."""
+        return settings
 
     def count(self) -> int:
         return len(self._dataset.questions)
@@ -132,6 +137,7 @@ class _QuestionSource:
         settings = self._model_settings | {"model_identity": dict(self._backend.known_identity)} | self.settings
         settings |= {"data": self._dataset.origin, "subjects": selection.subjects or "all"}
         settings |= {"limit": selection.limit or "none", "answered_with": sessions}
+        del settings[ROWS_VERSION]
         write_run(Run(settings, records), path)
 
     def _body(self, item: Item) -> Body:
@@ -156,6 +162,10 @@ class TimedBackend:
     def identity(self) -> Mapping[str, Any]:
         self.known_identity = self._backend.identity()
         return self.known_identity
+
+    def use_version_1_replies(self) -> None:
+        if isinstance(self._backend, VersionedBackend):
+            self._backend.use_version_1_replies()
 
     def __enter__(self) -> Self:
         if isinstance(self._backend, AbstractContextManager):

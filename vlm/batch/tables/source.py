@@ -107,7 +107,7 @@ class TableSource:
         self._detected = image_columns is None and bool(self._images)
         id_index = detect_id_column(columns) if id_column is None else find_column(id_column, columns, "--id-column")
         self._row_ids = RowIds(table, id_index)
-        self._has_reasoning = self._is_version_1 = False
+        self._has_reasoning = False
         self._schema = schema = fields.get("structured_outputs", {}).get("json")
         self.settings = {
             "prompt": templates["user"].text,
@@ -125,10 +125,9 @@ class TableSource:
         return self._table.skipped.total()
 
     def expect_reasoning(self) -> None:
-        self._has_reasoning = not self._is_version_1  # whose jobs keep the columns that they began with
+        self._has_reasoning = True
 
     def use_version_1_rows(self, settings: Body, stored: Body) -> Body:
-        self._is_version_1 = True
         self._paging.first_page_only = not self._paging.given
         if self._detected and stored.get("image_columns") == []:
             logger.warning(
