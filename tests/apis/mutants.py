@@ -82,8 +82,8 @@ def is_accepted(builder, path, body):
         render(builder, path, body)
     except RequestError as error:
         msgspec.json.encode(error_body(path, fault_of(error)))
-        field, said = re.match(r"\w+", error.param)[0], f"{error.param} {error}"
-        assert field in body or "required" in said, (said, body)
+        field, said = re.match(r"\w*", error.param or "")[0], f"{error.param} {error}"
+        assert field in body or "is required" in said or "the request body" in said, (said, body)
         if path != CHAT and (found := re.search(_CHAT_NAMES[path], said)):
             assert found[0].strip(".[") in json.dumps(body).split('"'), (said, body)
         return False

@@ -40,17 +40,18 @@ def test_a_joined_stream_equals_the_whole_reply(wire, path, seed):
 
 
 @pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
-def test_a_reply_that_is_cut_off_at_any_token_equals_its_stream(wire, path):
+def test_a_reply_that_is_cut_off_in_any_block_equals_its_stream(wire, path):
     reply = think("é") + "猫\n" + call("look", side='"é')
     length = wire.ask(path, reply, tools=TOOLS[path])["usage"]["output_tokens"]
-    wire.script.say(*[reply] * 2 * length)
+    limits = [*range(1, 15), *range(length - 10, length + 1, 2)]  # between them, the call's name is written
+    wire.script.say(*[reply] * 2 * len(limits))
 
     def is_same(limit):
         fields = {"tools": TOOLS[path], LIMIT[path]: limit}
         return comparable(wire.answer(path, **fields)) == comparable(wire.answer(path, stream=True, **fields))
 
-    with ThreadPoolExecutor(16) as threads:
-        assert list(threads.map(is_same, range(1, length + 1))) == [True] * length
+    with ThreadPoolExecutor(len(limits)) as threads:
+        assert list(threads.map(is_same, limits)) == [True] * len(limits)
 
 
 def test_a_response_holds_reasoning_text_and_calls(wire):

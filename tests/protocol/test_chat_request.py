@@ -189,3 +189,9 @@ def test_an_error_of_the_sdk_names_the_field_that_was_sent(fields, error, messag
     with pytest.raises(RequestError) as raised, request.client_field_names():
         raise pickle.loads(pickle.dumps(error))
     assert (str(raised.value), raised.value.param) == (message, next(iter(fields)))
+
+
+@pytest.mark.parametrize("fields", [{"\ud800": 1}, {"response_format": {"type": "\ud800"}}], ids=["key", "tag"])
+def test_a_lone_surrogate_in_a_key_or_a_tag_is_a_bad_request(fields):
+    with pytest.raises(RequestError, match="lone surrogate"):
+        ChatRequest.parse({"messages": []} | fields, ["m"])

@@ -67,6 +67,7 @@ def scripted_app(script=(), error=None, options=None):
     llm = SimpleNamespace(
         submit=lambda *_, **__: ScriptedReply(script),
         watch=lambda observer: None,
+        is_markup=lambda text: False,
         sampling_defaults={},
         max_model_len=8,
         max_running=8,
@@ -259,6 +260,8 @@ def test_the_released_routes_take_the_released_methods():
             response = call(method, path.format(model="m", response_id="r"))
             if method in methods:
                 assert response.status_code == (400 if method == "POST" else 404 if "DELETE" in methods else 200)
+            elif path.endswith("input_tokens") and method in ("GET", "DELETE"):  # taken for a response's id
+                assert response.status_code == 404
             else:
                 assert (response.status_code, set(response.headers["allow"].split(", "))) == (
                     405,

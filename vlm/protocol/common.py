@@ -148,6 +148,8 @@ def convert(value: Any, kind: type[T], param: str = "") -> T:
         return msgspec.convert(value, kind, str_keys=True)
     except msgspec.ValidationError as error:
         raise _validation_error(str(error), param) from None
+    except UnicodeEncodeError:  # a batch file's JSON may hold what the server's decoder refuses
+        raise _validation_error("it holds a lone surrogate", param) from None
 
 
 def check_model(model: str | None, model_names: Sequence[str]) -> None:

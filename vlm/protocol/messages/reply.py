@@ -19,6 +19,7 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+_ENDING = ("stop_reason", "stop_sequence", "stop_details")  # the last explains a refusal, so it stays null
 
 
 class MessagesResponder(BlockResponder):
@@ -47,7 +48,7 @@ class MessagesResponder(BlockResponder):
 
     def _message(self, usage: Json) -> Json:
         head = {"id": f"msg_{self._id}", "type": "message", "role": "assistant", "model": self._model}
-        return head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        return head | {"content": [], **dict.fromkeys(_ENDING), "usage": usage}
 
     def _content(self, block: Block) -> Json:
         if block.kind == "text":
@@ -78,7 +79,7 @@ class MessagesResponder(BlockResponder):
             yield _delta(block, *_DELTAS[block.kind], block.pieces[-1])
 
     def _last_events(self, whole: Json) -> Iterator[Json]:
-        ending = {key: whole[key] for key in ("stop_reason", "stop_sequence")}
+        ending = {key: whole[key] for key in _ENDING}
         yield {"type": "message_delta", "delta": ending, "usage": whole["usage"]}
         yield {"type": "message_stop"}
 

@@ -86,6 +86,7 @@ _ENDING = {
         enum("end_turn", "tool_use", "stop_sequence", "max_tokens", "model_context_window_exceeded")
     ),
     "stop_sequence": or_null(TEXT),
+    "stop_details": typed("null"),
 }
 _BLOCK_DELTA = reply(
     {"type": enum("text_delta", "thinking_delta", "signature_delta", "input_json_delta")},
