@@ -4,13 +4,16 @@ import base64
 import io
 import os
 import random
+import tarfile
+import zipfile
 
 import numpy as np
 import pypdfium2
 import pytest
+import tifffile
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
-from pypdf import PdfWriter
-from pypdf.generic import NameObject, RectangleObject, TextStringObject
+from pypdf import PdfReader, PdfWriter
+from pypdf.generic import DictionaryObject, NameObject, RectangleObject, TextStringObject
 from reportlab.lib.colors import white
 
 from tests.support.documents import LETTER, edited, heic, pdf, tiff
@@ -70,6 +73,15 @@ def test_only_the_crop_box_is_shown(tokenize, inherited):
     assert (page.size, corners(page)) == ((64, 128), [GREEN, GREEN, BLUE, BLUE])
 
 
+def rewritten(*pages):
+    """As a script that splits or merges files writes them: with nothing but their pages."""
+    writer = PdfWriter()
+    for page in pages:
+        writer.add_page(page)
+    writer.write(file := io.BytesIO())
+    return file.getvalue()
+
+
 @pytest.mark.parametrize("stores_appearance", [True, False])
 def test_a_filled_form_shows_its_values(tokenize, stores_appearance):
     def field(canvas):
@@ -86,7 +98,9 @@ def test_a_filled_form_shows_its_values(tokenize, stores_appearance):
         return writer.set_need_appearances_writer(True)
 
     blank = pdf(((200, 100), field))
-    empty, filled = (np.asarray(page) for page in shown(tokenize({"url": blank}, {"url": edited(blank, fill)})))
+    files = [blank, form := edited(blank, fill), rewritten(*PdfReader(io.BytesIO(form)).pages)]
+    empty, filled, split = (np.asarray(page) for page in shown(tokenize(*({"url": file} for file in files))))
+    assert (split < 100).mean() > 0.1
     assert (empty < 100).mean() == 0 and (filled < 100).mean() > 0.1
     assert tuple(filled[4, -5]) == WHITE  # the field is not highlighted
 
@@ -130,7 +144,9 @@ def test_a_raw_prompt_needs_a_placeholder_for_each_page(tokenize):
         build("[IMG]")
 
 
-@pytest.mark.parametrize(("pages", "indices"), [(2, [1]), ("3, 1", [0, 2]), ("2-", [1, 2]), ("1–9,2", [0, 1, 2])])
+@pytest.mark.parametrize(
+    ("pages", "indices"), [(np.int64(2), [1]), ("3, 1", [0, 2]), ("2-", [1, 2]), ("1–9,2", [0, 1, 2])]
+)
 def test_pages_selects(tokenize, pages, indices):
     every = shown(tokenize({"url": THREE_PAGES}))
     assert shown(tokenize({"url": THREE_PAGES, "pages": pages})) == [every[index] for index in indices]
@@ -190,6 +206,7 @@ def test_a_file_that_is_saved_again_is_read_again(tokenize, tmp_path, monkeypatc
 SAVED_PDFS = {
     "text before it": lambda data: b"\xef\xbb\xbfContent-Type: application/pdf\r\n\r\n" + data,
     "padding after it": lambda data: data + b"\0" * 5000 + b"<html>",
+    "a spoilt comment": lambda data: data.replace(b"%\x93\x8c\x8b", "%\ufffd".encode(), 1),
     "no end marker": lambda data: data.removesuffix(b"%%EOF\n"),
     "a later revision": lambda data: edited(data, lambda w: w.add_metadata({"/Title": "B"}), incremental=True),
     "only an owner's password": lambda data: edited(data, lambda w: w.encrypt("", "owner", permissions_flag=0)),
@@ -202,8 +219,14 @@ def test_a_pdf_as_people_save_it_equals_a_clean_one(tokenize, change):
     assert tokenize({"url": change(THREE_PAGES)}).prompt == tokenize({"url": THREE_PAGES}).prompt
 
 
-def without_pages():
-    PdfWriter().write(file := io.BytesIO())
+def as_portfolio(writer):
+    writer.add_attachment("a.pdf", THREE_PAGES)
+    writer.root_object[NameObject("/Collection")] = DictionaryObject()
+
+
+def zipped():
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("a.pdf", THREE_PAGES)
     return file.getvalue()
 
 
@@ -212,9 +235,15 @@ BAD_FILES = {
     "half": (lambda: THREE_PAGES[: len(THREE_PAGES) // 2], "the PDF is cut off"),
     "half a revision": (lambda: THREE_PAGES + b"12 0 obj\n<< /Type /Pa", "the PDF is cut off"),
     "no bytes": (lambda: b"", "the file is empty"),
-    "no pages": (without_pages, "the PDF is empty"),
+    "no pages": (rewritten, "the PDF is empty"),
+    "read as text": (
+        lambda: THREE_PAGES.decode(errors="replace").encode(),
+        "the PDF is corrupt: it was read .* as text",
+    ),
+    "portfolio": (lambda: edited(pdf("Cover"), as_portfolio), "the PDF is a portfolio"),
+    "zip": (zipped, "the data is not an image or a PDF"),
+    "tar": (lambda: tarfile.TarInfo("a.pdf").tobuf() + THREE_PAGES, "the data is not an image or a PDF"),
     "noise": (lambda: b"%PDF-1.7 \x01\x02 startxref 5 %%EOF", "the PDF is corrupt"),
-    "a word file": (lambda: b"PK\3\4word/document.xml", "the data is not an image or a PDF"),
     "half a HEIC": (lambda: heic(noise(64, 64))[:1500], "the (HEIC|image) is corrupt or cut off"),
 }
 
@@ -259,13 +288,25 @@ def test_a_faxs_tall_pixels_become_square(tokenize, orientation):
     assert [page.size for page in shown(tokenize({"url": data}))] == [(64, 64)]
 
 
-def test_a_tiffs_thumbnail_is_not_a_page(tokenize):
+@pytest.mark.parametrize(("kinds", "widths"), [((2, 1, 2), [64, 48]), ((1, 0, 0), [16, 48]), ((1, 1, 1), [64, 16, 48])])
+def test_a_tiffs_thumbnail_is_not_a_page(tokenize, kinds, widths):
     with TiffImagePlugin.AppendingTiffWriter(file := io.BytesIO()) as writer:
-        for side, kind in ((64, 2), (16, 1), (48, 2)):
+        for side, kind in zip((64, 16, 48), kinds, strict=True):
             noise(side, side).save(writer, "TIFF", tiffinfo={ExifTags.Base.NewSubfileType: kind})
             writer.newFrame()
         data = file.getvalue()
-    assert [page.width for page in shown(tokenize({"url": data}))] == [64, 48]
+    assert [page.width for page in shown(tokenize({"url": data}))] == widths
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_tiff_whose_zero_is_white(tokenize, dtype):
+    tifffile.imwrite(file := io.BytesIO(), np.zeros((16, 16), dtype), photometric="miniswhite")
+    assert corners(shown(tokenize({"url": file.getvalue()}))[0]) == [WHITE] * 4
+
+
+def test_a_tiff_that_pillow_opened_is_one_page_with_a_warning(tokenize):
+    with pytest.warns(UserWarning, match="one page of its TIFF"):
+        assert len(shown(tokenize({"url": Image.open(io.BytesIO(tiff(noise(16, 16), noise(16, 16))))}))) == 1
 
 
 def test_a_page_over_the_pixel_limit_is_refused_from_its_header(tokenize):

@@ -5,8 +5,8 @@ from ipaddress import ip_address
 import pytest
 
 from vlm import RequestError
-from vlm.media.fetch import host_of, is_public, redirected, web_url
 from vlm.media.content import data_url_bytes
+from vlm.media.fetch import host_of, is_public, redirected, web_url
 from vlm.media.urls import file_url_path
 
 PRIVATE = """0.0.0.0 10.1.2.3 100.64.0.1 127.0.0.2 169.254.1.1 172.16.0.1 192.0.0.200 192.168.0.1 198.18.0.1 224.0.0.1

@@ -15,7 +15,8 @@ Content = str | bytes | Path  # a string is a data URL
 
 _HEAD_BYTES = 1024
 _HASHED_FILE_BYTES = 2**25
-# The first match counts. A PDF may begin with other text, which is why it comes last.
+# The first match counts. A PDF may begin with other text, which is why it comes last. A ZIP or tar
+# archive of PDFs would pass for its last one.
 _SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
     "PNG": rb"\x89PNG",
@@ -24,7 +25,7 @@ _SIGNATURES = {
     "AVIF": rb"....ftyp(?:....){0,8}avi[fs]",
     "HEIC": rb"....ftyp(?:hei[cxms]|hev[cx]|m[is]f1)",
     "TIFF": rb"II[*+]\x00|MM\x00[*+]",
-    "PDF": rb".*%PDF-",
+    "PDF": rb"(?!PK\x03\x04|.{257}ustar).*%PDF-",
 }
 _STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/")
 _PIECE = 2**16  # characters of a data URL that are unpacked at a time, since that holds the GIL

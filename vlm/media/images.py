@@ -4,6 +4,7 @@ import hashlib
 import io
 import math
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from functools import cached_property
@@ -148,6 +149,8 @@ def held_bytes(source: object) -> int:
 
 def _checked_source(source: object) -> str | bytes | Image.Image:
     if isinstance(source, Image.Image):
+        if source.format == "TIFF" and getattr(source, "is_animated", False) and source.tell() == 0:
+            warnings.warn("a PIL image is one page of its TIFF; for all pages, give the path or bytes", stacklevel=1)
         return source
     if (content := as_content(source)) is not None:
         return read_path(content) if isinstance(content, Path) else content

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Self
 
 from vlm.errors import RequestError, excerpt
@@ -17,8 +18,10 @@ class PageSelection:
 
     @classmethod
     def parse(cls, given: object, param: str = "pages") -> Self:
-        text = str(given) if type(given) is int and abs(given) < 10**9 else given
-        if isinstance(text, str) and len(text) <= _MAX_LENGTH:
+        text = str(given) if isinstance(given, Integral) and abs(int(given)) < 10**9 else given
+        if isinstance(text, str):
+            if len(text) > _MAX_LENGTH:
+                raise RequestError.about(param, f"must be page numbers from 1, in at most {_MAX_LENGTH} characters")
             matches = [_RANGE.fullmatch(part) for part in text.split(",")]
             ranges = [(int(m[1]), int(m[3]) if m[3] else None if m[2] else int(m[1])) for m in matches if m]
             if len(ranges) == len(matches) and all(

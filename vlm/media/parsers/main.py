@@ -3,6 +3,7 @@
 import io
 import resource
 import signal
+import warnings
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -39,6 +40,7 @@ if __name__ == "__main__":
         with suppress(ValueError, OSError):  # already lower, or not offered by this system
             resource.setrlimit(limit, (value, value))
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    warnings.simplefilter("ignore")  # nobody sees them, and PYTHONWARNINGS must not make them failures
     caller = Connection(0)
     with suppress(EOFError):
         while caller.poll(IDLE_SECONDS):

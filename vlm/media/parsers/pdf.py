@@ -15,6 +15,18 @@ from vlm.media.pages import selected
 _OVERSAMPLING = 1.5  # PDFium moves glyphs to whole pixels, which would spoil small print
 _TAIL_BYTES = 2**20
 _OBJECT = re.compile(rb"\d\s+\d+\s+obj\b")
+_LOST_BYTE = "\N{REPLACEMENT CHARACTER}".encode()
+
+# PDFium tells of a portfolio only through a callback, as it opens the file.
+_unsupported: set[int] = set()
+(_handler := pdfium.PdfUnspHandler()).setup(add_default=False)
+_handler.handlers["note"] = _unsupported.add
+
+
+class _Document(pdfium.PdfDocument):
+    def get_formtype(self) -> int:
+        """Splitting or merging often drops a file's form and keeps its fields, which are drawn only if it has one."""
+        return super().get_formtype() or raw.FORMTYPE_ACRO_FORM
 
 
 def sizes(file: BinaryIO, selection: str | None, most: int) -> tuple[int, list[tuple[float, float]]]:
@@ -36,9 +48,8 @@ def render(file: BinaryIO, number: int, width: int, height: int) -> bytes:
         # PdfPage.render takes a scale, and so cannot be given an exact size.
         drawing = (bitmap, page, 0, 0, width, height, 0, raw.FPDF_ANNOT | raw.FPDF_REVERSE_BYTE_ORDER)
         raw.FPDF_RenderPageBitmap(*drawing)
-        if document.formenv:
-            raw.FPDF_RemoveFormFieldHighlight(document.formenv)
-            raw.FPDF_FFLDraw(document.formenv, *drawing)
+        raw.FPDF_RemoveFormFieldHighlight(document.formenv)
+        raw.FPDF_FFLDraw(document.formenv, *drawing)
         return bitmap.to_pil().resize(size, Image.Resampling.BICUBIC).tobytes()
 
 
@@ -57,8 +68,11 @@ def text(file: BinaryIO, numbers: list[int], most: int) -> str:
 
 
 def _open(file: BinaryIO) -> pdfium.PdfDocument:
+    _unsupported.clear()
+    file.seek(0)
+    was_text = _LOST_BYTE in file.read(1024)
     try:
-        document = pdfium.PdfDocument(file)
+        document = _Document(file)
     except pdfium.PdfiumError as error:
         if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
             raise RequestError("the PDF is encrypted; save a copy without its password") from None
@@ -67,6 +81,10 @@ def _open(file: BinaryIO) -> pdfium.PdfDocument:
         raise
     if document.get_formtype() == raw.FORMTYPE_XFA_FULL:  # its only page would say "Please wait..."
         raise RequestError("the PDF is a dynamic XFA form, which cannot be drawn; print it to a plain PDF")
+    if raw.FPDF_UNSP_DOC_PORTABLECOLLECTION in _unsupported:  # its only page is a cover
+        raise RequestError("the PDF is a portfolio of other files, which are not read; extract them")
+    if was_text and not raw.FPDF_DocumentHasValidCrossReferenceTable(document):  # its pages would be blank
+        raise RequestError("the PDF is corrupt: it was read or saved as text; pass its bytes unchanged")
     return document
 
 

@@ -5,13 +5,14 @@ from itertools import islice
 from typing import BinaryIO
 
 import pi_heif
-from PIL import ExifTags, Image, ImageSequence
+from PIL import ExifTags, Image, ImageOps, ImageSequence
 
 from vlm.errors import RequestError
 from vlm.media.images import LazyImage, check_size
 from vlm.media.pages import MAX_PAGES, selected
 
 _THUMBNAIL_OR_MASK = 0b101  # of NewSubfileType
+_WHITE_IS_ZERO = 0
 _MOST_STRETCH = 4  # a fax's pixels are up to twice as high as wide; far more is a mistake in the tags
 
 pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
@@ -33,16 +34,24 @@ def render(file: BinaryIO, number: int, width: int, height: int) -> bytes:
         page.load()
     except (OSError, ValueError, EOFError):
         raise RequestError("the image is corrupt or cut off") from None
-    return LazyImage(page, "image").decode().resize((width, height), Image.Resampling.BICUBIC).tobytes()
+    shown = LazyImage(page, "image").decode()
+    if page.mode.startswith("I;16") and page.getexif().get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        shown = ImageOps.invert(shown)  # Pillow does so only up to 8 bits
+    return shown.resize((width, height), Image.Resampling.BICUBIC).tobytes()
 
 
 def _pages(file: BinaryIO) -> Iterator[Image.Image]:
     image = Image.open(file, formats=("TIFF", "HEIF"))
-    yield image
-    if image.format == "TIFF":  # a HEIC's other images are a burst or a depth map
-        for page in islice(ImageSequence.Iterator(image), 1, None):
-            if not page.getexif().get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK:
-                yield page
+    if image.format != "TIFF":  # a HEIC's other images are a burst or a depth map
+        yield image
+        return
+    found = False
+    for page in ImageSequence.Iterator(image):
+        if not page.getexif().get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK:
+            found = True
+            yield page
+    if not found:  # then they are all that there is
+        yield from ImageSequence.Iterator(image)
 
 
 def _shown_size(page: Image.Image) -> tuple[int, int]:
