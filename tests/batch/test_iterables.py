@@ -5,6 +5,7 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image, ImageOps
@@ -44,6 +45,14 @@ def test_cells_may_be_paths_bytes_and_pictures(echoed):
     assert rows[-1]["error"].startswith("the column 'file': ") and "closed" in rows[-1]["error"]
     sent = [Image.open(io.BytesIO(body["messages"][0]["content"][0]["image_url"]["url"])) for body in echoed.bodies[:2]]
     assert (sent[0].tobytes(), sent[1].size) == (upright, (7, 5))
+
+
+def test_a_data_frames_gaps_are_empty_and_a_buffer_is_its_bytes(echoed):
+    Path("a.pdf").write_bytes(document := pdf("one"))
+    with Path("a.pdf").open("rb") as file:
+        rows = echoed(({"f": f, "n": pd.NA, "t": pd.NaT} for f in (io.BytesIO(document), file)), prompt="[{n}{t}]")
+    assert [row["reply"] for row in rows] == ["bytes#1 []", None]
+    assert "an open file" in rows[1]["error"]
 
 
 def test_columns_keep_their_types_in_parquet(echoed):

@@ -95,7 +95,7 @@ def test_a_job_resumes_page_by_page_and_counts_each_file_once(echoed, monkeypatc
     assert echoed.replies == ["b.PDF#1 ?", "b.PDF#2 ?"]
 
 
-@pytest.mark.parametrize("selection", ["2-3,7", " 3, 2 ", range(2, 4), [2, 3]])
+@pytest.mark.parametrize("selection", ["2-3,7", " 3, 2 ", range(2, 1000), [3, 2]])
 def test_a_selection_that_misses_a_file_is_an_error_row_and_a_wider_one_adds_pages(selection, echoed):
     rows = echoed("in", pages=selection)
     assert cells(rows, "image", "page") == [("a.pdf", 2), ("a.pdf", 3), ("b.PDF", None)]

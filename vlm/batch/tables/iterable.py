@@ -18,6 +18,7 @@ from vlm.errors import ConfigError, RequestError, VLMError
 from vlm.media.images import LazyImage
 
 _KINDS = {bool: "boolean", int: "integer", float: "number", bytes: "binary"}
+_PANDAS_BLANKS = ("NAType", "NaTType")  # beside NaN
 
 
 def open_iterable(rows: Iterable[Any]) -> Table:
@@ -70,13 +71,17 @@ def _plain(cell: Any) -> Any:
         return _plain(cell.tolist())
     if isinstance(cell, bytes | bytearray | memoryview):
         return bytes(cell)
+    if isinstance(cell, io.BytesIO):
+        return cell.getvalue()
+    if isinstance(cell, io.IOBase):
+        raise RequestError("it holds an open file; give the file's path or its bytes")
     if isinstance(cell, os.PathLike):
         return os.fsdecode(cell)
     if isinstance(cell, Mapping):
         return {str(key): _plain(item) for key, item in cell.items()}
     if isinstance(cell, list | tuple):
         return list(map(_plain, cell))
-    if isinstance(cell, float) and math.isnan(cell):  # an empty cell, in pandas
+    if (isinstance(cell, float) and math.isnan(cell)) or type(cell).__name__ in _PANDAS_BLANKS:
         return None
     return cell if isinstance(cell, float) else as_json(cell)
 

@@ -5,6 +5,8 @@ import re
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from itertools import groupby
+from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -101,11 +103,18 @@ def _parse_option(pages: Any) -> PageSelection | None:
     if isinstance(pages, str) and pages.strip().lower() == "all":
         return None
     if isinstance(pages, Iterable) and not isinstance(pages, str):
-        pages = ",".join(map(str, pages))
+        pages = ",".join(_as_ranges(pages))
     try:
         return PageSelection.parse(pages)
     except RequestError as error:
         raise ConfigError(f"--pages: {error.cause}") from None
+
+
+def _as_ranges(pages: Iterable[Any]) -> Iterator[str]:
+    """A run of numbers is one range, so that `range(1, 1001)` is within the limit on a selection's length."""
+    for _, run in groupby(enumerate(pages), lambda at: int(at[1]) - at[0] if isinstance(at[1], Integral) else object()):
+        first, *others = (page for _, page in run)
+        yield f"{first}-{others[-1]}" if others else str(first)
 
 
 class _PageCounts:
