@@ -162,9 +162,9 @@ def pydantic_ai(task: Task, api: str) -> Result:
         async with agent:
             if not task.stream:
                 result = await agent.run(prompt)
-                return result.output, result.response.thinking
+                return result.output, result.response
             async with agent.run_stream(prompt) as result:
-                return await result.get_output(), result.response.thinking
+                return await result.get_output(), result.response
 
     if api == "messages":
         model = AnthropicModel(task.model, provider=AnthropicProvider(base_url=task.url, api_key=KEY))
@@ -174,8 +174,9 @@ def pydantic_ai(task: Task, api: str) -> Result:
     settings = task.forced and (lambda _: given(tool_choice=task.must_call and "required"))
     options = given(tools=task.screens and [screenshot], model_settings=settings, output_type=task.output_type)
     agent = Agent(model, **options)
-    answer, reasoning = asyncio.run(run())
-    return Result(answer, reasoning or "")
+    answer, response = asyncio.run(run())
+    raw = (text for part in response.parts for text in (part.provider_details or {}).get("raw_content", ()))
+    return Result(answer, response.thinking or "".join(raw))
 
 
 def _anthropic_result(message) -> Result:
@@ -219,7 +220,7 @@ def anthropic_tool_runner(task: Task) -> Result:
         return _anthropic_result(runner.until_done())
 
 
-def langchain(task: Task, api: str) -> Result:
+def langchain(task: Task, api: str, **settings: object) -> Result:
     from langchain.agents import create_agent
     from langchain.agents.middleware import wrap_model_call
     from langchain_anthropic import ChatAnthropic
@@ -239,7 +240,7 @@ def langchain(task: Task, api: str) -> Result:
     if api == "messages":
         model = ChatAnthropic(base_url=task.url, api_key=KEY, model=task.model)
     else:
-        options = given(use_responses_api=api == "responses")
+        options = given(use_responses_api=api == "responses") | settings
         model = ChatOpenAI(base_url=f"{task.url}/v1", api_key=KEY, model=task.model, **options)
     options = given(tools=task.screens and [screenshot], middleware=task.forced and [call_first])
     agent = create_agent(model, response_format=task.output_type, **options)
@@ -262,5 +263,6 @@ CLIENTS: dict[str, Callable[[Task], Result]] = {
     "anthropic": anthropic_messages,
     "anthropic-tool-runner": anthropic_tool_runner,
     **{f"pydantic-ai-{api}": partial(pydantic_ai, api=api) for api in _APIS},
-    **{f"langchain-{api}": partial(langchain, api=api) for api in _APIS},
+    **{f"langchain-{api}": partial(langchain, api=api) for api in ("chat", "messages")},
+    "langchain-responses": partial(langchain, api="responses", reasoning={"summary": "auto"}),  # it shows no other
 }

@@ -1,4 +1,4 @@
-"""The same clients against `vlm serve` with real weights. SmolVLM was not trained for tools, so it is made to call."""
+"""Each client on its default API, against real weights. SmolVLM was not trained for tools, so it is made to call."""
 
 import io
 
@@ -12,7 +12,9 @@ from tests.support.server import running_server
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"]),
-    pytest.mark.parametrize("client", CLIENTS),
+    pytest.mark.parametrize(
+        "client", ["openai-responses", "openai-agents", "pydantic-ai-responses", "anthropic", "langchain-chat"]
+    ),
 ]
 
 

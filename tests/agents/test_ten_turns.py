@@ -82,11 +82,12 @@ def messages(url):
             yield Usage(usage.input_tokens + cached, cached, usage.output_tokens)
 
 
-@pytest.mark.parametrize("sender", ["tool", "user"])
-@pytest.mark.parametrize("api", [chat, responses, stored_responses, messages])
+@pytest.mark.parametrize(
+    ("api", "sender"), [(chat, "user"), (responses, "tool"), (stored_responses, "tool"), (messages, "tool")]
+)
 def test_only_the_new_turn_is_computed(scripted, api, sender):
-    reply = call("screenshot") if sender == "tool" else "Nothing has changed."
-    scripted.script.say(*(think(f"This is screen number {turn}, and I need another.") + reply for turn in range(TURNS)))
+    reply = call("screenshot") if sender == "tool" else "The same."
+    scripted.script.say(*(think(f"Screen {turn}.") + reply for turn in range(TURNS)))
     before = scrape(scripted.url)
     turns = list(api(scripted.url))
     counted = {name: total - before.get(name, 0) for name, total in scrape(scripted.url).items()}

@@ -110,8 +110,8 @@ def test_mistrals_control_tokens_hold_the_thinking(tmp_path, version, options):
             assert (choice.token_ids[:6], choice.reasoning_tokens) == ([opener] * 5 + [closer], 4)
             assert (choice.finish_reason, len(choice.text)) == ("stop", 0 if choice is named else 7)
         assert named.tool_calls[0].name == "g"
-        # A call needs no closer before it. The penalty has the model write the opener only once.
-        params = SamplingParams(seed=1, max_tokens=150, logit_bias={opener: 100, calls: 99}, frequency_penalty=2)
+        # A call needs no closer before it. The penalty soon makes it likelier than one more opener.
+        params = SamplingParams(seed=1, max_tokens=150, logit_bias={opener: 100, calls: 90}, frequency_penalty=2)
         called = llm.chat([user("Hi")], params, tools=TOOLS, parallel_tool_calls=False, **options)[0].outputs[0]
         assert called.token_ids[0] == opener and closer not in called.token_ids
         assert (len(called.tool_calls), called.text, called.finish_reason) == (1, "", "tool_calls")
