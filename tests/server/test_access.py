@@ -59,7 +59,8 @@ def test_work_needs_a_key(guarded):
     for method, path in locked:
         for wrong in (b"", b"Bearer", b"Bearer firs", b"Bearer first2", b"Basic first", b"first", b"Bearer \xff"):
             response = guarded.request(method, path, headers={"Authorization": wrong} if wrong else {})
-            assert response.status_code == response.json()["error"]["code"] == 401
+            kind = "authentication_error" if path.startswith("/v1/messages") else "AuthenticationError"
+            assert (response.status_code, response.json()["error"]["type"]) == (401, kind)
     for right in ("Bearer first", "bearer second"):
         response = guarded.post("/v1/completions", json={"prompt": "Hi"}, headers={"Authorization": right})
         assert response.status_code == 200
