@@ -113,12 +113,13 @@ def test_a_prompt_with_no_switch_is_closed_as_one_with_a_switch_is(spec):
 def test_a_model_that_does_not_think_takes_only_the_options_that_it_meets(spec):
     prompts = Prompts(spec, chat_template=INSTRUCT)
     accepted = [{"reasoning_effort": effort} for effort in ("none", "minimal", "medium")]
-    for options in (*accepted, {"enable_thinking": False}, {"chat_template_kwargs": {"enable_thinking": True}}):
+    accepted += [{"enable_thinking": False}, {"enable_thinking": True}]
+    for options in (*accepted, {"chat_template_kwargs": {"enable_thinking": True}}):
         assert (prompts.ids(**options), prompts.start(**options)) == (prompts.ids(), "answer")
-    for name, value in (("reasoning_effort", "low"), ("reasoning_effort", "high"), ("enable_thinking", True)):
-        with pytest.raises(RequestError, match=f"{name} asks for thinking") as caught:
-            prompts.ids(**{name: value})
-        assert caught.value.param == name
+    for effort in ("low", "high"):
+        with pytest.raises(RequestError, match="reasoning_effort asks for thinking") as caught:
+            prompts.ids(reasoning_effort=effort)
+        assert caught.value.param == "reasoning_effort"
     reply = {"role": "assistant", "content": "Yes."}
     assert prompts.ids([HI, reply | {"reasoning": "Hm."}, HI]) == prompts.ids([HI, reply, HI])
 

@@ -58,8 +58,8 @@ class ThinkingStyle:
         variables, (on, effort, param) = dict(given), options
         if on is None:
             return variables
-        # Variables are the template's own business, so only fields are refused.
-        if on and param != VARIABLES and effort not in _ALWAYS_ACCEPTED and not self._thinks(messages):
+        # Variables are the template's own business, and clients send enable_thinking to any model.
+        if on and param != VARIABLES and effort not in (None, *_ALWAYS_ACCEPTED) and not self._thinks(messages):
             raise RequestError.about(param, "asks for thinking, but this model is not known to think")
         if self.has_switch:
             variables["enable_thinking"] = on
