@@ -110,6 +110,7 @@ def _parse_run(path: Path, header: dict[str, Any], lines: Iterable[tuple[str, di
         raise ConfigError(
             f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade vlm"
         )
+    kind: type[Record]
     scored_by, kind = (
         ("metric", Record[TableQuestion]) if header["format"] == TABLE_FORMAT else ("protocol", Record[Question])
     )
