@@ -250,6 +250,11 @@ def test_parquet_cells_that_hold_other_files_stop_the_job(cell):
         run(save_table("in.parquet", data=[cell], question=["Why?"]), "{question}")
 
 
+def test_the_file_that_cannot_be_sent_is_the_one_named():
+    with pytest.raises(ConfigError, match=r"such as 'b\.docx'"):
+        run(save_table("in.csv", file=["a.pdf", "b.docx"], question=["Why?"] * 2), "{question}")
+
+
 def test_text_is_not_taken_for_files(caplog):
     Path("cat").mkdir()
     others = {"label": ["cat"] * 3, "note": ["see a.pdf", "N/A", "1.5"], "mail": ["a@example.com"] * 3, "x": [""] * 3}

@@ -106,7 +106,10 @@ def _file_among(items: Sequence[Any], column: str, folder: Path) -> str | None:
             like_a_path = named and re.fullmatch(r"[^\n]*\w\.[A-Za-z]\w{0,4}|\S*[/\\]\S+", text.strip())
             if like_a_path or _FILE.match(text) or _is_file(item, folder):
                 files.append(text)
-    return repr(shortened(files[0])) if files and (named or 2 * len(files) >= len(items)) else None
+    if not files or not (named or 2 * len(files) >= len(items)):
+        return None
+    # Among files that could be sent, the one that cannot is the cause.
+    return repr(shortened(next((file for file in files if not kind_of_cell(file)), files[0])))
 
 
 def _is_file(item: Any, folder: Path) -> bool:
