@@ -67,6 +67,13 @@ def test_another_version_and_a_query_are_kept_and_the_query_is_not_shown(peer, m
     assert peer.last_path == "/v2/models?token=secret"
 
 
+@pytest.mark.parametrize("names", [["reasoning"], ["reasoning_content"], ["reasoning", "reasoning_content"]])
+def test_a_follow_up_is_as_long_whether_or_not_the_server_splits_reasoning(peer, names):
+    peer.chunks = [ROLE, {"choices": [{"delta": dict.fromkeys(names, "Hm. ")}]}, TEXT, FINISH, usage(4)]
+    run(peer, "follow-up")
+    assert peer.requests[-1]["messages"][1] == {"role": "assistant", "content": "Hm. two tokens"}
+
+
 def test_a_refusal_is_an_error(peer):
     with pytest.raises(BenchError, match="401"):
         run_round(Server.connect(peer.url, model="named"), WORKLOADS["text"], LOAD)

@@ -56,7 +56,7 @@ class TimedReply:
     sent: float
     first_token: float
     last_token: float
-    text: str
+    text: str  # with any reasoning, which is all that a thinking model writes in a short reply
     prompt_tokens: int
     cached_tokens: int | None
     completion_tokens: int
@@ -84,7 +84,7 @@ def _timed_reply(sent: float, lines: list[tuple[float, bytes]]) -> TimedReply:
         usage = chunk.get("usage") or usage
         for choice in chunk.get("choices") or ():
             delta = choice.get("delta") or {}
-            text += delta.get("content") or ""
+            text += (delta.get("reasoning") or delta.get("reasoning_content") or "") + (delta.get("content") or "")
             finished = finished or bool(choice.get("finish_reason"))
             # Some servers announce the role before they have computed anything.
             if not delta.get("role") or any(value for key, value in delta.items() if key != "role"):
