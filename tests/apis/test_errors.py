@@ -60,6 +60,8 @@ BAD_RESPONSES = {
     "input may hold at most 32768": {"input": said(*[{"type": "input_text", "text": ""}] * MAX_PARTS)},
     "input may hold at most 8192": {"input": [{}] * (MAX_MESSAGES + MAX_PARTS + 1)},
     "include asks for": {"include": ["message.output_text.logprobs"]},
+    "thinking is not supported": {"thinking": {"type": "disabled"}},
+    "system is not supported": {"system": "A"},
     "metadata may hold only strings": {"metadata": {"a": 1}},
     "reasoning_effort cannot be used with reasoning.effort": {
         "reasoning": {"effort": "low"},
@@ -101,6 +103,8 @@ BAD_MESSAGES = {
     "output_config.format: the schema": {"output_config": {"format": FORMAT}},
     "output_format cannot be used when": {"output_format": FORMAT, "messages": [*HI, HI[0] | {"role": "assistant"}]},
     "context_management.edits[0].type is 'compact'": {"context_management": {"edits": [{"type": "compact"}]}},
+    "reasoning is not supported": {"reasoning": {"effort": "none"}},
+    "instructions is not supported": {"instructions": "A"},
     "mcp_servers is not supported": {"mcp_servers": [{}]},
     "prompt is too long: This model's maximum context": {"messages": [{"role": "user", "content": "z" * 4000}]},
     "messages may come to at most 8192": {"system": "A", "messages": HI * MAX_MESSAGES},

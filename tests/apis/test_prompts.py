@@ -56,6 +56,7 @@ REPLAYS = {  # the settings of both turns, and what the client keeps of each ite
     "encrypted": ({"store": False, "include": ["reasoning.encrypted_content"]}, lambda item: item | ids_only(item)),
     "id of reasoning": ({}, ids_only),
     "references": ({}, lambda item: {"type": "item_reference", "id": item["id"]}),
+    "references with no type": ({}, lambda item: {"type": None, "id": item["id"]}),
     "previous": ({}, None),
 }
 

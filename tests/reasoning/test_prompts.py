@@ -112,11 +112,11 @@ def test_a_prompt_with_no_switch_is_closed_as_one_with_a_switch_is(spec):
 
 def test_a_model_that_does_not_think_takes_only_the_options_that_it_meets(spec):
     prompts = Prompts(spec, chat_template=INSTRUCT)
-    accepted = [{"reasoning_effort": effort} for effort in ("none", "minimal", "medium")]
+    accepted = [{"reasoning_effort": effort} for effort in ("none", "minimal", "low", "medium")]
     accepted += [{"enable_thinking": False}, {"enable_thinking": True}]
     for options in (*accepted, {"chat_template_kwargs": {"enable_thinking": True}}):
         assert (prompts.ids(**options), prompts.start(**options)) == (prompts.ids(), "answer")
-    for effort in ("low", "high"):
+    for effort in ("high", "max"):
         with pytest.raises(RequestError, match="reasoning_effort asks for thinking") as caught:
             prompts.ids(reasoning_effort=effort)
         assert caught.value.param == "reasoning_effort"

@@ -1,6 +1,7 @@
 """Chat completions: the request, and the reply whole or in chunks. Replies are plain dicts, as each token makes one."""
 
 from collections.abc import AsyncGenerator, Mapping
+from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -65,6 +66,9 @@ class ChatRequest(SamplingRequest, frozen=True, kw_only=True):
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
     include_reasoning: bool = True
+    # llama.cpp's names for thinking_token_budget.
+    reasoning_budget_tokens: Annotated[int, msgspec.Meta(ge=-1)] | None = None
+    thinking_budget_tokens: Annotated[int, msgspec.Meta(ge=-1)] | None = None
 
     def sampling_params(self, defaults: Mapping[str, Any]) -> SamplingParams:
         overrides: dict[str, Any] = {"prediction": self.prediction.text} if self.prediction else {}
@@ -72,6 +76,8 @@ class ChatRequest(SamplingRequest, frozen=True, kw_only=True):
             overrides["max_tokens"] = self.max_completion_tokens
         if self.logprobs:
             overrides["logprobs"] = self.top_logprobs
+        for budget in self._budgets().values():
+            overrides["thinking_token_budget"] = budget
         return self._sampling_params(defaults, **overrides)
 
     def chat_input(self) -> ChatInput:
@@ -79,12 +85,25 @@ class ChatRequest(SamplingRequest, frozen=True, kw_only=True):
 
     def _client_fields(self) -> dict[str, str]:
         limit = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
-        return super()._client_fields() | {"max_tokens": limit, "logprobs": "top_logprobs"}
+        fields = {"max_tokens": limit, "logprobs": "top_logprobs"}
+        return super()._client_fields() | fields | {"thinking_token_budget": next(iter(self._budgets()), "")}
+
+    def _budgets(self) -> dict[str, Any]:
+        """The budget for thinking, under each name that the request gives it."""
+        budgets = {
+            "thinking_token_budget": self.sampling.get("thinking_token_budget"),
+            "reasoning_budget_tokens": self.reasoning_budget_tokens,
+            "thinking_budget_tokens": self.thinking_budget_tokens,
+        }
+        return {name: budget for name, budget in budgets.items() if budget is not None}
 
     def _check(self) -> None:
         super()._check()
         if self.top_logprobs and not self.logprobs:
             raise RequestError.about("top_logprobs", "needs logprobs to be true")
+        for (name, budget), (other, other_budget) in pairwise(self._budgets().items()):
+            if budget != other_budget:
+                raise RequestError.about(other, f"contradicts {name}")
         if "chat_template" in (self.chat_template_kwargs or ()):
             raise RequestError.about("chat_template_kwargs", "cannot hold a chat_template")
 

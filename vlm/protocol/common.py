@@ -36,6 +36,7 @@ _MAX_ITEMS = {
 _INTEGER_FIELDS = {
     *("logprobs", "max_completion_tokens", "max_tokens", "min_tokens", "n", "priority", "prompt_logprobs", "seed"),
     *("no_repeat_ngram_size", "repeat_last_n", "top_k", "top_logprobs"),
+    *("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"),
 }
 _OBJECTS_OF_INTEGERS = {"repetition_detection", "vllm_xargs"}
 _TOKEN_ID_FIELDS = {"prompt", "stop_token_ids", "tokens"}

@@ -10,8 +10,8 @@ from vlm.chat.reasoning.syntax import Syntax
 from vlm.errors import RequestError
 
 _EFFORT_BUDGETS = {"minimal": 128, "low": 1024}  # for a model that is not told its effort
-# These never ask for more than a model has: OpenAI's default is medium, and clients send it unasked.
-_ALWAYS_ACCEPTED = ("minimal", "medium")
+# A model that does not think accepts these: they ask for no more than OpenAI's default, which clients send unasked.
+_MODEST_EFFORTS = ("minimal", "low", "medium")
 
 
 class ThinkingPlan(NamedTuple):
@@ -59,7 +59,7 @@ class ThinkingStyle:
         if on is None:
             return variables
         # Variables are the template's own business, and clients send enable_thinking to any model.
-        if on and param != VARIABLES and effort not in (None, *_ALWAYS_ACCEPTED) and not self._thinks(messages):
+        if on and param != VARIABLES and effort not in (None, *_MODEST_EFFORTS) and not self._thinks(messages):
             raise RequestError.about(param, "asks for thinking, but this model is not known to think")
         if self.has_switch:
             variables["enable_thinking"] = on

@@ -26,7 +26,9 @@ _UNSUPPORTED: Unsupported = {
     "compaction": (),
     "container": (),
     "fallbacks": ([],),
+    "instructions": (),
     "mcp_servers": ([],),
+    "reasoning": (),
     "resumption": (),
     "thread": (),
 }

@@ -38,6 +38,8 @@ _UNSUPPORTED: Unsupported = {
     "messages": (),
     "moderation": (),
     "prompt": (),
+    "system": (),
+    "thinking": (),
     "truncation": ("disabled",),
 }
 _UNSUPPORTED_REASONING: Unsupported = {"context": ("auto",), "experimental": ({},), "mode": ("standard",)}
@@ -107,7 +109,8 @@ class ResponsesMapping(ChatMapping):
             raise RequestError.about("input", "must be a string or a list of items")
         turn = None
         for item, field in self.entries(items, "input"):
-            kind = word_at(item, "type", field, _ITEMS, "item_reference" if item.keys() == {"id"} else "message")
+            is_id_alone = item.keys() - {"type"} == {"id"}
+            kind = word_at(item, "type", field, _ITEMS, "item_reference" if is_id_alone else "message")
             if kind == "item_reference":
                 item = self._referenced(text_at(item, "id", field), f"{field}.id")
                 kind = item["type"]

@@ -73,6 +73,7 @@ SAMPLING = {
     "cache_salt": typed("string", "Only requests with the same salt share cached prefixes.", minLength=1),
 }
 _REASONING = {"reasoning": TEXT, "reasoning_content": typed("string", "Another name for reasoning.")}
+_OTHER_BUDGET = typed("integer", "llama.cpp's name for thinking_token_budget.", minimum=-1)
 _MESSAGES = array(ref("Message"), minItems=1)
 _CHAT_PROMPT = {
     "tools": array(ref("Tool")),
@@ -95,6 +96,8 @@ _REQUESTS = {
         top_logprobs=typed("integer", "Alternatives for each token. Needs logprobs.", minimum=-1),
         prediction=ref("Prediction"),
         include_reasoning=typed("boolean", "Whether the reply shows its reasoning.", default=True),
+        reasoning_budget_tokens=_OTHER_BUDGET,
+        thinking_budget_tokens=_OTHER_BUDGET,
         **_CHAT_PROMPT,
         **SAMPLING,
     ),
