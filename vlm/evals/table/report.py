@@ -82,8 +82,10 @@ def write_scores(run: TableRun, path: Path, delimiter: str) -> None:
 def compare(a: TableRun, b: TableRun, metric: str | None = None) -> dict[str, Any]:
     """Pair two runs of one table. Both are scored by `metric`, or else by the one that they share."""
     pairs = _pair(a, b)
-    if metric is None and (metric := _known(a.settings["metric"])) != b.settings["metric"]:
-        raise ConfigError(f"A is scored by {metric} and B by {b.settings['metric']}; choose one with --metric")
+    if metric is None:
+        metric = _known(a.settings["metric"])
+        if metric != b.settings["metric"]:
+            raise ConfigError(f"A is scored by {metric} and B by {b.settings['metric']}; choose one with --metric")
     records_a, records_b = zip(*pairs, strict=True)
     scores_a, scores_b = _scores(metric, records_a), _scores(metric, records_b)
     differences = [y - x for x, y in zip(scores_a, scores_b, strict=True)]
