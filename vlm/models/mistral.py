@@ -90,7 +90,7 @@ class Mixtral(Mistral):
         self.decoder = replace(self.decoder, mlp_width=self.config.intermediate_size * self.config.num_experts_per_tok)
 
     def build_mlp(self, loader: Loader, index: int) -> FeedForward:
-        from vlm.text.layers import MixtureOfExperts
+        from vlm.text.experts import MixtureOfExperts
 
         return MixtureOfExperts(
             loader.at("block_sparse_moe"),
@@ -99,4 +99,5 @@ class Mixtral(Mistral):
             self.activation,
             experts=self.config.num_local_experts,
             top_k=self.config.num_experts_per_tok,
+            names=("w1", "w3", "w2"),
         )

@@ -6,10 +6,11 @@ from typing import Protocol
 from torch import Tensor
 
 from vlm.architecture import Activation, Heads, RotaryConfig
-from vlm.kernels import Experts, Kernels, KVCache, PagedBatch, Rotation
+from vlm.kernels import Kernels, KVCache, PagedBatch, Rotation
 from vlm.kernels.formats import dtype_name
-from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual, all_reduce, rank_range, stack_rows
+from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual
 from vlm.parallel.loader import Loader
+from vlm.text.experts import MixtureOfExperts
 
 
 @dataclass(frozen=True)
@@ -68,31 +69,6 @@ class Attention:
             self._kernels.norm_heads(qkv, weights.heads, self._q_norm, self._k_norm, self._qk_norm_eps)
         attended = self._kernels.paged_attention(qkv, weights.heads, rotation, cache, batch, self._window)
         return weights.output.add_to(residual, attended)
-
-
-class MixtureOfExperts:
-    """Each rank holds some inner columns of every expert, so the load is level under any routing."""
-
-    def __init__(
-        self, loader: Loader, width: int, inner: int, activation: Activation, *, experts: int, top_k: int
-    ) -> None:
-        self._kernels, self._group = loader.kernels, loader.group
-        self._activation, self._top_k = activation, top_k
-        # A rounded router would send tokens to other experts, and save next to nothing.
-        router = loader.at("gate").unquantized("int8", "fp8")
-        self._router = router.pack(router.matrix((experts, width)))
-        columns = rank_range(loader, inner)
-        ups, downs = [], []
-        for index in range(experts):
-            gate, down, up = (loader.at(f"experts.{index}.{name}") for name in ("w1", "w2", "w3"))
-            ups.append(stack_rows([(gate, inner, columns), (up, inner, columns)], width, bias=False, gated=True))
-            downs.append(down.pack(down.matrix((width, inner), columns=columns), row_parallel=True))
-        self._experts = Experts(ups, downs)
-
-    def add_to(self, residual: Tensor, x: Tensor) -> Residual:
-        scores, added = self._kernels.linear(x, self._router), residual if self._group.leads else None
-        y = self._kernels.experts(x, scores, self._experts, self._top_k, self._activation, added)
-        return Residual(all_reduce(y, self._kernels, self._group))
 
 
 FeedForward = MLP | MixtureOfExperts

@@ -1,0 +1,95 @@
+"""Mixtures of experts, whose weights are stored as a module for each expert or stacked in two tensors."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from vlm.architecture import Activation
+from vlm.errors import ConfigError
+from vlm.kernels import Experts
+from vlm.parallel.layers import Residual, all_reduce, rank_range, stack_rows
+from vlm.parallel.loader import Loader
+from vlm.parallel.scales import WEIGHT_SCALES
+
+_MODULES = ("gate_proj", "up_proj", "down_proj")
+
+
+class MixtureOfExperts:
+    """A router, and each token's `top_k` experts, weighted by the softmax of their scores."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        width: int,
+        inner: int,
+        activation: Activation,
+        *,
+        experts: int,
+        top_k: int,
+        names: Sequence[str] = _MODULES,
+    ) -> None:
+        self._kernels, self._group = loader.kernels, loader.group
+        self._activation, self._top_k = activation, top_k
+        # A rounded router would send tokens to other experts, and save next to nothing.
+        router = loader.at("gate").unquantized("int8", "fp8")
+        self._router = router.pack(router.matrix((experts, width)))
+        self._experts = load_experts(loader.at("experts"), width, inner, experts, names)
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Residual:
+        scores, added = self._kernels.linear(x, self._router), residual if self._group.leads else None
+        y = self._kernels.experts(x, scores, self._experts, self._top_k, self._activation, added)
+        return Residual(all_reduce(y, self._kernels, self._group))
+
+
+def load_experts(loader: Loader, width: int, inner: int, count: int, names: Sequence[str] = _MODULES) -> Experts:
+    """Each rank holds some inner columns of every expert, so the load is level under any routing.
+
+    `names` are those of an expert's gate, up and down, where each is a module.
+    """
+    columns, ups, downs = rank_range(loader, inner), [], []
+    if loader.has("0"):
+        for index in range(count):
+            gate, up, down = (loader.at(f"{index}.{name}") for name in names)
+            ups.append(stack_rows([(gate, inner, columns), (up, inner, columns)], width, bias=False, gated=True))
+            downs.append(down.pack(down.matrix((width, inner), columns=columns), row_parallel=True))
+        return Experts(ups, downs)
+    transposed = _is_transposed(loader, width, inner, count)
+    halves = columns, range(inner + columns.start, inner + columns.stop)
+    for both in _unstacked(loader, "gate_up_proj", count, transposed):
+        ups.append(stack_rows([(both, 2 * inner, rows) for rows in halves], width, bias=False, gated=True))
+    for down in _unstacked(loader, "down_proj", count, transposed):
+        downs.append(down.pack(down.matrix((width, inner), columns=columns), row_parallel=True))
+    return Experts(ups, downs)
+
+
+def _is_transposed(loader: Loader, width: int, inner: int, count: int) -> bool:
+    """Older checkpoints store [experts, in, out]. One of the two tensors may be square, but never both."""
+    shapes = [list(loader.source.read(loader.prefix + name, None).shape) for name in ("gate_up_proj", "down_proj")]
+    usual = [[count, 2 * inner, width], [count, width, inner]]
+    if shapes not in (usual, [[count, columns, rows] for _, rows, columns in usual]):
+        raise ConfigError(
+            f"the tensors {loader.prefix}gate_up_proj and down_proj have shapes {shapes[0]} and {shapes[1]}, "
+            f"but the config needs {usual[0]} and {usual[1]}, or both transposed"
+        )
+    return shapes != usual
+
+
+def _unstacked(loader: Loader, name: str, count: int, transposed: bool) -> Iterator[Loader]:
+    """For each expert, a module whose weight and FP8 scales are its part of the stacked tensor `name`."""
+    prefix, stacks = f"{loader.prefix}{name}.", {}
+    for leaf in ("weight", *WEIGHT_SCALES):
+        if loader.has(stored := name + leaf.removeprefix("weight")):
+            stack = loader.source.read(loader.prefix + stored, None)
+            if stack.shape[:1] != (count,):
+                raise ConfigError(f"the tensor {loader.prefix}{stored} must have a part for each of {count} experts")
+            stacks[prefix + leaf] = stack.mT if transposed and stack.dim() == 3 else stack
+    for index in range(count):
+        yield replace(loader, source=_Parts({key: stack[index] for key, stack in stacks.items()}), prefix=prefix)
+
+
+class _Parts(dict[str, Tensor]):
+    """A TensorSource of tensors whose shapes have been checked."""
+
+    def read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
+        return self[name]
