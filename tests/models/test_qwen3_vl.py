@@ -194,7 +194,7 @@ def test_the_plan_counts_wide_rows(model):
 
 @pytest.mark.parametrize("fault", ["one axis", "swapped axes", "no decode offset", "swapped levels"])
 def test_the_comparison_notices(model, oracle, monkeypatch, fault):
-    positions, axes, load = qwen3_vl.Qwen3VL.positions, qwen3_vl._interleaved_axes, qwen3_vl.Qwen3VL.load_encoder
+    positions, axes, load = qwen3_vl.Qwen3VL.positions, qwen3_vl.interleaved_axes, qwen3_vl.Qwen3VL.load_encoder
 
     def with_swapped_levels(family, loader):
         encode = load(family, loader)
@@ -202,7 +202,7 @@ def test_the_comparison_notices(model, oracle, monkeypatch, fault):
 
     faults = {
         "one axis": (qwen3_vl.Qwen3VL, "positions", lambda *_: None),
-        "swapped axes": (qwen3_vl, "_interleaved_axes", lambda *given: tuple(-axis % 3 for axis in axes(*given))),
+        "swapped axes": (qwen3_vl, "interleaved_axes", lambda *given: tuple(-axis % 3 for axis in axes(*given))),
         "no decode offset": (qwen3_vl.Qwen3VL, "positions", lambda *given: replace(positions(*given), offset=0)),
         "swapped levels": (qwen3_vl.Qwen3VL, "load_encoder", with_swapped_levels),
     }

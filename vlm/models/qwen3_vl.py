@@ -116,14 +116,14 @@ class Qwen3VLText(Llama):
         super().__init__(settings, max_model_len)
         rope = self.config.rope_parameters
         require(rope, mrope_interleaved=True)
-        axes = _interleaved_axes(self.heads.size // 2, rope.get("mrope_section", (24, 20, 20)))
+        axes = interleaved_axes(self.heads.size // 2, rope.get("mrope_section", (24, 20, 20)))
         self.rotary = msgspec.structs.replace(self.rotary, axes=axes)
 
     def build_attention(self, loader: Loader, index: int, **choices: Any) -> Attention:
         return super().build_attention(loader, index, qk_norm_eps=self.config.rms_norm_eps, **choices)
 
 
-def _interleaved_axes(pairs: int, sections: Sequence[int]) -> tuple[int, ...]:
+def interleaved_axes(pairs: int, sections: Sequence[int]) -> tuple[int, ...]:
     """Time, row and column take turns, and time gets the pairs that are left."""
     axes = [0] * pairs
     for axis, count in enumerate(sections):
