@@ -11,13 +11,26 @@ from vlm.architecture import Activation, Heads
 from vlm.errors import ConfigError
 from vlm.kernels.cpu import CpuKernels, choose_isa
 from vlm.kernels.formats import FP8, FP8_LARGEST, Matrix, QuantizedMatrix, join_rows, row_scales
-from vlm.kernels.interface import Draw, Experts, Kernels, KVCache, PagedBatch, Rotation, Weight
+from vlm.kernels.interface import (
+    DeltaHeads,
+    DeltaRule,
+    Draw,
+    Experts,
+    Kernels,
+    KVCache,
+    PagedBatch,
+    Rotation,
+    StateBatch,
+    Weight,
+)
 from vlm.kernels.reference import ReferenceKernels
 
 __all__ = [
     "FP8",
     "FP8_LARGEST",
     "Activation",
+    "DeltaHeads",
+    "DeltaRule",
     "Draw",
     "Experts",
     "Heads",
@@ -27,6 +40,7 @@ __all__ = [
     "PagedBatch",
     "QuantizedMatrix",
     "Rotation",
+    "StateBatch",
     "Weight",
     "join_rows",
     "row_scales",

@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from vlm.architecture import Activation, Heads
 from vlm.kernels.formats import Matrix, dtype_name
+
+GateActivation = Activation | Literal["sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,14 @@ class Experts:
 
     up: Sequence[Weight]
     down: Sequence[Weight]
+    gains: Tensor | None = None  # float32 [experts], which multiplies each expert's output
 
 
 @dataclass(frozen=True)
 class Rotation:
-    """Each token's rotary angles. Element `i` of a head pairs with element `i + size / 2`."""
+    """Each token's rotary angles. Element `i` of a head pairs with `i + pairs`; any after those stay as they are."""
 
-    cos: Tensor  # float32 [tokens, size / 2]
+    cos: Tensor  # float32 [tokens, pairs]
     sin: Tensor
     query_gain: Tensor | None = None  # float32 [tokens], which multiplies each token's queries
 
@@ -67,7 +71,62 @@ class PagedBatch:
     slots: Tensor  # int64 [tokens]: block * block_size + offset
     query_starts: Tensor  # int32 [sequences + 1]
     context_lengths: Tensor  # int32 [sequences], this step's tokens included
-    block_tables: Tensor  # int32 [sequences, blocks]; entries past the context hold garbage
+    # int32 [sequences, blocks]. Entries past the context hold garbage, as may those before every token's window.
+    block_tables: Tensor
+    # int32 [tokens]: the last position that a token sees in a bidirectional layer, such as its image's last.
+    # It lies between the token's own and the end of the context, and never falls along a sequence.
+    last_visible: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class DeltaHeads:
+    """The shape of a gated delta-net. Each head of queries and keys serves `value / key` adjacent value heads."""
+
+    key: int
+    value: int
+    key_size: int
+    value_size: int
+    taps: int  # the width of the convolution
+
+    @property
+    def widths(self) -> tuple[int, int, int, int, int, int]:
+        """How a fused row divides: queries, keys, values, output gates (z), write strengths (b) and time steps (a)."""
+        keys, values = self.key * self.key_size, self.value * self.value_size
+        return keys, keys, values, values, self.value, self.value
+
+    @property
+    def channels(self) -> int:
+        """The columns that are convolved: queries, keys and values."""
+        return sum(self.widths[:3])
+
+    @property
+    def state_size(self) -> int:
+        """The floats that a sequence keeps: a matrix for each value head, then the convolution's last inputs."""
+        return self.value * self.key_size * self.value_size + (self.taps - 1) * self.channels
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """A gated delta-net's parameters, apart from its projections. All are contiguous float32."""
+
+    heads: DeltaHeads
+    convolution: Tensor  # [taps, channels]; the last row multiplies the token itself
+    decay_rates: Tensor  # [value heads]: exp(A_log)
+    time_bias: Tensor  # [value heads]: dt_bias
+    norm_scale: Tensor  # [value_size]
+    norm_eps: float
+
+
+@dataclass(frozen=True)
+class StateBatch:
+    """Where a step's sequences find and leave their recurrent states. None may use a slot that another writes.
+
+    Any token's state can be kept: a chunk's last, an image's last for a later prefix hit, or each draft's.
+    """
+
+    query_starts: Tensor  # int32 [sequences + 1]; a sequence may be empty
+    read_slots: Tensor  # int32 [sequences]: the state before its first token, or -1 for a sequence's start
+    write_slots: Tensor  # int32 [tokens]: where the state after this token goes, or -1 for nowhere
 
 
 @dataclass(frozen=True)
@@ -141,12 +200,26 @@ class Kernels(ABC):
         self, x: Tensor, update: Tensor, scale: Tensor, shift: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor]:
         """`x + update`, and its norm. May overwrite `update`."""
-        total = x + update
+        total = self.add(x, update)
         return total, self.norm(total, scale, shift, eps)
 
     @abstractmethod
-    def norm_heads(self, qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float) -> None:
-        """RMSNorm on each head of queries and keys, in place."""
+    def norm_heads(
+        self, qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float, *, values: bool = False
+    ) -> None:
+        """RMSNorm on each head of queries and keys, in place. With `values`, on those too, without a scale."""
+
+    def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
+        """`(x + y) * scale`. Here and in the next two, an input may be a slice of a wider tensor's columns."""
+        raise NotImplementedError
+
+    def gate(self, x: Tensor, gates: Tensor, activation: GateActivation | None) -> Tensor:
+        """`x * activation(gates)`. `gates` is as wide as `x`, or has one column."""
+        raise NotImplementedError
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """`cap * tanh(x / cap)`, in the type of `x`, which may also be float32."""
+        raise NotImplementedError
 
     def experts(
         self, x: Tensor, scores: Tensor, experts: Experts, chosen: int, activation: Activation, residual: Tensor | None
@@ -157,6 +230,8 @@ class Kernels(ABC):
         """
         best, choices = scores.float().topk(chosen, dim=1)
         weights, order = best.softmax(1).flatten(), choices.flatten().argsort(stable=True)
+        if experts.gains is not None:
+            weights = weights * experts.gains[choices.flatten()]
         total = torch.zeros_like(x, dtype=torch.float32)
         counts = choices.flatten().bincount(minlength=len(experts.up)).tolist()
         for up, down, pairs in zip(experts.up, experts.down, order.split(counts), strict=True):
@@ -167,17 +242,49 @@ class Kernels(ABC):
         return (total if residual is None else total.add_(residual)).to(x.dtype)
 
     @abstractmethod
-    def packed_attention(self, qkv: Tensor, heads: Heads, lengths: Sequence[int], rotation: Rotation | None) -> Tensor:
-        """Bidirectional attention inside each sequence, laid end to end with these `lengths`. May overwrite `qkv`."""
+    def packed_attention(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        lengths: Sequence[int],
+        rotation: Rotation | None,
+        *,
+        scale: float | None = None,
+    ) -> Tensor:
+        """Bidirectional attention inside each sequence, laid end to end with these `lengths`. May overwrite `qkv`.
+
+        `scale` multiplies the scores, and is `size ** -0.5` by default.
+        """
 
     @abstractmethod
     def paged_attention(
-        self, qkv: Tensor, heads: Heads, rotation: Rotation, cache: KVCache, batch: PagedBatch, window: int | None
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        rotation: Rotation,
+        cache: KVCache,
+        batch: PagedBatch,
+        window: int | None,
+        *,
+        scale: float | None = None,
+        bidirectional: bool = False,
+        read_only: bool = False,
     ) -> Tensor:
         """Rotate, write keys and values to the cache, then attend causally over it. May overwrite `qkv`.
 
-        With a `window`, a token sees that many tokens, itself included.
+        With a `window`, a token sees back over that many tokens, itself included. In a `bidirectional` layer it also
+        sees ahead to `batch.last_visible`, if there is one. A `read_only` layer's `qkv` holds only queries, and an
+        earlier layer has written this step's keys and values.
         """
+
+    def delta_rule(self, x: Tensor, rule: DeltaRule, states: Tensor, batch: StateBatch) -> Tensor:
+        """A gated delta-net between its projections, a token at a time. May overwrite `x`.
+
+        Rows of `x` divide as `rule.heads.widths`. Queries, keys and values pass a causal convolution and SiLU; queries
+        and keys are scaled to unit length; each head's matrix decays, learns its value and is queried; and the answer
+        gets an RMSNorm, times SiLU of its gate. `states` is float32 [slots, state_size], and a row may be copied.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:

@@ -9,13 +9,24 @@ from torch.nn import functional
 
 from vlm.architecture import Activation, Heads
 from vlm.kernels.formats import FP8, FP8_LARGEST, Matrix, QuantizedMatrix, dtype_name
-from vlm.kernels.interface import Draw, Kernels, KVCache, PagedBatch, Rotation, Weight
+from vlm.kernels.interface import (
+    DeltaRule,
+    Draw,
+    GateActivation,
+    Kernels,
+    KVCache,
+    PagedBatch,
+    Rotation,
+    StateBatch,
+    Weight,
+)
 
-_ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
+_ACTIVATIONS: dict[GateActivation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
 }
 _LOW_32 = 0xFFFFFFFF
 _MAX_SCORES = 2**26  # at a time: with a mask, PyTorch may hold them all in memory
@@ -65,35 +76,80 @@ class ReferenceKernels(Kernels):
             return functional.rms_norm(x.float(), scale.shape, eps=eps).to(x.dtype) * scale
         return functional.layer_norm(x, scale.shape, scale, shift, eps)
 
-    def norm_heads(self, qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float) -> None:
-        for part, scale in zip(qkv.split(list(heads.widths), dim=1), (query_scale, key_scale), strict=False):
+    def norm_heads(
+        self, qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float, *, values: bool = False
+    ) -> None:
+        scales = [query_scale, key_scale, *[torch.ones_like(key_scale)] * values]
+        for part, scale in zip(qkv.split(list(heads.widths), dim=1), scales, strict=False):
             part.copy_(ReferenceKernels.norm(self, part.unflatten(1, (-1, heads.size)), scale, None, eps).flatten(1))
 
-    def packed_attention(self, qkv: Tensor, heads: Heads, lengths: Sequence[int], rotation: Rotation | None) -> Tensor:
-        if heads.query == 0:
-            return qkv
-        sequences = (part.split(list(lengths)) for part in _split_heads(qkv, heads, rotation))
-        return torch.cat([_attend(q, k, v, None) for q, k, v in zip(*sequences, strict=True)])
+    def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
+        return (x if y is None else x + y) * scale
 
-    def paged_attention(
-        self, qkv: Tensor, heads: Heads, rotation: Rotation, cache: KVCache, batch: PagedBatch, window: int | None
+    def gate(self, x: Tensor, gates: Tensor, activation: GateActivation | None) -> Tensor:
+        return x * _ACTIVATIONS[activation](gates)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return ((x.float() / cap).tanh() * cap).to(x.dtype)
+
+    def packed_attention(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        lengths: Sequence[int],
+        rotation: Rotation | None,
+        *,
+        scale: float | None = None,
     ) -> Tensor:
         if heads.query == 0:
             return qkv
-        queries, keys, values = _split_heads(qkv, heads, rotation)
-        _write_cache(cache, batch.slots, keys, values)
+        sequences = (part.split(list(lengths)) for part in _split_heads(qkv, heads, rotation))
+        return torch.cat([_attend(q, k, v, None, scale) for q, k, v in zip(*sequences, strict=True)])
+
+    def paged_attention(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        rotation: Rotation,
+        cache: KVCache,
+        batch: PagedBatch,
+        window: int | None,
+        *,
+        scale: float | None = None,
+        bidirectional: bool = False,
+        read_only: bool = False,
+    ) -> Tensor:
+        if heads.query == 0:
+            return qkv
+        queries, keys, values = _split_heads(qkv, Heads(heads.query, 0, heads.size) if read_only else heads, rotation)
+        if not read_only:
+            _write_cache(cache, batch.slots, keys, values)
         starts, outputs = batch.query_starts.tolist(), []
         for sequence, length in enumerate(batch.context_lengths.tolist()):
-            q = queries[starts[sequence] : starts[sequence + 1]]
-            context = torch.arange(length, device=self.device)
+            tokens = slice(starts[sequence], starts[sequence + 1])
+            q = queries[tokens]
+            own = torch.arange(length - len(q), length, device=self.device)
+            last = batch.last_visible[tokens] if bidirectional and batch.last_visible is not None else own
+            context = torch.arange(max(0, length - len(q) - window + 1) if window else 0, length, device=self.device)
             blocks = batch.block_tables[sequence, context // cache.block_size].long()
             slots = blocks * cache.block_size + context % cache.block_size
             k, v = (part.to(q.dtype) for part in _read_cache(cache, slots))
             piece = max(1, _MAX_SCORES // (heads.query * max(1, length)))
-            for part, positions in zip(q.split(piece), context[length - len(q) :].split(piece), strict=True):
-                distance = positions[:, None] - context
-                outputs.append(_attend(part, k, v, (distance >= 0) & (distance < (window or length))))
+            for part, positions, ends in zip(q.split(piece), own.split(piece), last.split(piece), strict=True):
+                visible = (context <= ends[:, None]) & (positions[:, None] - context < (window or length))
+                outputs.append(_attend(part, k, v, visible, scale))
         return torch.cat(outputs)
+
+    def delta_rule(self, x: Tensor, rule: DeltaRule, states: Tensor, batch: StateBatch) -> Tensor:
+        out = x.new_empty(len(x), rule.heads.widths[2])
+        starts, write_slots = batch.query_starts.tolist(), batch.write_slots.tolist()
+        for sequence, slot in enumerate(batch.read_slots.tolist() if out.numel() else []):
+            state = states[slot] if slot >= 0 else states.new_zeros(rule.heads.state_size)
+            for token in range(starts[sequence], starts[sequence + 1]):
+                out[token], state = _delta_step(x[token].float(), rule, state)
+                if write_slots[token] >= 0:
+                    states[write_slots[token]] = state
+        return out
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         return torch.stack([_scores(row, draw).argmax() for row, draw in zip(logits, draws, strict=True)])
@@ -133,15 +189,34 @@ def _split_heads(qkv: Tensor, heads: Heads, rotation: Rotation | None) -> tuple[
 
 
 def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    first, second = x.float().chunk(2, dim=-1)
+    pairs = rotation.cos.shape[1]
+    first, second, rest = x.float().split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
     cos, sin = rotation.cos[:, None], rotation.sin[:, None]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float | None) -> Tensor:
     q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))
-    attended = functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+    attended = functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
     return attended[0].transpose(0, 1).flatten(1)
+
+
+def _delta_step(x: Tensor, rule: DeltaRule, state: Tensor) -> tuple[Tensor, Tensor]:
+    """One token's output, and the state after it."""
+    heads = rule.heads
+    matrices, earlier = state.tensor_split([heads.value * heads.key_size * heads.value_size])
+    inputs, gates, strengths, steps = x.split([heads.channels, *heads.widths[3:]])
+    window = torch.cat([earlier, inputs]).view(heads.taps, -1)
+    q, k, v = functional.silu((window * rule.convolution).sum(0)).split(list(heads.widths[:3]))
+    q, k = (part.view(heads.key, -1, 1).repeat_interleave(heads.value // heads.key, 0) for part in (q, k))
+    q, k = (part * (part.square().sum(1, keepdim=True) + 1e-6).rsqrt() for part in (q, k))
+    decay = (-rule.decay_rates * functional.softplus(steps + rule.time_bias)).exp()
+    matrices = matrices.view(heads.value, heads.key_size, -1) * decay[:, None, None]
+    change = (v.view(heads.value, -1) - (matrices * k).sum(1)) * strengths.sigmoid()[:, None]
+    matrices = matrices + k * change[:, None]
+    answers = (matrices * q).sum(1) * heads.key_size**-0.5
+    normed = functional.rms_norm(answers, (heads.value_size,), rule.norm_scale, rule.norm_eps)
+    return normed.flatten() * functional.silu(gates), torch.cat([matrices.flatten(), window[1:].flatten()])
 
 
 def _scores(logits: Tensor, draw: Draw) -> Tensor:
