@@ -10,7 +10,7 @@ import msgspec
 from vlm.errors import ConfigError
 from vlm.prompt import Tile
 
-Activation = Literal["silu", "gelu", "gelu_tanh"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -19,6 +19,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
 }
 
 
@@ -54,6 +55,7 @@ class DecoderConfig:
     norm_eps: float
     tied: bool
     image_layers: int = 0  # how many layers, from the first, have image features added to their output
+    norm_plus_one: bool = False  # whether norms scale by 1 + their weight
 
     @property
     def feature_width(self) -> int:
@@ -68,13 +70,14 @@ _ROPE_TYPES = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor",),
     "longrope": ("short_factor", "long_factor"),
+    "proportional": (),
 }
 
 
 class RotaryConfig(msgspec.Struct, frozen=True, kw_only=True):
     """A config's `rope_parameters`, checked. Layers with equal ones share their angles."""
 
-    head_size: int
+    head_size: int  # the leading elements of a head that are rotated
     rope_type: str = "default"
     rope_theta: float
     factor: float = 1.0
@@ -82,6 +85,8 @@ class RotaryConfig(msgspec.Struct, frozen=True, kw_only=True):
     attention_factor: float | None = None
     llama_4_scaling_beta: float | None = None
     axes: tuple[int, ...] | None = None  # where positions have several axes, the one that turns each pair
+    # proportional: the share of the pairs that turn
+    partial_rotary_factor: float = 1.0
     # llama3
     low_freq_factor: float = 1.0
     high_freq_factor: float = 1.0
@@ -95,11 +100,21 @@ class RotaryConfig(msgspec.Struct, frozen=True, kw_only=True):
     pair_factors: tuple[float, ...] = ()
 
     @classmethod
-    def of(cls, head_size: int, parameters: dict[str, Any], max_positions: int, served_length: int) -> "RotaryConfig":
-        if parameters.get("partial_rotary_factor", 1) != 1:
-            raise ConfigError("partial_rotary_factor is not supported")
+    def of(
+        cls, head_size: int, parameters: dict[str, Any], max_positions: int, served_length: int, partial: bool = False
+    ) -> "RotaryConfig":
+        """`partial` says that the family's attention can rotate only the start of a head."""
         if (kind := parameters["rope_type"]) not in _ROPE_TYPES:
             raise ConfigError(f"the rotary scaling {kind!r} is not supported; these are: {', '.join(_ROPE_TYPES)}")
+        share = msgspec.convert(parameters.get("partial_rotary_factor", 1), float)
+        if share != 1 and not partial and kind != "proportional":
+            raise ConfigError("partial_rotary_factor is not supported")
+        if not 2 <= share * head_size <= head_size and share != 1:
+            raise ConfigError(
+                f"partial_rotary_factor is {share}, but must rotate from 2 to all of {head_size} elements"
+            )
+        if kind != "proportional":
+            head_size = int(head_size * share)
         if missing := [name for name in _ROPE_TYPES[kind] if name not in parameters]:
             raise ConfigError(f"the rotary scaling {kind!r} needs {missing[0]} in rope_parameters")
         if head_size % 2:
@@ -108,7 +123,7 @@ class RotaryConfig(msgspec.Struct, frozen=True, kw_only=True):
         derived = {
             "head_size": head_size,
             "original_max_position_embeddings": trained,
-            "factor": parameters.get("factor") or max_positions / trained,
+            "factor": parameters.get("factor") or (1 if kind == "proportional" else max_positions / trained),
         }
         if kind == "longrope":
             name = "long_factor" if served_length > trained else "short_factor"

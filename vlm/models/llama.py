@@ -21,6 +21,7 @@ class LlamaConfig(TextConfig, kw_only=True):
 class Llama(Family):
     config_class: ClassVar[type[TextConfig]] = LlamaConfig
     tokenizer_class = TokenizerClass()
+    rotates_part: ClassVar[bool] = False  # whether transformers' class honours partial_rotary_factor
 
     def __init__(self, settings: Json, max_model_len: int | None) -> None:
         self.config = config = self.config_class.read(settings)
@@ -29,7 +30,8 @@ class Llama(Family):
         head_size = config.head_dim or self.width // config.num_attention_heads
         self.heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_size)
         self.activation = activation_named(config.hidden_act)
-        self.rotary = RotaryConfig.of(self.heads.size, config.rope_parameters, positions, max_model_len or positions)
+        served = max_model_len or positions
+        self.rotary = RotaryConfig.of(head_size, config.rope_parameters, positions, served, self.rotates_part)
         self.decoder = DecoderConfig(
             width=self.width,
             mlp_width=config.intermediate_size,

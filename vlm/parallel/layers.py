@@ -10,10 +10,11 @@ from torch import Tensor
 from vlm.kernels import Activation, Heads, Kernels, Matrix, Weight, join_rows
 from vlm.parallel.group import Group
 from vlm.parallel.loader import Loader
-from vlm.parallel.partition import HeadShard, share
+from vlm.parallel.partition import HeadShard, scaled, share
 
 # Column and row cuts fall on whole vectors of the widest CPU.
 _CUT = 16
+PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
 
 def rank_range(loader: Loader, total: int) -> range:
@@ -35,7 +36,7 @@ def _joined(parts: Sequence[Rows], width: int, bias: bool) -> tuple[Matrix, Tens
     return matrix, torch.cat([module.read("bias", (total,), rows) for module, total, rows in parts]) if bias else None
 
 
-def _sections(loader: Loader, names: Sequence[str], totals: Sequence[int], chosen: Sequence[range]) -> list[Rows]:
+def sections(loader: Loader, names: Sequence[str], totals: Sequence[int], chosen: Sequence[range]) -> list[Rows]:
     """A name that is repeated is one module, which holds those sections one after another."""
     if len(set(names)) == len(names):
         return list(zip(map(loader.at, names), totals, chosen, strict=True))
@@ -62,11 +63,13 @@ class Residual:
 
 
 class Norm:
-    """RMSNorm, or LayerNorm when `centred`. Whole on every rank."""
+    """RMSNorm, or LayerNorm when `centred`. With `plus_one` it scales by 1 + its weight. Whole on every rank."""
 
-    def __init__(self, loader: Loader, width: int, eps: float, *, centred: bool = False) -> None:
+    def __init__(
+        self, loader: Loader, width: int, eps: float, *, centred: bool = False, plus_one: bool = False
+    ) -> None:
         self._kernels = loader.kernels
-        self._scale = loader.keep(loader.read("weight", (width,)))
+        self._scale = loader.norm_scale("weight", width, plus_one)
         self._shift = loader.keep(loader.read("bias", (width,))) if centred else None
         self._eps = eps
 
@@ -101,21 +104,50 @@ class RowParallelLinear:
 
 
 class AttentionWeights:
-    """The projections around attention, for this rank's heads. `fused` names a module that holds q, k and v."""
+    """The projections around attention, for this rank's heads."""
 
     def __init__(
-        self, loader: Loader, width: int, heads: Heads, *, bias: bool, output: str = "o_proj", fused: str | None = None
+        self,
+        loader: Loader,
+        width: int,
+        heads: Heads,
+        *,
+        bias: bool,
+        output: str = "o_proj",
+        output_bias: bool | None = None,
+        fused: str | None = None,
+        inputs: Sequence[str] = PROJECTIONS,
+        gated: bool = False,
     ) -> None:
+        """`inputs` names the modules of q, k and v, or of q alone. `fused` names one module that holds all three.
+
+        `output_bias` is `bias` by default. If `gated`, each head of queries is stored with a gate for its output.
+        """
         self.shard = shard = HeadShard.of(heads.query, heads.kv, loader.group.size, loader.group.rank)
         self.heads = Heads(len(shard.query), len(shard.kv), heads.size)
-        queries, keys = (range(part.start * heads.size, part.stop * heads.size) for part in (shard.query, shard.kv))
-        names = [fused] * 3 if fused else ["q_proj", "k_proj", "v_proj"]
-        matrix, biases = _joined(_sections(loader, names, heads.widths, (queries, keys, keys)), width, bias)
+        queries, keys = (scaled(part, heads.size) for part in (shard.query, shard.kv))
+        if fused:
+            parts = sections(loader, [fused] * 3, heads.widths, (queries, keys, keys))
+        else:
+            parts = list(zip(map(loader.at, inputs), heads.widths, (queries, keys, keys), strict=False))
+        self.gate: Weight | None = None
+        if gated:
+            parts[0] = parts[0][0], 2 * heads.widths[0], scaled(queries, 2)
+        matrix, biases = _joined(parts, width, bias)
+        if gated:
+            rows = torch.arange(matrix.shape[0], device="cpu")
+            query_rows, gate_rows = rows[: 2 * len(queries)].view(-1, 2, heads.size).transpose(0, 1).flatten(1)
+            self.gate = loader.pack(*_picked(matrix, biases, gate_rows))
+            matrix, biases = _picked(matrix, biases, torch.cat([query_rows, rows[2 * len(queries) :]]))
         if loader.adjacent_pairs:
-            order = _even_rows_first(self.heads)
-            matrix, biases = matrix[order], None if biases is None else biases[order]
+            matrix, biases = _picked(matrix, biases, _even_rows_first(self.heads))
         self.qkv = loader.pack(matrix, biases)
-        self.output = RowParallelLinear(loader.at(output), (width, heads.widths[0]), queries, bias)
+        output_bias = bias if output_bias is None else output_bias
+        self.output = RowParallelLinear(loader.at(output), (width, heads.widths[0]), queries, output_bias)
+
+
+def _picked(matrix: Matrix, biases: Tensor | None, rows: Tensor) -> tuple[Matrix, Tensor | None]:
+    return matrix[rows], None if biases is None else biases[rows]
 
 
 def _even_rows_first(heads: Heads) -> Tensor:
@@ -135,7 +167,7 @@ class MLP:
         *ups, down = names
         self._kernels = loader.kernels
         self._activation = activation
-        parts = _sections(loader, ups, [inner] * len(ups), [columns] * len(ups))
+        parts = sections(loader, ups, [inner] * len(ups), [columns] * len(ups))
         self._up = stack_rows(parts, width, bias=bias, gated=len(ups) == 2)
         self._down = RowParallelLinear(loader.at(down), (output, inner), columns, bias)
 

@@ -95,11 +95,16 @@ class Loader:
         self._sizes.append(weight.nbytes)
         return weight
 
-    def keep(self, tensor: Tensor) -> Tensor:
-        """A copy on the device, in the activations' type."""
-        kept = tensor.to(self.kernels.device, self.kernels.activation_dtype, copy=True)
+    def keep(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A contiguous copy on the device, by default in the activations' type."""
+        kept = tensor.to(self.kernels.device, dtype or self.kernels.activation_dtype, copy=True).contiguous()
         self._sizes.append(kept.nbytes)
         return kept
+
+    def norm_scale(self, name: str, width: int, plus_one: bool = False) -> Tensor:
+        """What a norm multiplies by. Some families store it less one."""
+        stored = self.read(name, (width,))
+        return self.keep(stored.float() + 1 if plus_one else stored)
 
     @property
     def held_bytes(self) -> int:

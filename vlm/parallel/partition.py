@@ -12,6 +12,11 @@ def share(total: int, parts: int, index: int, step: int = 1) -> range:
     return range(start, stop)
 
 
+def scaled(heads: range, size: int) -> range:
+    """The rows of these heads, where each has `size`."""
+    return range(heads.start * size, heads.stop * size)
+
+
 @dataclass(frozen=True)
 class HeadShard:
     """A rank's heads. Its query heads divide evenly among its KV heads, so attention needs no global numbers."""

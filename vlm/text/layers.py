@@ -1,14 +1,14 @@
 """The parts from which a family builds each layer of its decoder."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 from torch import Tensor
 
-from vlm.architecture import Activation, Heads, RotaryConfig
+from vlm.architecture import Heads, RotaryConfig
 from vlm.kernels import Kernels, KVCache, PagedBatch, Rotation
 from vlm.kernels.formats import dtype_name
-from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual
+from vlm.parallel.layers import MLP, PROJECTIONS, AttentionWeights, Norm, Residual
 from vlm.parallel.loader import Loader
 from vlm.text.experts import MixtureOfExperts
 
@@ -50,25 +50,59 @@ class Attention:
         *,
         window: int | None = None,
         bias: bool = False,
-        fused: str | None = None,
         qk_norm_eps: float | None = None,
+        norm_plus_one: bool = False,
+        value_norm: bool = False,
+        scale: float | None = None,
+        bidirectional: bool = False,
+        **projections: Any,
     ) -> None:
-        """`fused` names a module that holds q, k and v. With `qk_norm_eps`, queries and keys get an RMSNorm by head."""
-        self._kernels, self._window, self._qk_norm_eps = loader.kernels, window, qk_norm_eps
-        self._weights = weights = AttentionWeights(loader, width, heads, bias=bias, fused=fused)
+        """With `qk_norm_eps`, queries and keys get an RMSNorm by head, and so do values if `value_norm`.
+
+        `scale` multiplies the scores. If `bidirectional`, an image's tokens see each other. `projections` are keywords
+        of `AttentionWeights`; a layer that projects only queries reads the cache that an earlier one wrote.
+        """
+        self._kernels, self._window, self._scale, self._bidirectional = loader.kernels, window, scale, bidirectional
+        self._qk_norm_eps, self._value_norm = qk_norm_eps, value_norm
+        self._weights = weights = AttentionWeights(loader, width, heads, bias=bias, **projections)
+        self._read_only = len(projections.get("inputs", PROJECTIONS)) == 1
+        self._normed_heads = replace(weights.heads, kv=0) if self._read_only else weights.heads
         if qk_norm_eps is not None:
-            self._q_norm, self._k_norm = (loader.keep(loader.read(f"{x}_norm.weight", (heads.size,))) for x in "qk")
+            self._q_norm = self._k_norm = loader.norm_scale("q_norm.weight", heads.size, norm_plus_one)
+            if not self._read_only:
+                self._k_norm = loader.norm_scale("k_norm.weight", heads.size, norm_plus_one)
         self.rotary = rotary
         kv_format = "fp8" if loader.fp8_kv_cache else dtype_name(loader.kernels.dtype)
         self.state = PagedKV(weights.heads, kv_format, loader.kv_scales(heads.kv, weights.shard.kv))
 
     def add_to(self, residual: Tensor, x: Tensor, rotation: Rotation, cache: KVCache, batch: PagedBatch) -> Residual:
-        weights = self._weights
-        qkv = self._kernels.linear(x, weights.qkv)
-        if self._qk_norm_eps is not None:
-            self._kernels.norm_heads(qkv, weights.heads, self._q_norm, self._k_norm, self._qk_norm_eps)
-        attended = self._kernels.paged_attention(qkv, weights.heads, rotation, cache, batch, self._window)
-        return weights.output.add_to(residual, attended)
+        return self._weights.output.add_to(residual, self._attend(x, rotation, cache, batch))
+
+    def __call__(self, x: Tensor, rotation: Rotation, cache: KVCache, batch: PagedBatch) -> Tensor:
+        """The output alone, for a layer that does more to it before adding it."""
+        return self._weights.output(self._attend(x, rotation, cache, batch))
+
+    def _attend(self, x: Tensor, rotation: Rotation, cache: KVCache, batch: PagedBatch) -> Tensor:
+        kernels, weights = self._kernels, self._weights
+        qkv = kernels.linear(x, weights.qkv)
+        if (eps := self._qk_norm_eps) is not None:
+            values = {"values": True} if self._value_norm else {}
+            kernels.norm_heads(qkv, self._normed_heads, self._q_norm, self._k_norm, eps, **values)
+        options: dict[str, Any] = {
+            "scale": self._scale,
+            "bidirectional": self._bidirectional,
+            "read_only": self._read_only,
+        }
+        attended = kernels.paged_attention(
+            qkv,
+            weights.heads,
+            rotation,
+            cache,
+            batch,
+            self._window,
+            **{name: value for name, value in options.items() if value},
+        )
+        return kernels.gate(attended, kernels.linear(x, weights.gate), "sigmoid") if weights.gate else attended
 
 
 FeedForward = MLP | MixtureOfExperts

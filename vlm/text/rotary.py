@@ -44,6 +44,9 @@ def _scaled_frequencies(config: RotaryConfig) -> Tensor:
     base = frequencies(config.head_size, config.rope_theta)
     if config.rope_type == "linear":
         return base / config.factor
+    if config.rope_type == "proportional":
+        base[int(config.partial_rotary_factor * config.head_size // 2) :] = 0
+        return base / config.factor
     if config.rope_type in ("llama3", "yarn"):
         # Slow pairs are stretched, fast ones are kept, and those between are blended.
         kept = (_kept_by_llama3 if config.rope_type == "llama3" else _kept_by_yarn)(base, config).clamp(0, 1)
