@@ -13,6 +13,7 @@ from functools import partial
 from typing import ClassVar
 
 from vlm.chat.messages import Call
+from vlm.chat.tools.arguments import Arguments, ObjectScanner
 from vlm.tokenizer.base import Tokenizer
 
 quoted = partial(json.dumps, ensure_ascii=False)  # a string literal, in JSON and in Lark alike
@@ -24,6 +25,7 @@ _THINKING = ("[THINK]", "[/THINK]")
 
 class Dialect(ABC):
     allows_text_before_calls: ClassVar[bool] = True  # else a reply is all text or all calls
+    before_arguments: ClassVar[str] = '" "?'  # in Lark: what may follow `call_opening`
 
     def __init__(self, tokenizer: Tokenizer, opener: "Marker", *others: "Marker") -> None:
         self.opener = opener  # the marker that begins a call
@@ -48,6 +50,13 @@ class Dialect(ABC):
     @abstractmethod
     def call_rules(self, names: Sequence[str], parallel: bool) -> list[str]:
         """Lark rules for `calls`, which follows the first opener. `arguments_N` is given for each name."""
+
+    def arguments(self, rule_name: str, json_rule: str, strict: bool) -> Arguments:
+        """Defines the rule of that name for a tool whose arguments, as JSON, follow `json_rule`.
+
+        A dialect with a syntax of its own raises ValueError if it cannot enforce all of a `strict` tool's schema.
+        """
+        return Arguments([f"{rule_name}: {json_rule}"], ObjectScanner)
 
     def header_pattern(self, names: Sequence[str]) -> tuple[str, dict[str, str]]:
         """A regex for what precedes a call's arguments, and the tool that each value of its group names."""

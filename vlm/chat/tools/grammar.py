@@ -7,6 +7,7 @@ from functools import partial
 from vlm.chat.grammar.check import Budget, grammar_error
 from vlm.chat.grammar.nodes import COMBINING_KEYWORDS, types_of
 from vlm.chat.grammar.schema import schema_rule
+from vlm.chat.tools.arguments import Arguments
 from vlm.chat.tools.definitions import Tool, ToolOffer
 from vlm.chat.tools.dialect import Dialect
 from vlm.chat.tools.parser import CallParser, DialectParser, NamedCallParser
@@ -32,25 +33,31 @@ def tool_grammar(offer: ToolOffer, dialect: Dialect, opened: bool = True) -> Too
     if isinstance(offer.choice, Tool) and not opened:
         offer, finished = replace(offer, choice="required", allowed=(offer.choice,), parallel=False), "stop"
     if isinstance(offer.choice, Tool):
-        grammar = f'start: " "? arguments\narguments: {_arguments_rule(offer.choice, budget)}'
-        return ToolGrammar(lambda _: grammar, partial(NamedCallParser, offer.choice.name))
+        rules, new_scanner = _arguments(offer.choice, 0, dialect, budget)
+        grammar = "\n".join([f"start: {dialect.before_arguments} arguments_0", *dict.fromkeys(rules), *_TERMINALS])
+        return ToolGrammar(
+            lambda _: grammar, partial(NamedCallParser, offer.choice.name, new_scanner, dialect.marker_texts)
+        )
     if offer.choice == "none":
         return None
-    names = [tool.name for tool in offer.allowed]
-    arguments = [f"arguments_{index}: {_arguments_rule(tool, budget)}" for index, tool in enumerate(offer.allowed)]
-    new_parser = partial(DialectParser, dialect, names, offer.choice == "required", finished)
-    return ToolGrammar(partial(_grammar, offer, dialect, arguments), new_parser, dialect.opener.token)
+    arguments = {tool.name: _arguments(tool, index, dialect, budget) for index, tool in enumerate(offer.allowed)}
+    rules = list(dict.fromkeys(rule for each in arguments.values() for rule in each.rules))
+    scanners = {name: each.new_scanner for name, each in arguments.items()}
+    new_parser = partial(DialectParser, dialect, scanners, offer.choice == "required", finished)
+    return ToolGrammar(partial(_grammar, offer, dialect, rules), new_parser, dialect.opener.token)
 
 
-def _arguments_rule(tool: Tool, budget: Budget) -> str:
-    """The right side of a Lark rule. Each is compiled alone, so its `$ref`s resolve within the tool."""
+def _arguments(tool: Tool, index: int, dialect: Dialect, budget: Budget) -> Arguments:
+    """Each schema is compiled alone, so its `$ref`s resolve within the tool."""
     schema = tool.function.get("parameters") or {"properties": {}}
     try:
         if "object" not in types_of(schema, default="object"):
             raise ValueError("arguments must be of type 'object'")
         if schema.get("properties") == {} and not schema.keys() & {"required", "minProperties", *COMBINING_KEYWORDS}:
             schema = {"additionalProperties": False} | schema  # a tool that takes no arguments
-        return schema_rule(schema | {"type": "object"}, budget, strict=tool.function.get("strict", False))
+        strict = tool.function.get("strict", False)
+        json_rule = schema_rule(schema | {"type": "object"}, budget, strict=strict)
+        return dialect.arguments(f"arguments_{index}", json_rule, strict)
     except ValueError as error:
         param = f"{tool.param}.parameters"
         raise RequestError(f"the schema of tool {tool.name!r} cannot be used: {error}", param) from None

@@ -1,11 +1,12 @@
 """Reads tool calls out of a reply's text as it arrives. A grammar has already kept the text well formed."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Protocol
 
 from vlm.chat.stops import undecided_length
+from vlm.chat.tools.arguments import ObjectScanner, Scanner
 from vlm.chat.tools.definitions import new_call_id
 from vlm.chat.tools.dialect import Dialect
 from vlm.outputs import FinishReason, ToolCallDelta
@@ -39,13 +40,17 @@ class DialectParser:
     """For a reply that opens its own calls: any text, and then calls to the end of the reply."""
 
     def __init__(
-        self, dialect: Dialect, names: Sequence[str], call_required: bool, finished: FinishReason = "tool_calls"
+        self,
+        dialect: Dialect,
+        scanners: Mapping[str, Callable[[], Scanner]],
+        call_required: bool,
+        finished: FinishReason = "tool_calls",
     ) -> None:
-        """`finished` is the reason for a reply whose calls are whole."""
-        self._finished = finished
+        """`scanners` has an entry for each tool's name. `finished` is the reason for a reply whose calls are whole."""
+        self._finished, self._scanners, names = finished, scanners, tuple(scanners)
         self.marker_texts: Mapping[int, str] = dialect.marker_texts
         self._dialect, self._names = dialect, names
-        self._header, self._name_of = _header(dialect, tuple(names))
+        self._header, self._name_of = _header(dialect, names)
         # Where only a whole reply can be calls: its possible beginnings, until they are ruled out.
         self._call_prefixes = (
             None if dialect.allows_text_before_calls else dialect.call_prefixes(names, structured=False)
@@ -53,7 +58,7 @@ class DialectParser:
         self._held = ""  # fed, and not yet returned
         self._in_text = not call_required
         self._call_count = 0
-        self._arguments: ObjectScanner | None = None  # while they are being written
+        self._arguments: Scanner | None = None  # while they are being written
 
     def expect_structured_output(self) -> None:
         self._call_prefixes = self._dialect.call_prefixes(self._names, structured=True)
@@ -96,7 +101,7 @@ class DialectParser:
             if not (header := self._header.search(self._held)):
                 return None
             call_id, name = new_call_id(), self._name_of[header[1]]
-            self._held, self._arguments = self._held[header.end() :], ObjectScanner()
+            self._held, self._arguments = self._held[header.end() :], self._scanners[name]()
             self._call_count += 1
         arguments, self._held = self._arguments.take(self._held)
         if self._arguments.done:
@@ -117,17 +122,22 @@ class DialectParser:
 class NamedCallParser:
     """For a named call that the prompt has opened, so the whole reply is one call's arguments."""
 
-    def __init__(self, name: str) -> None:
-        self.marker_texts: Mapping[int, str] = {}
+    def __init__(
+        self,
+        name: str,
+        new_scanner: Callable[[], Scanner] = ObjectScanner,
+        marker_texts: Mapping[int, str] | None = None,
+    ) -> None:
+        self.marker_texts: Mapping[int, str] = marker_texts or {}
         self._name = name
         self._name_sent = False
-        self._scanner = ObjectScanner()
+        self._scanner, self._held = new_scanner(), ""
 
     def expect_structured_output(self) -> None:
         """There is no text."""
 
     def feed(self, text: str) -> tuple[str, list[ToolCallDelta]]:
-        arguments, _ = self._scanner.take(text)
+        arguments, self._held = self._scanner.take(self._held + text)
         if self._name_sent:
             return "", [ToolCallDelta(0, arguments=arguments)] if arguments else []
         self._name_sent = True
@@ -139,32 +149,3 @@ class NamedCallParser:
     @property
     def reason_at_stop(self) -> FinishReason:
         return "stop" if self._scanner.done else "length"
-
-
-class ObjectScanner:
-    """Finds the end of one JSON object that arrives in pieces."""
-
-    def __init__(self) -> None:
-        self.done = False
-        self._depth = 0
-        self._in_string = self._escaped = False
-
-    def take(self, text: str) -> tuple[str, str]:
-        """The part of the text that belongs to the object, and what follows it."""
-        if self.done:
-            return "", text
-        if not self._depth:
-            text = "".join(text.partition("{")[1:])
-        for index, character in enumerate(text):
-            if self._escaped:
-                self._escaped = False
-            elif character == '"':
-                self._in_string = not self._in_string
-            elif self._in_string:
-                self._escaped = character == "\\"
-            elif character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if not self._depth:
-                    self.done = True
-                    return text[: index + 1], text[index + 1 :]
-        return text, ""
