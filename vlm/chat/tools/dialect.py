@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
-from vlm.chat.messages import Call
+from vlm.chat.messages import Call, Message
 from vlm.chat.tools.arguments import Arguments, ObjectScanner
 from vlm.tokenizer.base import Tokenizer
 
@@ -57,6 +57,10 @@ class Dialect(ABC):
         A dialect with a syntax of its own raises ValueError if it cannot enforce all of a `strict` tool's schema.
         """
         return Arguments([f"{rule_name}: {json_rule}"], ObjectScanner)
+
+    def replayed(self, message: Message) -> Message:
+        """A turn of the history, with its calls in a form that this dialect's templates can show."""
+        return message
 
     def header_pattern(self, names: Sequence[str]) -> tuple[str, dict[str, str]]:
         """A regex for what precedes a call's arguments, and the tool that each value of its group names."""
