@@ -11,7 +11,7 @@ GPU_PYTHON := PYTHONPATH="$(CURDIR):$$PYTHONPATH" HF_HUB_OFFLINE=1 \
 # These pretend to have a GPU, and learn nothing from a real one.
 GPU_STAND_INS := $(foreach name,compile devices static_decode,--ignore tests/gpu/test_$(name).py)
 
-.PHONY: install demo check-pins test test-fast test-gpu bench-gpu asan-library test-asan full-size soak isolation fuzz lint format
+.PHONY: install demo check-pins test test-fast test-families test-gpu bench-gpu asan-library test-asan full-size soak isolation fuzz lint format
 
 install: .venv/installed
 
@@ -47,9 +47,13 @@ test: lint
 
 # Under a minute, so it is a sample of the tests that are not slow.
 test-fast: install
-	$(PYTEST) -q -m 'not slow and not gpu' tests/models/test_families.py \
+	$(PYTEST) -q -m 'not slow and not gpu and not families' tests/models/test_families.py \
 		$(addprefix tests/,batch/test_resume.py chat/test_detokenizer.py cli/test_flags.py engine/test_scheduler.py) \
 		$(addprefix tests/,engine/test_invariance.py kernels/test_sample.py protocol sdk/test_llm.py server media)
+
+# `make test` has a sample of these.
+test-families: install
+	$(PYTEST) --dist load -q -m families tests/models tests/engine/test_same_bits.py
 
 # Kernel tests spend their time compiling, so they share the GPU if pytest-xdist is there. The rest need it whole.
 test-gpu:

@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 
@@ -19,6 +20,14 @@ _LONGEST_FILES = ("test_compile.py", "test_smolvlm.py")
 def pytest_collection_modifyitems(items):
     """Files are dealt whole to the workers. One of these at the end would leave the other worker idle."""
     items.sort(key=lambda item: item.path.name not in _LONGEST_FILES)
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """Gives the folder of one of `FAMILIES`, which is written when it is first asked for."""
+    from tests.support.families import FAMILIES
+
+    return functools.cache(lambda name: FAMILIES[name](tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,8 @@ import torch
 
 from tests.support import checkpoints
 from tests.support.drafts import engine_of, predicting
+from tests.support.families import FAMILIES, full_only, takes_images
 from tests.support.photos import noise, user
-from tests.support.qwen import save_qwen3_vl
 from tests.support.same import traced
 from vlm import LLM
 from vlm.kernels.cpu import choose_isa
@@ -38,13 +38,12 @@ LONGEST = 600  # tokens
 
 
 @pytest.fixture(scope="module")
-def models(tiny_pixtral, tiny_idefics3, tmp_path_factory):
+def relatives(tiny_pixtral, tiny_idefics3, tmp_path_factory):
     # Torch divides work among threads, and into vectors and remainders, by size: hence a real vocabulary's size.
     experts = {"num_local_experts": 5, "num_experts_per_tok": 3, "vocab_size": 49_283, "head_dim": 20}
     return {
         "pixtral": tiny_pixtral,
         "idefics3": tiny_idefics3,
-        "qwen3_vl": save_qwen3_vl(tmp_path_factory.mktemp("qwen")),
         "mixtral": checkpoints.save_text_model(tmp_path_factory.mktemp("experts"), "mixtral", **experts),
         "window": checkpoints.save_text_model(tmp_path_factory.mktemp("window"), "mistral", sliding_window=37),
     }
@@ -88,18 +87,20 @@ def bits(outputs):
         *(("pixtral", format) for format in FORMATS),
         *(("idefics3", format) for format in ("bfloat16", "int8")),
         *((family, "bfloat16") for family in ("qwen3_vl", "mixtral", "window")),
+        *(full_only(family, format) for family in FAMILIES for format in ("float32", "int8", "fp8")),
+        *(full_only(family, "bfloat16") for family in FAMILIES if family != "qwen3_vl"),
     ],
 )
-def test_cache_hits_chunks_batch_mates_preemption_threads_and_drafts(models, set_threads, family, format):
-    rng = random.Random(f"{family} {format}")
-    chats = conversations(rng, with_images=family not in ("mixtral", "window"))
+def test_cache_hits_chunks_batch_mates_preemption_threads_and_drafts(relatives, saved, set_threads, family, format):
+    rng, model = random.Random(f"{family} {format}"), relatives.get(family) or saved(family)
+    chats = conversations(rng, takes_images(model))
     common = {"device": "cpu", "kernels": "native", "max_model_len": LONGEST} | FORMATS[format]
     set_threads(1)
-    with LLM(models[family], **common, **ALONE, enforce_eager=True) as llm:
+    with LLM(model, **common, **ALONE, enforce_eager=True) as llm:
         alone = llm.chat(chats, SETTINGS)
 
     set_threads(rng.choice([2, 3]))
-    with LLM(models[family], **common, block_size=rng.choice([1, 16, 32])) as llm:
+    with LLM(model, **common, block_size=rng.choice([1, 16, 32])) as llm:
         assert bits(llm.chat(chats, SETTINGS)) == bits(alone)
         warm = llm.chat(chats, predicting(SETTINGS, alone))
         assert bits(warm) == bits(alone)
@@ -109,7 +110,7 @@ def test_cache_hits_chunks_batch_mates_preemption_threads_and_drafts(models, set
     size = rng.choice([3, 4, 5])
     blocks = (len(alone[2].prompt_token_ids) + 20) // size + 1  # just enough for the longest
     tight = {"block_size": size, "num_gpu_blocks_override": blocks, "max_num_batched_tokens": rng.randint(7, 70)}
-    with LLM(models[family], **common | {"max_model_len": "auto"}, **tight) as llm:
+    with LLM(model, **common | {"max_model_len": "auto"}, **tight) as llm:
         order = [0, 1, 3, 4, 2, 2, 2]
         settings = predicting(SETTINGS, alone, seed=1)
         outputs = llm.chat([chats[index] for index in order], [settings[index] for index in order])

@@ -1,17 +1,16 @@
 """transformers' answer to a conversation, in float32, from the reference that `vlm verify` uses."""
 
 import torch
-import transformers
 
 from tests.support.same import Trace, assert_same
 from vlm.config import VideoSampling
-from vlm.verify.reference_model import ReferenceModel
+from vlm.verify.reference_model import ReferenceModel, reference_settings
 from vlm.verify.reference_prompts import ReferencePrompts
 
 
 class Oracle:
     def __init__(self, model):
-        settings = transformers.AutoConfig.from_pretrained(model)
+        settings = reference_settings(str(model))
         self._prompts = ReferencePrompts(str(model), settings)
         self._reference = ReferenceModel(str(model), settings, "float32")
         self.model, self.tokenizer = self._reference.model, self._prompts.tokenizer

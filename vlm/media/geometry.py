@@ -171,6 +171,20 @@ class MistralPatchRows(PatchRows):
         return columns * self.patch_edge, rows * self.patch_edge
 
 
+@dataclass(frozen=True, kw_only=True)
+class MergedPatches(PatchRows):
+    """LightOnOCR: sized as for Pixtral, with a token for each whole square of patches and none between the rows."""
+
+    token_edge: int
+
+    def layout(self, width: int, height: int) -> TokenLayout:
+        return [Slots(0, math.prod(side // self.token_edge for side in self.fit(width, height)))]
+
+    def fit(self, width: int, height: int) -> tuple[int, int]:
+        width, height = super().fit(width, height)
+        return max(width, self.token_edge), max(height, self.token_edge)
+
+
 @dataclass(frozen=True)
 class BoundedArea:
     """Qwen: the image whole, near its own shape, with its area between two bounds and a token for each square."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Annotated, Any, NamedTuple
 
@@ -66,6 +66,7 @@ class Sample(NamedTuple):
     indices: list[int]
     sizes: list[Size]
     layout: TokenLayout
+    duration: float
 
 
 class LazyVideo:
@@ -96,14 +97,17 @@ class LazyVideo:
                 raise RequestError(
                     f"{count} frames of {width}x{height} are more than {MAX_SAMPLED_PIXELS} pixels; {FEWER_FRAMES}"
                 )
-        return Sample(indices, sizes, geometry.layout(sizes[-1], list(map(info.time_of, indices)), info.duration))
+        layout = geometry.layout(sizes[-1], list(map(info.time_of, indices)), info.duration)
+        return Sample(indices, sizes, layout, info.duration)
 
     def tiles(self, sample: Sample) -> list[Tile]:
         with self._locating_errors():
             (width, height), frames = self._source.resized(sample, self.geometry.resample)
         step = self.geometry.frames_per_tile
         frames += frames[-1:] * (-len(frames) % step)
-        return [Tile.of(width, height, b"".join(frames[at : at + step])) for at in range(0, len(frames), step)]
+        time = partial(self.geometry.tile_time, frames=len(sample.indices), duration=sample.duration)
+        starts = range(0, len(frames), step)
+        return [Tile.of(width, height, b"".join(frames[at : at + step]), time(at // step)) for at in starts]
 
     @contextmanager
     def _locating_errors(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -63,6 +64,10 @@ class VideoGeometry(ABC):
     def layout(self, size: Size, times: Sequence[float], duration: float) -> TokenLayout:
         """What replaces the placeholder, for frames that have been resized to `size` and are shown at `times`."""
 
+    def tile_time(self, tile: int, frames: int, duration: float) -> int | None:
+        """The `Tile.time` of that tile, where that many frames are taken."""
+        return None
+
 
 @dataclass(frozen=True, kw_only=True)
 class CaptionedFrames(VideoGeometry):
@@ -104,16 +109,74 @@ class CaptionedFrames(VideoGeometry):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FrameGroups(VideoGeometry):
-    """Qwen3-VL: the frames share one budget of pixels. A tile is two of them, and follows their mean time."""
+class _BoundedFrames(VideoGeometry):
+    """Qwen: frames keep their shape, within bounds on their area."""
 
     placeholder = slot_token = "<|video_pad|>"
-    wrapped_placeholder = "<|vision_start|><|video_pad|><|vision_end|>"
 
     image: BoundedArea
     min_frames: int
-    min_pixels: int  # of all the frames together
+    min_pixels: int
     max_pixels: int
+
+    def _within_image_bounds(self, size: Size, grid: list[int]) -> Size:
+        """`grid` is the columns and rows of tokens that the video's own bounds give a frame of `size`."""
+        if max(size) > _MAX_ASPECT * min(size):
+            raise RequestError(f"one side of the video is more than {_MAX_ASPECT} times the other")
+        edge, area = self.image.token_edge, self.image.max_pixels
+        if math.prod(grid) * edge**2 > area:
+            grid = [max(1, math.floor(side / math.sqrt(math.prod(size) / area) / edge)) for side in size]
+        longest = min((self.image.longest_edge or area) // edge, area // edge**2)
+        if max(grid) > longest:
+            grid = [max(1, round(side * longest / max(size))) for side in size]
+        return grid[0] * edge, grid[1] * edge
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrameGrid(_BoundedFrames):
+    """Qwen2-VL: each frame has the bounds to itself. A tile is two frames, and only its positions tell its time."""
+
+    wrapped_placeholder = _BoundedFrames.placeholder
+
+    max_tokens: int | None  # of all the frames, where the checkpoint has `cap_pixels_per_frame`
+    positions_per_second: float | None = None  # None for one position a tile
+
+    def sample(self, video: VideoInfo) -> list[int]:
+        step, asked = self.frames_per_tile, self.asked
+        if asked.num_frames and not asked.fps:
+            wanted: float = round(asked.num_frames / step) * step
+        else:
+            at_rate = video.frames / video.fps * (asked.fps or self.fps)
+            wanted = min(max(at_rate, self.min_frames), asked.num_frames or self.max_frames)
+        count = int(min(wanted, video.frames) // step) * step or min(step, video.frames)
+        return [index * video.frames // count for index in range(count)]
+
+    def sizes(self, size: Size, frames: int) -> list[Size]:
+        edge, most = self.image.token_edge, self.max_pixels
+        if self.max_tokens:
+            share = int(self.max_tokens * edge**2 * 0.9) * self.frames_per_tile // frames
+            most = max(min(most, share), int(self.min_pixels * 1.05))
+        fitted = BoundedArea(self.min_pixels, most, None, edge, self.resample).fit(*size)
+        return [self._within_image_bounds(size, [side // edge for side in fitted])]
+
+    def layout(self, size: Size, times: Sequence[float], duration: float) -> TokenLayout:
+        tiles = range(-(-len(times) // self.frames_per_tile))
+        return [Slots(tile, math.prod(size) // self.image.token_edge**2) for tile in tiles]
+
+    def tile_time(self, tile: int, frames: int, duration: float) -> int | None:
+        if tile == 0 or self.positions_per_second is None:
+            return tile or None
+        # The model knows these as float32 products, cut to whole numbers.
+        seconds = _float32(self.frames_per_tile * duration / frames)
+        return int(_float32(tile * _float32(self.positions_per_second * seconds)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrameGroups(_BoundedFrames):
+    """Qwen3-VL: the frames share the bounds. A tile is two of them, and follows their mean time."""
+
+    wrapped_placeholder = "<|vision_start|><|video_pad|><|vision_end|>"
+
     max_frame_tokens: int | None  # set where the checkpoint has `cap_pixels_per_frame`
 
     def sample(self, video: VideoInfo) -> list[int]:
@@ -127,10 +190,7 @@ class FrameGroups(VideoGeometry):
         edge = self.image.token_edge
         if min(size) < edge:
             size = int(size[0] * (edge / min(size))), int(size[1] * (edge / min(size)))
-        if max(size) > _MAX_ASPECT * min(size):
-            raise RequestError(f"one side of the video is more than {_MAX_ASPECT} times the other")
-        columns, rows = self._within_image_bounds(size, self._grid(size, frames))
-        return [(columns * edge, rows * edge)]
+        return [self._within_image_bounds(size, self._grid(size, frames))]
 
     def layout(self, size: Size, times: Sequence[float], duration: float) -> TokenLayout:
         pieces: TokenLayout = []
@@ -153,12 +213,9 @@ class FrameGroups(VideoGeometry):
             return [math.ceil(side * math.sqrt(self.min_pixels / stored) / edge) for side in size]
         return grid
 
-    def _within_image_bounds(self, size: Size, grid: list[int]) -> list[int]:
-        edge, area = self.image.token_edge, self.image.max_pixels
-        if math.prod(grid) * edge**2 > area:
-            grid = [max(1, math.floor(side / math.sqrt(math.prod(size) / area) / edge)) for side in size]
-        longest = min((self.image.longest_edge or area) // edge, area // edge**2)
-        return [max(1, round(side * longest / max(size))) for side in size] if max(grid) > longest else grid
+
+def _float32(value: float) -> float:
+    return array("f", [value])[0]
 
 
 def _evenly_spaced(first: int, last: int, count: int) -> list[float]:

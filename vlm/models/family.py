@@ -8,6 +8,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -17,6 +18,7 @@ from vlm.architecture import DecoderConfig, TowerConfig
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import VideoSampling
 from vlm.errors import ConfigError
+from vlm.media.geometry import Slots
 from vlm.models.config import Config, Json, require
 from vlm.prompt import Tile
 from vlm.tokenizer.base import TokenizerClass
@@ -35,11 +37,12 @@ Encoder = Callable[[Sequence[Tile]], Sequence["Tensor"]]
 
 
 class PlacedTile(NamedTuple):
-    """Where a tile starts in a prompt, and its size in pixels."""
+    """Where a tile starts in a prompt, its size in pixels, and its `Tile.time`."""
 
     first_slot: int
     width: int
     height: int
+    time: int | None = None
 
 
 class ReferenceImages(NamedTuple):
@@ -133,6 +136,18 @@ class VisionFamily(Family):
     @abstractmethod
     def load_encoder(self, loader: Loader) -> Encoder:
         """Load this rank's part of the tower and the projector."""
+
+    def feature_rows(self, tile: Tile) -> int:
+        """How many rows the encoder gives a tile. By default they are in proportion to its patches."""
+        patches, rows = self._patches_and_rows
+        return self.tower.patches(tile) * rows // patches
+
+    @cached_property
+    def _patches_and_rows(self) -> tuple[int, int]:
+        """Of some small tile."""
+        geometry = self.geometry(None).low_detail()
+        runs = [piece for piece in geometry.layout(64, 64) if isinstance(piece, Slots) and piece.tile == 0]
+        return self.tower.patches(geometry.cut(Image.new("RGB", (64, 64)))[0]), sum(run.count for run in runs)
 
     @staticmethod
     @abstractmethod

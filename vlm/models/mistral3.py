@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import Positive
 from vlm.models.config import Json, MultimodalConfig
 from vlm.models.family import Encoder, Family
-from vlm.models.pixtral import PROJECTOR_NAMES, Pixtral, PixtralVisionConfig
+from vlm.models.pixtral import Pixtral, PixtralVisionConfig
 from vlm.prompt import Tile
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Mistral3Config(MultimodalConfig, kw_only=True):
 
 
 class Mistral3(Pixtral):
-    config_class = Mistral3Config
+    config_class: ClassVar[type[MultimodalConfig]] = Mistral3Config
     has_published_defaults = False
 
     def __init__(self, spec: ModelSpec, text: Family) -> None:
@@ -61,10 +61,12 @@ class Mistral3(Pixtral):
         from vlm.vision.pixtral import PatchMerger
 
         tower, projector = self._load_tower(loader), self._load_projector(loader)
-        merger = PatchMerger(loader.at(*PROJECTOR_NAMES), self.tower, self._merge, self.decoder.norm_eps)
+        merger = PatchMerger(loader.at(*self.projector_names), self.tower, self._merge, self.decoder.norm_eps)
 
         def encode(tiles: Sequence[Tile]) -> Sequence[Tensor]:
-            tokens = [self.tower.patches(tile) // self._merge**2 for tile in tiles]
-            return projector(merger(tower(tiles), tiles)).split(tokens)
+            return projector(merger(tower(tiles), tiles)).split([self.feature_rows(tile) for tile in tiles])
 
         return encode
+
+    def feature_rows(self, tile: Tile) -> int:
+        return (tile.height // self._token_edge) * (tile.width // self._token_edge)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from PIL import Image
@@ -16,11 +17,11 @@ from vlm.models.family import Encoder, Family, ReferenceImages, VisionFamily, ex
 from vlm.tokenizer.base import TokenizerClass
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from vlm.parallel.layers import MLP
     from vlm.parallel.loader import Loader
     from vlm.vision.pixtral import PixtralTower
-
-PROJECTOR_NAMES = ("multi_modal_projector", "model.multi_modal_projector")
 
 
 class PixtralVisionConfig(RopeConfig, kw_only=True):
@@ -56,8 +57,10 @@ class LlavaConfig(MultimodalConfig, kw_only=True):
 class Pixtral(VisionFamily):
     config_class: ClassVar[type[MultimodalConfig]] = LlavaConfig
     tokenizer_class = TokenizerClass(forced=True)
-    body_names = ("language_model.model", "model.language_model")
-    head_names = ("language_model.lm_head", "lm_head")
+    body_names: ClassVar[Sequence[str]] = ("language_model.model", "model.language_model")
+    head_names: ClassVar[Sequence[str]] = ("language_model.lm_head", "lm_head")
+    tower_names: ClassVar[Sequence[str]] = ("vision_tower", "model.vision_tower")
+    projector_names: ClassVar[Sequence[str]] = ("multi_modal_projector", "model.multi_modal_projector")
     has_published_defaults = True
     image_defaults: ClassVar[Json] = {
         "size": {"longest_edge": 1024},
@@ -105,13 +108,13 @@ class Pixtral(VisionFamily):
     def _load_tower(self, loader: Loader) -> PixtralTower:
         from vlm.vision.pixtral import PixtralTower
 
-        return PixtralTower(loader.at("vision_tower", "model.vision_tower"), self.tower, self._rope_theta)
+        return PixtralTower(loader.at(*self.tower_names), self.tower, self._rope_theta)
 
     def _load_projector(self, loader: Loader) -> MLP:
         from vlm.parallel.layers import MLP
 
         return MLP(
-            loader.at(*PROJECTOR_NAMES),
+            loader.at(*self.projector_names),
             ("linear_1", "linear_2"),
             (self.tower.width, self.decoder.width, self.decoder.width),
             activation_named(self._config["projector_hidden_act"]),
@@ -122,15 +125,21 @@ class Pixtral(VisionFamily):
     def reference_images(
         folder: str, config: Any, text: str, images: list[Image.Image], max_edge: int | None
     ) -> ReferenceImages:
-        import transformers
-
-        processor: Any = transformers.PixtralImageProcessorPil.from_pretrained(folder)
         edge = config.vision_config.patch_size * getattr(config, "spatial_merge_size", 1)
-        longest = processor.size["longest_edge"]
-        size = {"longest_edge": min(longest, max_edge or longest)}
-        batch = processor(images, size=size, patch_size=edge, return_tensors="pt")
-        runs, tiles = [], []
-        for padded, (height, width) in zip(batch["pixel_values"], batch["image_sizes"].tolist(), strict=True):
-            runs.append("[IMG_BREAK]".join(["[IMG]" * (width // edge)] * (height // edge)) + "[IMG_END]")
-            tiles.append(padded[:, :height, :width])
-        return ReferenceImages(expand_placeholders(text, "[IMG]", runs), tiles, dict(batch))
+        batch, tiles = reference_batch(folder, images, max_edge, patch_size=edge)
+        rows = (["[IMG]" * (tile.shape[2] // edge)] * (tile.shape[1] // edge) for tile in tiles)
+        runs = ["[IMG_BREAK]".join(each) + "[IMG_END]" for each in rows]
+        return ReferenceImages(expand_placeholders(text, "[IMG]", runs), tiles, batch)
+
+
+def reference_batch(
+    folder: str, images: list[Image.Image], max_edge: int | None, **settings: Any
+) -> tuple[Json, list[Tensor]]:
+    """What transformers' image processor gives the model, and each image in that without its padding."""
+    import transformers
+
+    processor: Any = transformers.PixtralImageProcessorPil.from_pretrained(folder)
+    longest = processor.size["longest_edge"]
+    batch = processor(images, size={"longest_edge": min(longest, max_edge or longest)}, **settings, return_tensors="pt")
+    sizes = zip(batch["pixel_values"], batch["image_sizes"].tolist(), strict=True)
+    return dict(batch), [padded[:, :height, :width] for padded, (height, width) in sizes]

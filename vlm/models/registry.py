@@ -7,20 +7,27 @@ from vlm.media.video_geometry import VideoGeometry
 from vlm.models.config import Json
 from vlm.models.family import Family, VisionFamily
 from vlm.models.idefics3 import Idefics3
+from vlm.models.lighton_ocr import LightOnOcr
 from vlm.models.llama import Llama
 from vlm.models.mistral import Ministral3, Mistral, Mixtral
 from vlm.models.mistral3 import Mistral3
 from vlm.models.phi3 import Phi3
 from vlm.models.pixtral import Pixtral
-from vlm.models.qwen3_vl import Qwen3VL, Qwen3VLText
+from vlm.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from vlm.models.qwen2_vl import Qwen2VL, Qwen2VLText, Qwen25VL
+from vlm.models.qwen3_vl import Qwen3VL, Qwen3VLMoe, Qwen3VLMoeText, Qwen3VLText
 from vlm.models.smolvlm import SmolVLM
 from vlm.tokenizer.base import TokenizerClass
 
 VISION_FAMILIES: dict[str, type[VisionFamily]] = {
     "idefics3": Idefics3,
+    "lighton_ocr": LightOnOcr,
     "llava": Pixtral,
     "mistral3": Mistral3,
+    "qwen2_vl": Qwen2VL,
+    "qwen2_5_vl": Qwen25VL,
     "qwen3_vl": Qwen3VL,
+    "qwen3_vl_moe": Qwen3VLMoe,
     "smolvlm": SmolVLM,
 }
 TEXT_FAMILIES: dict[str, type[Llama]] = {
@@ -29,14 +36,32 @@ TEXT_FAMILIES: dict[str, type[Llama]] = {
     "ministral3": Ministral3,
     "mixtral": Mixtral,
     "phi3": Phi3,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
 }
 # These are served only behind a tower, as every text family may be.
-_DECODERS_ONLY: dict[str, type[Llama]] = {"qwen3_vl_text": Qwen3VLText}
+_DECODERS_ONLY: dict[str, type[Llama]] = {
+    "qwen2_vl_text": Qwen2VLText,
+    "qwen2_5_vl_text": Qwen2VLText,
+    "qwen3_vl_text": Qwen3VLText,
+    "qwen3_vl_moe_text": Qwen3VLMoeText,
+}
+# These were published under another family's model_type. The names are in lower case.
+_BY_ARCHITECTURE = {"lightonocrforconditionalgeneration": "lighton_ocr"}
+
+
+def model_type_of(stored: Json) -> str:
+    """The type of the model that a config.json describes."""
+    listed = stored.get("architectures")
+    architecture = str(listed[0]).lower() if isinstance(listed, list) and listed else ""
+    return _BY_ARCHITECTURE.get(architecture) or str(stored.get("model_type"))
 
 
 def filled_config(stored: Json) -> Json:
     """A config.json with its family's defaults filled in. A bad field is a `msgspec.ValidationError`."""
-    if (kind := str(stored.get("model_type"))) in TEXT_FAMILIES:
+    stored = stored | {"model_type": (kind := model_type_of(stored))}
+    if kind in TEXT_FAMILIES:
         return TEXT_FAMILIES[kind].config_class.fill(stored)
     if kind not in VISION_FAMILIES:
         served = ", ".join([*VISION_FAMILIES, *TEXT_FAMILIES])

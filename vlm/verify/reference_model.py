@@ -14,12 +14,12 @@ import transformers
 from safetensors import safe_open
 from torch import Tensor
 
-from vlm.checkpoint.files import weight_files
+from vlm.checkpoint.files import read_json, weight_files
 from vlm.checkpoint.spec import ModelSpec
 from vlm.engine.host import available_memory
 from vlm.errors import ConfigError
 from vlm.kernels import FP8, FP8_LARGEST
-from vlm.models.registry import VISION_FAMILIES
+from vlm.models.registry import VISION_FAMILIES, model_type_of
 from vlm.parallel.scales import OPTIONAL_SCALES, WEIGHT_SCALES
 from vlm.verify.cases import Answer
 
@@ -92,6 +92,14 @@ class ReferenceModel:
             return output
 
         body.get_image_features = recording
+
+
+def reference_settings(folder: str) -> Any:
+    """transformers' config, of the class that the checkpoint's makers tell their users to name."""
+    stored = read_json(Path(folder, "config.json"))
+    if (kind := model_type_of(stored)) == stored.get("model_type"):
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return transformers.CONFIG_MAPPING[kind].from_dict(stored | {"model_type": kind})
 
 
 def reference_dtype(spec: ModelSpec) -> str:

@@ -29,7 +29,7 @@ class ReferencePrompts:
     def __init__(self, folder: str, settings: Any, template: str | None = None) -> None:
         self._folder, self._settings = folder, settings
         self._family = VISION_FAMILIES.get(settings.model_type)
-        self.tokenizer: Any = from_pretrained(folder)
+        self.tokenizer: Any = from_pretrained(folder, config=settings)
         self._is_own_template = template is None
         if template is None and self._family:
             stored = transformers.ProcessorMixin.get_processor_dict(folder)[0].get("chat_template")

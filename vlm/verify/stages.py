@@ -26,7 +26,7 @@ from vlm.models.registry import video_geometry
 from vlm.prompt import ChatInput, ContextLimit, Prompt
 from vlm.verify import measures
 from vlm.verify.cases import Case, engine_answers, make_cases, save_generated_video
-from vlm.verify.reference_model import ReferenceModel, pin_longrope, reference_dtype
+from vlm.verify.reference_model import ReferenceModel, pin_longrope, reference_dtype, reference_settings
 from vlm.verify.reference_prompts import Inputs, ReferencePrompts, mistral_inputs, tower_arguments
 from vlm.verify.report import Report
 from vlm.verify.tower import engine_embeddings
@@ -76,9 +76,7 @@ class _Verification:
             )
         )
         with _in_transformers():
-            self._settings: Any = transformers.AutoConfig.from_pretrained(
-                self._reference.folder, trust_remote_code=False
-            )
+            self._settings: Any = reference_settings(self._reference.folder)
 
     def choose_video(self, given: Path | None, folder: Path) -> Path | None:
         """The user's, or one that is made in `folder`. None if the model takes none."""

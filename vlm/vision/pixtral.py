@@ -68,6 +68,6 @@ class PatchMerger:
         return self._linear(torch.cat([part[:, self._columns.start : self._columns.stop] for part in squares]))
 
     def _squares(self, patches: Tensor, columns: int) -> Tensor:
-        """A row for each square of patches, ordered by channel, then by the patch's place in the square."""
-        grid = patches.reshape(-1, self._merge, columns // self._merge, self._merge, patches.shape[1])
-        return grid.permute(0, 2, 4, 1, 3).flatten(2).flatten(0, 1)
+        """A row for each whole square of patches, ordered by channel, then by the patch's place in the square."""
+        merge, grid = self._merge, patches.unflatten(0, (-1, columns))
+        return grid.unfold(0, merge, merge).unfold(1, merge, merge).flatten(2).flatten(0, 1)

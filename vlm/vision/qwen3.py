@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlm.architecture import TowerConfig
-from vlm.kernels import Rotation
-from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual
+from vlm.parallel.layers import MLP, Norm, Residual
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 from vlm.text.rotary import frequencies
-from vlm.vision.vit import Block, PatchEmbedding
+from vlm.vision.qwen2 import PatchOrder, block
+from vlm.vision.vit import PatchEmbedding
 
 _MLP_NAMES = ("linear_fc1", "linear_fc2")
 
@@ -27,19 +27,17 @@ class Qwen3Tower:
         self._frequencies = frequencies(config.heads.size // 2, rope_theta).to(loader.kernels.device)
         self.patches = PatchEmbedding(loader.at("patch_embed.proj"), config, bias=True, frames=frames)
         self.positions = loader.keep(loader.read("pos_embed.weight", (side * side, config.width))).view(side, side, -1)
-        self.blocks = [_block(loader.at(f"blocks.{index}"), config) for index in range(config.layers)]
+        self.blocks = [block(loader.at(f"blocks.{i}"), config, _MLP_NAMES, centred=True) for i in range(config.layers)]
 
     def __call__(self, tiles: Sequence[Tile], taps: Sequence[int]) -> Iterator[Tensor]:
         """The outputs of the blocks in `taps`, then that of the last."""
         grids = [self.config.grid(tile) for tile in tiles]
-        lengths = [rows * columns for rows, columns in grids]
+        order = PatchOrder(grids, self.merge, None, self._frequencies.device)
         x = self.patches(tiles, residual=torch.cat([self._learned(*grid) for grid in grids]))
-        x = torch.cat([self._in_squares(part, *grid) for part, grid in zip(x.split(lengths), grids, strict=True)])
-        angles = torch.cat([self._in_squares(self._angles(*grid), *grid) for grid in grids])
-        rotation = Rotation(angles.cos(), angles.sin())
-        residual = Residual(x)
-        for index, block in enumerate(self.blocks):
-            residual = block(residual, lengths, rotation)
+        residual, rotation = Residual(x[order.patches]), order.rotation(self._frequencies)
+        del x
+        for index, each in enumerate(self.blocks):
+            residual = each(residual, order.tile_lengths, rotation)
             if index in taps:
                 yield residual.total()
         yield residual.total()
@@ -48,15 +46,6 @@ class Qwen3Tower:
         table = self.positions.float().permute(2, 0, 1)[None]
         stretched = functional.interpolate(table, (rows, columns), mode="bilinear", align_corners=True)
         return stretched[0].flatten(1).T.to(self.positions.dtype).contiguous()
-
-    def _angles(self, rows: int, columns: int) -> Tensor:
-        """A patch's row turns the first half of the pairs, and its column the second."""
-        patch = torch.arange(rows * columns, device=self._frequencies.device)[:, None]
-        return torch.cat([patch // columns * self._frequencies, patch % columns * self._frequencies], 1)
-
-    def _in_squares(self, x: Tensor, rows: int, columns: int) -> Tensor:
-        merge = self.merge
-        return x.view(rows // merge, merge, columns // merge, merge, -1).transpose(1, 2).reshape(x.shape)
 
 
 class DeepStackEncoder:
@@ -85,13 +74,3 @@ class _Merger:
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.mlp(self.norm(x.view(-1, self._normed)).view(-1, self._joined))
-
-
-def _block(loader: Loader, config: TowerConfig) -> Block:
-    first, second = (Norm(loader.at(name), config.width, config.norm_eps, centred=True) for name in ("norm1", "norm2"))
-    return Block(
-        loader,
-        (first, second),
-        AttentionWeights(loader.at("attn"), config.width, config.heads, bias=True, output="proj", fused="qkv"),
-        MLP(loader.at("mlp"), _MLP_NAMES, config.mlp_widths, config.activation, bias=True),
-    )

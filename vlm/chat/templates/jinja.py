@@ -168,7 +168,9 @@ class TemplateRenderer:
     @cached_property
     def _text_dialect(self) -> Dialect:
         """The dialect to teach in the system prompt, where the template cannot show the tools."""
-        return named_dialect(self.parser_name or "generic", self.tokenizer)
+        # Qwen2.5-VL's template has no tools, but its decoder was trained on the calls that this token opens.
+        known = "hermes" if "<tool_call>" in self.tokenizer.added_tokens else "generic"
+        return named_dialect(self.parser_name or known, self.tokenizer)
 
 
 @dataclass(frozen=True)

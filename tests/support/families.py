@@ -1,0 +1,33 @@
+"""The families that tests/models/test_matrix.py and the equal-bits test run, each as a function that saves one."""
+
+import pytest
+
+from tests.support import qwen
+from vlm.config import EngineConfig
+from vlm.models.discovery import resolve_settings
+from vlm.models.registry import image_geometry, video_geometry
+
+# A window and an image should each be under about 40 tokens, and the context at least 1,024.
+FAMILIES = {
+    "lighton_ocr": qwen.save_lighton_ocr,
+    "qwen2": qwen.save_qwen2,
+    "qwen2_vl": qwen.save_qwen2_vl,
+    "qwen2_5_vl": qwen.save_qwen2_5_vl,
+    "qwen3": qwen.save_qwen3,
+    "qwen3_moe": qwen.save_qwen3_moe,
+    "qwen3_vl": qwen.save_qwen3_vl,
+    "qwen3_vl_moe": qwen.save_qwen3_vl_moe,
+}
+
+
+def full_only(*values, **options):
+    """A case that only `make test-families` runs."""
+    return pytest.param(*values, marks=pytest.mark.families, **options)
+
+
+def takes_images(folder):
+    return image_geometry(resolve_settings(EngineConfig(model=folder)), None) is not None
+
+
+def takes_video(folder):
+    return video_geometry(resolve_settings(EngineConfig(model=folder)), None) is not None
