@@ -55,6 +55,11 @@ class Loader:
             raise ConfigError(f"the tensor {self.prefix}{name} is in FP8, which only a linear layer's weight may be")
         return tensor
 
+    def number(self, name: str, shape: tuple[int, ...], default: float) -> float:
+        """The value of a tensor of one element, or `default` where only shapes are being read."""
+        tensor = self.read(name, shape)
+        return default if tensor.is_meta else float(tensor)
+
     def matrix(self, shape: Block, rows: range | None = None, columns: range | None = None) -> Matrix:
         """Part of this module's weight. Its stored type decides whether it has scales, whatever the config lists."""
         rows, columns = range(shape[0]) if rows is None else rows, range(shape[1]) if columns is None else columns
