@@ -5,6 +5,7 @@ The HTTP process reads families too, and loads no torch. So a family imports lay
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -78,6 +79,8 @@ class Family(ABC):
     head_names: ClassVar[Sequence[str]] = ("lm_head",)
 
     decoder: DecoderConfig
+    # Regexes for the starts of the names of tensors that checkpoints hold for other purposes.
+    unused_names: Sequence[str] = ()
 
     @abstractmethod
     def build_layer(self, loader: Loader, index: int) -> Layer:
@@ -86,6 +89,10 @@ class Family(ABC):
     def positions(self, tiles: Sequence[PlacedTile]) -> Positions | None:
         """The rotary positions of a sequence with these tiles, or None if each token's is its index."""
         return None
+
+    def unexpected(self, unread: set[str]) -> set[str]:
+        """Those of these tensors that should have been read."""
+        return {name for name in unread if not any(re.match(start, name) for start in self.unused_names)}
 
     @property
     def stores_head(self) -> bool:

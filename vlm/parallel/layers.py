@@ -99,8 +99,11 @@ class RowParallelLinear:
     def add_to(self, residual: Tensor, x: Tensor) -> Residual:
         if self._kernels.adds_in_norm:
             return Residual(residual, self(x))
-        y = self._kernels.linear(x, self._weight, residual=residual if self._group.leads else None)
-        return Residual(all_reduce(y, self._kernels, self._group))
+        return Residual(all_reduce(self.term(residual, x), self._kernels, self._group))
+
+    def term(self, residual: Tensor, x: Tensor) -> Tensor:
+        """What this rank adds to the sum of the residual and the output."""
+        return self._kernels.linear(x, self._weight, residual=residual if self._group.leads else None)
 
 
 class AttentionWeights:
@@ -176,6 +179,10 @@ class MLP:
 
     def add_to(self, residual: Tensor, x: Tensor) -> Residual:
         return self._down.add_to(residual, self._inner(x))
+
+    def gated_term(self, residual: Tensor, x: Tensor, gates: Tensor) -> Tensor:
+        """What this rank adds to the sum of the residual and `sigmoid(gates)` times an output that has no bias."""
+        return self._down.term(residual, self._kernels.gate(self._inner(x), gates, "sigmoid"))
 
     def _inner(self, x: Tensor) -> Tensor:
         return self._kernels.linear(x, self._up, activation=self._activation)

@@ -8,7 +8,7 @@ from torch import Tensor
 from vlm.architecture import Activation
 from vlm.errors import ConfigError
 from vlm.kernels import Experts
-from vlm.parallel.layers import Residual, all_reduce, rank_range, stack_rows
+from vlm.parallel.layers import MLP, Residual, all_reduce, rank_range, stack_rows
 from vlm.parallel.loader import Loader
 from vlm.parallel.scales import WEIGHT_SCALES
 
@@ -37,9 +37,28 @@ class MixtureOfExperts:
         self._experts = load_experts(loader.at("experts"), width, inner, experts, names)
 
     def add_to(self, residual: Tensor, x: Tensor) -> Residual:
-        scores, added = self._kernels.linear(x, self._router), residual if self._group.leads else None
+        scores, added = self._kernels.linear(x, self._router), self._other_terms(residual, x)
         y = self._kernels.experts(x, scores, self._experts, self._top_k, self._activation, added)
         return Residual(all_reduce(y, self._kernels, self._group))
+
+    def _other_terms(self, residual: Tensor, x: Tensor) -> Tensor | None:
+        """What this rank adds to the sum beside its part of the chosen experts."""
+        return residual if self._group.leads else None
+
+
+class MixtureWithSharedExpert(MixtureOfExperts):
+    """Every token also passes through one more expert, which has a gate of its own."""
+
+    def __init__(
+        self, loader: Loader, width: int, inner: int, activation: Activation, *, experts: int, top_k: int, shared: int
+    ) -> None:
+        super().__init__(loader, width, inner, activation, experts=experts, top_k=top_k)
+        self._shared = MLP(loader.at("shared_expert"), _MODULES, (width, shared, width), activation, bias=False)
+        gate = loader.at("shared_expert_gate").unquantized("int8", "fp8")
+        self._gate = gate.pack(gate.matrix((1, width)))
+
+    def _other_terms(self, residual: Tensor, x: Tensor) -> Tensor:
+        return self._shared.gated_term(residual, x, self._kernels.linear(x, self._gate))
 
 
 def load_experts(loader: Loader, width: int, inner: int, count: int, names: Sequence[str] = _MODULES) -> Experts:

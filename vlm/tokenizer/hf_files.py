@@ -8,6 +8,7 @@ import copy
 import json
 import logging
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -154,24 +155,28 @@ def _gpt2(stored: Tokenizer, settings: Json) -> Tokenizer:
 _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# A combining mark is part of its word.
+_QWEN3_5_WORDS = _QWEN2_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
 
 
-def _qwen2(stored: Tokenizer, settings: Json) -> Tokenizer:
+def _qwen2(stored: Tokenizer, settings: Json, words: str = _QWEN2_WORDS) -> Tokenizer:
     backend = _bare_bpe(stored, byte_fallback=False)
     backend.normalizer = normalizers.NFC()
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated"), to_bytes])
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(words), "isolated"), to_bytes])
     backend.decoder = decoders.ByteLevel()
     return backend
 
 
 _END = "<|endoftext|>"
+_QWEN_TOKENS = {"eos_token": _END, "unk_token": _END, "pad_token": _END}
 # For each class of transformers: how it rebuilds the stored tokenizer, and its default named tokens.
 _CLASSES: dict[str, tuple[Callable[[Tokenizer, Json], Tokenizer], Json]] = {
     PLAIN_CLASS: (lambda stored, _: stored, {}),
     "GPT2Tokenizer": (_gpt2, {"bos_token": _END, "eos_token": _END, "unk_token": _END, "pad_token": None}),
     "LlamaTokenizer": (_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
-    "Qwen2Tokenizer": (_qwen2, {"eos_token": _END, "unk_token": _END, "pad_token": _END}),
+    "Qwen2Tokenizer": (_qwen2, _QWEN_TOKENS),
+    "Qwen3_5Tokenizer": (partial(_qwen2, words=_QWEN3_5_WORDS), _QWEN_TOKENS),
 }
 
 _STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
