@@ -19,6 +19,8 @@ PIXTRAL["vision_feature_select_strategy"] = "full"
 QWEN = {"vision_config": {"out_hidden_size": 4096}}
 # The least that each family can be served with.
 BARE = {kind: {} for kind in (*TEXT_FAMILIES, *VISION_FAMILIES)} | {"llava": PIXTRAL, "qwen3_vl": QWEN}
+BARE |= {"qwen3_moe": {"norm_topk_prob": True}, "qwen3_vl_moe": {"vision_config": {"out_hidden_size": 2048}}}
+BARE |= {"qwen2_5_vl": {"vision_config": {"out_hidden_size": 8192}}}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 FACTORS = {"short_factor": [1.0] * 48, "long_factor": [2] * 48}
 OLDER = [
@@ -42,6 +44,9 @@ OLDER = [
     ("llava", PIXTRAL | {"vision_config": {"model_type": "pixtral", "rope_theta": 500.0}, "torch_dtype": "bfloat16"}),
     ("mistral3", {"text_config": {"model_type": "ministral3", "torch_dtype": "bfloat16"}, "vision_config": {}}),
     ("mistral3", {"text_config": {}, "tie_word_embeddings": False}),
+    ("qwen2_vl", {"hidden_size": 1536, "num_attention_heads": 12, "rope_scaling": {"type": "mrope"}}),
+    ("qwen2_vl", {"rope_theta": 5.0, "torch_dtype": "bfloat16", "tie_word_embeddings": True, "vision_token_id": 9}),
+    ("qwen3_moe", {"num_experts": 16, "norm_topk_prob": True, "head_dim": 128}),
     (
         "qwen3_vl",
         {
@@ -79,6 +84,11 @@ def assert_as_in_transformers(stored, folder):
         theirs.setdefault(prefix + name, False)
     for name in ("bos_token_id", "eos_token_id", "head_dim"):
         theirs.setdefault(prefix + name, None)
+    # It writes these out as the config is read. Here they are worked out after hf_overrides, and logits test them.
+    if f"{prefix}use_sliding_window" in theirs:
+        for side in (ours, theirs):
+            side.pop(f"{prefix}layer_types", None)
+            side.pop(f"{prefix}sliding_window")
     # What it adds for its own use.
     for side in (ours, theirs):
         for name in ("model_type", "head_dim", "vocab_size", "rope_parameters.rope_type"):

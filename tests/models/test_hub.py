@@ -26,6 +26,7 @@ LOADED = ["config.json", "generation_config.json", "model.safetensors", "tokeniz
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
+        hub.asked.append(path)
         commit = next((known for known in (OLD, NEW) if known in path), hub.main)
         files = hub.files | (
             {"model.safetensors": hub.files["model.safetensors"][:-1] + b"\x3c"} if commit == NEW else {}
@@ -65,7 +66,7 @@ def etag(data):
 def hub(tiny_llama, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         hub.files = {path.name: path.read_bytes() for path in Path(tiny_llama).iterdir()} | {"merges.txt": b"a b"}
-        hub.main, hub.token, hub.broken = OLD, None, ()
+        hub.main, hub.token, hub.broken, hub.asked = OLD, None, (), []
         hub.go_offline = lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
         url = f"http://127.0.0.1:{hub.server_port}"
         monkeypatch.setenv("no_proxy", "*")
@@ -137,3 +138,23 @@ def test_an_error_with_no_message_is_named_by_its_type(hub, monkeypatch):
     monkeypatch.setattr(HfApi, "model_info", time_out)
     with pytest.raises(ConfigError, match=r"did not give it: TimeoutError$"):
         commit_served()
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "internvl"}, "'internvl' is not supported; these are: .*qwen2_5_vl, .*llama"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "olmo"}}, "'olmo' is not supported; these are: "),
+        ({"hidden_act": "relu2"}, "'relu2' is not supported; these are: silu"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes' is not supported; these are: "),
+    ],
+)
+def test_what_is_not_served_is_refused_before_any_weight_is_asked_for(hub, change, named):
+    served = hub.files["config.json"]
+    hub.files["config.json"] = json.dumps(json.loads(served) | change).encode()
+    with pytest.raises(ConfigError, match=named):
+        vlm.LLM(NAME)
+    assert not any("safetensors" in path for path in hub.asked)
+    hub.main, hub.files["config.json"] = NEW, served
+    commit_served()
+    assert any("safetensors" in path for path in hub.asked)

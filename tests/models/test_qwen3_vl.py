@@ -214,8 +214,6 @@ def test_the_comparison_notices(model, oracle, monkeypatch, fault):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (lambda config: config.update(model_type="qwen3_vl_moe"), "'qwen3_vl_moe' is not supported"),
-        (lambda config: config.update(model_type="qwen2_5_vl"), "'qwen2_5_vl' is not supported"),
         (lambda config: config["vision_config"].update(deepstack_visual_indexes=[0, 9]), "deepstack_visual_indexes"),
         (lambda config: config["vision_config"].update(patch_size=14), "patch_size"),
     ],

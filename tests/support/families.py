@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import qwen
+from tests.support import qwen, qwen3_5
 from vlm.config import EngineConfig
 from vlm.models.discovery import resolve_settings
 from vlm.models.registry import image_geometry, video_geometry
@@ -14,6 +14,10 @@ FAMILIES = {
     "qwen2_vl": qwen.save_qwen2_vl,
     "qwen2_5_vl": qwen.save_qwen2_5_vl,
     "qwen3": qwen.save_qwen3,
+    "qwen3_5": qwen3_5.save_qwen3_5,
+    "qwen3_5_moe": qwen3_5.save_qwen3_5_moe,
+    "qwen3_5_text": qwen3_5.save_qwen3_5_text,
+    "qwen3_5_moe_text": qwen3_5.save_qwen3_5_moe_text,
     "qwen3_moe": qwen.save_qwen3_moe,
     "qwen3_vl": qwen.save_qwen3_vl,
     "qwen3_vl_moe": qwen.save_qwen3_vl_moe,

@@ -34,7 +34,7 @@ VIDEO_SETTINGS = IMAGE_SETTINGS | {"size": {"shortest_edge": 4 * 64 * 64, "longe
 # Qwen2-VL's one file serves images and videos. An image is 4 to 40 tokens, and a window 2 by 2 of them.
 QWEN2_SETTINGS = {"min_pixels": 56 * 56, "max_pixels": 40 * 28 * 28, "patch_size": 14, "merge_size": 2}
 QWEN2_SETTINGS |= {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
-_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 8, "moe_intermediate_size": 48, "mlp_only_layers": [1]}
+_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 8, "moe_intermediate_size": 40, "mlp_only_layers": [1]}
 
 
 def save_qwen3_vl(
@@ -67,7 +67,7 @@ def save_qwen3_vl(
 
 
 def save_qwen3_vl_moe(folder, transposed=True, **decoder):
-    """The published checkpoints stack their experts as [experts, in, out]. Here gate_up_proj is square."""
+    """The published checkpoints stack their experts as [experts, in, out]."""
     save_qwen3_vl(folder, **_EXPERTS | {"num_attention_heads": 32, "num_key_value_heads": 4} | decoder)
     tensors = load_file(folder / "model.safetensors")
     for down in [name for name in tensors if name.endswith("experts.down_proj")]:

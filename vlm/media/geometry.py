@@ -23,6 +23,7 @@ class Slots:
 
     tile: int
     count: int
+    token: str | None = None  # what fills them, if not the placeholder
 
 
 # What stands for an image in a prompt: control text, and runs of slots.
@@ -67,15 +68,15 @@ class SquareTiles:
     )  # the most that settings may ask for; None: `longest_edge`
 
     def with_settings(self, settings: object, more_tiles: bool = False) -> Self:
-        flat = _flat_settings(settings, "size.longest_edge", "max_image_size.longest_edge", "do_image_splitting")
+        flat = flat_settings(settings, "size.longest_edge", "max_image_size.longest_edge", "do_image_splitting")
         if flat.get("max_image_size.longest_edge", self.tile_edge) != self.tile_edge:
-            raise _settings_error(
+            raise settings_error(
                 "max_image_size.longest_edge", f"must be {self.tile_edge}, the size of this model's tiles"
             )
         if not isinstance(split := flat.get("do_image_splitting", self.split), bool):
-            raise _settings_error("do_image_splitting", "must be true or false")
+            raise settings_error("do_image_splitting", "must be true or false")
         limit = self.edge_limit or self.longest_edge
-        edge = _int_setting(flat, "size.longest_edge", self.longest_edge, max(limit, _MAX_TILED_EDGE * more_tiles))
+        edge = int_setting(flat, "size.longest_edge", self.longest_edge, max(limit, _MAX_TILED_EDGE * more_tiles))
         return replace(self, longest_edge=edge, split=split, edge_limit=max(limit, edge))
 
     def low_detail(self) -> Self:
@@ -101,10 +102,10 @@ class SquareTiles:
             image = image.resize(size, self.resample)
         edge = self.tile_edge
         if image.size == (edge, edge):
-            return [_tile(image)]
+            return [tile_of(image)]
         corners = [(x, y) for y in range(0, image.height, edge) for x in range(0, image.width, edge)]
         crops = [image.crop((x, y, x + edge, y + edge)) for x, y in corners]
-        return [_tile(part) for part in [*crops, image.resize((edge, edge), self.resample)]]
+        return [tile_of(part) for part in [*crops, image.resize((edge, edge), self.resample)]]
 
     def _sizes(self, width: int, height: int) -> tuple[tuple[int, int], tuple[int, int]]:
         """The two resizes, as (width, height). The model was trained on both, with these roundings."""
@@ -134,9 +135,7 @@ class PatchRows:
 
     def with_settings(self, settings: object, more_tiles: bool = False) -> Self:
         limit = self.edge_limit or self.longest_edge
-        edge = _int_setting(
-            _flat_settings(settings, "size.longest_edge"), "size.longest_edge", self.longest_edge, limit
-        )
+        edge = int_setting(flat_settings(settings, "size.longest_edge"), "size.longest_edge", self.longest_edge, limit)
         return replace(self, longest_edge=edge, edge_limit=limit)
 
     def low_detail(self) -> Self:
@@ -148,7 +147,7 @@ class PatchRows:
         return [*(row * rows)[:-1], "[IMG_END]"]
 
     def cut(self, image: Image.Image) -> list[Tile]:
-        return [_tile(image.resize(self.fit(*image.size), self.resample))]
+        return [tile_of(image.resize(self.fit(*image.size), self.resample))]
 
     def fit(self, width: int, height: int) -> tuple[int, int]:
         shrink = max(1, max(width, height) / self.longest_edge)
@@ -198,11 +197,11 @@ class BoundedArea:
     area_limit: int | None = None  # the most that settings may ask for; None: `max_pixels`
 
     def with_settings(self, settings: object, more_tiles: bool = False) -> Self:
-        flat = _flat_settings(settings, "min_pixels", "max_pixels", "size.shortest_edge", "size.longest_edge")
+        flat = flat_settings(settings, "min_pixels", "max_pixels", "size.shortest_edge", "size.longest_edge")
         limit = self.area_limit or self.max_pixels
         # The keys of `size` are areas too, and give way to the other two.
-        most = _int_setting(flat, "max_pixels", _int_setting(flat, "size.longest_edge", self.max_pixels, limit), limit)
-        least = _int_setting(flat, "min_pixels", _int_setting(flat, "size.shortest_edge", self.min_pixels, most), most)
+        most = int_setting(flat, "max_pixels", int_setting(flat, "size.longest_edge", self.max_pixels, limit), limit)
+        least = int_setting(flat, "min_pixels", int_setting(flat, "size.shortest_edge", self.min_pixels, most), most)
         return replace(self, min_pixels=least, max_pixels=most, area_limit=limit)
 
     def low_detail(self) -> Self:
@@ -214,7 +213,7 @@ class BoundedArea:
         return [Slots(0, math.prod(self._grid(width, height)))]
 
     def cut(self, image: Image.Image) -> list[Tile]:
-        return [_tile(image.resize(self.fit(*image.size), self.resample))]
+        return [tile_of(image.resize(self.fit(*image.size), self.resample))]
 
     def fit(self, width: int, height: int) -> tuple[int, int]:
         columns, rows = self._grid(width, height)
@@ -241,7 +240,7 @@ class BoundedArea:
         return max(1, grid[0]), max(1, grid[1])
 
 
-def _tile(image: Image.Image) -> Tile:
+def tile_of(image: Image.Image) -> Tile:
     return Tile.of(image.width, image.height, image.tobytes())
 
 
@@ -254,7 +253,7 @@ def _with_longest_edge(width: int, height: int, edge: int) -> tuple[int, int]:
     return (edge, int(edge / aspect)) if width >= height else (int(edge * aspect), edge)
 
 
-def _flat_settings(settings: object, *known: str) -> dict[str, Any]:
+def flat_settings(settings: object, *known: str) -> dict[str, Any]:
     """The settings under dotted names such as `size.longest_edge`, all of them `known`. Nulls are left out."""
     if not isinstance(settings, Mapping):
         raise RequestError.about(SETTINGS_PARAM, "must be an object")
@@ -265,20 +264,20 @@ def _flat_settings(settings: object, *known: str) -> dict[str, Any]:
             if item is None:
                 continue
             if name not in known:
-                raise _settings_error(
+                raise settings_error(
                     ascii(str(name)[:64])[1:-1], f"is not supported; this model takes {', '.join(known)}"
                 )
             flat[name] = item
     return flat
 
 
-def _int_setting(flat: Mapping[str, Any], name: str, default: int, most: int) -> int:
+def int_setting(flat: Mapping[str, Any], name: str, default: int, most: int) -> int:
     if name not in flat:
         return default
     if type(value := flat[name]) not in (int, float) or not 0 < value <= most or value % 1:
-        raise _settings_error(name, f"must be an integer from 1 to {most}, the limit of this model as it is served")
+        raise settings_error(name, f"must be an integer from 1 to {most}, the limit of this model as it is served")
     return int(value)
 
 
-def _settings_error(name: str, cause: str) -> RequestError:
+def settings_error(name: str, cause: str) -> RequestError:
     return RequestError.about(SETTINGS_PARAM, cause, key=name)

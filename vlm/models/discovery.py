@@ -61,7 +61,7 @@ def longrope_choice(config: EngineConfig, folder: Path) -> str | None:
     settings, _ = _read_settings(config, folder, choose_config_format(config, folder, "hf"), "hf")
     text = settings.get("text_config") or settings
     rope = text["rope_parameters"]
-    if rope["rope_type"] != "longrope" or rope.get("short_factor") == rope.get("long_factor"):
+    if rope.get("rope_type") != "longrope" or rope.get("short_factor") == rope.get("long_factor"):
         return None
     trained = rope["original_max_position_embeddings"]
     if (_given_length(config) or text["max_position_embeddings"]) > trained:

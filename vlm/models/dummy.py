@@ -13,6 +13,7 @@ from vlm.parallel.scales import OPTIONAL_SCALES
 
 _ROW_STEP = 17
 _STARTS = 2**16
+_ONES = ("weight", "scale", "scalar", "_max")  # other vectors are zeros, and a lower bound is -1
 
 
 class DummyTensors:
@@ -28,9 +29,10 @@ class DummyTensors:
         return not name.endswith(OPTIONAL_SCALES) and (self._has_head or not name.endswith("lm_head"))
 
     def read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
-        assert shape
-        if len(shape) == 1 or self._device == "meta":
-            return torch.full(shape, name.endswith("weight"), dtype=self._dtype, device=self._device)
+        assert shape is not None
+        if len(shape) < 2 or self._device == "meta":
+            value = name.endswith(_ONES) - name.endswith("_min")
+            return torch.full(shape, value, dtype=self._dtype, device=self._device)
         # Rows are overlapping windows on one run of noise, since drawing billions of numbers takes minutes.
         rows, columns = shape[0], math.prod(shape[1:])
         while len(self._noise) < _STARTS + rows * _ROW_STEP + columns:

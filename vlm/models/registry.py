@@ -15,6 +15,7 @@ from vlm.models.phi3 import Phi3
 from vlm.models.pixtral import Pixtral
 from vlm.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from vlm.models.qwen2_vl import Qwen2VL, Qwen2VLText, Qwen25VL
+from vlm.models.qwen3_5 import Qwen35, Qwen35Moe, Qwen35MoeText, Qwen35Text
 from vlm.models.qwen3_vl import Qwen3VL, Qwen3VLMoe, Qwen3VLMoeText, Qwen3VLText
 from vlm.models.smolvlm import SmolVLM
 from vlm.tokenizer.base import TokenizerClass
@@ -26,6 +27,8 @@ VISION_FAMILIES: dict[str, type[VisionFamily]] = {
     "mistral3": Mistral3,
     "qwen2_vl": Qwen2VL,
     "qwen2_5_vl": Qwen25VL,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
     "qwen3_vl": Qwen3VL,
     "qwen3_vl_moe": Qwen3VLMoe,
     "smolvlm": SmolVLM,
@@ -39,6 +42,8 @@ TEXT_FAMILIES: dict[str, type[Llama]] = {
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_5_text": Qwen35Text,
+    "qwen3_5_moe_text": Qwen35MoeText,
 }
 # These are served only behind a tower, as every text family may be.
 _DECODERS_ONLY: dict[str, type[Llama]] = {

@@ -25,6 +25,7 @@ from vlm.verify.cases import Answer
 
 _MEMORY_SHARE = 0.7  # for weights; the rest is for loading and activations
 _NEVER_ROUNDED = re.compile(r"position_embedding|pos_embed|\.gate\.weight")
+_SCALE_ENDINGS = ("_scale", "_scale_inv")  # after the name of a stack of experts
 _DECODER_LAYER = re.compile(r"^model\.((language|text)_model\.)?layers\.")
 
 
@@ -139,13 +140,23 @@ def _dequantized(spec: ModelSpec, dtype: torch.dtype) -> dict[str, Tensor]:
     weights = {}
     for name, tensor in tensors.items():
         module, _, leaf = name.rpartition(".")
-        if leaf in WEIGHT_SCALES or leaf in OPTIONAL_SCALES:
+        if (
+            leaf in WEIGHT_SCALES
+            or leaf in OPTIONAL_SCALES
+            or leaf.endswith(tuple(f"_proj{e}" for e in _SCALE_ENDINGS))
+        ):
             continue
         if tensor.dtype == FP8:
-            scales = next((tensors[key] for kind in WEIGHT_SCALES if (key := f"{module}.{kind}") in tensors), None)
+            keys = [*(f"{module}.{kind}" for kind in WEIGHT_SCALES), *(name + ending for ending in _SCALE_ENDINGS)]
+            scales = next((tensors[key] for key in keys if key in tensors), None)
             if scales is None:
                 raise ConfigError(f"the reference has no scale for its FP8 tensor {name}")
-            tensor = tensor.float() * _spread(scales.float(), tensor.shape, spec.scale_blocks)
+            if tensor.ndim == 3:  # stacked experts, which may be transposed
+                blocks = [*spec.scale_blocks, *(block[::-1] for block in spec.scale_blocks), (tensor.shape[1], 1)]
+                spread = torch.stack([_spread(each, tensor.shape[1:], blocks) for each in scales.float()])
+            else:
+                spread = _spread(scales.float(), tensor.shape, spec.scale_blocks)
+            tensor = tensor.float() * spread
         weights[name] = tensor.to(dtype)
     return weights
 

@@ -1,0 +1,19 @@
+"""`vlm plan` on the published sizes, from their configs alone."""
+
+import json
+
+import pytest
+
+from benchmarks.published_sizes import SIZES
+from tests.support.families import full_only
+from vlm.cli import main
+
+_SLOW_TO_PLAN = 5e9  # parameters
+
+
+@pytest.mark.parametrize("name", [n if size.parameters < _SLOW_TO_PLAN else full_only(n) for n, size in SIZES.items()])
+def test_the_weights_are_the_published_count(name, tmp_path, capsys):
+    flags = ["--device-memory", "1TiB", "--json"]
+    assert main(["plan", SIZES[name].save(tmp_path), *flags]) == 0
+    [rank] = json.loads(capsys.readouterr().out)["capacity"]["ranks"]
+    assert rank["weight_bytes"] == pytest.approx(2 * SIZES[name].parameters, rel=1e-4)
