@@ -4,6 +4,9 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+_QWEN3_IMAGES = {"size": {"shortest_edge": 65536, "longest_edge": 16777216}, "patch_size": 16, "merge_size": 2}
+_QWEN3_IMAGES |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+
 
 class Size(NamedTuple):
     config: dict  # config.json, less what it leaves at the family's defaults
@@ -45,9 +48,24 @@ def _qwen3_vl_moe(parameters: int, text: dict) -> Size:
     rope = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [24, 20, 20]}
     text = text | {"rope_scaling": rope, "rope_theta": 5e6, "max_position_embeddings": 262144}
     vision = {"out_hidden_size": text["hidden_size"]}
-    images = {"size": {"shortest_edge": 65536, "longest_edge": 16777216}, "patch_size": 16, "merge_size": 2}
-    images |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-    return Size({"model_type": "qwen3_vl_moe", "text_config": text, "vision_config": vision}, parameters, images)
+    return Size({"model_type": "qwen3_vl_moe", "text_config": text, "vision_config": vision}, parameters, _QWEN3_IMAGES)
+
+
+def _qwen3_5(
+    parameters: int, text: dict, value_heads: int, experts: tuple = (), tower: tuple | None = (27, 1152, 4304, 16)
+) -> Size:
+    """`parameters` leaves out the head that predicts several tokens. `experts` is their number, and a token's."""
+    kind, tied = "qwen3_5", text["hidden_size"] < 4096 and not experts
+    text = text | {"linear_num_value_heads": value_heads, "rope_theta": 1e7, "max_position_embeddings": 262144}
+    if experts:
+        kind, inner = "qwen3_5_moe", text.pop("intermediate_size")
+        text |= {"moe_intermediate_size": inner, "shared_expert_intermediate_size": inner}
+        text |= {"num_experts": experts[0], "num_experts_per_tok": experts[1]}
+    if not tower:
+        return Size(text | {"model_type": f"{kind}_text"}, parameters)
+    vision = dict(zip(("depth", "hidden_size", "intermediate_size", "num_heads"), tower, strict=True))
+    config = {"text_config": text, "vision_config": vision | {"out_hidden_size": text["hidden_size"]}}
+    return Size(config | {"model_type": kind, "tie_word_embeddings": tied}, parameters, _QWEN3_IMAGES)
 
 
 _SMALL = {"vocab_size": 151936, "tie_word_embeddings": True}
@@ -73,6 +91,15 @@ SIZES = {
     "Qwen2.5-VL-72B": _qwen2_vl(73_410_777_344, _decoder(8192, 29568, 80, 64, 8), 3456),
     "Qwen3-VL-30B-A3B": _qwen3_vl_moe(31_070_754_032, _QWEN3_30B),
     "Qwen3-VL-235B-A22B": _qwen3_vl_moe(235_670_022_896, _QWEN3_235B),
+    "Qwen3.5-0.8B": _qwen3_5(852_985_920, _decoder(1024, 3584, 24, 8, 2), 16, tower=(12, 768, 3072, 12)),
+    "Qwen3.5-2B": _qwen3_5(2_213_241_664, _decoder(2048, 6144, 24, 8, 2), 16, tower=(24, 1024, 4096, 16)),
+    "Qwen3.5-4B": _qwen3_5(4_539_265_536, _decoder(2560, 9216, 32, 16, 4), 32, tower=(24, 1024, 4096, 16)),
+    "Qwen3.5-9B": _qwen3_5(9_409_813_744, _decoder(4096, 12288, 32, 16, 4), 32),
+    "Qwen3.5-27B": _qwen3_5(27_356_728_560, _decoder(5120, 17408, 64, 24, 4), 48),
+    "Qwen3.5-35B-A3B": _qwen3_5(35_107_181_936, _decoder(2048, 512, 40, 16, 2), 32, (256, 8)),
+    "Qwen3.5-122B-A10B": _qwen3_5(122_562_817_776, _decoder(3072, 1024, 48, 32, 2), 64, (256, 8)),
+    "Qwen3.5-397B-A17B": _qwen3_5(396_802_360_816, _decoder(4096, 1024, 60, 32, 2), 64, (512, 10)),
+    "Qwen3.8-2.4T-A95B": _qwen3_5(2_419_804_697_984, _decoder(8192, 2048, 92, 64, 4), 128, (512, 10), tower=None),
     "Qwen2.5-0.5B": Size(_decoder(896, 4864, 24, 14, 2, model_type="qwen2", rope_theta=1e6, **_SMALL), 494_032_768),
     "Qwen3-0.6B": Size(_QWEN3_06B, 596_049_920),
     "Qwen3-30B-A3B": Size(_QWEN3_30B | {"model_type": "qwen3_moe", "rope_theta": 1e6}, 30_532_122_624),

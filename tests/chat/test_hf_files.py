@@ -26,7 +26,7 @@ from vlm.tokenizer import hf_files
 FAMILIES = TEXT_FAMILIES | VISION_FAMILIES
 AWKWARD = [
     *("Hello", " Hello", "  two  spaces ", "\n\nlines\r\n\n", "\ttab", "it's THEY'RE", "a/b\n/c...", "CamelCase"),
-    *("cafe\u0301 A\u030a \u212b \ufb01", "🙂👩‍👩‍👧 猫", "1234567 3.14159 a1b22", "▁\u00a0\u200b\x00", "<", "<s"),
+    *("cafe\u0301 q\u0301q A\u030a \u212b \ufb01", "🙂👩‍👩‍👧 猫", "1234567 3.14159 a1b22", "▁\u00a0\u200b\x00", "<", "<s"),
 ]
 _WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s+"
 # Trims, and has whitespace that only transformers' Jinja settings remove.
@@ -220,6 +220,7 @@ PUBLISHED = {
         {"added_tokens.json": {"<|end|>": 999}},
     ),
     "qwen3-vl": QWEN_3,
+    "qwen3.5": replace(QWEN_3, model_type="qwen3_5"),
 }
 _OTHER = "other " + _TURNS
 _BY_NAME = [{"name": "tool_use", "template": _OTHER}, {"name": "default", "template": _TURNS}]
@@ -241,6 +242,8 @@ VARIANTS = {
     "gpt2-for-phi": replace(SMOLLM_2, model_type="phi3"),
     "qwen-prefix-space": QWEN_3.having(add_prefix_space=True),
     "qwen-by-default": replace(QWEN_3, settings={}),
+    "qwen3.5-text": replace(QWEN_3, model_type="qwen3_5_text"),
+    "qwen3.5-by-default": replace(QWEN_3, model_type="qwen3_5_text", settings={}),
     "qwen-for-llama": replace(QWEN_3, model_type="llama"),
     "qwen-as-stored": QWEN_3.having(tokenizer_class="PreTrainedTokenizerFast"),
     "template-list": SMOLLM_2.having(chat_template=_BY_NAME),

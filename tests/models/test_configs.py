@@ -21,6 +21,7 @@ QWEN = {"vision_config": {"out_hidden_size": 4096}}
 BARE = {kind: {} for kind in (*TEXT_FAMILIES, *VISION_FAMILIES)} | {"llava": PIXTRAL, "qwen3_vl": QWEN}
 BARE |= {"qwen3_moe": {"norm_topk_prob": True}, "qwen3_vl_moe": {"vision_config": {"out_hidden_size": 2048}}}
 BARE |= {"qwen2_5_vl": {"vision_config": {"out_hidden_size": 8192}}}
+BARE |= {"qwen3_5": QWEN, "qwen3_5_moe": BARE["qwen3_vl_moe"]}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 FACTORS = {"short_factor": [1.0] * 48, "long_factor": [2] * 48}
 OLDER = [
@@ -37,6 +38,8 @@ OLDER = [
     ("mixtral", {"num_experts": 4, "hidden_size": 1024}),
     ("phi3", {"rope_scaling": {"type": "su", **FACTORS}, "max_position_embeddings": 131072}),
     ("phi3", {"rope_scaling": {"type": "longrope", "original_max_position_embeddings": 7, **FACTORS}}),
+    ("qwen3_5_text", {"full_attention_interval": 2, "num_hidden_layers": 5, "partial_rotary_factor": 0.5}),
+    ("qwen3_5_text", {"rope_scaling": {"rope_type": "default", "partial_rotary_factor": 0.75}, "rope_theta": 1e7}),
     ("idefics3", {"text_config": {"hidden_size": 576, "num_attention_heads": 9}, "pad_token_id": 2}),
     ("idefics3", {"text_config": {"model_type": "phi3"}, "vision_config": {"hidden_size": 768}}),
     ("smolvlm", {"text_config": {"hidden_size": 576, "num_attention_heads": 9}, "pad_token_id": 2}),
@@ -89,6 +92,9 @@ def assert_as_in_transformers(stored, folder):
         for side in (ours, theirs):
             side.pop(f"{prefix}layer_types", None)
             side.pop(f"{prefix}sliding_window")
+    for name, value in ((f"{prefix}intermediate_size", 12288), ("vision_config.deepstack_visual_indexes", [])):
+        if name in ours:
+            theirs.setdefault(name, value)
     # What it adds for its own use.
     for side in (ours, theirs):
         for name in ("model_type", "head_dim", "vocab_size", "rope_parameters.rope_type"):

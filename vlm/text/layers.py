@@ -1,41 +1,18 @@
 """The parts from which a family builds each layer of its decoder."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
 from vlm.architecture import Heads, RotaryConfig
-from vlm.kernels import Kernels, KVCache, PagedBatch, Rotation
+from vlm.kernels import KVCache, PagedBatch, Rotation
 from vlm.kernels.formats import dtype_name
 from vlm.parallel.layers import MLP, PROJECTIONS, AttentionWeights, Norm, Residual
 from vlm.parallel.loader import Loader
+from vlm.text.delta_net import DeltaNet
 from vlm.text.experts import MixtureOfExperts
-
-
-@dataclass(frozen=True)
-class PagedKV:
-    """The state that an attention layer needs on this rank: keys and values for every token, in blocks."""
-
-    heads: Heads
-    format: str  # "fp8", or the name of the model's dtype
-    scales: Tensor | None  # of an FP8 cache
-
-    def block_bytes(self, kernels: Kernels, block_size: int) -> int:
-        item_bytes = 1 if self.format == "fp8" else kernels.dtype.itemsize
-        return 2 * self.heads.kv * kernels.cached_head_size(self.heads.size) * block_size * item_bytes
-
-    def allocate(self, kernels: Kernels, blocks: int, block_size: int) -> KVCache:
-        return kernels.new_kv_cache(blocks, block_size, self.heads, self.scales)
-
-
-class Layer(Protocol):
-    """What the decoder asks of a layer."""
-
-    rotary: RotaryConfig
-    state: PagedKV
-
-    def __call__(self, residual: Residual, rotation: Rotation, cache: KVCache, batch: PagedBatch) -> Residual: ...
+from vlm.text.state import PagedKV, SharedKV
 
 
 class Attention:
@@ -55,17 +32,20 @@ class Attention:
         value_norm: bool = False,
         scale: float | None = None,
         bidirectional: bool = False,
+        kv_source: int | None = None,
         **projections: Any,
     ) -> None:
         """With `qk_norm_eps`, queries and keys get an RMSNorm by head, and so do values if `value_norm`.
 
         `scale` multiplies the scores. If `bidirectional`, an image's tokens see each other. `projections` are keywords
-        of `AttentionWeights`; a layer that projects only queries reads the cache that an earlier one wrote.
+        of `AttentionWeights`; a layer with a `kv_source` projects only queries, and reads the cache of that layer.
         """
         self._kernels, self._window, self._scale, self._bidirectional = loader.kernels, window, scale, bidirectional
         self._qk_norm_eps, self._value_norm = qk_norm_eps, value_norm
+        self._read_only = kv_source is not None
+        if self._read_only:
+            projections["inputs"] = PROJECTIONS[:1]
         self._weights = weights = AttentionWeights(loader, width, heads, bias=bias, **projections)
-        self._read_only = len(projections.get("inputs", PROJECTIONS)) == 1
         self._normed_heads = replace(weights.heads, kv=0) if self._read_only else weights.heads
         if qk_norm_eps is not None:
             self._q_norm = self._k_norm = loader.norm_scale("q_norm.weight", heads.size, norm_plus_one)
@@ -73,7 +53,8 @@ class Attention:
                 self._k_norm = loader.norm_scale("k_norm.weight", heads.size, norm_plus_one)
         self.rotary = rotary
         kv_format = "fp8" if loader.fp8_kv_cache else dtype_name(loader.kernels.dtype)
-        self.state = PagedKV(weights.heads, kv_format, loader.kv_scales(heads.kv, weights.shard.kv))
+        own = PagedKV(weights.heads, kv_format, loader.kv_scales(heads.kv, weights.shard.kv), window)
+        self.state = own if kv_source is None else SharedKV(kv_source)
 
     def add_to(self, residual: Tensor, x: Tensor, rotation: Rotation, cache: KVCache, batch: PagedBatch) -> Residual:
         return self._weights.output.add_to(residual, self._attend(x, rotation, cache, batch))
@@ -105,19 +86,23 @@ class Attention:
         return kernels.gate(attended, kernels.linear(x, weights.gate), "sigmoid") if weights.gate else attended
 
 
+Mixer = Attention | DeltaNet
 FeedForward = MLP | MixtureOfExperts
 
 
 class DecoderLayer:
-    """Attention, then a feed-forward. Each reads an RMSNorm of the residual, and adds to it."""
+    """A mixer of tokens, then a feed-forward. Each reads an RMSNorm of the residual, and adds to it."""
 
-    def __init__(self, loader: Loader, attention: Attention, mlp: FeedForward, width: int, norm_eps: float) -> None:
-        self._attention, self._mlp = attention, mlp
-        self._attention_norm = Norm(loader.at("input_layernorm"), width, norm_eps)
-        self._mlp_norm = Norm(loader.at("post_attention_layernorm"), width, norm_eps)
-        self.rotary, self.state = attention.rotary, attention.state
+    def __init__(
+        self, loader: Loader, mixer: Mixer, mlp: FeedForward, width: int, norm_eps: float, norm_plus_one: bool = False
+    ) -> None:
+        self._mixer, self._mlp = mixer, mlp
+        self._mixer_norm = Norm(loader.at("input_layernorm"), width, norm_eps, plus_one=norm_plus_one)
+        self._mlp_norm = Norm(loader.at("post_attention_layernorm"), width, norm_eps, plus_one=norm_plus_one)
+        self.rotary, self.state = mixer.rotary, mixer.state
 
-    def __call__(self, residual: Residual, rotation: Rotation, cache: KVCache, batch: PagedBatch) -> Residual:
-        x, normed = self._attention_norm.add_and_norm(residual)
-        x, normed = self._mlp_norm.add_and_norm(self._attention.add_to(x, normed, rotation, cache, batch))
+    def __call__(self, residual: Residual, /, *context: Any) -> Residual:
+        """`context` is the mixer's: its rotation, its cache and its batch."""
+        x, normed = self._mixer_norm.add_and_norm(residual)
+        x, normed = self._mlp_norm.add_and_norm(self._mixer.add_to(x, normed, *context))
         return self._mlp.add_to(x, normed)
