@@ -118,7 +118,7 @@ class TemplateRenderer:
         if (offer.tools or any(message.calls for message in messages)) and (native := self._native_dialect):
             with suppress(RequestError):
                 turns = messages if native.allows_text_before_calls else one_call_per_turn(messages)
-                return template.render(turns, offer.tools), native
+                return template.render([native.replayed(turn) for turn in turns], offer.tools), native
         dialect = self._text_dialect
         text = template.render(with_tools_as_text(messages, offer, self._write_calls))
         for marker in dialect.token_markers:

@@ -34,14 +34,14 @@ def tool_grammar(offer: ToolOffer, dialect: Dialect, opened: bool = True) -> Too
         offer, finished = replace(offer, choice="required", allowed=(offer.choice,), parallel=False), "stop"
     if isinstance(offer.choice, Tool):
         rules, new_scanner = _arguments(offer.choice, 0, dialect, budget)
-        grammar = "\n".join([f"start: {dialect.before_arguments} arguments_0", *dict.fromkeys(rules), *_TERMINALS])
+        grammar = _joined([f"start: {dialect.before_arguments} arguments_0", *rules])
         return ToolGrammar(
             lambda _: grammar, partial(NamedCallParser, offer.choice.name, new_scanner, dialect.marker_texts)
         )
     if offer.choice == "none":
         return None
     arguments = {tool.name: _arguments(tool, index, dialect, budget) for index, tool in enumerate(offer.allowed)}
-    rules = list(dict.fromkeys(rule for each in arguments.values() for rule in each.rules))
+    rules = [rule for each in arguments.values() for rule in each.rules]
     scanners = {name: each.new_scanner for name, each in arguments.items()}
     new_parser = partial(DialectParser, dialect, scanners, offer.choice == "required", finished)
     return ToolGrammar(partial(_grammar, offer, dialect, rules), new_parser, dialect.opener.token)
@@ -71,7 +71,11 @@ def _grammar(offer: ToolOffer, dialect: Dialect, arguments: Sequence[str], text_
         start = dialect.auto_rules(names)
     else:
         start = [*dialect.auto_structured_rules(names, text_rule), f"text: {text_rule}"]
-    grammar = "\n".join([*start, *dialect.call_rules(names, offer.parallel), *arguments, *_TERMINALS])
+    return _joined([*start, *dialect.call_rules(names, offer.parallel), *arguments])
+
+
+def _joined(rules: Sequence[str]) -> str:
+    grammar = "\n".join(dict.fromkeys([*rules, *_TERMINALS]))
     if error := grammar_error(grammar, Budget(), cpu_seconds=_CPU_SECONDS_TOGETHER):
         raise RequestError(f"the tools cannot be enforced together: {error}", "tools")
     return grammar

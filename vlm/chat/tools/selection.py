@@ -6,10 +6,18 @@ from vlm.chat.messages import Call, Message
 from vlm.chat.tools.definitions import Tool
 from vlm.chat.tools.dialect import Dialect
 from vlm.chat.tools.dialects import LlamaDialect, generic, hermes, mistral
+from vlm.chat.tools.qwen_xml import QwenXML
 from vlm.errors import ConfigError
 from vlm.tokenizer.base import Tokenizer
 
-_BY_NAME = {"generic": generic, "hermes": hermes, "llama3_json": LlamaDialect, "llama4_json": LlamaDialect}
+_BY_NAME = {
+    "generic": generic,
+    "hermes": hermes,
+    "llama3_json": LlamaDialect,
+    "llama4_json": LlamaDialect,
+    "qwen3_coder": QwenXML,
+    "qwen3_xml": QwenXML,
+}
 _NAMES = sorted([*_BY_NAME, "mistral"])
 
 # A template's source may mention a tag that it uses otherwise, so it is judged by how it renders this chat, the probe.
@@ -25,6 +33,7 @@ _JSON_CALL = r'\s*\{"name":\s*"probe",\s*"%s":\s*\{"key"'
 _PROBE_CALL_PATTERNS = {
     "mistral": r"\[TOOL_CALLS\](?:probe\[|\s*\[\s*\{)",
     "hermes": "<tool_call>" + _JSON_CALL % "arguments",
+    "qwen3_xml": r"<tool_call>\s*<function=probe>\s*<parameter=key>\s*value",
     "llama3_json": _JSON_CALL % "parameters",
 }
 
