@@ -56,6 +56,17 @@ class DecoderConfig:
     tied: bool
     image_layers: int = 0  # how many layers, from the first, have image features added to their output
     norm_plus_one: bool = False  # whether norms scale by 1 + their weight
+    embedding_scale: float = 1.0  # of tokens, and not of image features
+    logit_cap: float | None = None
+    window: int | None = None  # if set, the layers that have this window give their older KV blocks back
+    bidirectional_tokens: int = 0  # where an image's tokens see each other: the most that one may have
+    image_slot_token: int | None = None  # what is embedded in an image's slots, if not the prompt's own id
+    layer_input_width: int = 0  # of the input that each layer gets beside the residual
+    last_cut: int | None = None  # the layers from this one on share KV, and so a pipeline stage
+
+    @property
+    def max_stages(self) -> int:
+        return self.layers if self.last_cut is None else self.last_cut + 1
 
     @property
     def feature_width(self) -> int:

@@ -163,7 +163,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     block_size: Annotated[Positive, _help("tokens per KV block")] = 16
     num_gpu_blocks_override: Annotated[Positive | None, _help("the number of KV blocks, on any device")] = None
-    kv_cache_memory_bytes: Annotated[Positive | None, _help("the size of each rank's KV cache")] = None
+    kv_cache_memory_bytes: Annotated[
+        Positive | None, _help("the size of each rank's KV cache, with any recurrent states")
+    ] = None
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1), _help("this engine's share of a GPU's memory")] = 0.92
     enable_prefix_caching: Annotated[bool, _help("reuse the KV blocks of a prompt's known beginning")] = True
     speculation: Annotated[bool, _help("verify guessed tokens, several in a step; replies stay the same")] = True

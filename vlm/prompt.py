@@ -106,6 +106,7 @@ class Tile(msgspec.Struct, frozen=True, array_like=True):
     width: int
     height: int
     pixels: bytes  # uint8 [frames, height, width, RGB]
+    time: int | None = None  # where a video is one grid of positions: how far a tile after the first is from it
 
     @property
     def frames(self) -> int:
@@ -113,10 +114,10 @@ class Tile(msgspec.Struct, frozen=True, array_like=True):
         return len(self.pixels) // (3 * self.width * self.height)
 
     @classmethod
-    def of(cls, width: int, height: int, pixels: bytes) -> "Tile":
-        digest = hashlib.sha256(f"{width}x{height}:".encode())
+    def of(cls, width: int, height: int, pixels: bytes, time: int | None = None) -> "Tile":
+        digest = hashlib.sha256(f"{width}x{height}{'' if time is None else f'@{time}'}:".encode())
         digest.update(pixels)
-        return cls(digest.digest(), width, height, pixels)
+        return cls(digest.digest(), width, height, pixels, time)
 
 
 class ImageSpan(msgspec.Struct, frozen=True, array_like=True):

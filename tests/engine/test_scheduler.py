@@ -7,101 +7,10 @@ from functools import partial
 
 import pytest
 
-from vlm import SamplingParams
-from vlm.engine.commands import LAST_SAMPLED
-from vlm.engine.messages import Request
+from tests.support.pretend import PretendWorker, make_scheduler, make_sequence, run_step, true_reply
 from vlm.engine.scheduler.budgets import Budgets
+from vlm.engine.scheduler.pools import window_peak
 from vlm.engine.scheduler.scheduler import Scheduler
-from vlm.engine.scheduler.sequence import Sequence
-from vlm.prompt import ImageSpan, Prompt, Tile
-
-SLOT = 99
-ROOMY = {"batch_rows": 8, "step_tokens": 64, "step_pixels": 4, "encoder_rows": 100, "blocks": 100, "idle_blocks": 100}
-
-
-def make_scheduler(**changes):
-    return Scheduler(Budgets(**ROOMY | {"block_size": 4, "prefix_caching": True} | changes))
-
-
-def make_sequence(parts, arrival=0, reply=4, priority=0):
-    """An int is a token; (name, rows) is a tile of `rows` pixels, with a break token after every third slot."""
-    tokens, spans = [], []
-    for part in parts:
-        if isinstance(part, int):
-            tokens.append(part)
-            continue
-        name, rows = part
-        spans.append(ImageSpan(Tile.of(rows, 1, bytes([name])), []))
-        for row in range(rows):
-            spans[-1].slots.append(len(tokens))
-            tokens += [SLOT, 0] if row % 3 == 2 else [SLOT]
-    request = Request(str(arrival), Prompt(tokens, spans), SamplingParams())
-    return Sequence(request, 0, 0, (priority, arrival), len(tokens) + reply, list(tokens))
-
-
-def next_token(context):
-    return hash(tuple(context)) % 3
-
-
-def true_reply(sequence):
-    context = list(sequence.request.prompt.token_ids)
-    for span in sequence.request.prompt.spans:
-        for row, slot in enumerate(span.slots):
-            context[slot] = (int.from_bytes(span.tile.key), row)
-    while len(context) < sequence.max_length:
-        context.append(next_token(context))
-    return context[sequence.prompt_length :]
-
-
-class PretendWorker:
-    """A token's "KV" is a hash of all that came before it, as a real one depends on all of that."""
-
-    def __init__(self, budgets):
-        self.budgets = budgets
-        self.kv, self.tables, self.encodings, self.last = {}, {}, {}, {}
-
-    def run(self, plan):
-        budgets, size = self.budgets, self.budgets["block_size"]
-        assert len(plan.token_ids) == sum(plan.counts) <= budgets["step_tokens"]
-        assert len(plan.encode) <= 1 or sum(tile.width for tile in plan.encode) <= budgets["step_pixels"]
-        for batch_row, first, blocks in plan.new_blocks:
-            assert max(blocks) < budgets["blocks"]
-            self.tables[batch_row] = self.tables.get(batch_row, [])[:first] + blocks
-        for key in plan.evict:
-            del self.encodings[key]
-        for tile in plan.encode:
-            assert tile.key not in self.encodings
-            self.encodings[tile.key] = [(int.from_bytes(tile.key), row) for row in range(tile.width)]
-        assert len(self.encodings) <= 1 or sum(map(len, self.encodings.values())) <= budgets["encoder_rows"]
-
-        inputs = list(plan.token_ids)
-        for part in plan.features:
-            for offset, index in enumerate(part.token_indices):
-                inputs[index] = self.encodings[part.key][part.first_row + offset]
-        assert SLOT not in inputs
-        assert "stages" not in budgets or LAST_SAMPLED not in inputs
-        inputs, sampled = iter(inputs), []
-        for row, (batch_row, start, count) in enumerate(zip(plan.batch_rows, plan.starts, plan.counts, strict=True)):
-            places = [(self.tables[batch_row][position // size], position % size) for position in range(start + count)]
-            context = []
-            for place in places[:start]:
-                value, history = self.kv[place]
-                assert history == hash(tuple(context))
-                context.append(value)
-            for place in places[start:]:
-                value = next(inputs)
-                value = self.last.pop(batch_row) if value == LAST_SAMPLED else value
-                self.kv[place] = value, hash(tuple(context))
-                context.append(value)
-            if row in plan.sampling_rows:
-                known = len(context) - len(plan.drafts.get(row, ()))
-                tokens = [next_token(context[:known])]
-                while context[known : known + 1] == tokens[-1:]:
-                    known += 1
-                    tokens.append(next_token(context[:known]))
-                self.last[batch_row] = None if row in plan.drafts else tokens[-1]
-                sampled.append(tokens)
-        return sampled
 
 
 def random_sequence(rng, arrival, capacity):
@@ -142,7 +51,20 @@ def random_drafts(rng, sequences, tokens_left):
     return drafts
 
 
-def simulate(seed):
+def add_hybrid_pools(rng, budgets, kinds):
+    """Often the smallest that a sequence can run in."""
+    if "images" in kinds:
+        budgets["bidirectional_tokens"] = 11
+    if "window" in kinds:
+        budgets["window"] = rng.choice([1, 3, 8, 20])
+        chunk = max(budgets["step_tokens"], budgets.get("bidirectional_tokens", 0))
+        least = window_peak(budgets["window"], chunk, budgets["block_size"])
+        budgets["window_blocks"] = min(budgets["blocks"], least + rng.choice([0, 0, 3, 100]))
+    if "states" in kinds:
+        budgets |= {"states": rng.choice([2, 8, 12, 100]), "idle_states": rng.choice([0, 3, 100])}
+
+
+def simulate(seed, kinds):
     rng = random.Random(seed)
     block_size, depth = rng.choice([1, 2, 4, 16]), rng.choice([1, 2])
     budgets = {
@@ -157,6 +79,7 @@ def simulate(seed):
     }
     if rng.random() < 0.4:
         depth = budgets["stages"] = rng.randint(2, 4)
+    add_hybrid_pools(rng, budgets, kinds)
     scheduler = Scheduler(Budgets(**budgets), partial(random_drafts, rng) if seed % 2 else None)
     worker, in_flight, accepted, rejected = PretendWorker(budgets), deque(), 0, 0
     sequences = [random_sequence(rng, arrival, 32) for arrival in range(20)]
@@ -183,18 +106,29 @@ def simulate(seed):
 
     for sequence in set(sequences) - aborted:
         assert sequence.tokens[sequence.prompt_length :] == true_reply(sequence)
-    assert scheduler.pool.free == budgets["blocks"]
+    assert scheduler.usage == 0
     assert scheduler.encodings.referenced_rows == 0
     cached = sum(sequence.num_cached_tokens for sequence in sequences)
     return scheduler.preemptions, cached, len(aborted), accepted, rejected
 
 
-@pytest.mark.parametrize("first_seed", [0, 100, 200])
-def test_any_traffic_is_answered_truly_and_leaves_everything_free(first_seed):
+@pytest.mark.parametrize(
+    ("first_seed", "kinds"),
+    [
+        (0, ""),
+        (100, ""),
+        (200, ""),
+        (300, "window"),
+        (400, "window images"),
+        (500, "states"),
+        (600, "window images states"),
+    ],
+)
+def test_any_traffic_is_answered_truly_and_leaves_everything_free(first_seed, kinds):
     events = []
     for seed in range(first_seed, first_seed + 100):
         print("seed", seed)
-        events.append(simulate(seed))
+        events.append(simulate(seed, kinds))
     assert all(sum(counts) > 50 for counts in zip(*events, strict=True))
 
 
@@ -220,12 +154,6 @@ def test_a_sequence_refuses_counters_that_do_not_add_up(mistake):
     sequence.commit(3, [])
     sequence.commit(2, [7])
     assert (sequence.tokens[-1], sequence.num_computed, sequence.steps_in_flight) == (7, 5, 0)
-
-
-def run_step(scheduler):
-    step = scheduler.schedule()
-    scheduler.retire(step, [[1]] * len(step.plan.sampling_rows))
-    return step
 
 
 def test_a_stream_moves_in_every_step_while_tiles_are_encoded_one_by_one():

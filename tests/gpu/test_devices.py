@@ -182,7 +182,9 @@ def test_the_pool_takes_what_the_largest_step_leaves(gpu, tiny_pixtral, monkeypa
     LLM(tiny_pixtral, gpu_memory_utilization=share, **options).close()
     assert gpu.tokens_when_measured[0] == (64, 4, [128, 128])
     block_bytes = 3 * 2 * 8 * 16 * 16 * 4  # layers, keys and values, heads, head size, tokens, float32
-    assert allocations[0].blocks == (room - 0.5 - 0.25) * GIB // block_bytes  # less the margin and the encoder cache
+    assert (
+        allocations[0].pools.blocks == (room - 0.5 - 0.25) * GIB // block_bytes
+    )  # less the margin and the encoder cache
 
 
 @pytest.mark.parametrize("top", [20, -1])

@@ -39,7 +39,7 @@ def paddings(monkeypatch):
     added, run = [], PaddedDecode.__call__
 
     def checked(self, rows):
-        batch, filled, scratch = self._batch, self._filled, self._scratch_block
+        batch, filled, scratch = self._batches.paged, self._filled, self._pools.blocks
         assert (batch.slots[:filled] // OPTIONS["block_size"] < scratch).all()
         assert (batch.slots[filled:] // OPTIONS["block_size"] == scratch).all()
         assert (batch.block_tables[filled:, 0] == scratch).all()

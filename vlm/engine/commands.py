@@ -4,6 +4,8 @@ At the start: `Load` -> `Loaded`, then `Allocate` -> `Allocated`. For each step:
 `StepResult`.
 """
 
+from typing import NamedTuple
+
 import msgspec
 
 from vlm.checkpoint.spec import ModelSpec
@@ -15,6 +17,15 @@ from vlm.sampling_params import SamplingParams
 
 # In place of a token id: the token that this sequence's previous step sampled, which the driver has not yet seen.
 LAST_SAMPLED = -1
+NO_STATE = -1  # in place of a slot of recurrent state
+
+
+class Pools(NamedTuple):
+    """The size of each pool. Every stage has its own layers' part of each block and each state."""
+
+    blocks: int  # of the layers that keep KV for every token
+    window_blocks: int = 0  # of those that give theirs back
+    states: int = 0  # of recurrent layers
 
 
 class Placement(msgspec.Struct, frozen=True):
@@ -41,8 +52,14 @@ class RankReport(msgspec.Struct, frozen=True):
     kv_heads: int
     tower_heads: int
     weight_bytes: int
-    block_bytes: int  # one KV block, over all of the rank's layers
+    block_bytes: int  # one KV block, over the rank's layers that keep every token
     feature_bytes: int  # one row of encoder output; 0 on a rank that holds none
+    window_block_bytes: int = 0
+    state_bytes: int = 0
+
+    def bytes_of(self, pools: Pools) -> int:
+        kv_bytes = pools.blocks * self.block_bytes + pools.window_blocks * self.window_block_bytes
+        return kv_bytes + pools.states * self.state_bytes
 
 
 class Loaded(msgspec.Struct, tag=True):
@@ -54,9 +71,9 @@ class Loaded(msgspec.Struct, tag=True):
 
 
 class Allocate(msgspec.Struct, tag=True):
-    """Make the KV cache and the block tables."""
+    """Make the pools and the block tables."""
 
-    blocks: int
+    pools: Pools
     max_model_len: int
 
 
@@ -123,6 +140,10 @@ class StepPlan(msgspec.Struct, tag=True):
 
     new_sequences: list[NewSequence] = []
     new_blocks: list[tuple[int, int, list[int]]] = []  # batch row, first index in its block table, blocks
+    new_window_blocks: list[tuple[int, int, list[int]]] = []
+    # With recurrent layers: the slot that each row starts from, and the slot for the state after each token.
+    state_reads: list[int] = []
+    state_writes: list[int] = []
 
     evict: list[bytes] = []  # keys of tile encodings to drop, before `encode`
     encode: list[Tile] = []

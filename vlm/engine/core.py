@@ -59,9 +59,10 @@ class Engine:
         self._executor = executor
         try:
             ranks = executor.load(config, spec)
-            refuse_unread(set.intersection(*(rank.unread for rank in ranks)))
-            budgets, length = choose_budgets(config, family_of(spec), ranks)
-            executor.allocate(Allocate(budgets.blocks, length))
+            family = family_of(spec)
+            refuse_unread(family.unexpected(set.intersection(*(rank.unread for rank in ranks))))
+            budgets, length = choose_budgets(config, family, ranks)
+            executor.allocate(Allocate(budgets.pools, length))
         except BaseException:
             executor.close()
             raise
@@ -72,7 +73,7 @@ class Engine:
         self.drafter = Drafter(Speculation.of(config.speculative_config), decode_rows(config))
         self.scheduler = Scheduler(budgets, self.drafter.propose if config.speculation else None)
         self._speculating, self._pipelined = config.speculation, budgets.stages > 1
-        self._tile_pixels = budgets.tile_pixels
+        self._tile_pixels, self._bidirectional_tokens = budgets.tile_pixels, budgets.bidirectional_tokens
         self._new_stats_tracker = partial(
             StatsTracker, config, replica, self.scheduler, self.drafter, executor.encode_seconds
         )
@@ -155,8 +156,11 @@ class Engine:
             self._compiling[request.id] = sequences, self._grammars.compile(request.grammar)
 
     def _oversized_image(self, request: Request) -> str | None:
-        """Why the request cannot run, if encoding one of its tiles would have the system kill a rank."""
-        for tile in (span.tile for span in request.prompt.spans):
+        """Why the request cannot run, if one of its tiles needs more memory than a rank has."""
+        for span in request.prompt.spans:
+            tile, tokens = span.tile, span.slots[-1] + 1 - span.slots[0]
+            if 0 < self._bidirectional_tokens < tokens:
+                return f"an image has {tokens} tokens, but this model takes at most {self._bidirectional_tokens} in one"
             if tile.width * tile.height > self._tile_pixels:
                 return (
                     f"an image is {tile.width}x{tile.height} after resizing, but the engine has the memory to encode "

@@ -31,12 +31,11 @@ class StatsTracker:
 
     def take_if_changed(self, unfinished: int) -> Stats | None:
         """The current stats, or None if they are the same as last time, as in most decode steps."""
-        scheduler, pool, encodings = self._scheduler, self._scheduler.pool, self._scheduler.encodings
-        drafter = self._drafter
+        scheduler, encodings, drafter = self._scheduler, self._scheduler.encodings, self._drafter
         figures = (
             scheduler.num_running,
             unfinished - scheduler.num_running,
-            1 - pool.free / pool.size,
+            scheduler.usage,
             encodings.referenced_rows,
             scheduler.preemptions,
             scheduler.prefix_queries,

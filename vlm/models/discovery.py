@@ -157,10 +157,11 @@ def _check_parallel_sizes(config: EngineConfig, decoder: DecoderConfig) -> None:
             f"tensor_parallel_size is {config.tensor_parallel_size}, but the model has {query_heads} query heads; "
             f"any size from 1 to {query_heads} works"
         )
-    if config.pipeline_parallel_size > layers:
+    if config.pipeline_parallel_size > (most := decoder.max_stages):
+        sharing = f", and the last {layers - most + 1} share their KV cache" if most < layers else ""
         raise ConfigError(
-            f"pipeline_parallel_size is {config.pipeline_parallel_size}, but the model has {layers} layers; "
-            f"any size from 1 to {layers} works"
+            f"pipeline_parallel_size is {config.pipeline_parallel_size}, but the model has {layers} layers{sharing}; "
+            f"any size from 1 to {most} works"
         )
 
 

@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from vlm.media.geometry import ImageGeometry
     from vlm.media.video_geometry import VideoGeometry
     from vlm.parallel.loader import Loader
-    from vlm.text.layers import Layer
     from vlm.text.positions import Positions
+    from vlm.text.state import Layer
 
 # Tower and projector: for each tile, one row of the decoder's `feature_width` for each of its prompt positions.
 Encoder = Callable[[Sequence[Tile]], Sequence["Tensor"]]
@@ -58,6 +58,7 @@ class VideoConfig(msgspec.Struct, kw_only=True):
     """The settings that video processors share. A family subclasses it, and states its own defaults."""
 
     default_resample: ClassVar[Image.Resampling]
+    default_statistics: ClassVar[tuple[float, float]] = 0.5, 0.5  # image_mean and image_std
 
     resample: Literal[1, 2, 3] | None = None  # Lanczos, bilinear or bicubic
 
@@ -86,6 +87,10 @@ class Family(ABC):
     def build_layer(self, loader: Loader, index: int) -> Layer:
         """Load this rank's part of one layer. `loader` is at that layer's tensors."""
 
+    def load_layer_inputs(self, body: Loader) -> Callable[[Tensor, Tensor], Tensor] | None:
+        """With a `layer_input_width`: what makes every layer's own input from token ids and their embeddings."""
+        return None
+
     def positions(self, tiles: Sequence[PlacedTile]) -> Positions | None:
         """The rotary positions of a sequence with these tiles, or None if each token's is its index."""
         return None
@@ -98,6 +103,13 @@ class Family(ABC):
     def stores_head(self) -> bool:
         """Whether published weights have an output head. Only dummy weights, which have no file to ask, need this."""
         return not self.decoder.tied
+
+
+class TextFamily(Family):
+    """A decoder, which may stand alone or behind a tower."""
+
+    @abstractmethod
+    def __init__(self, settings: Json, max_model_len: int | None) -> None: ...
 
 
 class VisionFamily(Family):
@@ -122,6 +134,9 @@ class VisionFamily(Family):
     def build_layer(self, loader: Loader, index: int) -> Layer:
         return self.text.build_layer(loader, index)
 
+    def load_layer_inputs(self, body: Loader) -> Callable[[Tensor, Tensor], Tensor] | None:
+        return self.text.load_layer_inputs(body)
+
     @abstractmethod
     def geometry(self, max_edge: int | None) -> ImageGeometry:
         """How an image is resized and cut, and which tokens stand for it."""
@@ -130,9 +145,10 @@ class VisionFamily(Family):
         """The same for a video. Settings that cannot be served are a ConfigError, which refuses only videos."""
         raise NotImplementedError
 
-    def read_video_config(self, config_class: type[V]) -> V:
-        settings = {"image_mean": 0.5, "image_std": 0.5} | self._video_config
-        require(settings, do_resize=True, do_center_crop=False)
+    def read_video_config(self, config_class: type[V], **required: Any) -> V:
+        mean, std = config_class.default_statistics
+        settings = {"image_mean": mean, "image_std": std} | self._video_config
+        require(settings, do_resize=True, do_center_crop=False, **required)
         if _pixel_statistics(settings) != self.pixel_statistics():
             raise ConfigError("its video processor normalises pixels differently from its image processor")
         try:
@@ -172,6 +188,11 @@ class VisionFamily(Family):
     ) -> ReferenceImages:
         """The same for videos, from transformers' own processor around `reference_video.load_video_processor`."""
         raise NotImplementedError
+
+    @staticmethod
+    def reference_masking(model: Any, token_ids: Tensor) -> dict[str, Any]:
+        """The arguments that tell transformers' `model` which of these tokens see each other, if any do."""
+        return {}
 
     @staticmethod
     def reference_video_template() -> str | None:

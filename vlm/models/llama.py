@@ -6,19 +6,20 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from vlm.architecture import DecoderConfig, Heads, RotaryConfig, activation_named
 from vlm.models.config import Json, TextConfig
-from vlm.models.family import Family
+from vlm.models.family import TextFamily
 from vlm.tokenizer.base import TokenizerClass
 
 if TYPE_CHECKING:
     from vlm.parallel.loader import Loader
-    from vlm.text.layers import Attention, FeedForward, Layer
+    from vlm.text.layers import Attention, FeedForward
+    from vlm.text.state import Layer
 
 
 class LlamaConfig(TextConfig, kw_only=True):
     pretraining_tp: Any = 1
 
 
-class Llama(Family):
+class Llama(TextFamily):
     config_class: ClassVar[type[TextConfig]] = LlamaConfig
     tokenizer_class = TokenizerClass()
     rotates_part: ClassVar[bool] = False  # whether transformers' class honours partial_rotary_factor

@@ -2,15 +2,37 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from vlm.architecture import DecoderConfig
-from vlm.kernels import KVCache, PagedBatch, Rotation
+from vlm.kernels import Rotation
 from vlm.parallel.layers import Norm, Residual, VocabParallelEmbedding
 from vlm.parallel.loader import Loader
-from vlm.text.layers import Layer
 from vlm.text.rotary import Rotary
+from vlm.text.state import Batches, Cache, Layer, PagedKV, RecurrentState, SharedKV
+
+PAGED, WINDOWED, RECURRENT = range(3)  # the pools, as indices in `Batches`
+# From token ids and their embeddings to every layer's own input, side by side.
+LayerInputs = Callable[[Tensor, Tensor], Tensor]
+
+
+class Hidden(NamedTuple):
+    """What enters a stage, with a row for each token."""
+
+    x: Tensor
+    layer_inputs: Tensor | None = None  # of this stage's layers and of all later ones
+
+    def first(self, rows: int) -> "Hidden":
+        return Hidden(self.x[:rows], None if self.layer_inputs is None else self.layer_inputs[:rows])
+
+    def fill(self, other: "Hidden") -> None:
+        """Copy another's rows over the first of these."""
+        self.x[: len(other.x)] = other.x
+        if self.layer_inputs is not None and other.layer_inputs is not None:
+            self.layer_inputs[: len(other.x)] = other.layer_inputs
 
 
 @dataclass(frozen=True)
@@ -33,21 +55,53 @@ class Decoder:
         *,
         body_names: Sequence[str],
         head_names: Sequence[str],
+        load_layer_inputs: Callable[[Loader], LayerInputs | None],
     ) -> None:
         body, first, last = root.at(*body_names), layers.start == 0, layers.stop == config.layers
-        self.config = config
+        self.config, self._kernels = config, root.kernels
         shape = config.vocab_size, config.width
         tied = config.tied and not any(root.has(name) for name in head_names)
         if first or (last and tied):
-            self.embedding = VocabParallelEmbedding(body.at("embed_tokens"), *shape)
+            self._embedding = VocabParallelEmbedding(body.at("embed_tokens"), *shape)
         if last:
-            self.head = self.embedding if tied else VocabParallelEmbedding(root.at(*head_names), *shape)
+            self._head = self._embedding if tied else VocabParallelEmbedding(root.at(*head_names), *shape)
+        self._layer_inputs = load_layer_inputs(body) if first else None
         self.layers = [build_layer(body.at(f"layers.{index}"), index) for index in layers]
-        self.norm = Norm(body.at("norm"), config.width, config.norm_eps) if last else None
+        self.norm = (
+            Norm(body.at("norm"), config.width, config.norm_eps, plus_one=config.norm_plus_one) if last else None
+        )
+        self._inputs_width = (config.layers - layers.start) * config.layer_input_width
+        self.row_width = config.width + self._inputs_width  # of a message from the stage before
 
-        distinct = list(dict.fromkeys(layer.rotary for layer in self.layers))
+        distinct = list(dict.fromkeys(layer.rotary for layer in self.layers if layer.rotary))
         self._rotaries = [Rotary(rotary, root.kernels.device) for rotary in distinct]
-        self._rotary_of_layer = [distinct.index(layer.rotary) for layer in self.layers]
+        self._rotary_of_layer = [distinct.index(layer.rotary) if layer.rotary else None for layer in self.layers]
+
+        # Each state that this stage holds, with its pool. A layer that shares KV has none.
+        self.states: list[tuple[PagedKV | RecurrentState, int]] = []
+        self._state_of_layer: list[int] = []
+        for state in (layer.state for layer in self.layers):
+            if isinstance(state, SharedKV):
+                assert state.layer in layers, "last_cut must keep the layers that share KV on one stage"
+                self._state_of_layer.append(self._state_of_layer[state.layer - layers.start])
+                continue
+            self._state_of_layer.append(len(self.states))
+            if isinstance(state, RecurrentState):
+                self.states.append((state, RECURRENT))
+            else:
+                self.states.append((state, WINDOWED if config.window and state.window == config.window else PAGED))
+
+    def uses(self, pool: int) -> bool:
+        return any(used == pool for _, used in self.states)
+
+    def embed(self, token_ids: Tensor, images: tuple[Tensor, Tensor] | None = None) -> Hidden:
+        """On the first stage. `images` has the indices of some tokens, and the features that replace them."""
+        x = self._embedding.embed(token_ids)
+        if self.config.embedding_scale != 1:
+            x = self._kernels.add(x, None, self.config.embedding_scale)
+        if images:
+            x[images[0]] = images[1]
+        return Hidden(x, self._layer_inputs(token_ids, x) if self._layer_inputs else None)
 
     def rotations(self, positions: Tensor) -> list[Rotation]:
         """The tokens' angles, once for each rotary config that the layers use."""
@@ -55,17 +109,44 @@ class Decoder:
 
     def __call__(
         self,
-        x: Tensor,
+        hidden: Hidden,
         rotations: Sequence[Rotation],
-        caches: Sequence[KVCache],
-        batch: PagedBatch,
+        caches: Sequence[Cache],
+        batches: Batches,
         features: LayerFeatures | None = None,
     ) -> Tensor:
-        """There is a cache for each layer. `features` start at this stage's first layer."""
-        residual = Residual(x)
-        for index, (layer, rotary, cache) in enumerate(zip(self.layers, self._rotary_of_layer, caches, strict=True)):
-            residual = layer(residual, rotations[rotary], cache, batch)
+        """There is a cache for each of `states`. `features` start at this stage's first layer."""
+        residual, inputs, width = Residual(hidden.x), hidden.layer_inputs, self.config.layer_input_width
+        for index, layer in enumerate(self.layers):
+            rotary, state = self._rotary_of_layer[index], self._state_of_layer[index]
+            rotation = None if rotary is None else rotations[rotary]
+            own = () if inputs is None else (inputs[:, index * width : (index + 1) * width],)
+            residual = layer(residual, rotation, caches[state], batches[self.states[state][1]], *own)
             if features and index < features.rows.shape[1]:
-                residual = Residual(residual.total())
+                residual = Residual(self._total(residual))
                 residual.base[features.token_indices] += features.rows[:, index]
-        return self.norm.add_and_norm(residual)[1] if self.norm else residual.total()
+        return self.norm.add_and_norm(residual)[1] if self.norm else self._total(residual)
+
+    def _total(self, residual: Residual) -> Tensor:
+        return residual.base if residual.update is None else self._kernels.add(residual.base, residual.update)
+
+    def logits(self, x: Tensor) -> Tensor | None:
+        """On the last stage: float32 logits on its leader, and nothing on the other ranks."""
+        logits, cap = self._head.logits(x), self.config.logit_cap
+        return self._kernels.soft_cap(logits, cap) if cap and logits is not None else logits
+
+    def output_rows(self, x: Tensor, hidden: Hidden) -> Tensor:
+        """The stage's output `x`, beside the inputs that `hidden` has for later stages' layers."""
+        if self.norm or hidden.layer_inputs is None:
+            return x
+        return torch.cat([x, hidden.layer_inputs[:, len(self.layers) * self.config.layer_input_width :]], 1)
+
+    def from_rows(self, rows: Tensor) -> Hidden:
+        """From the `output_rows` of the stage before."""
+        width = self.config.width
+        return Hidden(rows[:, :width].contiguous(), rows[:, width:]) if self._inputs_width else Hidden(rows)
+
+    def blank_hidden(self, rows: int) -> Hidden:
+        """Buffers for a captured step."""
+        kernels = self._kernels
+        return self.from_rows(torch.zeros(rows, self.row_width, dtype=kernels.activation_dtype, device=kernels.device))

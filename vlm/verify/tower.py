@@ -78,8 +78,8 @@ def encode(job: Encode) -> Encoded:
     device = claim_device(config, placement)
     group = Mesh(job.load.rank, config.tensor_parallel_size, 1, placement.rendezvous, device).group
     kernels = select_kernels(device, getattr(torch, spec.dtype), config.kernels)
-    # The first of as many stages as there are layers holds the tower, and next to none of the decoder.
-    thinnest = replace(config, pipeline_parallel_size=family_of(spec).decoder.layers)
+    # The first of as many stages as there can be holds the tower, and next to none of the decoder.
+    thinnest = replace(config, pipeline_parallel_size=family_of(spec).decoder.max_stages)
     with open_weights(config, spec, show_progress=False) as checkpoint:
         encoder = load_shard(thinnest, spec, checkpoint, kernels, group, 0).encode
     assert encoder

@@ -13,7 +13,7 @@ from vlm.checkpoint.spec import ModelSpec
 from vlm.checkpoint.tensors import StoredTensors
 from vlm.config import EngineConfig
 from vlm.engine.capacity.report import Capacity, size_text
-from vlm.engine.commands import Loaded, RankReport
+from vlm.engine.commands import Loaded, Pools, RankReport
 from vlm.engine.host import available_memory
 from vlm.engine.scheduler.budgets import choose_budgets, wanted_length
 from vlm.engine.worker.device import spendable
@@ -125,11 +125,12 @@ class _Planner:
     def forecast(self) -> Forecast:
         config = self._config
         reports = [self._measure(config, rank) for rank in range(config.ranks)]
-        refuse_unread(self._source.unread)
-        _, longest = self._cache_size(replace(config, max_model_len="auto"), reports) or (0, 0)
+        refuse_unread(self._family.unexpected(self._source.unread))
+        room, longest = self._cache_size(replace(config, max_model_len="auto"), reports) or (Pools(0), 0)
         sized = self._cache_size(config, reports)
         # A length that does not fit is shown beside the cache that there is room for.
-        blocks, length = sized or (longest // config.block_size, self._length or self._family.decoder.max_positions)
+        room = room._replace(blocks=longest // config.block_size)
+        pools, length = sized or (room, self._length or self._family.decoder.max_positions)
         smallest = None if sized else self._smallest_layout()
         return Forecast(
             model=config.model,
@@ -137,7 +138,7 @@ class _Planner:
             machine=self._machine,
             from_headers=isinstance(self._source, StoredTensors),
             notes=self._notes,
-            capacity=Capacity.of(config, self._spec, self._loaded(config, reports), blocks, length),
+            capacity=Capacity.of(config, self._spec, self._loaded(config, reports), pools, length),
             fits=sized is not None,
             longest_len=longest,
             smallest_layout=smallest,
@@ -152,15 +153,15 @@ class _Planner:
         device, kernels = self._machine.device, self._kernels.describe()
         return [Loaded(report, device, kernels, size) for report, size in zip(reports, free, strict=True)]
 
-    def _cache_size(self, config: EngineConfig, reports: list[RankReport]) -> tuple[int, int] | None:
-        """The KV blocks and `max_model_len` that a server would choose, or None if it could not start."""
+    def _cache_size(self, config: EngineConfig, reports: list[RankReport]) -> tuple[Pools, int] | None:
+        """The pools and `max_model_len` that a server would choose, or None if it could not start."""
         try:
             budgets, length = choose_budgets(config, self._family, self._loaded(config, reports))
         except ConfigError:
             return None
         # A server does not check an explicit cache size, and would run out of memory later.
-        held = [report.weight_bytes + budgets.blocks * report.block_bytes for report in reports]
-        return (budgets.blocks, length) if min(self._machine.spare_bytes(config, held)) >= 0 else None
+        held = [report.weight_bytes + report.bytes_of(budgets.pools) for report in reports]
+        return (budgets.pools, length) if min(self._machine.spare_bytes(config, held)) >= 0 else None
 
     def _smallest_layout(self) -> Layout | None:
         for layout in self._layouts():
@@ -184,12 +185,12 @@ class _Planner:
         most = 1 if self._machine.shared and not config.kv_cache_memory_bytes else _MAX_RANKS
         for ranks in range(1, most + 1):
             # The fullest rank holds at least an even share.
-            weights, block = whole.weight_bytes // ranks, whole.block_bytes // ranks or 1
-            even = replace(whole, weight_bytes=weights, block_bytes=block, feature_bytes=0)
+            sizes = "weight_bytes", "block_bytes", "window_block_bytes", "state_bytes"
+            even = replace(whole, feature_bytes=0, **{name: getattr(whole, name) // ranks for name in sizes})
             best_case = replace(config, tensor_parallel_size=ranks, pipeline_parallel_size=1, mm_encoder_cache_gb=0)
             if not self._cache_size(best_case, [even]):
                 continue
-            for stages in range(1, min(ranks, decoder.layers) + 1):
+            for stages in range(1, min(ranks, decoder.max_stages) + 1):
                 if ranks % stages == 0 and ranks // stages <= decoder.heads.query:
                     yield Layout(ranks // stages, stages)
 

@@ -5,7 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from vlm.config import EngineConfig
-from vlm.engine.commands import Loaded
+from vlm.engine.commands import Loaded, Pools
+from vlm.engine.scheduler.pools import PoolSizer, most_running
 from vlm.errors import ConfigError
 from vlm.media.geometry import Slots
 from vlm.models.family import Family, VisionFamily
@@ -15,6 +16,7 @@ _GIB = 2**30
 # context, and touches it only when used. New sequences take released blocks once more than a few are cached.
 _CPU_POOL_BYTES = 8 * _GIB
 _CPU_IDLE_TOKENS = 4096
+_CPU_IDLE_STATES = 16  # a request leaves up to five
 _STEP_LOGPROBS = 2**24  # prompt logprobs in one step; a device holds them all, 16 bytes each, until it ends
 # Tokens of the sequences that one step admits, cached or not. Each costs the driver and the ranks some bookkeeping.
 _STEP_ADMISSIONS = 2**18
@@ -36,37 +38,52 @@ class Budgets:
     step_scores: int = sys.maxsize  # prompt tokens whose logprobs one step may compute
     step_admissions: int = _STEP_ADMISSIONS
     tile_pixels: int = sys.maxsize  # of the largest tile that the ranks have the memory to encode
+    window: int = 0  # of the layers that give blocks back
+    window_blocks: int = 0
+    states: int = 0  # slots of recurrent state
+    idle_states: int = sys.maxsize
+    bidirectional_tokens: int = 0  # as in DecoderConfig
+
+    @property
+    def pools(self) -> Pools:
+        return Pools(self.blocks, self.window_blocks, self.states)
 
 
 def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) -> tuple[Budgets, int]:
     """The scheduler's budgets, and `max_model_len`."""
-    on_cpu = ranks[0].device_type == "cpu"
+    on_cpu, decoder = ranks[0].device_type == "cpu", family.decoder
     default_cache_gb = 0.03 if on_cpu else 1
     encoder_bytes = int(_GIB * (default_cache_gb if config.mm_encoder_cache_gb is None else config.mm_encoder_cache_gb))
-    block_bytes = max(rank.report.block_bytes for rank in ranks)
+    step_tokens, step_pixels = step_budgets(config, family, on_cpu=on_cpu)
+    frugal = on_cpu and not (config.num_gpu_blocks_override or config.kv_cache_memory_bytes)
+    chunk = max(step_tokens, decoder.bidirectional_tokens)
+    reports = [rank.report for rank in ranks]
+    sizer = PoolSizer(reports, config.block_size, longest_length(config, family), decoder.window, chunk)
 
-    given_size = config.num_gpu_blocks_override or config.kv_cache_memory_bytes
-    if given_size:
-        blocks = config.num_gpu_blocks_override or given_size // block_bytes
+    if blocks := config.num_gpu_blocks_override:
+        sequences = sizer.sequences_in(blocks)
     else:
-        # The encoder cache lets one tile in, however large.
-        rows = min(tile_rows(config, family, HUGE_EDGE), longest_length(config, family))
-        reserved = max(encoder_bytes, rows * ranks[0].report.feature_bytes)
-        blocks = max(0, min(_blocks_that_fit(rank, reserved) for rank in ranks))
+        rooms = _rooms(config, family, ranks, encoder_bytes)
+        sequences = sizer.sequences_that_fit(rooms)
+        if frugal:
+            modest = sizer.sequences_that_fit([_CPU_POOL_BYTES] * len(ranks), with_context=False)
+            sequences = min(sequences, modest, config.max_num_seqs + _LEAST_DECODE_ROWS)
+        blocks = sizer.blocks_that_fit(rooms, sequences)
     length = _max_model_len(config, family, blocks)
     idle_blocks = blocks
-    if on_cpu and not given_size:
+    if frugal:
         one_context = -(-length // config.block_size)
         idle_blocks = _CPU_IDLE_TOKENS // config.block_size
         all_rows_full = config.max_num_seqs * one_context + idle_blocks
+        block_bytes = max(1, *(report.block_bytes for report in reports))
         blocks = min(blocks, all_rows_full, max(one_context, _CPU_POOL_BYTES // block_bytes))
 
-    step_tokens, step_pixels = step_budgets(config, family, on_cpu=on_cpu)
+    pools = sizer.pools(blocks, sequences)
     budgets = Budgets(
-        batch_rows=config.max_num_seqs,
+        batch_rows=most_running(config.max_num_seqs, pools),
         step_tokens=step_tokens,
         step_pixels=step_pixels,
-        encoder_rows=encoder_bytes // max(1, ranks[0].report.feature_bytes),
+        encoder_rows=encoder_bytes // max(1, reports[0].feature_bytes),
         blocks=blocks,
         idle_blocks=idle_blocks,
         block_size=config.block_size,
@@ -74,6 +91,11 @@ def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) ->
         stages=config.pipeline_parallel_size,
         step_scores=step_scores(config, family),
         tile_pixels=_tile_pixels(family, ranks) if on_cpu else sys.maxsize,  # a GPU's warm-up encodes the largest
+        window=decoder.window or 0,
+        window_blocks=pools.window_blocks,
+        states=pools.states,
+        idle_states=_CPU_IDLE_STATES if frugal else pools.states,
+        bidirectional_tokens=decoder.bidirectional_tokens,
     )
     return budgets, length
 
@@ -147,9 +169,14 @@ def _tile_pixels(family: Family, ranks: list[Loaded]) -> int:
     return min(fits, default=sys.maxsize)
 
 
-def _blocks_that_fit(rank: Loaded, encoder_bytes: int) -> int:
-    """The KV blocks that fit on a rank, beside the encoder cache if it has a tower."""
-    return (rank.free_bytes - (encoder_bytes if rank.report.feature_bytes else 0)) // rank.report.block_bytes
+def _rooms(config: EngineConfig, family: Family, ranks: list[Loaded], encoder_bytes: int) -> list[int]:
+    """The bytes that each rank has for its pools, beside the encoder cache if it has a tower."""
+    if config.kv_cache_memory_bytes:
+        return [config.kv_cache_memory_bytes] * len(ranks)
+    # The encoder cache lets one tile in, however large.
+    rows = min(tile_rows(config, family, HUGE_EDGE), longest_length(config, family))
+    reserved = max(encoder_bytes, rows * ranks[0].report.feature_bytes)
+    return [rank.free_bytes - (reserved if rank.report.feature_bytes else 0) for rank in ranks]
 
 
 def _max_model_len(config: EngineConfig, family: Family, blocks: int) -> int:

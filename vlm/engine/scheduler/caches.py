@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class BlockPool:
-    """KV blocks with reference counts, and the prefix cache over them.
+    """KV blocks with reference counts, and the prefix cache over them. Slots of recurrent state are kept alike.
 
     A block costs memory only once it is used. So when more than `max_idle` released blocks are cached, the oldest of
     them is reused before an untouched one.
@@ -23,6 +23,9 @@ class BlockPool:
     @property
     def free(self) -> int:
         return self.size - len(self._references) + len(self._blank) + len(self._idle)
+
+    def __contains__(self, block_hash: bytes) -> bool:
+        return block_hash in self._block_of
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """The cached blocks that a chain of hashes begins with."""
@@ -49,10 +52,17 @@ class BlockPool:
         return blocks
 
     def publish(self, block: int, block_hash: bytes) -> None:
-        """Enter a full, computed block in the prefix cache, unless an equal one is there."""
+        """Enter a full, computed block in the prefix cache, unless an equal one is in use."""
+        self.discard(block_hash)  # an idle one would be evicted sooner, and break the chain
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
+
+    def discard(self, block_hash: bytes) -> None:
+        """Drop a block from the prefix cache, if it is there and idle."""
+        if (block := self._block_of.get(block_hash, -1)) in self._idle:
+            del self._idle[block], self._hash_of[block], self._block_of[block_hash]
+            self._blank.append(block)
 
     def release(self, blocks: list[int]) -> None:
         # The end of a chain is useless without its beginning, so it is evicted first.

@@ -3,9 +3,11 @@
 import heapq
 from bisect import bisect_left, insort
 from collections.abc import Callable
+from typing import NamedTuple
 
 from vlm.engine.scheduler.budgets import Budgets
 from vlm.engine.scheduler.caches import BlockPool, EncoderCache
+from vlm.engine.scheduler.hybrid import hybrid_caches
 from vlm.engine.scheduler.sequence import Sequence
 from vlm.engine.scheduler.step import Step, StepBuilder
 
@@ -14,12 +16,21 @@ _SETTING_COST = 8  # in tokens: each rank decodes and checks every id of a new s
 Propose = Callable[[list[Sequence], int], dict[int, list[int]]]
 
 
+class Prefix(NamedTuple):
+    """What the caches have of a waiting sequence."""
+
+    blocks: list[int]  # the cached blocks that it can start after
+    known: int  # how many it could start after, if no hybrid cache had missed
+    awaited: list[bytes]  # hashes of blocks that would lengthen its hit, once another has computed them
+
+
 class Scheduler:
     """Each step that `schedule` gives must come back to `retire`, in order. Several may be in flight."""
 
     def __init__(self, budgets: Budgets, propose: Propose | None = None) -> None:
         self._budgets, self._propose = budgets, propose
         self.pool = BlockPool(budgets.blocks, budgets.idle_blocks)
+        self._hybrid = hybrid_caches(budgets)
         self.encodings = EncoderCache(budgets.encoder_rows)
         self.preemptions = 0
         self.prefix_queries = self.prefix_hits = 0  # tokens; a return from preemption is not counted
@@ -32,6 +43,14 @@ class Scheduler:
     @property
     def num_running(self) -> int:
         return len(self._running)
+
+    @property
+    def usage(self) -> float:
+        """The share of the fullest pool that is in use."""
+        usage = 1 - self.pool.free / self.pool.size
+        for cache in self._hybrid:
+            usage = max(usage, 1 - cache.pool.free / cache.pool.size)
+        return usage
 
     def add(self, sequence: Sequence) -> None:
         heapq.heappush(self._waiting, sequence)
@@ -46,7 +65,10 @@ class Scheduler:
             self._schedule_waiting(builder)
             if self._propose and (sequences := builder.decoding):
                 self._schedule_drafts(builder, self._propose(sequences, builder.tokens_left))
-        return builder.build()
+        if step := builder.build():
+            for cache in self._hybrid:
+                cache.fill(step)
+        return step
 
     def retire(self, step: Step, sampled: list[list[int]]) -> None:
         """Record the end of the oldest step in flight. `sampled` has the new tokens of each of `step.sampling`."""
@@ -64,6 +86,10 @@ class Scheduler:
             elif caching and sequence.num_computed // block_size > sequence.num_published_blocks:
                 for block, block_hash in sequence.take_unpublished_blocks(block_size):
                     self.pool.publish(block, block_hash)
+        for cache in self._hybrid:
+            for sequence in step.sequences:
+                if not sequence.finished:
+                    cache.retire(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         """End a running or waiting sequence. Its blocks are freed once no step in flight uses them."""
@@ -96,14 +122,14 @@ class Scheduler:
             busy = sum(len(other.tokens) + other.num_pending - other.num_scheduled for other in ahead)
             if busy >= self._budgets.step_tokens or sequence.waits_for_scorer:
                 break  # it could not run in this step
-            cached, next_hash = self._cached_prefix(sequence)
-            if next_hash in self._being_computed():
+            prefix = self._cached_prefix(sequence)
+            if not self._being_computed().isdisjoint(prefix.awaited):
                 break
-            new = self._blocks_for(sequence) - len(cached)
+            new = self._blocks_for(sequence) - len(prefix.blocks)
             victims = [other for other in running if other.priority > sequence.priority]
-            if self.pool.shortfall(cached, new) > sum(len(victim.blocks) for victim in victims):
+            if self.pool.shortfall(prefix.blocks, new) > sum(len(victim.blocks) for victim in victims):
                 break  # preempting would be in vain
-            while not (self._free_batch_rows and self._admit(sequence, cached)):
+            while not (self._free_batch_rows and self._admit(sequence, prefix)):
                 if not victims:  # they shared their blocks with others
                     return True
                 if victims.pop().steps_in_flight:
@@ -140,20 +166,35 @@ class Scheduler:
                 return False
             # A long prompt leaves a token for each sequence behind it, so that their streams keep moving.
             spare = builder.tokens_left - (len(running) - index - 1)
-            builder.add(sequence, spare if spare > 1 else 1)
+            limit = spare if spare > 1 else 1
+            if self._hybrid and not self._extend_hybrid(sequence, limit):
+                return False
+            builder.add(sequence, limit)
         return self.preemptions == preemptions
 
     def _append_block(self, sequence: Sequence) -> bool:
-        """Give the sequence one more block, preempting from the end of the running list. False if it must wait."""
+        """Give the sequence one more block, preempting if need be. False if it must wait."""
         while (block := self.pool.allocate([], 1)) is None:
-            victim = self._running[-1]
-            if victim.steps_in_flight:
-                return False  # retry when the victim's step retires; scheduling stops here, so it gets no other
-            self._preempt_last()
-            if victim is sequence:
+            if not self._preempt_for(sequence):
                 return False
         sequence.blocks.extend(block)
         return True
+
+    def _extend_hybrid(self, sequence: Sequence, limit: int) -> bool:
+        """The same in the hybrid caches, where the sequence's own steps give blocks back as they retire."""
+        for cache in self._hybrid:
+            while not cache.extend(sequence, limit):
+                if sequence.steps_in_flight or not self._preempt_for(sequence):
+                    return False
+        return True
+
+    def _preempt_for(self, sequence: Sequence) -> bool:
+        """Preempt the last running sequence. False if that is this one, or cannot be preempted yet."""
+        victim = self._running[-1]
+        if victim.steps_in_flight:
+            return False  # retry when the victim's step retires; scheduling stops here, so it gets no other
+        self._preempt_last()
+        return victim is not sequence
 
     def _schedule_drafts(self, builder: StepBuilder, drafts: dict[int, list[int]]) -> None:
         """Add the drafts that have blocks or can get free ones, without preempting for them."""
@@ -164,8 +205,11 @@ class Scheduler:
             # Each running sequence may need a block for its next token.
             if missing > 0 and self.pool.free >= missing + len(self._running) - 1:
                 sequence.blocks += self.pool.allocate([], missing) or []
-            if room := len(sequence.blocks) * block_size - sequence.num_scheduled:
-                fitting[row] = draft[:room]
+            count = min(len(draft), len(sequence.blocks) * block_size - sequence.num_scheduled)
+            for cache in self._hybrid:
+                count = cache.fit_drafts(sequence, count)
+            if count:
+                fitting[row] = draft[:count]
         builder.add_drafts(fitting)
 
     def _schedule_waiting(self, builder: StepBuilder) -> None:
@@ -185,14 +229,13 @@ class Scheduler:
             if sequence.waits_for_scorer or (deferred and deferred[-1].tokens is sequence.tokens):
                 deferred.append(sequence)
                 continue
-            cached, next_hash = self._cached_prefix(sequence)
-            if next_hash in being_computed:
+            prefix = self._cached_prefix(sequence)
+            if not being_computed.isdisjoint(prefix.awaited):
                 # Another sequence is about to compute this one's next block: wait, and share it.
                 deferred.append(sequence)
-            elif self._admit(sequence, cached):
+            elif self._admit(sequence, prefix):
                 builder.add(sequence, builder.tokens_left)
-                if next_hash:
-                    being_computed.add(next_hash)
+                being_computed.update(prefix.awaited)
             else:
                 deferred.append(sequence)
                 break
@@ -200,9 +243,9 @@ class Scheduler:
             self.add(sequence)
 
     def _being_computed(self) -> set[bytes]:
-        """The hash of each running sequence's next block, where it is known."""
+        """The hash of each running sequence's next block. One that is catching up gives its last known block's."""
         return {
-            other.block_hashes[other.num_published_blocks]
+            other.block_hashes[max(other.num_published_blocks, other.num_known_blocks - 1)]
             for other in self._running
             if other.num_published_blocks < len(other.block_hashes)
         }
@@ -211,19 +254,32 @@ class Scheduler:
         """A sequence is admitted with blocks for all its tokens, so that a prefill never has to preempt."""
         return -(-len(sequence.tokens) // self._budgets.block_size)
 
-    def _cached_prefix(self, sequence: Sequence) -> tuple[list[int], bytes | None]:
-        """The cached blocks that the sequence begins with, and the hash of its first full block that is not cached."""
+    def _cached_prefix(self, sequence: Sequence) -> Prefix:
         if not self._budgets.prefix_caching or sequence.needs_prompt_logprobs:
-            return [], None
+            return Prefix([], 0, [])
         sequence.hash_blocks(self._budgets.block_size)
         # The last token always runs, for its logits.
         reusable = sequence.block_hashes[: (len(sequence.tokens) - 1) // self._budgets.block_size]
         cached = self.pool.find(reusable)
-        return cached, reusable[len(cached)] if len(cached) < len(reusable) else None
+        hit = known = self._outside_images(sequence, len(cached))
+        while (shorter := min((cache.longest_hit(reusable, hit) for cache in self._hybrid), default=hit)) < hit:
+            hit = self._outside_images(sequence, shorter)
+        awaited = reusable[len(cached) : len(cached) + 1] + ([reusable[known - 1]] if hit < known else [])
+        return Prefix(cached[:hit], known, awaited)
 
-    def _admit(self, sequence: Sequence, cached: list[int]) -> bool:
-        """Make a sequence a running one. False if its blocks do not fit."""
-        block_size, params = self._budgets.block_size, sequence.request.params
+    def _outside_images(self, sequence: Sequence, blocks: int) -> int:
+        """The most of these blocks that do not end inside an image whose tokens see each other."""
+        block_size = self._budgets.block_size
+        while self._budgets.bidirectional_tokens and (span := sequence.span_around(blocks * block_size)):
+            blocks = span.slots[0] // block_size
+        return blocks
+
+    def _admit(self, sequence: Sequence, prefix: Prefix) -> bool:
+        """Make a sequence a running one. False if it does not fit in every pool."""
+        block_size, params, cached = self._budgets.block_size, sequence.request.params, prefix.blocks
+        demands = {cache: cache.demand(sequence, len(cached)) for cache in self._hybrid}
+        if any(cache.pool.shortfall(*demand) for cache, demand in demands.items()):
+            return False
         blocks = self.pool.allocate(cached, self._blocks_for(sequence) - len(cached))
         if blocks is None:
             return False
@@ -232,12 +288,16 @@ class Scheduler:
         if sequence.first_admitted_at is None and self._budgets.prefix_caching and not sequence.needs_prompt_logprobs:
             self.prefix_queries += sequence.prompt_length
             self.prefix_hits += len(cached) * block_size
-        sequence.admit(self._free_batch_rows.pop(), blocks, len(cached), block_size)
+        sequence.admit(self._free_batch_rows.pop(), blocks, len(cached), block_size, prefix.known)
+        for cache, demand in demands.items():
+            cache.admit(sequence, cache.pool.allocate(*demand) or [])
         insort(self._running, sequence)
         return True
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
+        for cache in self._hybrid:
+            cache.release(sequence)
         if sequence.held_tile is not None:
             self.encodings.release(sequence.held_tile)
         self._free_batch_rows.append(sequence.batch_row)

@@ -57,6 +57,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     num_sent_blocks: int = 0  # those that the workers' block tables list
     num_published_blocks: int = 0  # those that were offered to the prefix cache, or came from it
+    num_known_blocks: int = 0  # cached when it was admitted; some are computed again if a hybrid cache missed
     block_hashes: list[bytes] = field(default_factory=list)
     held_tile: bytes | None = None  # a tile whose slots are partly scheduled, so its encoding must stay cached
 
@@ -82,12 +83,13 @@ class Sequence:
             self, choice=choice, order=(self.priority, arrival), scorer=scorer, blocks=[], prompt_logprobs=[]
         )
 
-    def admit(self, batch_row: int, blocks: list[int], cached_blocks: int, block_size: int) -> None:
+    def admit(self, batch_row: int, blocks: list[int], cached_blocks: int, block_size: int, known: int = 0) -> None:
         """Take a batch row and KV blocks, of which the first `cached_blocks` are already computed."""
         cached_tokens = cached_blocks * block_size
         assert self.batch_row < 0 and cached_tokens < len(self.tokens) <= len(blocks) * block_size
         self.batch_row, self.blocks, self.num_published_blocks = batch_row, blocks, cached_blocks
         self.num_scheduled = self.num_computed = cached_tokens
+        self.num_known_blocks = known
         if len(self.tokens) == self.prompt_length:  # also after a preemption in the middle of the prompt
             self.num_cached_tokens, self.prompt_logprobs = cached_tokens, []
         if self.first_admitted_at is None:
@@ -168,6 +170,10 @@ class Sequence:
             if spans[index].slots[0] >= stop:
                 return
             yield spans[index]
+
+    def span_around(self, position: int) -> ImageSpan | None:
+        """The span that a cut before this token would split."""
+        return next(self.spans_between(position, position), None)
 
     def hash_blocks(self, block_size: int) -> None:
         """Hash each full block with all that its KV depends on: its parent, its tokens and its images."""

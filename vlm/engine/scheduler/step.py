@@ -30,6 +30,7 @@ class StepBuilder:
         self._pixels_left, self._scores_left = budgets.step_pixels, budgets.step_scores
         self._encodings = encodings
         self._encoder_full = False
+        self._whole_images, self._over_budget = budgets.bidirectional_tokens > 0, False
         self._finished_tiles: list[bytes] = []  # those whose last slot is in this step
 
     def add(self, sequence: Sequence, limit: int) -> None:
@@ -38,8 +39,10 @@ class StepBuilder:
         count = len(sequence.tokens) + sequence.num_pending - start
         if count > limit:
             count = limit
-        if start < sequence.prompt_length and (count := self._add_prompt_chunk(sequence, start, count)) == 0:
-            return
+        if start < sequence.prompt_length:
+            if (count := self._add_prompt_chunk(sequence, start, count)) == 0:
+                return
+            self.tokens_left += max(0, count - limit)  # a whole image takes no tokens from the sequences behind it
         if sequence.num_sent_blocks < len(sequence.blocks):
             self._add_blocks(sequence)
         if count == 1:
@@ -84,7 +87,7 @@ class StepBuilder:
         if first == 0:
             params, spans = sequence.request.params, sequence.request.prompt.spans
             history = list(sequence.tokens) if has_penalties(params) else []
-            tiles = [PlacedTile(span.slots[0], span.tile.width, span.tile.height) for span in spans]
+            tiles = [PlacedTile(span.slots[0], span.tile.width, span.tile.height, span.tile.time) for span in spans]
             new = NewSequence(batch_row, params, sequence.seed, sequence.choice, sequence.prompt_length, history, tiles)
             if window := repeat_window(params):
                 slots = {slot for span in spans for slot in span.slots}
@@ -96,7 +99,9 @@ class StepBuilder:
         """Add the images and the prompt logprobs of up to `count` tokens. Returns how many the budgets allow."""
         top = sequence.request.params.prompt_logprobs if sequence.needs_prompt_logprobs else None
         if top is not None:
-            count = min(count, self._scores_left)
+            count = max(0, min(count, self._scores_left))
+        if count and self._whole_images:
+            count = self._outside_image(sequence, start, start + count) - start
         if count:
             count = self._add_images(sequence, start, start + count) - start
         if count and top is not None:
@@ -104,6 +109,19 @@ class StepBuilder:
             plan.scorings.append(Scoring(len(plan.batch_rows), len(plan.token_ids), next_tokens, top))
             self._scores_left -= count
         return count
+
+    def _outside_image(self, sequence: Sequence, start: int, stop: int) -> int:
+        """Move a chunk's end to before the image that it would split, or past it if the chunk starts with that image.
+
+        So one image in a step may pass the budget. Otherwise it might never fit.
+        """
+        span = sequence.span_around(stop)
+        if span is None:
+            return stop
+        if span.slots[0] > start or self._over_budget:
+            return span.slots[0]
+        self._over_budget = True
+        return span.slots[-1] + 1
 
     def _add_images(self, sequence: Sequence, start: int, stop: int) -> int:
         """Add features for the image slots in [start, stop). Returns `stop`, or less if a tile must wait."""

@@ -1,11 +1,11 @@
 """Loads one rank's shard of a model: its stage's layers, and on the first stage the encoder."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from vlm.checkpoint.files import local_folder
@@ -14,7 +14,6 @@ from vlm.checkpoint.tensors import Checkpoint
 from vlm.config import EngineConfig
 from vlm.engine.commands import RankReport
 from vlm.kernels import Kernels
-from vlm.media.geometry import Slots
 from vlm.models import family_of
 from vlm.models.dummy import DummyTensors
 from vlm.models.family import Encoder, Family, VisionFamily
@@ -22,7 +21,7 @@ from vlm.parallel.group import Group
 from vlm.parallel.loader import Loader, TensorSource
 from vlm.parallel.partition import HeadShard, assign_by_cost, stage_layers
 from vlm.prompt import Tile
-from vlm.text.decoder import Decoder
+from vlm.text.decoder import PAGED, RECURRENT, WINDOWED, Decoder
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,13 @@ def load_shard(
     )
     layers = _layers_by_stage(config, family)[stage]
     decoder = Decoder(
-        loader, family.decoder, family.build_layer, layers, body_names=family.body_names, head_names=family.head_names
+        loader,
+        family.decoder,
+        family.build_layer,
+        layers,
+        body_names=family.body_names,
+        head_names=family.head_names,
+        load_layer_inputs=family.load_layer_inputs,
     )
     encode, tower_heads = None, 0
     if isinstance(family, VisionFamily) and stage == 0:
@@ -57,15 +62,20 @@ def load_shard(
             encode = _data_parallel_encoder(encode, kernels, group, family)
         count = family.tower.head_count
         tower_heads = len(HeadShard.of(count, count, tower_group.size, tower_group.rank).query)
-    heads = decoder.layers[0].state.heads
+    heads = HeadShard.of(family.decoder.heads.query, family.decoder.heads.kv, group.size, group.rank)
+    unit_bytes: Counter[int] = Counter()
+    for state, pool in decoder.states:
+        unit_bytes[pool] += state.unit_bytes(kernels, config.block_size)
     report = RankReport(
         stage=stage,
         layers=(layers.start, layers.stop),
-        query_heads=heads.query,
-        kv_heads=heads.kv,
+        query_heads=len(heads.query),
+        kv_heads=len(heads.kv),
         tower_heads=tower_heads,
         weight_bytes=loader.held_bytes,
-        block_bytes=sum(layer.state.block_bytes(kernels, config.block_size) for layer in decoder.layers),
+        block_bytes=unit_bytes[PAGED],
+        window_block_bytes=unit_bytes[WINDOWED],
+        state_bytes=unit_bytes[RECURRENT],
         feature_bytes=family.decoder.feature_width * kernels.activation_dtype.itemsize if encode else 0,
     )
     return Shard(decoder, encode, report)
@@ -78,20 +88,19 @@ def _layers_by_stage(config: EngineConfig, family: Family) -> list[range]:
     if isinstance(family, VisionFamily):
         tower = family.tower.layers * family.tower.width * (4 * family.tower.width + 2 * family.tower.mlp_width)
     head = decoder.vocab_size * decoder.width
-    return stage_layers(decoder.layers, config.pipeline_parallel_size, tower / layer, head / layer)
+    uncut = decoder.layers - decoder.max_stages  # these go with the head
+    *stages, last = stage_layers(decoder.max_stages, config.pipeline_parallel_size, tower / layer, head / layer + uncut)
+    return [*stages, range(last.start, decoder.layers)]
 
 
 def _data_parallel_encoder(whole: Encoder, kernels: Kernels, group: Group, family: VisionFamily) -> Encoder:
     """Each rank encodes some of the tiles with its own copy of the tower, and every rank gets all the rows."""
-    # Rows are in proportion to patches. Asking the other ranks for their counts would make a GPU's host wait.
-    geometry, width = family.geometry(None).low_detail(), family.decoder.feature_width
-    some_patches = family.tower.patches(geometry.cut(Image.new("RGB", (64, 64)))[0])
-    their_rows = sum(piece.count for piece in geometry.layout(64, 64) if isinstance(piece, Slots) and piece.tile == 0)
+    width = family.decoder.feature_width
 
     def encode(tiles: Sequence[Tile]) -> Sequence[Tensor]:
         mine = assign_by_cost([tile.width * tile.height for tile in tiles], group.size)[group.rank]
         encodings = dict(zip(mine, whole([tiles[index] for index in mine]) if mine else (), strict=True))
-        counts = [family.tower.patches(tile) * their_rows // some_patches for tile in tiles]
+        counts = [family.feature_rows(tile) for tile in tiles]  # asking the others would make a GPU's host wait
         rows = torch.zeros(sum(counts), width, dtype=kernels.activation_dtype, device=kernels.device)
         parts = rows.split(counts)
         for index, encoding in encodings.items():

@@ -7,10 +7,11 @@ this path makes as few different calls as it can.
 import torch
 from torch import Tensor
 
-from vlm.engine.commands import LAST_SAMPLED
-from vlm.engine.worker.inputs import DecodeInputs, blank_batch, first_rows
-from vlm.kernels import Kernels, KVCache, Rotation
-from vlm.text.decoder import Decoder
+from vlm.engine.commands import LAST_SAMPLED, NO_STATE, StepPlan
+from vlm.engine.worker.inputs import DecodeInputs, blank_batches, first_rows
+from vlm.kernels import Kernels, Rotation, StateBatch
+from vlm.text.decoder import Decoder, Hidden
+from vlm.text.state import Cache
 
 _ANGLES_AHEAD = 256  # positions
 
@@ -22,7 +23,8 @@ class NativeDecode:
         self,
         decoder: Decoder,
         kernels: Kernels,
-        caches: list[KVCache],
+        caches: list[Cache],
+        block_size: int,
         table_shape: tuple[int, int],
         last_sampled: Tensor,
         *,
@@ -34,18 +36,21 @@ class NativeDecode:
         self._step = step = _RecordedStep(decoder, caches, table_shape, self._angles.rotations, alone)
         self._replay = kernels.capture(step, table_shape[0])
         self._token_ids, self._last_sampled = step.token_ids.numpy().data, last_sampled.numpy().data
-        self._slots, self._query_starts = step.batch.slots.numpy().data, step.batch.query_starts.numpy().data
-        self._lengths, self._tables = step.batch.context_lengths.numpy().data, step.batch.block_tables.numpy()
-        self._block_size = caches[0].block_size
+        paged, states = step.batches.paged, step.batches.states
+        self._query_starts, self._lengths = paged.query_starts.numpy().data, paged.context_lengths.numpy().data
+        self._pools = [(batch.slots.numpy().data, batch.block_tables.numpy()) for batch in step.batches.all_paged]
+        self._states = _StateBuffers(states) if states else None
+        self._block_size = block_size
 
-    def __call__(self, inputs: DecodeInputs, hidden: Tensor | None) -> Tensor | None:
-        """The last stage gives `head.logits`, and the others hidden states. `hidden` is from the stage before."""
-        tokens, step = self._fill(inputs), self._step
+    def __call__(self, inputs: DecodeInputs, hidden: Hidden | None) -> Tensor | None:
+        """The last stage gives `logits`, and the others `output_rows`. `hidden` is from the stage before."""
+        tokens, step, decoder = self._fill(inputs), self._step, self._decoder
         if self._alone:
             return self._replay(tokens)
-        step.embeddings[:tokens] = self._decoder.embedding.embed(step.token_ids[:tokens]) if hidden is None else hidden
-        hidden = self._replay(tokens)
-        return self._decoder.head.logits(hidden) if self._decoder.norm else hidden
+        hidden = hidden or decoder.embed(step.token_ids[:tokens])
+        step.hidden.fill(hidden)
+        output = self._replay(tokens)
+        return decoder.logits(output) if decoder.norm else decoder.output_rows(output, hidden)
 
     def remember(self, inputs: DecodeInputs, tokens: list[int]) -> None:
         """Keep the sampled tokens for a next step that says LAST_SAMPLED."""
@@ -55,22 +60,36 @@ class NativeDecode:
     def _fill(self, inputs: DecodeInputs) -> int:
         """Write the step's inputs where the recording reads them. Returns the number of tokens."""
         plan, block_size, at = inputs.plan, self._block_size, 0
-        if inputs.new_tables is not None:
-            rows, blocks = inputs.new_tables.shape
-            self._tables[:rows, :blocks] = inputs.new_tables
-        tables, rows_of_plan = self._tables.data, zip(plan.batch_rows, plan.starts, plan.counts, strict=True)
-        for row, (batch_row, start, count) in enumerate(rows_of_plan):
+        for (_, tables), new in zip(self._pools, inputs.new_tables, strict=False):
+            tables[: new.shape[0], : new.shape[1]] = new
+        pools = [(slots, tables.data) for slots, tables in self._pools]
+        for row, (batch_row, start, count) in enumerate(zip(plan.batch_rows, plan.starts, plan.counts, strict=True)):
             self._angles.fill(at, start + inputs.offsets.get(batch_row, 0), count)
             for index in range(start, start + count):
                 token = plan.token_ids[at]
                 self._token_ids[at] = self._last_sampled[batch_row] if token == LAST_SAMPLED else token
-                self._slots[at] = tables[row, index // block_size] * block_size + index % block_size
+                for slots, tables in pools:
+                    slots[at] = tables[row, index // block_size] * block_size + index % block_size
                 at += 1
             self._lengths[row], self._query_starts[row + 1] = start + count, at
         # A recording has as many sequences as tokens. Those that drafts leave over are empty.
         for row in range(len(plan.counts), at):
             self._lengths[row], self._query_starts[row + 1] = 0, at
+        if self._states:
+            self._states.fill(plan, self._query_starts)
         return at
+
+
+class _StateBuffers:
+    def __init__(self, batch: StateBatch) -> None:
+        parts = batch.query_starts, batch.read_slots, batch.write_slots
+        self._starts, self._reads, self._writes = (part.numpy().data for part in parts)
+
+    def fill(self, plan: StepPlan, query_starts: memoryview) -> None:
+        reads = plan.state_reads
+        for index, slot in enumerate(plan.state_writes):
+            self._writes[index], self._starts[index + 1] = slot, query_starts[index + 1]
+            self._reads[index] = reads[index] if index < len(reads) else NO_STATE
 
 
 class _RecordedStep:
@@ -79,7 +98,7 @@ class _RecordedStep:
     def __init__(
         self,
         decoder: Decoder,
-        caches: list[KVCache],
+        caches: list[Cache],
         table_shape: tuple[int, int],
         rotations: list[list[Tensor]],
         whole: bool,
@@ -87,16 +106,16 @@ class _RecordedStep:
         self._decoder, self._caches, self._rotations, self._whole = decoder, caches, rotations, whole
         rows = table_shape[0]
         self.token_ids = torch.zeros(rows, dtype=torch.int64, device="cpu")
-        self.embeddings = torch.empty(rows, decoder.config.width, dtype=torch.float32, device="cpu")
-        self.batch = blank_batch(table_shape, torch.device("cpu"))
+        self.hidden = decoder.blank_hidden(rows)
+        self.batches = blank_batches(decoder, table_shape, torch.device("cpu"))
 
     def __call__(self, rows: int) -> Tensor:
         decoder = self._decoder
-        x = decoder.embedding.embed(self.token_ids[:rows]) if self._whole else self.embeddings[:rows]
+        hidden = decoder.embed(self.token_ids[:rows]) if self._whole else self.hidden.first(rows)
         rotations = [Rotation(*(part[:rows] for part in parts)) for parts in self._rotations]
-        hidden = decoder(x, rotations, self._caches, first_rows(self.batch, rows))
-        logits = decoder.head.logits(hidden) if self._whole else None
-        return hidden if logits is None else logits
+        output = decoder(hidden, rotations, self._caches, first_rows(self.batches, rows))
+        logits = decoder.logits(output) if self._whole else None
+        return output if logits is None else logits
 
 
 class _AngleTable:

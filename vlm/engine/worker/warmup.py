@@ -1,11 +1,12 @@
 """Dummy plans that a GPU runs at start, to compile its kernels and to show how much memory a step can take."""
 
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 
 from PIL import Image
 
 from vlm.config import EngineConfig
-from vlm.engine.commands import Features, NewSequence, Sample, Scoring, StepPlan
+from vlm.engine.commands import NO_STATE, Features, NewSequence, Sample, Scoring, StepPlan
 from vlm.engine.scheduler.budgets import HUGE_EDGE, most_logprobs, step_budgets, step_scores, tile_rows
 from vlm.models.family import Family, VisionFamily
 from vlm.sampling_params import SamplingParams
@@ -17,11 +18,12 @@ _GREEDY = SamplingParams(temperature=0)
 def warmup_steps(config: EngineConfig, family: Family, length: int) -> Iterator[tuple[StepPlan, Sample]]:
     """The largest step, then ever smaller ones, since kernels choose their tiles by size. They use only block 0."""
     tokens, pixels = step_budgets(config, family, on_cpu=False)
-    tokens = min(tokens, config.max_num_seqs * length)
+    whole_image = family.decoder.bidirectional_tokens  # one may pass the budgets
+    tokens = min(tokens + whole_image, config.max_num_seqs * length)
     edge, top = _largest_edge(config, family, length), most_logprobs(config, family)
     costly = SamplingParams(temperature=1, top_k=50, top_p=0.9, repetition_penalty=1.1, logprobs=top)
     plan = _plan(config, tokens, min(tokens, config.max_num_seqs), length, costly)
-    plan.scorings = [Scoring(0, 0, [0] * min(tokens, step_scores(config, family)), top)]
+    plan.scorings = [Scoring(0, 0, [0] * min(tokens, step_scores(config, family) + whole_image), top)]
     _add_tiles(plan, config, family, edge, pixels)
     yield plan, Sample({row: [b"\xff" * -(-family.decoder.vocab_size // 8)] for row in plan.sampling_rows})
     while tokens := tokens // 2:
@@ -37,6 +39,7 @@ def _plan(config: EngineConfig, tokens: int, rows: int, length: int, params: Sam
     plan = StepPlan(
         batch_rows=list(range(rows)), starts=[0] * rows, token_ids=[0] * tokens, sampling_rows=list(range(rows))
     )
+    plan.state_reads, plan.state_writes = [NO_STATE] * rows, [NO_STATE] * tokens
     for batch_row in plan.batch_rows:
         count = min(length, tokens - (rows - batch_row - 1))
         tokens -= count
@@ -63,5 +66,7 @@ def _add_tiles(plan: StepPlan, config: EngineConfig, family: Family, edge: int, 
     rows, tokens = tile_rows(config, family, edge), len(plan.token_ids)
     # A chunk may end just inside its last tile.
     plan.encode = [tile] * min(-(-pixels // (tile.width * tile.height)), tokens // rows + 1)
-    for start in range(0, min(tokens, rows * len(plan.encode)), rows):
-        plan.features.append(Features(tile.key, 0, list(range(start, min(tokens, start + rows)))))
+    image_tokens = min(tokens, rows * len(plan.encode))
+    # Features stay within one sequence.
+    cuts = sorted({*range(0, image_tokens, rows), *(min(stop, image_tokens) for stop in accumulate(plan.counts))})
+    plan.features = [Features(tile.key, 0, list(range(start, stop))) for start, stop in pairwise(cuts)]

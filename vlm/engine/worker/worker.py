@@ -18,6 +18,7 @@ from vlm.engine.commands import (
     EncodeTimes,
     Load,
     Loaded,
+    Pools,
     Progress,
     Sample,
     Scoring,
@@ -38,7 +39,7 @@ from vlm.kernels.staging import stage
 from vlm.media.memory import return_freed_memory
 from vlm.models import family_of
 from vlm.parallel.mesh import Mesh
-from vlm.text.decoder import LayerFeatures
+from vlm.text.decoder import Hidden, LayerFeatures
 
 # Prompt logprobs need a row of logits for every token, so they are made this many at a time.
 _SCORED_ROWS = 64
@@ -74,27 +75,27 @@ class Worker:
         # The layers of this stage and of later ones that have image features added to their output.
         self._image_layers = max(0, shard.decoder.config.image_layers - shard.report.layers[0])
         return_freed_memory()
-        if self.on_gpu:  # with a pool of one block, to see what is left beside the graphs and the largest step
-            self.allocate(Allocate(1, longest_length(config, self._family)))
+        if self.on_gpu:  # with pools of one block, to see what is left beside the graphs and the largest step
+            self.allocate(Allocate(Pools(1, 1, 1), longest_length(config, self._family)))
         free_bytes = device.free_bytes(config, self._device, placement.local_ranks, used_by_others)
         return Loaded(shard.report, self._device.type, kernels.describe(), free_bytes, checkpoint.unread)
 
     @torch.inference_mode()
     @device.explain_out_of_memory()
     def allocate(self, command: Allocate) -> Allocated:
-        """Make the KV cache and the tables of batch rows, in place of any earlier ones. A GPU then warms up."""
+        """Make the pools and the tables of batch rows, in place of any earlier ones. A GPU then warms up."""
         config, spec = self._config, self._spec
         table_shape = decode_rows(config), -(-command.max_model_len // config.block_size)
         self._sampler = Sampler(self._kernels, spec.stop_token_ids, spec.vocab_size)
         self._encodings: dict[bytes, Tensor] = {}
-        self._input_builder = InputBuilder(self._family, self._device, config.block_size, table_shape)
+        self._input_builder = InputBuilder(self._family, self._decoder, self._device, config.block_size, table_shape)
         if self.on_gpu:
             vars(self).pop("_runner", None)  # with its graphs
             device.release_gpu_scratch()
         self._runner = Runner(
             self._decoder,
             self._kernels,
-            blocks=command.blocks,
+            pools=command.pools,
             block_size=config.block_size,
             table_shape=table_shape,
             first_stage=self._mesh.is_first,
@@ -121,14 +122,14 @@ class Worker:
             self._update_encodings(plan)
             if plan.encode:
                 self._kernels.release_large_scratch()
-            embeddings, features = self._merge_images(plan, step) if plan.features else (None, None)
+            hidden, features = self._merge_images(plan, step) if plan.features else (None, None)
         else:
-            embeddings, features = self._receive_from_previous_stage(step)
-        hidden = self._runner(step, embeddings, features)
+            hidden, features = self._receive_from_previous_stage(step)
+        output = self._runner(step, hidden, features)
         if self._mesh.is_last:
-            self._compute_logits(plan, step, hidden)
+            self._compute_logits(plan, step, output)
         else:
-            self._send_to_next_stage(hidden, features)
+            self._send_to_next_stage(output, features)
         return EncodeTimes(seconds) if plan.timed and (seconds := self._encoder_timer.take()) else None
 
     @torch.inference_mode()
@@ -162,7 +163,7 @@ class Worker:
 
     def _decode_natively(self, step: DecodeInputs) -> None:
         assert self._runner.native
-        hidden = None if self._mesh.is_first else self._receive_rows(len(step.plan.token_ids))
+        hidden = None if self._mesh.is_first else self._decoder.from_rows(self._receive_rows(len(step.plan.token_ids)))
         output = self._runner.native(step, hidden)
         if self._mesh.is_last:
             self._logits = output
@@ -179,13 +180,12 @@ class Worker:
             for tile, encoding in zip(plan.encode, encodings, strict=True):
                 self._encodings[tile.key] = encoding.clone()  # a view would keep its batch-mates alive
 
-    def _merge_images(self, plan: StepPlan, step: StepInputs) -> tuple[Tensor, LayerFeatures | None]:
+    def _merge_images(self, plan: StepPlan, step: StepInputs) -> tuple[Hidden, LayerFeatures | None]:
         """Embed the tokens, with tile encodings in the image slots. Also returns any features for later layers."""
-        embeddings = self._runner.embed(step)
         parts = [self._encodings[part.key][part.first_row :][: len(part.token_indices)] for part in plan.features]
-        slots, rows = step.image_tokens, torch.cat(parts).unflatten(1, (-1, embeddings.shape[1]))
-        embeddings[slots] = rows[:, 0]
-        return embeddings, LayerFeatures(slots, rows[:, 1:]) if self._image_layers else None
+        slots, rows = step.image_tokens, torch.cat(parts).unflatten(1, (-1, self._decoder.config.width))
+        hidden = self._runner.embed(step, (slots, rows[:, 0]))
+        return hidden, LayerFeatures(slots, rows[:, 1:]) if self._image_layers else None
 
     def _send_to_next_stage(self, hidden: Tensor, features: LayerFeatures | None) -> None:
         """Features for later stages' layers travel as further rows, so a step is one message."""
@@ -193,15 +193,15 @@ class Worker:
             hidden = torch.cat([hidden, features.rows[:, len(self._decoder.layers) :].flatten(0, 1)])
         self._mesh.send_to_next_stage(hidden)
 
-    def _receive_from_previous_stage(self, step: StepInputs) -> tuple[Tensor, LayerFeatures | None]:
+    def _receive_from_previous_stage(self, step: StepInputs) -> tuple[Hidden, LayerFeatures | None]:
         tokens, slots, width = len(step.token_ids), len(step.image_tokens), self._decoder.config.width
         rows = self._receive_rows(tokens + slots * self._image_layers)
         if len(rows) == tokens:
-            return rows, None
-        return rows[:tokens], LayerFeatures(step.image_tokens, rows[tokens:].view(slots, -1, width))
+            return self._decoder.from_rows(rows), None
+        return Hidden(rows[:tokens]), LayerFeatures(step.image_tokens, rows[tokens:].view(slots, -1, width))
 
     def _receive_rows(self, count: int) -> Tensor:
-        rows = torch.empty(count, self._decoder.config.width, dtype=self._kernels.activation_dtype, device=self._device)
+        rows = torch.empty(count, self._decoder.row_width, dtype=self._kernels.activation_dtype, device=self._device)
         return self._mesh.receive_from_previous_stage(rows)
 
     def _compute_logits(self, plan: StepPlan, step: StepInputs, hidden: Tensor) -> None:
@@ -209,14 +209,14 @@ class Worker:
         if plan.sampling_rows:
             if len(step.sampling_tokens) < len(hidden):
                 hidden = hidden[step.sampling_tokens]
-            self._logits = self._decoder.head.logits(hidden)
+            self._logits = self._decoder.logits(hidden)
 
     def _score(self, scoring: Scoring, hidden: Tensor) -> list[Tensor]:
         """Prompt logprobs, packed by `pack_logprobs`. Empty on a rank that does not lead its group."""
         scores = []
         for start in range(0, len(scoring.next_tokens), _SCORED_ROWS):
             next_tokens = stage(scoring.next_tokens[start : start + _SCORED_ROWS], torch.int64, self._device)
-            logits = self._decoder.head.logits(hidden[scoring.first_token_index + start :][: len(next_tokens)])
+            logits = self._decoder.logits(hidden[scoring.first_token_index + start :][: len(next_tokens)])
             if logits is not None:
                 scores.append(pack_logprobs(logits, next_tokens, scoring.top))
         return scores
