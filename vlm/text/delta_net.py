@@ -25,9 +25,11 @@ class DeltaNet:
         value_width = heads.value * heads.value_size
 
         convolved = sections(loader, ["in_proj_qkv"] * 3, heads.widths[:3], (keys, keys, values))
-        steps = [(loader.at(f"in_proj_{name}"), heads.value, shard.query) for name in "ba"]
-        self._inputs = stack_rows(
-            [*convolved, (loader.at("in_proj_z"), value_width, values), *steps], width, bias=False
+        self._inputs = stack_rows([*convolved, (loader.at("in_proj_z"), value_width, values)], width, bias=False)
+        # Rounding these would save next to nothing, and its error would add up in the state.
+        steps = loader.unquantized("int8", "fp8")
+        self._steps = stack_rows(
+            [(steps.at(f"in_proj_{x}"), heads.value, shard.query) for x in "ba"], width, bias=False
         )
         self._output = RowParallelLinear(loader.at("out_proj"), (width, value_width), values, bias=False)
 
@@ -46,5 +48,5 @@ class DeltaNet:
         self.state = RecurrentState(own.state_size)
 
     def add_to(self, residual: Tensor, x: Tensor, rotation: None, states: Tensor, batch: StateBatch) -> Residual:
-        mixed = self._kernels.delta_rule(self._kernels.linear(x, self._inputs), self._rule, states, batch)
-        return self._output.add_to(residual, mixed)
+        inputs, steps = self._kernels.linear(x, self._inputs), self._kernels.linear(x, self._steps)
+        return self._output.add_to(residual, self._kernels.delta_rule(inputs, steps, self._rule, states, batch))

@@ -24,7 +24,10 @@ from vlm.parallel.scales import OPTIONAL_SCALES, WEIGHT_SCALES
 from vlm.verify.cases import Answer
 
 _MEMORY_SHARE = 0.7  # for weights; the rest is for loading and activations
-_NEVER_ROUNDED = re.compile(r"position_embedding|pos_embed|\.gate\.weight")
+_NEVER_ROUNDED = re.compile(
+    r"position_embedding|pos_embed|\.gate\.weight|\.router\.|input_projection_weight"
+    r"|conv1d|in_proj_[ab]\.|shared_expert_gate"
+)
 _SCALE_ENDINGS = ("_scale", "_scale_inv")  # after the name of a stack of experts
 _DECODER_LAYER = re.compile(r"^model\.((language|text)_model\.)?layers\.")
 
@@ -74,6 +77,8 @@ class ReferenceModel:
             config = self.model.config
             kinds = (ids == config.image_token_id).int() + 2 * (ids == config.video_token_id).int()
             image_arguments = image_arguments | {"mm_token_type_ids": kinds}
+        if family := VISION_FAMILIES.get(self.model.config.model_type):
+            image_arguments = image_arguments | family.reference_masking(self.model, ids)
         return self.model(input_ids=ids, **image_arguments, **options)
 
     def logprobs_at(self, answer: Answer, image_arguments: dict[str, Any]) -> Tensor:

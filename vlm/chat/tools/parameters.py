@@ -2,14 +2,27 @@
 
 import json
 import re
+from collections.abc import Mapping
 from itertools import accumulate, product
 from typing import Any, NamedTuple
 
-from vlm.chat.grammar.nodes import COMBINING_KEYWORDS, Node, listed, named, target, walk
+import msgspec
+
+from vlm.chat.grammar.check import digest
+from vlm.chat.grammar.nodes import COMBINING_KEYWORDS, Node, listed, named, target, types_of, walk
 
 _MOST_NODES = 256  # looked at, or made, to list one value's branches
 _ROOT_ONLY = {"$defs", "definitions", "$schema", "$id", "id", "$anchor", "x-guidance"}
 _COUNTED_NAMES = ("patternProperties", "minProperties", "maxProperties", "enum", "const")
+JSON_TYPES: Mapping[type, set[str]] = {
+    str: {"string"},
+    bool: {"boolean"},
+    type(None): {"null"},
+    int: {"integer", "number"},
+    float: {"number"},
+    list: {"array"},
+    dict: {"object"},
+}
 
 
 class Branches:
@@ -78,20 +91,20 @@ def parameters_of(root: Node, strict: bool) -> Parameters:
         others += [other, *named(node, "patternProperties").values()]
         for name in dict.fromkeys([*schemas, *listed(node, "required")]):
             choices.setdefault(name, []).append(
-                schemas.get(name, _any_of([other, *named(node, "patternProperties").values()]))
+                schemas.get(name, any_schema([other, *named(node, "patternProperties").values()]))
             )
     required = set.intersection(*(set(listed(node, "required")) for node in nodes))
-    return Parameters({name: _any_of(schemas) for name, schemas in choices.items()}, required, _any_of(others))
+    return Parameters({name: any_schema(schemas) for name, schemas in choices.items()}, required, any_schema(others))
 
 
-def _any_of(schemas: list[Any]) -> Any:
+def any_schema(schemas: list[Any]) -> Any:
     schemas = [schema for schema in schemas if schema is not False]
     if not schemas:
         return False
     return schemas[0] if all(schema == schemas[0] for schema in schemas) else {"anyOf": schemas}
 
 
-def as_whole_text(pattern: str) -> str | None:
+def _as_whole_text(pattern: str) -> str | None:
     """A regex for the strings in which a schema's `pattern` is found. None if it has anchors other than at its ends."""
     skeleton = re.sub(r"\\[^AzZ]|\[(?:\\.|[^\]])*+\]", "x", pattern)
     starts, ends = skeleton.startswith("^"), skeleton.endswith("$")
@@ -122,3 +135,45 @@ def standalone(root: Node, schema: Any, strict: bool) -> Node:
 
     definitions = {names[reference]: copy(found) for reference, found in targets.items()}
     return copy(schema) | ({"$defs": definitions} if definitions else {}) | {"x-guidance": root["x-guidance"]}
+
+
+def members_of(node: Node) -> list[Any]:
+    """The values of a schema's `const` or `enum` that have its type."""
+    values = [node["const"]] if "const" in node else listed(node, "enum")
+    return [value for value in values if "type" not in node or JSON_TYPES[type(value)] & set(types_of(node, ""))]
+
+
+def arguments_object(arguments: str) -> dict[str, Any]:
+    """Arguments that are no object, such as those of a call that was cut off, become one parameter."""
+    return value if isinstance(value := decoded(arguments), dict) else {"arguments": arguments}
+
+
+def decoded(text: str) -> Any:
+    """The value that the text is JSON for, or else the text."""
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return text
+
+
+class Rule(NamedTuple):
+    name: str
+    definition: str
+
+
+def named_rule(kind: str, expression: str) -> Rule:
+    """A rule or a terminal, named for its content, so that all parameters of one type share it."""
+    name = f"{kind}_{int.from_bytes(digest(expression)[:12])}"
+    return Rule(name, f"{name}: {expression}")
+
+
+def text_expression(node: Node) -> tuple[str, bool]:
+    """A Lark expression for a schema's strings, or "" for any, and whether it enforces all of the schema."""
+    from llguidance import regex_to_lark
+
+    parts = []
+    if node.keys() & {"minLength", "maxLength"}:
+        parts.append(f"/(?s:.{{{node.get('minLength', 0)},{node.get('maxLength', '')}}})/")
+    if pattern := _as_whole_text(node["pattern"]) if "pattern" in node else None:
+        parts.append(f"/{regex_to_lark(pattern, 'dw')}/")
+    return " & ".join(parts), "format" not in node and (pattern is not None or "pattern" not in node)

@@ -7,36 +7,41 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import msgspec
-
-from vlm.chat.grammar.check import digest
-from vlm.chat.grammar.nodes import Node, listed, types_of
+from vlm.chat.grammar.nodes import Node, types_of
 from vlm.chat.grammar.sizes import MAX_CHARACTERS
 from vlm.chat.messages import Call, Message
 from vlm.chat.stops import undecided_length
 from vlm.chat.tools.arguments import Arguments, schema_of
 from vlm.chat.tools.dialect import Dialect, Marker, any_of, quoted
-from vlm.chat.tools.parameters import Branches, as_whole_text, parameters_of, standalone
+from vlm.chat.tools.parameters import (
+    JSON_TYPES,
+    Branches,
+    arguments_object,
+    decoded,
+    members_of,
+    named_rule,
+    parameters_of,
+    standalone,
+    text_expression,
+)
 from vlm.tokenizer.base import Tokenizer
 
 _CLOSE = "</parameter>"
 _END = "\n" + _CLOSE
 _NAME = "[^<>\\n]*"
 _NEXT_TAG = re.compile(f"<parameter=({_NAME})>\n|</function>")
-_ANY = "(?s:.*)"
 _TEXT_RULE = f"bare_text[lazy]: TEXT {quoted(_CLOSE)}"
-_WITHOUT_CLOSE = rf"~/{_ANY}<\/parameter>{_ANY}/"
 _MAX_RULE_CHARACTERS = 20 * MAX_CHARACTERS  # each value's rule has its own copy of the definitions that it uses
-_TYPES: Mapping[type, set[str]] = {
-    str: {"string"},
-    bool: {"boolean"},
-    type(None): {"null"},
-    int: {"integer", "number"},
-    float: {"number"},
-    list: {"array"},
-    dict: {"object"},
-}
 _CONSTANTS = {"boolean": [True, False], "null": [None]}
+
+
+def _without(tag: str) -> str:
+    """A Lark regex for any text that lacks the tag. Beside a length, llguidance's own `~` runs out of fuel."""
+    after_bracket = ""
+    for character in reversed(tag[1:]):
+        letter = character.replace("/", "\\/")
+        after_bracket = f"(?:[^<{letter}][^<]*{f'|{letter}{after_bracket}' * bool(after_bracket)})?"
+    return f"/[^<]*(?:<{after_bracket})*/"
 
 
 class QwenXML(Dialect):
@@ -53,14 +58,14 @@ class QwenXML(Dialect):
 
     def write_calls(self, calls: Sequence[Call]) -> str:
         def written(call: Call) -> str:
-            values = {"NAME": "VALUE"} if call.arguments == "{...}" else _as_object(call.arguments)
+            values = {"NAME": "VALUE"} if call.arguments == "{...}" else arguments_object(call.arguments)
             tags = (f"<parameter={k}>\n{v if isinstance(v, str) else quoted(v)}{_END}\n" for k, v in values.items())
             return f"{self.call_opening(call.name)}{''.join(tags)}</function>\n</tool_call>"
 
         return "\n".join(map(written, calls))
 
     def replayed(self, message: Message) -> Message:
-        calls = tuple(replace(call, arguments=quoted(_as_object(call.arguments))) for call in message.calls)
+        calls = tuple(replace(call, arguments=quoted(arguments_object(call.arguments))) for call in message.calls)
         return replace(message, calls=calls)
 
     def call_rules(self, names: Sequence[str], parallel: bool) -> list[str]:
@@ -83,10 +88,10 @@ class QwenXML(Dialect):
                 raise ValueError(f"in this model's syntax for calls, {name[:80]!r} cannot name a parameter")
             if not (value := _value(root, schema, strict)):
                 continue
-            values[name], rule = value, _named("value", value.rule)
+            values[name], rule = value, named_rule("value", value.rule)
             if name is None:
                 unlisted = f"/{_NAME}/" + f" & ~{any_of(list(schemas))}" * bool(schemas)
-                tag = _named("TAG", f'"<parameter=" ({unlisted}) ">\\n"')
+                tag = named_rule("TAG", f'"<parameter=" ({unlisted}) ">\\n"')
                 rules[tag.definition] = None
                 tags.append(f"({tag.name} {rule.name})*")
             else:
@@ -95,30 +100,6 @@ class QwenXML(Dialect):
                 raise ValueError("it is too costly: many of its properties refer to large definitions")
             rules |= dict.fromkeys([rule.definition, *value.terminals])
         return Arguments([f'{rule_name}: {" ".join(tags)} "</function>"', *rules], partial(TagScanner, values))
-
-
-def _as_object(arguments: str) -> dict[str, Any]:
-    """Arguments that are no object, such as those of a call that was cut off, become one parameter."""
-    return value if isinstance(value := _decoded(arguments), dict) else {"arguments": arguments}
-
-
-def _decoded(text: str) -> Any:
-    """The value that the text is JSON for, or else the text."""
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, ValueError, RecursionError):
-        return text
-
-
-class _Rule(NamedTuple):
-    name: str
-    definition: str
-
-
-def _named(kind: str, expression: str) -> _Rule:
-    """A rule or a terminal, named for its content, so that all parameters of one type share it."""
-    name = f"{kind}_{int.from_bytes(digest(expression)[:12])}"
-    return _Rule(name, f"{name}: {expression}")
 
 
 class _Value(NamedTuple):
@@ -138,7 +119,9 @@ class _Value(NamedTuple):
     def whole(self, text: str) -> str:
         if text in self.constants or self.is_json:
             return self.constants.get(text, text)
-        return text if self.may_not_be_verbatim(text) and _TYPES[type(_decoded(text))] & self.guessed else quoted(text)
+        return (
+            text if self.may_not_be_verbatim(text) and JSON_TYPES[type(decoded(text))] & self.guessed else quoted(text)
+        )
 
 
 def _value(root: Node, schema: Any, strict: bool) -> _Value | None:
@@ -147,13 +130,12 @@ def _value(root: Node, schema: Any, strict: bool) -> _Value | None:
     exact, members, texts, guessed = branches.exact, [], [], set()
     for node in branches.nodes:
         if node.keys() & {"const", "enum"}:
-            values = [node["const"]] if "const" in node else listed(node, "enum")
-            members += [v for v in values if "type" not in node or _TYPES[type(v)] & set(types_of(node, ""))]
+            members += members_of(node)
             exact &= len(node.keys() - {"type"}) == 1
             continue
         for kind in types_of(node, default="object" if "properties" in node else "string"):
             if kind == "string":
-                expression, is_exact = _text_expression(node)
+                expression, is_exact = text_expression(node)
                 texts.append(expression)
                 exact &= is_exact
             elif kind in _CONSTANTS:
@@ -168,28 +150,16 @@ def _value(root: Node, schema: Any, strict: bool) -> _Value | None:
     needs_quotes = any(_CLOSE in text for text in strings) or (strict and (not exact or bool(guessed)))
     if needs_quotes or not (strings or texts):
         in_python = in_python if exact else {}
-        document = _named("json", f"%json {json.dumps(standalone(root, schema, strict))}")
+        document = named_rule("json", f"%json {json.dumps(standalone(root, schema, strict))}")
         rule = f"({' | '.join([document.name, *map(quoted, in_python)])}) {quoted(_END + chr(10))}"
         return _Value(rule, [document.definition], True, in_python)
     spelled = {quoted(member): quoted(member) for member in members if not isinstance(member, str)} | in_python
     constants = {spelling: value for spelling, value in spelled.items() if spelling not in strings}
     if guessed or "" in texts:
         return _Value(constants=constants, guessed=frozenset(guessed))
-    choices = [*map(quoted, [*strings, *constants]), *(f"({text} & {_WITHOUT_CLOSE})" for text in texts)]
-    terminal = _named("VALUE", f"({' | '.join(choices)}) {quoted(_END)}")
+    choices = [*map(quoted, [*strings, *constants]), *(f"({text} & {_without(_CLOSE)})" for text in texts)]
+    terminal = named_rule("VALUE", f"({' | '.join(choices)}) {quoted(_END)}")
     return _Value(f'{terminal.name} "\\n"', [terminal.definition], False, constants)
-
-
-def _text_expression(node: Node) -> tuple[str, bool]:
-    """A Lark expression for a schema's strings, or "" for any, and whether it enforces all of the schema."""
-    from llguidance import regex_to_lark
-
-    parts = []
-    if node.keys() & {"minLength", "maxLength"}:
-        parts.append(f"/(?s:.{{{node.get('minLength', 0)},{node.get('maxLength', '')}}})/")
-    if pattern := as_whole_text(node["pattern"]) if "pattern" in node else None:
-        parts.append(f"/{regex_to_lark(pattern, 'dw')}/")
-    return " & ".join(parts), "format" not in node and (pattern is not None or "pattern" not in node)
 
 
 class TagScanner:
