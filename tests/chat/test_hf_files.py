@@ -146,6 +146,14 @@ QWEN_3 = Form(
         "chat_template": HERMES,
     },
 )
+GEMMA = Form(
+    "gemma3",
+    "sentencepiece",
+    ("<unk>", "<pad>", "<eos>", "<bos>", "<start_of_image>", *_plain("<mask>", "\n\n", "▁▁", "<b>")),
+    {"tokenizer_class": "GemmaTokenizer", "add_bos_token": True, "chat_template": _TURNS}
+    | {"boi_token": "<start_of_image>", "extra_special_tokens": {"boi_token": "<start_of_image>"}},
+    first="<bos>",
+)
 PUBLISHED = {
     "llama-2": LLAMA_2,
     "llama-3": Form(
@@ -219,6 +227,8 @@ PUBLISHED = {
         _LLAMA_CLASS | {"add_bos_token": False, "eos_token": "<|endoftext|>", "legacy": False, "chat_template": _TURNS},
         {"added_tokens.json": {"<|end|>": 999}},
     ),
+    "gemma-3": GEMMA,
+    "gemma-4": replace(GEMMA, model_type="gemma4_text", lists_tokens=False).having(extra_special_tokens=["<mask>"]),
     "qwen3-vl": QWEN_3,
     "qwen3.5": replace(QWEN_3, model_type="qwen3_5"),
 }

@@ -2,13 +2,20 @@
 
 import pytest
 
-from tests.support import qwen, qwen3_5
+from tests.support import gemma, qwen, qwen3_5
 from vlm.config import EngineConfig
 from vlm.models.discovery import resolve_settings
 from vlm.models.registry import image_geometry, video_geometry
 
 # A window and an image should each be under about 40 tokens, and the context at least 1,024.
 FAMILIES = {
+    "gemma3": gemma.save_gemma3,
+    "gemma3_text": gemma.save_gemma3_text,
+    "gemma4_moe": gemma.save_gemma4_moe,
+    "gemma4_small": gemma.save_gemma4_small,
+    "gemma4_text": gemma.save_gemma4_text,
+    "gemma4_unified": gemma.save_gemma4_unified,
+    "gemma4_unified_text": gemma.save_gemma4_unified_text,
     "lighton_ocr": qwen.save_lighton_ocr,
     "qwen2": qwen.save_qwen2,
     "qwen2_vl": qwen.save_qwen2_vl,

@@ -38,5 +38,8 @@ class Oracle:
             # Embeddings go in for the reply, since transformers would take a sampled image token for a slot.
             embedded = self.model.get_input_embeddings()(torch.tensor([reply]))
             name = "cache" if "cache" in first else "past_key_values"  # a GPU machine's transformers may be older
-            logits.append(self.model(inputs_embeds=embedded, **{name: first[name]}).logits[0])
+            arguments, decoder = {name: first[name]}, self.model.get_decoder()
+            if getattr(decoder, "hidden_size_per_layer_input", 0):
+                arguments["per_layer_inputs"] = decoder.get_per_layer_inputs(torch.tensor([reply]))
+            logits.append(self.model(inputs_embeds=embedded, **arguments).logits[0])
         return torch.cat(logits).log_softmax(1)

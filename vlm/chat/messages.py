@@ -195,6 +195,8 @@ def _part(raw: object, param: str) -> Part:
         return as_text(part.get(kind), f"{param}.{kind}")
     if kind == "thinking":
         return _thought(part, param)
+    if kind in ("input_audio", "audio_url", "audio"):
+        raise RequestError.about(f"{param}.type", f"is {kind!r}, but audio is not supported")
     if kind not in ("image_url", "image_pil", "image", "file", "video_url", "video"):
         raise RequestError(
             f"{param}: parts of type {excerpt(kind)} are not supported; send text, image_url, video_url or file",

@@ -58,16 +58,23 @@ def lay_out(
             )
 
     runs: list[tuple[int, Slots]] = []
+    slot_tokens: set[str] = set()
     unused: dict[object, Iterator[int]] = {placeholder: iter(indices) for placeholder, (_, _, indices) in kinds.items()}
     for at in range(1, len(pieces), 2):
         index, slot = next(unused[pieces[at]]), kinds[str(pieces[at])][1]
         runs += [(index, piece) for piece in layouts[index] if isinstance(piece, Slots)]
-        pieces[at] = "".join(piece if isinstance(piece, str) else slot for piece in layouts[index])
+        slot_tokens |= {piece.token or slot for piece in layouts[index] if isinstance(piece, Slots)}
+        pieces[at] = "".join(piece if isinstance(piece, str) else piece.token or slot for piece in layouts[index])
     if isinstance(content, str):
         short_ids = tokenizer.encode("".join(map(str, pieces)), add_special_tokens)
     else:
         short_ids = [id_ for piece in pieces for id_ in (tokenizer.encode(piece) if isinstance(piece, str) else piece)]
-    return LaidOutPrompt(short_ids, {tokenizer.added_tokens[slot] for _, slot, _ in kinds.values()}, runs)
+    if missing := slot_tokens - tokenizer.added_tokens.keys():
+        raise RequestError(f"this model's tokenizer lacks the token {min(missing)}")
+    slot_ids = {tokenizer.added_tokens[token] for token in slot_tokens}
+    if sum(id_ in slot_ids for id_ in short_ids) != len(runs):
+        raise RequestError(f"a prompt with images or videos may not itself hold {' or '.join(sorted(slot_tokens))}")
+    return LaidOutPrompt(short_ids, slot_ids, runs)
 
 
 def _indices(videos: Sequence[VideoGeometry | None], are_videos: bool) -> list[int]:

@@ -32,6 +32,19 @@ class SiglipConfig(Config, kw_only=True):
     attention_dropout: Any = 0.0
     initializer_range: Any = 0.02
 
+    def tower(self, pixel_mean: list[float], pixel_std: list[float]) -> TowerConfig:
+        return TowerConfig(
+            width=self.hidden_size,
+            mlp_width=self.intermediate_size,
+            layers=self.num_hidden_layers,
+            head_count=self.num_attention_heads,
+            patch_edge=self.patch_size,
+            activation=activation_named(self.hidden_act),
+            norm_eps=self.layer_norm_eps,
+            pixel_mean=pixel_mean,
+            pixel_std=pixel_std,
+        )
+
 
 class Idefics3Config(MultimodalConfig, kw_only=True):
     tower_type: ClassVar[str] = "idefics3_vision"
@@ -70,18 +83,7 @@ class Idefics3(VisionFamily):
         self.has_published_defaults = tile_size == self.image_defaults["max_image_size"]
         self._tile_edge, self._merge = vision.image_size, spec.config["scale_factor"]
         self._side = vision.image_size // vision.patch_size
-        mean, std = self.pixel_statistics()
-        self.tower = TowerConfig(
-            width=vision.hidden_size,
-            mlp_width=vision.intermediate_size,
-            layers=vision.num_hidden_layers,
-            head_count=vision.num_attention_heads,
-            patch_edge=vision.patch_size,
-            activation=activation_named(vision.hidden_act),
-            norm_eps=vision.layer_norm_eps,
-            pixel_mean=mean,
-            pixel_std=std,
-        )
+        self.tower = vision.tower(*self.pixel_statistics())
 
     def geometry(self, max_edge: int | None) -> SquareTiles:
         edge = self.image_config["size"]["longest_edge"]

@@ -5,7 +5,10 @@ from vlm.errors import ConfigError
 from vlm.media.geometry import ImageGeometry
 from vlm.media.video_geometry import VideoGeometry
 from vlm.models.config import Json
-from vlm.models.family import Family, VisionFamily
+from vlm.models.family import Family, TextFamily, VisionFamily
+from vlm.models.gemma import Gemma3Text, Gemma4Text, Gemma4UnifiedText
+from vlm.models.gemma3 import Gemma3
+from vlm.models.gemma4 import Gemma4, Gemma4Unified
 from vlm.models.idefics3 import Idefics3
 from vlm.models.lighton_ocr import LightOnOcr
 from vlm.models.llama import Llama
@@ -21,6 +24,9 @@ from vlm.models.smolvlm import SmolVLM
 from vlm.tokenizer.base import TokenizerClass
 
 VISION_FAMILIES: dict[str, type[VisionFamily]] = {
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
+    "gemma4_unified": Gemma4Unified,
     "idefics3": Idefics3,
     "lighton_ocr": LightOnOcr,
     "llava": Pixtral,
@@ -33,7 +39,10 @@ VISION_FAMILIES: dict[str, type[VisionFamily]] = {
     "qwen3_vl_moe": Qwen3VLMoe,
     "smolvlm": SmolVLM,
 }
-TEXT_FAMILIES: dict[str, type[Llama]] = {
+TEXT_FAMILIES: dict[str, type[TextFamily]] = {
+    "gemma3_text": Gemma3Text,
+    "gemma4_text": Gemma4Text,
+    "gemma4_unified_text": Gemma4UnifiedText,
     "llama": Llama,
     "mistral": Mistral,
     "ministral3": Ministral3,
@@ -46,7 +55,7 @@ TEXT_FAMILIES: dict[str, type[Llama]] = {
     "qwen3_5_moe_text": Qwen35MoeText,
 }
 # These are served only behind a tower, as every text family may be.
-_DECODERS_ONLY: dict[str, type[Llama]] = {
+_DECODERS_ONLY: dict[str, type[TextFamily]] = {
     "qwen2_vl_text": Qwen2VLText,
     "qwen2_5_vl_text": Qwen2VLText,
     "qwen3_vl_text": Qwen3VLText,
@@ -99,7 +108,7 @@ def tokenizer_class_of(spec: ModelSpec) -> TokenizerClass | None:
     return family.tokenizer_class if family else None
 
 
-def _decoder_family(text_config: Json) -> type[Llama]:
+def _decoder_family(text_config: Json) -> type[TextFamily]:
     decoders = TEXT_FAMILIES | _DECODERS_ONLY
     if (kind := str(text_config["model_type"])) not in decoders:
         raise ConfigError(f"the decoder {kind!r} is not supported; these are: {', '.join(decoders)}")

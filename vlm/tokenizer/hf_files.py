@@ -141,8 +141,21 @@ def _llama(stored: Tokenizer, settings: Json) -> Tokenizer:
     adds_space = settings.get("add_prefix_space") in (None, True)
     scheme = "never" if not adds_space else "always" if settings.get("legacy") else "first"
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    backend.decoder = _pieces_decoder()
     return backend
+
+
+def _gemma(stored: Tokenizer, settings: Json) -> Tokenizer:
+    backend = _bare_bpe(stored, byte_fallback=True)
+    backend.model.unk_token, backend.model.fuse_unk = _text(settings.get("unk_token") or "<unk>"), True
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    backend.decoder = _pieces_decoder()
+    return backend
+
+
+def _pieces_decoder() -> decoders.Decoder:
+    return decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
 
 
 def _gpt2(stored: Tokenizer, settings: Json) -> Tokenizer:
@@ -173,6 +186,7 @@ _QWEN_TOKENS = {"eos_token": _END, "unk_token": _END, "pad_token": _END}
 # For each class of transformers: how it rebuilds the stored tokenizer, and its default named tokens.
 _CLASSES: dict[str, tuple[Callable[[Tokenizer, Json], Tokenizer], Json]] = {
     PLAIN_CLASS: (lambda stored, _: stored, {}),
+    "GemmaTokenizer": (_gemma, {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}),
     "GPT2Tokenizer": (_gpt2, {"bos_token": _END, "eos_token": _END, "unk_token": _END, "pad_token": None}),
     "LlamaTokenizer": (_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
     "Qwen2Tokenizer": (_qwen2, _QWEN_TOKENS),

@@ -1,4 +1,4 @@
-"""SigLIP: square tiles of one size, with learned positions, and the pixel shuffle that follows it."""
+"""SigLIP: square tiles of one size, with learned positions, and the two ways in which their patches become tokens."""
 
 from collections.abc import Sequence
 
@@ -9,16 +9,16 @@ from vlm.architecture import TowerConfig
 from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual, RowParallelLinear, rank_range
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
-from vlm.vision.vit import Block, PatchEmbedding
+from vlm.vision.vit import Block, PatchEmbedding, average_squares
 
 
 class SiglipTower:
-    def __init__(self, loader: Loader, config: TowerConfig, side: int) -> None:
-        """`side` is the number of patches along a tile's edge."""
+    def __init__(self, loader: Loader, config: TowerConfig, side: int, *, bucketed: bool = True) -> None:
+        """`side` is the number of patches along a tile's edge. `bucketed` finds positions as Idefics3 does."""
         self.side, self.width = side, config.width
         self.patches = PatchEmbedding(loader.at("embeddings.patch_embedding"), config, bias=True)
         table = loader.read("embeddings.position_embedding.weight", (side * side, config.width))
-        self.positions = loader.keep(table[_position_ids(side)])
+        self.positions = loader.keep(table[_position_ids(side)] if bucketed else table)
         self.blocks = [_block(loader.at(f"encoder.layers.{index}"), config) for index in range(config.layers)]
         self.norm = _norm(loader.at("post_layernorm"), config)
 
@@ -63,3 +63,18 @@ class PixelShuffleEncoder:
         patches = self._tower(tiles).view(len(tiles) * squares, self._merge, squares, -1)
         merged = patches.transpose(1, 2).reshape(-1, self._merged_width)
         return self._projector(merged[:, columns.start : columns.stop].contiguous()).chunk(len(tiles))
+
+
+class PoolingEncoder:
+    """A tower whose patches are averaged in squares of `pool` by `pool`, then normed and projected."""
+
+    def __init__(self, tower: SiglipTower, projector: Loader, pool: int, output_width: int, norm_eps: float) -> None:
+        self._tower, self._pool, self._kernels = tower, pool, projector.kernels
+        self._norm = Norm(projector.at("mm_soft_emb_norm"), tower.width, norm_eps, plus_one=True)
+        # It is stored as [in, out], so no quantizer takes it for a linear layer.
+        matrix = projector.read("mm_input_projection_weight", (tower.width, output_width)).T
+        self._weight = projector.unquantized("int8").pack(matrix)
+
+    def __call__(self, tiles: Sequence[Tile]) -> Sequence[Tensor]:
+        pooled = average_squares(self._tower(tiles), self._tower.side, self._pool).to(self._kernels.activation_dtype)
+        return self._kernels.linear(self._norm(pooled), self._weight).chunk(len(tiles))

@@ -7,11 +7,40 @@ import torch
 from torch import Tensor
 
 from vlm.architecture import TowerConfig
-from vlm.kernels import Rotation
+from vlm.kernels import Kernels, Rotation
 from vlm.kernels.staging import to_device
 from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
+
+
+class Patches:
+    """Tiles as float32 rows on the device, one for each patch, with channels last."""
+
+    def __init__(self, config: TowerConfig, kernels: Kernels) -> None:
+        self._config, self._device = config, kernels.device
+        self._mean, self._std = (
+            torch.tensor(values, dtype=torch.float32, device=kernels.device).repeat(config.patch_edge**2)
+            for values in (config.pixel_mean, config.pixel_std)
+        )
+
+    def normalised(self, tiles: Sequence[Tile]) -> Tensor:
+        """Of each tile's first frame."""
+        return self._levels(tiles, 0).sub_(self._mean).div_(self._std)
+
+    def change(self, tile: Tile, frame: int) -> Tensor:
+        """How that frame differs from the first, once both are normalised."""
+        return self._levels([tile], frame).sub_(self._levels([tile], 0)).div_(self._std)
+
+    def _levels(self, tiles: Sequence[Tile], frame: int) -> Tensor:
+        pixels = torch.from_numpy(np.concatenate([self._bytes(tile, frame) for tile in tiles]))
+        return to_device(pixels, self._device).float()
+
+    def _bytes(self, tile: Tile, frame: int) -> np.ndarray:
+        (rows, columns), edge = self._config.grid(tile), self._config.patch_edge
+        pixels = np.frombuffer(tile.pixels, np.uint8).reshape(-1, tile.height, tile.width, 3)[frame]
+        whole_patches = pixels[: rows * edge, : columns * edge]
+        return whole_patches.reshape(rows, edge, columns, edge * 3).swapaxes(1, 2).reshape(rows * columns, -1)
 
 
 class PatchEmbedding:
@@ -31,33 +60,17 @@ class PatchEmbedding:
             matrix = by_frame.sum(2)
             self._change_weights = [loader.pack(_as_rows(later)) for later in by_frame.unbind(2)[1:]]
         self._weight = loader.pack(_as_rows(matrix), loader.read("bias", (config.width,)) if bias else None)
-        self._mean, self._std = (
-            torch.tensor(values, dtype=torch.float32, device=self._kernels.device).repeat(config.patch_edge**2)
-            for values in (config.pixel_mean, config.pixel_std)
-        )
+        self._patches = Patches(config, loader.kernels)
 
     def __call__(self, tiles: Sequence[Tile], residual: Tensor | None = None) -> Tensor:
-        kernels, start = self._kernels, 0
-        x = kernels.linear(self._scaled(self._levels(tiles, 0).sub_(self._mean)), self._weight, residual=residual)
+        kernels, patches, start = self._kernels, self._patches, 0
+        x = kernels.linear(patches.normalised(tiles).to(kernels.activation_dtype), self._weight, residual=residual)
         for tile in tiles:
             rows = x[start : (start := start + self._config.patches(tile))]
             for frame in range(1, tile.frames):
-                change = self._scaled(self._levels([tile], frame).sub_(self._levels([tile], 0)))
+                change = patches.change(tile, frame).to(kernels.activation_dtype)
                 rows += kernels.linear(change, self._change_weights[frame - 1])
         return x
-
-    def _levels(self, tiles: Sequence[Tile], frame: int) -> Tensor:
-        pixels = torch.from_numpy(np.concatenate([self._patches(tile, frame) for tile in tiles]))
-        return to_device(pixels, self._kernels.device).float()
-
-    def _scaled(self, levels: Tensor) -> Tensor:
-        return levels.div_(self._std).to(self._kernels.activation_dtype)
-
-    def _patches(self, tile: Tile, frame: int) -> np.ndarray:
-        (rows, columns), edge = self._config.grid(tile), self._config.patch_edge
-        pixels = np.frombuffer(tile.pixels, np.uint8).reshape(-1, tile.height, tile.width, 3)[frame]
-        whole_patches = pixels[: rows * edge, : columns * edge]
-        return whole_patches.reshape(rows, edge, columns, edge * 3).swapaxes(1, 2).reshape(rows * columns, -1)
 
 
 def _as_rows(weight: Tensor) -> Tensor:
@@ -78,3 +91,10 @@ class Block:
         attended = self._kernels.packed_attention(qkv, self.attention.heads, lengths, rotation)
         x, normed = self.mlp_norm.add_and_norm(self.attention.output.add_to(x, attended))
         return self.mlp.add_to(x, normed)
+
+
+def average_squares(patches: Tensor, columns: int, edge: int) -> Tensor:
+    """The float32 mean of each square of `edge` by `edge` patches, in a grid of that many columns."""
+    return (
+        patches.view(-1, edge, columns // edge, edge, patches.shape[1]).mean((1, 3), dtype=torch.float32).flatten(0, 1)
+    )
