@@ -36,7 +36,8 @@ set_source_files_properties(csrc/panels.cpp PROPERTIES COMPILE_OPTIONS -O2)
 # One that only adds integer dot products to its `base` shares the code that has none.
 function(add_kernels isa base)
   if(isa STREQUAL base)
-    add_library(common_${base} OBJECT csrc/attention.cpp csrc/fp8_linear.cpp csrc/norm.cpp csrc/sample.cpp)
+    add_library(common_${base} OBJECT csrc/attention.cpp csrc/delta_rule.cpp csrc/elementwise.cpp csrc/experts.cpp
+                csrc/fp8_linear.cpp csrc/norm.cpp csrc/sample.cpp)
     compile_for(common_${base} ${ARGN})
   endif()
   add_library(vlm_${isa} MODULE csrc/linear.cpp csrc/panels.cpp csrc/run.cpp $<TARGET_OBJECTS:common_${base}>)

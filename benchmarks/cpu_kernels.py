@@ -22,7 +22,20 @@ import torch
 from torch import Tensor
 
 from vlm.cli.values import positive
-from vlm.kernels import Activation, Draw, Heads, Kernels, PagedBatch, Rotation, Weight, select_kernels
+from vlm.kernels import (
+    Activation,
+    DeltaHeads,
+    DeltaRule,
+    Draw,
+    Experts,
+    Heads,
+    Kernels,
+    PagedBatch,
+    Rotation,
+    StateBatch,
+    Weight,
+    select_kernels,
+)
 from vlm.kernels.cpu import choose_isa
 from vlm.kernels.cpu.library import Library
 from vlm.kernels.cpu.memory import WeightArena
@@ -139,11 +152,48 @@ def linear(
     )
 
 
-def tower_attention(name: str, tokens: int, heads: Heads) -> Case:
-    def prepare(kernels: Kernels) -> Run:
-        return partial(kernels.packed_attention, torch.randn(tokens, sum(heads.widths)), heads, [tokens], None)
+def experts(rows: int, quantization: Quantization) -> Case:
+    """Qwen3-VL-30B's: 8 of 128. Tokens choose anew in each call, so that weights come from memory."""
+    count, chosen, width, inner = 128, 8, 2048, 768
+    scores = torch.rand(64, rows, count, generator=torch.Generator().manual_seed(0))
+    used = sum(len(each.topk(chosen).indices.unique()) for each in scores) / len(scores)
 
-    return Case(f"{name} attention {tokens}", 2 * tokens * tokens * heads.widths[0], 0, prepare)
+    def prepare(kernels: Kernels) -> Run:
+        matrix, x = torch.empty(2 * inner, width).uniform_(-0.05, 0.05).bfloat16(), torch.randn(rows, width)
+        ups = [pack(kernels, matrix, gated=True, quantization=quantization) for _ in range(count)]
+        downs = [pack(kernels, matrix[:inner].T, quantization=quantization) for _ in range(count)]
+        mixture, routings = Experts(ups, downs), itertools.cycle(scores)
+        return lambda: kernels.experts(x, next(routings), mixture, chosen, "silu", x)
+
+    work, size = rows * chosen * 3 * inner * width, int(used * 3 * inner * width * (1 if quantization else 2))
+    return Case(f"{quantization} experts {rows}".strip(), work, size, prepare, work * (quantization == "int8"))
+
+
+def delta_rule(sequences: int, tokens: int) -> Case:
+    """Qwen3.5-4B's. States are read and written, and count once. The arithmetic is float32, unlike the peak's."""
+    heads, rows = DeltaHeads(16, 32, 128, 128, 4), sequences * tokens
+    size = 4 * sequences * heads.state_size
+
+    def prepare(kernels: Kernels) -> Run:
+        rule = DeltaRule(heads, torch.randn(4, heads.channels), torch.rand(32), torch.randn(32), torch.ones(128), 1e-6)
+        slots, writes = torch.arange(sequences + 1).int(), torch.full((rows,), -1).int()
+        writes[tokens - 1 :: tokens] = slots[:-1]
+        batch, x = StateBatch(slots * tokens, slots[:-1], writes), torch.randn(rows, sum(heads.widths))
+        states = itertools.cycle([torch.zeros(sequences, heads.state_size) for _ in copies(size)])
+        steps = torch.randn(rows, 2 * heads.value)
+        # Both inputs are overwritten, so each call takes copies.
+        return lambda: kernels.delta_rule(kernels.add(x, None), kernels.add(steps, None), rule, next(states), batch)
+
+    return Case(f"delta rule {sequences}x{tokens}", 4 * rows * 32 * 128 * 128, size, prepare)
+
+
+def tower_attention(name: str, tokens: int, heads: Heads, windows: int = 1) -> Case:
+    def prepare(kernels: Kernels) -> Run:
+        return partial(
+            kernels.packed_attention, torch.randn(windows * tokens, sum(heads.widths)), heads, [tokens] * windows, None
+        )
+
+    return Case(f"{name} attention {windows}x{tokens}", 2 * windows * tokens * tokens * heads.widths[0], 0, prepare)
 
 
 class Paged:
@@ -264,6 +314,8 @@ def products(quantization: Quantization) -> Iterator[Case]:
         yield whole_step(SMOLVLM, rows, 1, context, quantization)
     for sequences, tokens, context in ((1, 1, 500), (16, 1, 100), (1, 512, 512)):
         yield whole_step(QWEN3_VL, sequences, tokens, context, quantization)
+    for rows in (1, 16, 512, 2048):
+        yield experts(rows, quantization)
     for rows in (1, 16, 256):
         yield product("pixtral qkv", rows, 5120, 6144)
         yield product("pixtral down", rows, 14336, 5120)
@@ -277,6 +329,13 @@ def cases() -> Iterator[Case]:
         yield paged_attention("decoder", DECODER_HEADS, *shape)
     yield paged_attention("pixtral", Heads(32, 8, 128), 1, 512, 1024)
     yield paged_attention("pixtral", Heads(32, 8, 128), 1, 1, 4000)
+    yield tower_attention("siglip", 4096, Heads(16, 16, 72))
+    yield tower_attention("qwen2.5", 64, Heads(16, 16, 80), windows=64)
+    for heads in (Heads(8, 4, 256), Heads(8, 1, 512)):
+        for shape in ((1, 512, 2048), (1, 1, 4000)):
+            yield paged_attention(f"gemma {heads.size}", heads, *shape)
+    for shape in ((1, 1), (16, 1), (1, 512)):
+        yield delta_rule(*shape)
     yield from other_cases()
 
 

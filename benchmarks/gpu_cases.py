@@ -1,13 +1,26 @@
 """The back end's operations at real shapes. Each case prepares its inputs for some size, and returns the call."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from vlm.kernels import FP8, Draw, Experts, Heads, Kernels, PagedBatch, QuantizedMatrix, Rotation, Weight
+from vlm.kernels import (
+    FP8,
+    DeltaHeads,
+    DeltaRule,
+    Draw,
+    Experts,
+    Heads,
+    Kernels,
+    PagedBatch,
+    QuantizedMatrix,
+    Rotation,
+    StateBatch,
+    Weight,
+)
 
 HIDDEN, MLP, VOCABULARY, HEADS = 5120, 14336, 131072, Heads(32, 8, 128)
 BLOCK_SIZE = 16
@@ -122,6 +135,34 @@ def paged_attention(decode: bool, fp8: bool, window: int | None, kernels: Kernel
     return partial(kernels.paged_attention, qkv, HEADS, angles, pool, batch, window)
 
 
+def wide_attention(heads: Heads, pairs: int, window: int | None, kernels: Kernels, size: int) -> Call:
+    """A prompt beside a decode. With a window its tokens see each other, as an image's do in Gemma."""
+    batch, blocks = paged_batch(kernels.device, [size + 1, 1], [size + 1, 1])
+    batch = replace(batch, last_visible=torch.tensor([size] * (size + 1) + [0]).int().to(kernels.device))
+    pool, angles = kernels.new_kv_cache(blocks, BLOCK_SIZE, heads), rotation(kernels, size + 2, 2 * pairs)
+    qkv, scale = random(kernels, size + 2, sum(heads.widths)), random(kernels, heads.size)
+
+    def run() -> Tensor:
+        kernels.norm_heads(qkv, heads, scale, scale, 1e-6, values=True)
+        return kernels.paged_attention(qkv, heads, angles, pool, batch, window, bidirectional=bool(window))
+
+    return run
+
+
+def delta_rule(kernels: Kernels, tokens: int) -> Call:
+    heads, floats = DeltaHeads(16, 32, 128, 128, 4), partial(random, kernels, dtype=torch.float32)
+    rule = DeltaRule(heads, floats(4, heads.channels), floats(32).exp(), floats(32), floats(128), 1e-6)
+    x, steps = random(kernels, tokens, sum(heads.widths)), random(kernels, tokens, 2 * heads.value)
+    slots = [0, tokens // 2, tokens], [-1, 0], [-1] * (tokens - 1) + [0]
+    batch = StateBatch(*(torch.tensor(part).int().to(kernels.device) for part in slots))
+    return partial(kernels.delta_rule, x, steps, rule, floats(2, heads.state_size), batch)
+
+
+def elementwise(kernels: Kernels, tokens: int) -> Call:
+    x, y = random(kernels, tokens, HIDDEN), random(kernels, tokens, HIDDEN)
+    return lambda: (kernels.add(x, y, 0.5), kernels.gate(x, y, "sigmoid"), kernels.soft_cap(x.float(), 30))
+
+
 def sample(kernels: Kernels, rows: int) -> Call:
     logits = random(kernels, rows, VOCABULARY, dtype=torch.float32)
     kinds = Draw(0, 0, 1, 0, 0), Draw(0.7, 0, 1, 0, 1), Draw(0.7, 50, 0.9, 0.05, 2)
@@ -143,5 +184,10 @@ CASES = {
     "attention prefill": Case(partial(paged_attention, False, False, None)),
     "attention decode fp8-kv window": Case(partial(paged_attention, True, True, 4096), 512),
     "attention prefill fp8-kv window": Case(partial(paged_attention, False, True, 4096)),
+    "attention 256 partial": Case(partial(wide_attention, Heads(16, 4, 256), 32, None)),
+    "attention 256 image": Case(partial(wide_attention, Heads(8, 4, 256), 128, 1024)),
+    "attention 512": Case(partial(wide_attention, Heads(16, 2, 512), 256, None)),
+    "delta rule": Case(delta_rule),
+    "elementwise": Case(elementwise),
     "sample": Case(sample, 512),
 }

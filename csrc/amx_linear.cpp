@@ -210,9 +210,9 @@ class Task {
 };
 
 template <class W>
-void share_blocks(const Linear& op, Worker& worker, bool streams) {
+void share_blocks(const Linear& op, Worker& worker, Range panels, bool streams) {
   const Inputs<W> inputs = prepare<W>(op, worker);
-  const Range panels{0, panel_count(op.matrix)}, bands{0, ceil_div(op.rows, kBandRows)};
+  const Range bands{0, ceil_div(op.rows, kBandRows)};
   const Int blocks = ceil_div(op.rows, blocking<W>(op.matrix).rows), threads = worker.team.size;
   // A few rows are bound by memory, which likes long streams. More are bound by arithmetic, which likes even shares.
   const Int tasks = threads == 1 ? 1 : threads * std::min<Int>(bands.size(), 8);
@@ -227,13 +227,13 @@ void share_blocks(const Linear& op, Worker& worker, bool streams) {
 }  // namespace
 
 template <class W>
-void multiply_on_amx(const Linear& op, Worker& worker) {
+void multiply_on_amx(const Linear& op, Worker& worker, Range panels) {
   const Matrix& matrix = op.matrix;
   const Int block_rows = blocking<W>(matrix).rows, blocks = ceil_div(op.rows, block_rows);
   // A result that no L2 cache could keep is written past the caches, which saves reading each line first.
   const bool aligned = (reinterpret_cast<uintptr_t>(op.out) | 4 * matrix.out_features) % kCacheLine == 0;
   const bool streams = aligned && !op.residual && 4 * op.rows * matrix.out_features > worker.team.size << 21;
-  if (blocks < 4 * worker.team.size) return share_blocks<W>(op, worker, streams);
+  if (blocks < 4 * worker.team.size) return share_blocks<W>(op, worker, panels, streams);
   // With blocks to spare, one thread rounds a block and multiplies it, so the rounded rows never leave its cache.
   worker.share(blocks, [&](Int block) {
     const Int first = block * block_rows, skipped = first * matrix.out_features;
@@ -243,12 +243,12 @@ void multiply_on_amx(const Linear& op, Worker& worker) {
     static thread_local Buffer rounded;
     Team alone{1, rounded.reserve(rounded_floats<W>(matrix, part.rows))};
     Worker only(alone);
-    share_blocks<W>(part, only, streams);
+    share_blocks<W>(part, only, panels, streams);
   });
 }
 
-template void multiply_on_amx<Int8x4>(const Linear&, Worker&);
-template void multiply_on_amx<BFloat16x2>(const Linear&, Worker&);
-template void multiply_on_amx<Fp8x2>(const Linear&, Worker&);
+template void multiply_on_amx<Int8x4>(const Linear&, Worker&, Range);
+template void multiply_on_amx<BFloat16x2>(const Linear&, Worker&, Range);
+template void multiply_on_amx<Fp8x2>(const Linear&, Worker&, Range);
 
 }  // namespace vlm

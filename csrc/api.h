@@ -8,10 +8,13 @@ namespace vlm {
 
 using Int = int64_t;
 
-enum class Kind : Int { pack, lookup, linear, norm, packed_attention, paged_attention, sample, norm_heads };
+enum class Kind : Int {
+  pack, lookup, linear, norm, packed_attention, paged_attention, sample, norm_heads, elementwise, experts, delta_rule
+};
 // The x2 and x4 formats, for matrices only, keep that many input features in a lane, for dot-product instructions.
 enum class Format : Int { float32, bfloat16, float16, int8x4, bfloat16x2, fp8, fp8x2 };
-enum class Activation : Int { none, silu, gelu, gelu_tanh };
+enum class Activation : Int { none, silu, gelu, gelu_tanh, quick_gelu, sigmoid };
+enum class Function : Int { add, gate, soft_cap };
 
 // A matrix in panels; see panels.h.
 struct Matrix {
@@ -51,6 +54,33 @@ struct Linear {
   float* out;
 };
 
+struct Projection {
+  Matrix matrix;
+  const float* bias;  // as in Linear
+};
+
+struct Experts {
+  Kind kind;
+  const Projection *up, *down;  // `count` of each, all of one shape
+  Int count, chosen;
+  const float* gains;  // may be null
+  const float *x, *scores;
+  Int rows;
+  Activation activation;
+  const float* residual;  // may be null
+  float* out;
+};
+
+struct Elementwise {
+  Kind kind;
+  Function function;
+  const float *x, *y;  // `y` may be null, or have one column
+  Int rows, width, y_width, x_stride, y_stride;
+  Activation activation;
+  double factor;  // a sum's scale, or the cap
+  float* out;
+};
+
 struct Norm {
   Kind kind;
   const float* x;
@@ -66,12 +96,16 @@ struct NormHeads {
   Int tokens, query_heads, kv_heads, head_size;
   const float *query_scale, *key_scale;
   double eps;
+  Int norms_values;
 };
 
 struct Attention {
   float* qkv;
   Int tokens, query_heads, kv_heads, head_size;
   const float *cos, *sin, *query_gain;  // may be null
+  Int pairs;                            // that are rotated
+  double scale;                         // of the scores
+  Int only_queries;                     // in a row of `qkv`
   const int32_t* starts;                // each sequence's first token, then the number of tokens
   Int sequences;
   Int rounded;  // whether to multiply in bfloat16, which the library must have instructions for
@@ -98,6 +132,20 @@ struct PagedAttention {
   const int64_t* slots;
   const int32_t *context_lengths, *block_tables;
   Int table_width, table_stride, window;
+  const int32_t* last_visible;  // may be null
+};
+
+struct DeltaRule {
+  Kind kind;
+  float *x, *steps;
+  Int tokens, key_heads, value_heads, key_size, value_size, taps;
+  const float *convolution, *decay_rates, *time_bias, *norm_scale;
+  double norm_eps;
+  float* states;
+  Int slots;
+  const int32_t *starts, *read_slots, *write_slots;
+  Int sequences;
+  float* out;
 };
 
 struct Draw {

@@ -15,12 +15,14 @@ namespace vlm {
 template <class Input>
 constexpr Int kBandQueries = kOnAmx<Input> ? 2 * kAmxRows : 2 * kTileRows;
 
-// The positions that a sequence's tokens see: from `behind` before their own to `ahead` after it.
+// The positions that a sequence's tokens see: from `behind` before their own to `ahead` after it, or to `last`.
 struct Visibility {
   Int first_position, length, behind, ahead;
+  const int32_t* last = nullptr;  // by token
 
   Range of(Int token) const {
-    return {std::max<Int>(0, first_position + token - behind), std::min(length, first_position + token + ahead + 1)};
+    const Int own = first_position + token;
+    return {std::max<Int>(0, own - behind), std::min(length, (last ? last[token] : own + ahead) + 1)};
   }
 };
 
@@ -119,7 +121,7 @@ template <class Input>
 // Scores are kept in base 2, which saves a multiplication in each exponential.
 template <class Input>
 void read_queries(const Attention& a, const Piece& piece, float factor, Input* queries, Range* seen) {
-  const float scale = float(kLog2E / std::sqrt(double(a.head_size))) * factor;
+  const float scale = float(kLog2E * a.scale) * factor;
   const Int size = padded_size(a), token_bytes = 4 * fused_width(a);
   each_query(a, piece, [&](Int i, Int token, Int head) {
     seen[i] = piece.visible.of(token);

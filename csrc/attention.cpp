@@ -6,7 +6,7 @@ namespace vlm {
 namespace {
 
 constexpr Int kQueryStep = 96;  // whole bands of either size
-constexpr Int kMostPieceQueries = 1056;
+constexpr Int kMostPieceQueries = 1056;  // with heads of up to 128; fewer of wider ones fit the L2 cache
 constexpr Int kFewQueries = 32;  // with no more, threads may divide a context instead
 
 void rotate(const Attention& a, Int token) {
@@ -15,11 +15,11 @@ void rotate(const Attention& a, Int token) {
     const float gain = a.query_gain[token];
     for (Int i = 0; i < a.query_heads * a.head_size; ++i) queries[i] *= gain;
   }
-  const Int half = a.head_size / 2;
+  const Int half = a.pairs;
   for (Int i = 0; i < half; i += kLanes) {
     const Int left = half - i;
     const Vec cos = load(a.cos + token * half + i, left), sin = load(a.sin + token * half + i, left);
-    for (Int head = 0; head < a.query_heads + a.kv_heads; ++head) {
+    for (Int head = 0; head < a.query_heads + fused_kv_heads(a); ++head) {
       float* x = fused_head(a, token, head) + i;
       const Vec first = load(x, left), second = load(x + half, left);
       store(x, fma(first, cos, -second * sin), left);
@@ -64,7 +64,8 @@ Range chunks_seen(const Attention& a, const Visibility& visible, Range queries) 
 // Later queries come first, because in causal attention they take longest.
 void divide_queries(const Attention& a, Int sequence, const Visibility& visible, Int threads, std::vector<Piece>& to) {
   const Int count = token_count(a, sequence) * group_size(a);
-  const Int most = std::clamp(a.tokens * a.query_heads / (4 * threads), kQueryStep, kMostPieceQueries);
+  const Int fitting = std::max(kQueryStep, kMostPieceQueries / ceil_div(a.head_size, 128));
+  const Int most = std::clamp(a.tokens * a.query_heads / (4 * threads), kQueryStep, fitting);
   const Int size = round_up(ceil_div(count, ceil_div(count, most)), kQueryStep);
   for (Int first = (count - 1) / size * size; first >= 0; first -= size) {
     const Range queries{first, std::min(count, first + size)};
@@ -83,7 +84,8 @@ struct Division {
     std::vector<Piece> wholes;
     for (Int sequence = 0; sequence < a.sequences; ++sequence) {
       const Int length = op.context_lengths[sequence], tokens = token_count(a, sequence);
-      const Visibility visible{length - tokens, length, (op.window ? op.window : length) - 1, 0};
+      const int32_t* last = op.last_visible ? op.last_visible + a.starts[sequence] : nullptr;
+      const Visibility visible{length - tokens, length, (op.window ? op.window : length) - 1, 0, last};
       if (tokens) divide_queries(a, sequence, visible, threads, wholes);
     }
     Int work = 0;
@@ -111,7 +113,7 @@ void attend_paged(const PagedAttention& op, Worker& worker) {
   const Attention& a = op.attention;
   worker.share(a.tokens, a.tokens > 64 ? kPageKeys : 4, [&](Int token) {
     rotate(a, token);
-    write_cache<T>(op, token);
+    if (!a.only_queries) write_cache<T>(op, token);
   });
   const Division division(op, worker.team.size);
   worker.share(division.pieces.size(), [&](Int task) {
@@ -153,15 +155,20 @@ const char* check(const PagedAttention& op) {
   const auto all_below = [](const auto* indices, Int count, Int limit) {
     return std::all_of(indices, indices + count, [&](Int index) { return 0 <= index && index < limit; });
   };
-  if (a.starts[0] != 0 || a.starts[a.sequences] != a.tokens || !std::is_sorted(a.starts, a.starts + a.sequences + 1))
-    return "query_starts must rise from zero to the number of tokens";
+  if (const char* error = check_starts(a.starts, a.sequences, a.tokens)) return error;
   if (!all_below(op.slots, a.tokens, op.cache.slots)) return "a slot is outside the cache";
   for (Int sequence = 0; sequence < a.sequences; ++sequence) {
     const Int length = op.context_lengths[sequence], blocks = ceil_div(length, op.cache.block_size);
     if (length < token_count(a, sequence)) return "a context is shorter than its new tokens";
     if (blocks > op.table_width) return "a context is longer than its block table";
-    if (!all_below(op.block_tables + sequence * op.table_stride, blocks, op.cache.slots / op.cache.block_size))
-      return "a block is outside the cache";
+    const Int first = first_block(op, sequence), end = a.starts[sequence + 1];
+    const int32_t* held = op.block_tables + sequence * op.table_stride + first;
+    if (!all_below(held, blocks - first, op.cache.slots / op.cache.block_size)) return "a block is outside the cache";
+    for (Int token = a.starts[sequence]; op.last_visible && token < end; ++token) {
+      const Int last = op.last_visible[token], most = token + 1 < end ? op.last_visible[token + 1] : length - 1;
+      if (last < length - (end - token) || last > most)
+        return "last_visible must lie between a token and its context's end, and never fall";
+    }
   }
   return nullptr;
 }

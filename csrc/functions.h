@@ -45,11 +45,21 @@ VLM_INLINE Vec gelu(Vec x) {
   return x * (x < 0.0f ? tail : 1.0f - tail);
 }
 
+// Near zero the exponential form would lose its digits, so the series of Cephes' tanhf is used there.
+VLM_INLINE Vec tanh(Vec x) {
+  const Vec series =
+      polynomial(x * x, -5.70498872745e-3f, 2.06390887954e-2f, -5.37397155531e-2f, 0.133314422036f, -0.333332819422f);
+  return abs(x) < 0.625f ? fma(series, x * x * x, x) : swish(splat(2), 2.0f * x) - 1.0f;
+}
+
 VLM_INLINE Vec activate(Vec x, Activation activation) {
+  if (activation == Activation::none) return x;
   switch (activation) {
     case Activation::silu: return swish(x, x);
     case Activation::gelu: return gelu(x);
     case Activation::gelu_tanh: return swish(x, x * polynomial(x * x, 0.0713548162726f, 1.59576912161f));
+    case Activation::quick_gelu: return swish(x, x * 1.702f);
+    case Activation::sigmoid: return swish(splat(1), x);
     default: return x;
   }
 }

@@ -80,11 +80,11 @@ void multiply_block(const Linear& op, const Inputs<W>& inputs, Range rows, Range
 Int block_rows(Int row_bytes) { return std::max(kMinBlockRows, kBlockBytes / std::max<Int>(1, row_bytes)); }
 
 // Calls multiply(rows, panels) for each task.
-void share_blocks(const Linear& op, Worker& worker, Int block_rows, auto multiply) {
-  const Range panels{0, panel_count(op.matrix)}, tiles{0, ceil_div(op.rows, kTileRows)};
+void share_blocks(const Linear& op, Worker& worker, Range panels, Int block_rows, auto multiply) {
+  const Range tiles{0, ceil_div(op.rows, kTileRows)};
   const Int blocks = ceil_div(op.rows, block_rows);
   // A few rows are bound by memory, which likes long streams. More are bound by arithmetic, which likes even shares.
-  const Int tasks = worker.team.size * std::min<Int>(tiles.size(), 16);
+  const Int tasks = worker.team.size == 1 ? 1 : worker.team.size * std::min<Int>(tiles.size(), 16);
   const Int strips = std::min(ceil_div(tasks, blocks), ceil_div(panels.size(), kTileVectors / 2));
   worker.share(blocks * strips, [&](Int task) {
     const Range block = tiles.part(task / strips, blocks);
@@ -94,11 +94,11 @@ void share_blocks(const Linear& op, Worker& worker, Int block_rows, auto multipl
 }
 
 template <class W>
-void multiply_on_vectors(const Linear& op, Worker& worker) {
+void multiply_on_vectors(const Linear& op, Worker& worker, Range panels) {
   const Inputs<W> inputs = prepare<W>(op, worker);
   // Each block widens FP8 weights again, so those are taller.
   const Int height = block_rows(inputs.stride * sizeof(*inputs.data)) * (kFp8Weights<W> ? 2 : 1);
-  share_blocks(op, worker, height, [&](Range rows, Range strip) {
+  share_blocks(op, worker, panels, height, [&](Range rows, Range strip) {
     if constexpr (kFp8Weights<W>) {
       multiply_fp8(op, inputs, rows, strip);
     } else if constexpr (kOneStream) {
@@ -112,6 +112,17 @@ void multiply_on_vectors(const Linear& op, Worker& worker) {
   });
 }
 
+void multiply(const Linear& op, Worker& worker, Range panels) {
+  if (op.rows == 0 || panels.size() == 0) return;
+  with_weights(op.matrix.format, [&]<class W>(W) {
+    if constexpr (Inputs<W>::kTiled) {
+      multiply_on_amx<W>(op, worker, panels);
+    } else {
+      multiply_on_vectors<W>(op, worker, panels);
+    }
+  });
+}
+
 }  // namespace
 
 Int workspace(const Linear& op, Int) {
@@ -120,15 +131,13 @@ Int workspace(const Linear& op, Int) {
   return floats;
 }
 
-void run(const Linear& op, Worker& worker) {
-  if (op.rows == 0 || op.matrix.out_features == 0) return;
-  with_weights(op.matrix.format, [&]<class W>(W) {
-    if constexpr (Inputs<W>::kTiled) {
-      multiply_on_amx<W>(op, worker);
-    } else {
-      multiply_on_vectors<W>(op, worker);
-    }
-  });
+void run(const Linear& op, Worker& worker) { multiply(op, worker, {0, panel_count(op.matrix)}); }
+
+void multiply_alone(const Linear& op, Range panels) {
+  static thread_local Buffer rounded;
+  Team alone{1, rounded.reserve(workspace(op, 1))};
+  Worker only(alone);
+  multiply(op, only, panels);
 }
 
 }  // namespace vlm

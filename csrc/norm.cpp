@@ -25,7 +25,7 @@ void normalize(const Norm& op, const float* x, float* out) {
 
   const auto emit = [&](Int i, Int available) {
     prefetch(x + width + i);
-    const Vec y = (load(x + i, available) - mean) * factor, gain = load(scale + i, available);
+    const Vec y = (load(x + i, available) - mean) * factor, gain = scale ? load(scale + i, available) : splat(1);
     store(out + i, shift ? fma(y, gain, load(shift + i, available)) : y * gain, available);
   };
   Int i = 0;
@@ -42,8 +42,9 @@ void run(const Norm& op, Worker& worker) {
 void run(const NormHeads& op, Worker& worker) {
   worker.share(op.tokens, 8, [&](Int token) {
     float* x = op.qkv + token * (op.query_heads + 2 * op.kv_heads) * op.head_size;
-    for (Int head = 0; head < op.query_heads + op.kv_heads; ++head, x += op.head_size) {
-      const float* scale = head < op.query_heads ? op.query_scale : op.key_scale;
+    const Int scaled = op.query_heads + op.kv_heads;
+    for (Int head = 0; head < scaled + op.norms_values * op.kv_heads; ++head, x += op.head_size) {
+      const float* scale = head < op.query_heads ? op.query_scale : head < scaled ? op.key_scale : nullptr;
       normalize({Kind::norm, x, 1, op.head_size, scale, nullptr, op.eps, x}, x, x);
     }
   });

@@ -15,7 +15,8 @@ constexpr Int kPageKeys = 16;
 inline Int group_size(const Attention& a) { return a.query_heads / a.kv_heads; }
 inline Int padded_size(const Attention& a) { return round_up(a.head_size, kPair); }
 inline Int page_size(const Attention& a) { return kPageKeys * padded_size(a); }
-inline Int fused_width(const Attention& a) { return (a.query_heads + 2 * a.kv_heads) * a.head_size; }
+inline Int fused_kv_heads(const Attention& a) { return a.only_queries ? 0 : a.kv_heads; }
+inline Int fused_width(const Attention& a) { return (a.query_heads + 2 * fused_kv_heads(a)) * a.head_size; }
 inline Int token_count(const Attention& a, Int sequence) { return a.starts[sequence + 1] - a.starts[sequence]; }
 
 // Heads are numbered through the row: queries, keys, values.
@@ -42,7 +43,7 @@ VLM_INLINE Int place(Side side, Int size, size_t key, size_t d) {
 
 // A context is what one KV head of one sequence can attend to.
 //   `pages` lists the pages of some positions, and copies into `spare` those that cannot be read where they are.
-//   Past the context's end, keys may be anything and values are zero.
+//   Outside the context's blocks and past its end, keys may be anything and values are zero.
 //   `sources` lists the pieces of memory that they come from, each of `source_bytes`, and returns the list's end.
 //   `factor` is what they must be multiplied by.
 template <class T>
@@ -107,6 +108,12 @@ inline float cache_scale(const PagedAttention& op, Side side, Int head) {
   return op.cache.scales[side * op.attention.kv_heads + head];
 }
 
+// The first block that any of a sequence's new tokens sees. Those before it may have been given back.
+inline Int first_block(const PagedAttention& op, Int sequence) {
+  const Int before = op.context_lengths[sequence] - token_count(op.attention, sequence);
+  return op.window ? std::max<Int>(0, before - op.window + 1) / op.cache.block_size : 0;
+}
+
 // The page that holds a slot.
 template <class T>
 T* cache_page(const PagedAttention& op, Side side, Int head, Int slot) {
@@ -120,6 +127,7 @@ struct PagedContext {
 
   const PagedAttention& op;
   Int sequence, head;
+  Int first_held = first_block(op, sequence) * op.cache.block_size;
 
   float factor(Side side) const { return kIsFp8<T> ? cache_scale(op, side, head) : 1; }
 
@@ -129,7 +137,7 @@ struct PagedContext {
   const void** sources(Side side, Range positions, const void** list) const {
     for (const Int start : {positions.first, positions.first + kPageKeys})
       for (Int first = start; first < std::min(positions.end, length()); first += 2 * kPageKeys)
-        *list++ = cache_page<T>(op, side, head, slot(first));
+        *list++ = cache_page<T>(op, side, head, slot(std::max(first, first_held)));
     return list;
   }
 
@@ -139,7 +147,7 @@ struct PagedContext {
       const Int present = std::clamp<Int>(length() - first, 0, kPageKeys);
       // At the end of the spare page, so that FP8 can be widened in place.
       T* gathered = reinterpret_cast<T*>(spare + elements) - elements;
-      const bool in_place = present && op.cache.block_size % kPageKeys == 0;
+      const bool in_place = present && first >= first_held && op.cache.block_size % kPageKeys == 0;
       const T* page = in_place ? cache_page<T>(op, side, head, slot(first)) : gather(side, first, present, gathered);
       const bool has_garbage = in_place && side == kValues && present < kPageKeys;
       if constexpr (kIsFp8<T>) {
@@ -162,11 +170,11 @@ struct PagedContext {
            position % block_size;
   }
 
-  // Only where blocks are not whole pages, and for pages past the end.
+  // Only where blocks are not whole pages, and for pages outside them.
   const T* gather(Side side, Int first, Int present, T* to) const {
     const Int size = padded_size(op.attention);
     std::fill_n(to, kPageKeys * size, T{});
-    for (Int key = 0; key < present; ++key) {
+    for (Int key = std::max<Int>(0, first_held - first); key < present; ++key) {
       const Int from = slot(first + key);
       const T* page = cache_page<T>(op, side, head, from);
       for (Int d = 0; d < op.attention.head_size; ++d)

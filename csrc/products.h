@@ -62,8 +62,8 @@ class Epilogue {
 void multiply_fp8(const Linear& op, const Inputs<Fp8>& inputs, Range rows, Range panels);
 void multiply_fp8(const Linear& op, const Inputs<Fp8x2>& inputs, Range rows, Range panels);
 
-// A whole product on AMX. Every thread calls it.
+// Some panels of a product, on AMX. Every thread calls it.
 template <class W>
-void multiply_on_amx(const Linear& op, Worker& worker);
+void multiply_on_amx(const Linear& op, Worker& worker, Range panels);
 
 }  // namespace vlm

@@ -22,10 +22,13 @@ void visit(const Kind* op, auto body) {
     case Kind::pack: return body(*reinterpret_cast<const Pack*>(op));
     case Kind::lookup: return body(*reinterpret_cast<const Lookup*>(op));
     case Kind::linear: return body(*reinterpret_cast<const Linear*>(op));
+    case Kind::experts: return body(*reinterpret_cast<const Experts*>(op));
+    case Kind::elementwise: return body(*reinterpret_cast<const Elementwise*>(op));
     case Kind::norm: return body(*reinterpret_cast<const Norm*>(op));
     case Kind::norm_heads: return body(*reinterpret_cast<const NormHeads*>(op));
     case Kind::packed_attention: return body(*reinterpret_cast<const PackedAttention*>(op));
     case Kind::paged_attention: return body(*reinterpret_cast<const PagedAttention*>(op));
+    case Kind::delta_rule: return body(*reinterpret_cast<const DeltaRule*>(op));
     case Kind::sample: return body(*reinterpret_cast<const Sample*>(op));
   }
 }

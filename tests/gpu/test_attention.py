@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.support.batches import with_images
 from vlm.kernels import Heads, PagedBatch, Rotation
 from vlm.kernels.formats import FP8
 from vlm.kernels.reference import ReferenceKernels
@@ -51,24 +52,25 @@ class Rig:
         self.cache.values.view(torch.uint8).fill_(255)
         self.tables, self.done = (torch.randperm(sum(counts)) + 1).split(counts), [0] * len(lengths)
 
-    def batch(self, counts):
+    def batch(self, counts, window=None):
         size, slots = self.cache.block_size, []
         tables = torch.full((len(counts), max(map(len, self.tables)) + 2), 2**30, dtype=torch.int32)[:, :-1]
         for i, count in enumerate(counts):
             positions = torch.arange(self.done[i], self.done[i] + count)
             slots.append(self.tables[i][positions // size] * size + positions % size)
+            first = max(0, self.done[i] - window + 1) // size if window else 0
             self.done[i] += count
             used = -(-self.done[i] // size)
-            tables[i, :used] = self.tables[i][:used]
+            tables[i, first:used] = self.tables[i][first:used]
         starts, lengths = torch.tensor([0, *accumulate(counts)]).int(), torch.tensor(self.done).int()
         return PagedBatch(torch.cat(slots), starts, lengths, tables)
 
-    def attend(self, qkv, rotation, batch, window=None):
+    def attend(self, qkv, rotation, batch, window=None, **options):
         qkv, rotation, batch = map(self.place, (qkv, rotation, batch))
-        return self.kernels.paged_attention(qkv, self.heads, rotation, self.cache, batch, window)
+        return self.kernels.paged_attention(qkv, self.heads, rotation, self.cache, batch, window, **options)
 
     def step(self, counts, window=None, inputs=None):
-        (qkv, rotation), batch = inputs or self.inputs(sum(counts)), self.batch(counts)
+        (qkv, rotation), batch = inputs or self.inputs(sum(counts)), self.batch(counts, window)
         expected = REFERENCE.paged_attention(qkv, self.heads, rotation, self.expected_cache, batch, window)
         self.check(self.attend(qkv, rotation, batch, window), expected)
 
@@ -132,6 +134,25 @@ def test_long_contexts_match_the_reference(device, heads, dtype, window, process
     rig.start(16, [301, 3])
     for counts in [[300, 0], [1, 3]]:
         rig.step(counts, window)
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "pairs", "window"),
+    cases((Heads(2, 1, 256), F16, 32, None), (Heads(1, 1, 512), F16, 256, 12), (Heads(4, 2, 22), F32, 3, 9)),
+)
+def test_the_options_match_the_reference(device, heads, dtype, pairs, window):
+    """Part of a head turns, scores have their own scale, images see ahead, and a second layer only reads."""
+    rig, scale = Rig(device, heads, dtype), 0.7 * heads.size**-0.5
+    rig.start(4, [44, 2])
+    for counts in [[41, 1], [2, 0], [1, 1]]:
+        (qkv, whole), batch = rig.inputs(sum(counts)), with_images(rig.batch(counts, window), 19)
+        rotation = Rotation(whole.cos[:, :pairs], whole.sin[:, :pairs])
+        layers = (qkv, {"scale": scale, "bidirectional": True}), (-qkv[:, : heads.widths[0]], {"read_only": True})
+        for x, options in layers:
+            expected = REFERENCE.paged_attention(x, heads, rotation, rig.expected_cache, batch, window, **options)
+            rig.check(rig.attend(x, rotation, batch, window, **options), expected)
+    actual = rig.kernels.packed_attention(rig.place(qkv), heads, [2], rig.place(rotation), scale=scale)
+    rig.check(actual, REFERENCE.packed_attention(qkv, heads, [2], rotation, scale=scale))
 
 
 def test_more_splits_than_are_merged_at_once(device, monkeypatch):
@@ -205,12 +226,13 @@ def test_an_fp8_cache_rounds_as_torch_does(device, scale, native):
 
 
 @pytest.mark.parametrize(
-    ("heads", "dtype"), cases((Heads(0, 0, 8), F32), (Heads(9, 3, 72), F32), (Heads(4, 1, 128), F16))
+    ("heads", "dtype"),
+    cases((Heads(0, 0, 8), F32), (Heads(9, 3, 72), F32), (Heads(4, 1, 128), F16), (Heads(3, 0, 8), F32)),
 )
 def test_norm_heads_matches_the_reference(device, heads, dtype):
     rig = Rig(device, heads, dtype)
     expected, scales = rig.inputs(9)[0], torch.randn(2, heads.size).to(dtype).float()
     actual = rig.place(expected)
-    rig.kernels.norm_heads(actual, heads, *map(rig.place, scales), 1e-5)
-    REFERENCE.norm_heads(expected, heads, *scales, 1e-5)
+    rig.kernels.norm_heads(actual, heads, *map(rig.place, scales), 1e-5, values=heads.kv > 1)
+    REFERENCE.norm_heads(expected, heads, *scales, 1e-5, values=heads.kv > 1)
     rig.check(actual, expected)

@@ -13,7 +13,7 @@ from vlm.kernels import Experts, Kernels
 
 
 def packed(back_ends, forms, width, inner, dtype, bias=False):
-    """The same experts for each back end."""
+    """The same experts for each back end. Those with biases have gains too."""
 
     def layer(rows, columns, gated):
         matrices = [random_matrix(form, rows, columns, dtype) for form in forms]
@@ -22,7 +22,9 @@ def packed(back_ends, forms, width, inner, dtype, bias=False):
             [kernels.pack(m, b, gated=gated) for m, b in zip(matrices, biases, strict=True)] for kernels in back_ends
         ]
 
-    return map(Experts, layer(2 * inner, width, True), layer(width, inner, False))
+    gains = torch.rand(len(forms)) + 0.5
+    placed = [gains.to(kernels.device) if bias else None for kernels in back_ends]
+    return map(Experts, layer(2 * inner, width, True), layer(width, inner, False), placed)
 
 
 def check(kernels, forms, tokens, width, inner, chosen=2, bias=False):
@@ -71,7 +73,7 @@ def test_every_pair_is_listed_once_whatever_the_scores(device):
 
     scores = torch.randn(600, 5, device=device)
     scores[0], scores[1], scores[2], scores[3, 2] = torch.nan, -torch.inf, 0, torch.inf
-    routes = route(scores, 2)
+    routes = route(scores, 2, None)
     assert routes.choices[:, :3].tolist() == [[0] * 3, [1] * 3]
     assert torch.equal(routes.choices.T[4:].long(), scores[4:].topk(2).indices)
     assert routes.counts.sum() == 1200

@@ -59,7 +59,12 @@ def test_every_form_of_weight(device, like, form, dtype, shape):
 @pytest.mark.parametrize("form", ["float", "fp8"])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"residual": True}, {"bias": True, "residual": True}, {"activation": "gelu"}, {"activation": "gelu_tanh"}],
+    [
+        {},
+        {"residual": True},
+        {"bias": True, "residual": True},
+        *({"activation": name} for name in ("gelu", "gelu_tanh", "quick_gelu")),
+    ],
     ids=str,
 )
 def test_each_epilogue(device, form, options):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.support.batches import with_images
 from vlm.kernels import Heads, PagedBatch, Rotation
 from vlm.kernels.formats import FP8
 from vlm.kernels.reference import ReferenceKernels
@@ -51,17 +52,22 @@ class Sequences:
         self.tables = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0)).split(counts)
         self.done = [0] * len(lengths)
 
-    def step(self, counts, qkv, rotation, window=None):
+    def batch(self, counts, window=None):
+        """The next tokens' places. Blocks that none of them sees are outside the cache."""
         tables = torch.full((len(counts), max(map(len, self.tables)) + 2), 2**30, dtype=torch.int32)[:, :-1]
         slots = []
         for i, count in enumerate(counts):
             positions = torch.arange(self.done[i], self.done[i] + count)
             slots.append(self.tables[i][positions // self.block_size] * self.block_size + positions % self.block_size)
+            first = max(0, self.done[i] - window + 1) // self.block_size if window else 0
             self.done[i] += count
             used = -(-self.done[i] // self.block_size)
-            tables[i, :used] = self.tables[i][:used]
+            tables[i, first:used] = self.tables[i][first:used]
         starts, lengths = torch.tensor([0, *accumulate(counts)]).int(), torch.tensor(self.done).int()
-        batch = PagedBatch(torch.cat(slots), starts, lengths, tables)
+        return PagedBatch(torch.cat(slots), starts, lengths, tables)
+
+    def step(self, counts, qkv, rotation, window=None):
+        batch = self.batch(counts, window)
         return self.kernels.paged_attention(qkv.clone(), self.heads, rotation, self.cache, batch, window)
 
 
@@ -202,3 +208,47 @@ def test_query_gain_matches_the_reference(kernels, heads):
     paged = (Sequences(k, heads, 4, [20, 1]).step([20, 1], qkv, rotation) for k in both)
     assert_close(*paged, atol=1e-5, rtol=1e-5)
     assert_close(*(k.packed_attention(qkv.clone(), heads, [20, 1], rotation) for k in both), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("heads", "pairs", "block_size", "window"),
+    [(Heads(4, 1, 256), 32, 16, None), (Heads(2, 1, 512), 256, 16, 100), (Heads(6, 2, 22), 3, 5, 9)],
+    ids=str,
+)
+def test_the_options_match_the_reference(
+    native, reference, rounds, reference_results, heads, pairs, block_size, window
+):
+    """Part of a head turns, scores have their own scale, images see ahead, and a second layer only reads."""
+    steps, scale = [[230, 3], [40, 1], [1, 1]], 0.7 * heads.size**-0.5
+    inputs = [random_inputs(sum(counts), heads) for counts in steps]
+
+    def run(kernels):
+        sequences = Sequences(kernels, heads, block_size, [271, 5])
+        for counts, (qkv, whole) in zip(steps, inputs, strict=True):
+            rotation = Rotation(whole.cos[:, :pairs].contiguous(), whole.sin[:, :pairs].contiguous())
+            batch = with_images(sequences.batch(counts, window), 37)
+            operands = heads, rotation, sequences.cache, batch, window
+            yield kernels.paged_attention(qkv.clone(), *operands, scale=scale, bidirectional=True)
+            yield kernels.paged_attention(-qkv[:, : heads.widths[0]], *operands, read_only=True)
+        yield kernels.packed_attention(qkv.clone(), heads, [2], rotation, scale=scale)
+
+    if (key := ("options", native.dtype, heads)) not in reference_results:
+        reference_results[key] = [*run(reference)]
+    for actual, expected in zip(run(native), reference_results[key], strict=True):
+        assert_attention_close(actual, expected, rounds)
+
+
+def test_no_bit_of_an_image_depends_on_where_the_chunks_around_it_end(native):
+    heads = Heads(4, 2, 24)
+    qkv, rotation = torch.randn(300, sum(heads.widths)), random_rotation(300, heads)
+
+    def run(sizes):
+        sequences = Sequences(native, heads, 16, [300])
+        for rows in torch.arange(300).split(sizes):
+            batch, part = (
+                with_images(sequences.batch([len(rows)], 70), 60),
+                Rotation(rotation.cos[rows], rotation.sin[rows]),
+            )
+            yield native.paged_attention(qkv[rows], heads, part, sequences.cache, batch, 70, bidirectional=True)
+
+    assert torch.equal(torch.cat([*run([60, 1, 59, 61, 30, 89])]), *run([300]))

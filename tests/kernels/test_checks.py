@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from vlm.kernels import Draw, Heads, PagedBatch, QuantizedMatrix, Rotation
+from vlm.kernels import Draw, Experts, Heads, PagedBatch, QuantizedMatrix, Rotation
 from vlm.kernels.reference import ReferenceKernels
 
 
@@ -31,6 +31,7 @@ def test_linear_refuses_a_bad_input(kernels, x, message):
 def test_mismatched_operands_are_refused(kernels):
     x, matrix = torch.ones(2, 4), torch.ones(3, 4)
     foreign = ReferenceKernels(torch.device("cpu"), torch.float32).pack(matrix)
+    plain = kernels.pack(matrix)
     for message, attempt in {
         "weight must": lambda: kernels.linear(x, foreign),
         "residual must": lambda: kernels.linear(x, kernels.pack(matrix), residual=x),
@@ -42,6 +43,10 @@ def test_mismatched_operands_are_refused(kernels):
         "scale must": lambda: kernels.norm(x, torch.ones(3), None, 1e-5),
         "lengths": lambda: kernels.packed_attention(torch.ones(2, 6), Heads(1, 1, 2), [3, -1], None),
         "whole groups": lambda: kernels.packed_attention(torch.ones(2, 14), Heads(3, 2, 2), [2], None),
+        "rotated pairs": lambda: kernels.packed_attention(torch.ones(2, 6), Heads(1, 1, 2), [2], Rotation(x, x)),
+        "second operand must": lambda: kernels.gate(x, x[:, :2], "sigmoid"),
+        "one shape": lambda: kernels.experts(x, x[:, :1], Experts([plain], [plain]), 1, "silu", None),
+        "cannot choose 2 of 1": lambda: kernels.experts(x, x[:, :1], Experts([plain], [plain]), 2, "silu", None),
         "logits must": lambda: kernels.sample(x, [Draw(0, 0, 1, 0, 0)]),
     }.items():
         with pytest.raises(ValueError, match=message):
@@ -64,6 +69,9 @@ def test_lookup_refuses_a_row_outside_the_matrix(kernels, row):
         ({"context_lengths": ints(5)}, "longer than its block table"),
         ({"block_tables": ints([2])}, "block is outside"),
         ({"block_tables": ints([-1])}, "block is outside"),
+        ({"last_visible": ints(-1, 1)}, "last_visible must"),
+        ({"last_visible": ints(1, 2)}, "last_visible must"),
+        ({"last_visible": ints(1, 0)}, "last_visible must"),
     ],
 )
 def test_paged_attention_refuses_a_bad_index(kernels, change, message):
@@ -72,5 +80,7 @@ def test_paged_attention_refuses_a_bad_index(kernels, change, message):
     cache.keys.zero_()
     batch = replace(PagedBatch(torch.tensor([0, 1]), ints(0, 2), ints(2), ints([0])), **change)
     with pytest.raises(IndexError, match=message):
-        kernels.paged_attention(torch.ones(2, 6), heads, Rotation(*torch.ones(2, 2, 1)), cache, batch, None)
+        kernels.paged_attention(
+            torch.ones(2, 6), heads, Rotation(*torch.ones(2, 2, 1)), cache, batch, None, bidirectional=True
+        )
     assert not cache.keys.any()

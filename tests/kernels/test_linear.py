@@ -12,7 +12,7 @@ from vlm.kernels.formats import FP8, as_floats
 from vlm.kernels.reference import ReferenceKernels
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
-ACTIVATIONS = [None, "silu", "gelu", "gelu_tanh"]
+ACTIVATIONS = [None, "silu", "gelu", "gelu_tanh", "quick_gelu"]
 
 
 def random_products(repeats):

@@ -14,11 +14,11 @@ def test_norm_matches_the_reference(kernels, shifted):
         assert_close(kernels.norm(x, scale, shift, 1e-5), reference.norm(x, scale, shift, 1e-5), atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("heads", [Heads(0, 0, 8), Heads(1, 1, 2), Heads(6, 2, 22), Heads(4, 1, 128)], ids=str)
+@pytest.mark.parametrize("heads", [Heads(0, 0, 8), Heads(1, 1, 2), Heads(6, 2, 22), Heads(4, 0, 128)], ids=str)
 def test_norm_heads_matches_the_reference(kernels, heads):
-    for tokens in (0, 1, 19):
+    for tokens, values in [(0, True), (1, False), (19, True), (19, False)]:
         actual, scales = torch.randn(tokens, sum(heads.widths)) * 3, torch.randn(2, heads.size)
         expected = actual.clone()
-        kernels.norm_heads(actual, heads, *scales, 1e-3)
-        ReferenceKernels(torch.device("cpu"), torch.float32).norm_heads(expected, heads, *scales, 1e-3)
+        kernels.norm_heads(actual, heads, *scales, 1e-3, values=values)
+        ReferenceKernels(torch.device("cpu"), torch.float32).norm_heads(expected, heads, *scales, 1e-3, values=values)
         assert_close(actual, expected, atol=1e-5, rtol=1e-5)

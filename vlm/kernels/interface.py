@@ -89,10 +89,10 @@ class DeltaHeads:
     taps: int  # the width of the convolution
 
     @property
-    def widths(self) -> tuple[int, int, int, int, int, int]:
-        """How a fused row divides: queries, keys, values, output gates (z), write strengths (b) and time steps (a)."""
+    def widths(self) -> tuple[int, int, int, int]:
+        """How a fused row divides: queries, keys, values and output gates (z)."""
         keys, values = self.key * self.key_size, self.value * self.value_size
-        return keys, keys, values, values, self.value, self.value
+        return keys, keys, values, values
 
     @property
     def channels(self) -> int:
@@ -119,9 +119,10 @@ class DeltaRule:
 
 @dataclass(frozen=True)
 class StateBatch:
-    """Where a step's sequences find and leave their recurrent states. None may use a slot that another writes.
+    """Where a step's sequences find and leave their recurrent states.
 
     Any token's state can be kept: a chunk's last, an image's last for a later prefix hit, or each draft's.
+    A step writes a slot at most once, and no other sequence reads that slot in the same step.
     """
 
     query_starts: Tensor  # int32 [sequences + 1]; a sequence may be empty
@@ -209,17 +210,17 @@ class Kernels(ABC):
     ) -> None:
         """RMSNorm on each head of queries and keys, in place. With `values`, on those too, without a scale."""
 
+    @abstractmethod
     def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
         """`(x + y) * scale`. Here and in the next two, an input may be a slice of a wider tensor's columns."""
-        raise NotImplementedError
 
+    @abstractmethod
     def gate(self, x: Tensor, gates: Tensor, activation: GateActivation | None) -> Tensor:
         """`x * activation(gates)`. `gates` is as wide as `x`, or has one column."""
-        raise NotImplementedError
 
+    @abstractmethod
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         """`cap * tanh(x / cap)`, in the type of `x`, which may also be float32."""
-        raise NotImplementedError
 
     def experts(
         self, x: Tensor, scores: Tensor, experts: Experts, chosen: int, activation: Activation, residual: Tensor | None
@@ -277,14 +278,17 @@ class Kernels(ABC):
         earlier layer has written this step's keys and values.
         """
 
-    def delta_rule(self, x: Tensor, rule: DeltaRule, states: Tensor, batch: StateBatch) -> Tensor:
-        """A gated delta-net between its projections, a token at a time. May overwrite `x`.
+    @abstractmethod
+    def delta_rule(self, x: Tensor, steps: Tensor, rule: DeltaRule, states: Tensor, batch: StateBatch) -> Tensor:
+        """A gated delta-net between its projections, a token at a time. May overwrite `x` and `steps`.
 
-        Rows of `x` divide as `rule.heads.widths`. Queries, keys and values pass a causal convolution and SiLU; queries
+        Rows of `x` divide as `rule.heads.widths`. Those of `steps` hold each value head's write strength (b), then its
+        time step (a); they are apart because checkpoints leave their projections unquantized.
+
+        Queries, keys and values pass a causal convolution and SiLU; queries
         and keys are scaled to unit length; each head's matrix decays, learns its value and is queried; and the answer
         gets an RMSNorm, times SiLU of its gate. `states` is float32 [slots, state_size], and a row may be copied.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:

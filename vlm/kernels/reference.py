@@ -26,6 +26,7 @@ _ACTIVATIONS: dict[GateActivation | None, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "sigmoid": torch.sigmoid,
 }
 _LOW_32 = 0xFFFFFFFF
@@ -140,13 +141,13 @@ class ReferenceKernels(Kernels):
                 outputs.append(_attend(part, k, v, visible, scale))
         return torch.cat(outputs)
 
-    def delta_rule(self, x: Tensor, rule: DeltaRule, states: Tensor, batch: StateBatch) -> Tensor:
+    def delta_rule(self, x: Tensor, steps: Tensor, rule: DeltaRule, states: Tensor, batch: StateBatch) -> Tensor:
         out = x.new_empty(len(x), rule.heads.widths[2])
         starts, write_slots = batch.query_starts.tolist(), batch.write_slots.tolist()
         for sequence, slot in enumerate(batch.read_slots.tolist() if out.numel() else []):
             state = states[slot] if slot >= 0 else states.new_zeros(rule.heads.state_size)
             for token in range(starts[sequence], starts[sequence + 1]):
-                out[token], state = _delta_step(x[token].float(), rule, state)
+                out[token], state = _delta_step(x[token].float(), steps[token].float(), rule, state)
                 if write_slots[token] >= 0:
                     states[write_slots[token]] = state
         return out
@@ -201,16 +202,16 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: floa
     return attended[0].transpose(0, 1).flatten(1)
 
 
-def _delta_step(x: Tensor, rule: DeltaRule, state: Tensor) -> tuple[Tensor, Tensor]:
+def _delta_step(x: Tensor, steps: Tensor, rule: DeltaRule, state: Tensor) -> tuple[Tensor, Tensor]:
     """One token's output, and the state after it."""
     heads = rule.heads
     matrices, earlier = state.tensor_split([heads.value * heads.key_size * heads.value_size])
-    inputs, gates, strengths, steps = x.split([heads.channels, *heads.widths[3:]])
+    (inputs, gates), (strengths, times) = x.tensor_split([heads.channels]), steps.chunk(2)
     window = torch.cat([earlier, inputs]).view(heads.taps, -1)
     q, k, v = functional.silu((window * rule.convolution).sum(0)).split(list(heads.widths[:3]))
     q, k = (part.view(heads.key, -1, 1).repeat_interleave(heads.value // heads.key, 0) for part in (q, k))
     q, k = (part * (part.square().sum(1, keepdim=True) + 1e-6).rsqrt() for part in (q, k))
-    decay = (-rule.decay_rates * functional.softplus(steps + rule.time_bias)).exp()
+    decay = (-rule.decay_rates * functional.softplus(times + rule.time_bias)).exp()
     matrices = matrices.view(heads.value, heads.key_size, -1) * decay[:, None, None]
     change = (v.view(heads.value, -1) - (matrices * k).sum(1)) * strengths.sigmoid()[:, None]
     matrices = matrices + k * change[:, None]

@@ -83,7 +83,7 @@ class Recording:
     def add(self, op: Structure, operands: tuple[object, ...]) -> None:
         self._events.append(op)
         for operand in operands:
-            if not (isinstance(operand, Tensor) and operand.data_ptr() in self._outputs):
+            if not (isinstance(operand, Tensor) and operand.untyped_storage().data_ptr() in self._outputs):
                 self.operands[id(operand)] = operand
 
     def call(self, in_place: Action) -> None:

@@ -11,15 +11,25 @@ from torch import Tensor
 from vlm.architecture import Activation, Heads
 from vlm.errors import ConfigError
 from vlm.kernels.cpu import ops
+from vlm.kernels.cpu.attention import cache_shape, describe_attention, describe_cache, describe_delta_rule
 from vlm.kernels.cpu.capture import CapturedStep, Recording
 from vlm.kernels.cpu.library import Library, Program
 from vlm.kernels.cpu.memory import LARGE_BYTES, ActivationPool
-from vlm.kernels.cpu.ops import ACTIVATIONS, Kind, matrix_shape, pointer
+from vlm.kernels.cpu.ops import Function, Kind, activation_code, matrix_shape, pointer
 from vlm.kernels.cpu.weights import FLOAT_DTYPES, FORMATS, Packer
 from vlm.kernels.formats import Matrix
-from vlm.kernels.interface import Draw, Experts, Kernels, KVCache, PagedBatch, Rotation, Weight
-
-_PAGE_KEYS = 16  # see csrc/pages.h
+from vlm.kernels.interface import (
+    DeltaRule,
+    Draw,
+    Experts,
+    GateActivation,
+    Kernels,
+    KVCache,
+    PagedBatch,
+    Rotation,
+    StateBatch,
+    Weight,
+)
 
 
 class CpuKernels(Kernels):
@@ -61,17 +71,15 @@ class CpuKernels(Kernels):
     def linear(
         self, x: Tensor, weight: Weight, *, activation: Activation | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        if activation not in ACTIVATIONS:
-            raise ValueError(f"unknown activation {activation!r}")
         rows, _ = matrix_shape("x", x)
         out = self._empty(rows, weight.out_features)
         op = ops.Linear(
             Kind.LINEAR,
             self._packer.describe(weight),
-            pointer("bias", weight.bias, self._packer.panels_shape(weight.out_features, 1, weight.gated)),
+            self._packer.bias_of(weight),
             pointer("x", x, (rows, weight.in_features)),
             rows,
-            ACTIVATIONS[activation],
+            activation_code(activation),
             pointer("residual", residual, (rows, weight.out_features)),
             out.data_ptr(),
         )
@@ -86,7 +94,9 @@ class CpuKernels(Kernels):
         self._run(op, x, scale, shift)
         return out
 
-    def norm_heads(self, qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float) -> None:
+    def norm_heads(
+        self, qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float, *, values: bool = False
+    ) -> None:
         tokens, _ = matrix_shape("qkv", qkv)
         op = ops.NormHeads(
             Kind.NORM_HEADS,
@@ -98,33 +108,76 @@ class CpuKernels(Kernels):
             pointer("query_scale", query_scale, (heads.size,)),
             pointer("key_scale", key_scale, (heads.size,)),
             eps,
+            values,
         )
         self._run(op, qkv, query_scale, key_scale)
+
+    def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
+        return self._elementwise(Function.ADD, x, y, factor=scale)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: GateActivation | None) -> Tensor:
+        return self._elementwise(Function.GATE, x, gates, activation)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return self._elementwise(Function.SOFT_CAP, x, None, factor=cap)
 
     def experts(
         self, x: Tensor, scores: Tensor, experts: Experts, chosen: int, activation: Activation, residual: Tensor | None
     ) -> Tensor:
-        # The routing decides the shapes, so a captured step cannot hold these products.
-        out, grouped = self._empty(*x.shape), super().experts
-
-        def fill() -> None:
-            out.copy_(grouped(x, scores, experts, chosen, activation, residual))
-
-        self.call(fill)
+        count, (rows, _) = len(experts.up), matrix_shape("x", x)
+        if not 1 <= chosen <= count:
+            raise ValueError(f"cannot choose {chosen} of {count} experts")
+        matrices, shape = self._packer.describe_experts(experts), (rows, experts.up[0].in_features)
+        out = self._empty(*shape)
+        op = ops.Experts(
+            Kind.EXPERTS,
+            ctypes.addressof(matrices),
+            ctypes.addressof(matrices[count]),
+            count,
+            chosen,
+            pointer("gains", experts.gains, (count,)),
+            pointer("x", x, shape),
+            pointer("scores", scores, (rows, count)),
+            rows,
+            activation_code(activation),
+            pointer("residual", residual, shape),
+            out.data_ptr(),
+        )
+        self._run(op, experts, matrices, x, scores, residual)
         return out
 
-    def packed_attention(self, qkv: Tensor, heads: Heads, lengths: Sequence[int], rotation: Rotation | None) -> Tensor:
+    def packed_attention(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        lengths: Sequence[int],
+        rotation: Rotation | None,
+        *,
+        scale: float | None = None,
+    ) -> Tensor:
         if sum(lengths) != len(qkv) or min(lengths, default=0) < 0:
             raise ValueError(f"lengths {list(lengths)} do not divide {len(qkv)} tokens")
         out = self._empty(len(qkv), heads.widths[0])
         if heads.query:
             starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
-            attention = self._attention(qkv, heads, rotation, starts, len(lengths), out)
+            attention = describe_attention(
+                qkv, heads, rotation, starts, len(lengths), scale, self._rounds_attention, out
+            )
             self._run(ops.PackedAttention(Kind.PACKED_ATTENTION, attention), qkv, rotation, starts)
         return out
 
     def paged_attention(
-        self, qkv: Tensor, heads: Heads, rotation: Rotation, cache: KVCache, batch: PagedBatch, window: int | None
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        rotation: Rotation,
+        cache: KVCache,
+        batch: PagedBatch,
+        window: int | None,
+        *,
+        scale: float | None = None,
+        bidirectional: bool = False,
+        read_only: bool = False,
     ) -> Tensor:
         if window is not None and window < 0:
             raise ValueError(f"window must not be negative, but is {window}")
@@ -134,16 +187,25 @@ class CpuKernels(Kernels):
         if heads.query:
             op = ops.PagedAttention(
                 Kind.PAGED_ATTENTION,
-                self._attention(qkv, heads, rotation, batch.query_starts, sequences, out),
-                self._cache(cache, heads),
+                describe_attention(
+                    qkv, heads, rotation, batch.query_starts, sequences, scale, self._rounds_attention, out, read_only
+                ),
+                describe_cache(cache, heads, self.cached_head_size(heads.size)),
                 pointer("slots", batch.slots, (qkv.shape[0],), torch.int64),
                 pointer("context_lengths", batch.context_lengths, (sequences,), torch.int32),
                 pointer("block_tables", tables, (sequences, table_width), torch.int32, spaced_rows=True),
                 table_width,
                 tables.stride(0),
                 window or 0,
+                pointer("last_visible", batch.last_visible if bidirectional else None, (qkv.shape[0],), torch.int32),
             )
             self._run(op, qkv, rotation, cache, batch)
+        return out
+
+    def delta_rule(self, x: Tensor, steps: Tensor, rule: DeltaRule, states: Tensor, batch: StateBatch) -> Tensor:
+        out = self._empty(len(x), rule.heads.widths[2])
+        if rule.heads.value:
+            self._run(describe_delta_rule(x, steps, rule, states, batch, out), x, steps, rule, states, batch)
         return out
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
@@ -181,41 +243,34 @@ class CpuKernels(Kernels):
         else:
             self._library.run(Program([op]))
 
-    def _empty_cache(self, format: str, blocks: int, block_size: int, heads: Heads) -> Tensor:
-        return torch.empty(self._cache_shape(blocks * block_size, heads), dtype=FORMATS[format].dtype, device="cpu")
-
-    def _cache_shape(self, slots: int, heads: Heads) -> tuple[int, int, int]:
-        return heads.kv, slots + -slots % _PAGE_KEYS, self.cached_head_size(heads.size)
-
-    def _cache(self, cache: KVCache, heads: Heads) -> ctypes.Structure:
-        if cache.block_size < 1:
-            raise ValueError(f"block_size must be positive, not {cache.block_size}")
-        slots = cache.blocks * cache.block_size
-        stored, shape = FORMATS[cache.format], self._cache_shape(slots, heads)
-        if (cache.format == "fp8") != (cache.scales is not None):
-            raise ValueError("an FP8 cache must have scales, and no other cache may")
-        keys = pointer("cache.keys", cache.keys, shape, stored.dtype)
-        values = pointer("cache.values", cache.values, shape, stored.dtype)
-        scales = pointer("cache.scales", cache.scales, (2, heads.kv))
-        return ops.Cache(keys, values, stored.code, slots, cache.block_size, scales)
-
-    def _attention(
-        self, qkv: Tensor, heads: Heads, rotation: Rotation | None, starts: Tensor, sequences: int, out: Tensor
-    ) -> ctypes.Structure:
-        if heads.kv < 1 or heads.query % heads.kv or heads.size < 1 or (rotation and heads.size % 2):
-            raise ValueError(f"{heads} needs whole groups of query heads, and an even size if it is rotated")
-        tokens = qkv.shape[0]
-        return ops.Attention(
-            pointer("qkv", qkv, (tokens, sum(heads.widths))),
-            tokens,
-            heads.query,
-            heads.kv,
-            heads.size,
-            pointer("cos", rotation.cos if rotation else None, (tokens, heads.size // 2)),
-            pointer("sin", rotation.sin if rotation else None, (tokens, heads.size // 2)),
-            pointer("query_gain", rotation.query_gain if rotation else None, (tokens,)),
-            pointer("query_starts", starts, (sequences + 1,), torch.int32),
-            sequences,
-            self._rounds_attention,
+    def _elementwise(
+        self,
+        function: Function,
+        x: Tensor,
+        y: Tensor | None,
+        activation: GateActivation | None = None,
+        factor: float = 1,
+    ) -> Tensor:
+        rows, width = matrix_shape("x", x)
+        y_width = 0 if y is None else 1 if function == Function.GATE and y.shape[-1] == 1 else width
+        out = self._empty(rows, width)
+        op = ops.Elementwise(
+            Kind.ELEMENTWISE,
+            function,
+            pointer("x", x, (rows, width), spaced_rows=True),
+            pointer("the second operand", y, (rows, y_width), spaced_rows=True),
+            rows,
+            width,
+            y_width,
+            x.stride(0),
+            0 if y is None else y.stride(0),
+            activation_code(activation),
+            factor,
             out.data_ptr(),
         )
+        self._run(op, x, y)
+        return out
+
+    def _empty_cache(self, format: str, blocks: int, block_size: int, heads: Heads) -> Tensor:
+        shape = cache_shape(blocks * block_size, heads, self.cached_head_size(heads.size))
+        return torch.empty(shape, dtype=FORMATS[format].dtype, device="cpu")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}
+ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "quick_gelu": 4, "sigmoid": 5}
 
 
 class Kind(IntEnum):
@@ -19,6 +19,15 @@ class Kind(IntEnum):
     PAGED_ATTENTION = 5
     SAMPLE = 6
     NORM_HEADS = 7
+    ELEMENTWISE = 8
+    EXPERTS = 9
+    DELTA_RULE = 10
+
+
+class Function(IntEnum):
+    ADD = 0
+    GATE = 1
+    SOFT_CAP = 2
 
 
 def _structure(name: str, /, **fields: Any) -> type[Structure]:
@@ -46,6 +55,37 @@ Lookup = _structure("Lookup", kind=Int, matrix=Matrix, rows=Pointer, count=Int, 
 Linear = _structure(
     "Linear", kind=Int, matrix=Matrix, bias=Pointer, x=Pointer, rows=Int, activation=Int, residual=Pointer, out=Pointer
 )
+Projection = _structure("Projection", matrix=Matrix, bias=Pointer)
+Experts = _structure(
+    "Experts",
+    kind=Int,
+    up=Pointer,
+    down=Pointer,
+    count=Int,
+    chosen=Int,
+    gains=Pointer,
+    x=Pointer,
+    scores=Pointer,
+    rows=Int,
+    activation=Int,
+    residual=Pointer,
+    out=Pointer,
+)
+Elementwise = _structure(
+    "Elementwise",
+    kind=Int,
+    function=Int,
+    x=Pointer,
+    y=Pointer,
+    rows=Int,
+    width=Int,
+    y_width=Int,
+    x_stride=Int,
+    y_stride=Int,
+    activation=Int,
+    factor=c_double,
+    out=Pointer,
+)
 Norm = _structure(
     "Norm", kind=Int, x=Pointer, rows=Int, width=Int, scale=Pointer, shift=Pointer, eps=c_double, out=Pointer
 )
@@ -60,6 +100,7 @@ NormHeads = _structure(
     query_scale=Pointer,
     key_scale=Pointer,
     eps=c_double,
+    norms_values=Int,
 )
 Attention = _structure(
     "Attention",
@@ -71,6 +112,9 @@ Attention = _structure(
     cos=Pointer,
     sin=Pointer,
     query_gain=Pointer,
+    pairs=Int,
+    scale=c_double,
+    only_queries=Int,
     starts=Pointer,
     sequences=Int,
     rounded=Int,
@@ -89,9 +133,40 @@ PagedAttention = _structure(
     table_width=Int,
     table_stride=Int,
     window=Int,
+    last_visible=Pointer,
+)
+DeltaRule = _structure(
+    "DeltaRule",
+    kind=Int,
+    x=Pointer,
+    steps=Pointer,
+    tokens=Int,
+    key_heads=Int,
+    value_heads=Int,
+    key_size=Int,
+    value_size=Int,
+    taps=Int,
+    convolution=Pointer,
+    decay_rates=Pointer,
+    time_bias=Pointer,
+    norm_scale=Pointer,
+    norm_eps=c_double,
+    states=Pointer,
+    slots=Int,
+    starts=Pointer,
+    read_slots=Pointer,
+    write_slots=Pointer,
+    sequences=Int,
+    out=Pointer,
 )
 Draw = _structure("Draw", temperature=c_double, top_k=Int, top_p=c_double, min_p=c_double, key=c_uint64)
 Sample = _structure("Sample", kind=Int, logits=Pointer, rows=Int, vocabulary=Int, draws=Pointer, out=Pointer)
+
+
+def activation_code(name: str | None) -> int:
+    if name not in ACTIVATIONS:
+        raise ValueError(f"unknown activation {name!r}")
+    return ACTIVATIONS[name]
 
 
 def matrix_shape(name: str, tensor: Tensor) -> torch.Size:

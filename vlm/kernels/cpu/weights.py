@@ -3,6 +3,7 @@
 import ctypes
 import math
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from vlm.kernels.cpu.library import Library, Program
 from vlm.kernels.cpu.memory import WeightArena
 from vlm.kernels.cpu.ops import Kind, matrix_shape, pointer
 from vlm.kernels.formats import FP8, Matrix, QuantizedMatrix, dtype_name, unpadded_bytes
-from vlm.kernels.interface import Weight
+from vlm.kernels.interface import Experts, Weight
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Packer:
         self._library = library
         self._dtype = dtype
         self._arena = WeightArena()
+        self._experts: WeakKeyDictionary[Experts, ctypes.Array] = WeakKeyDictionary()
 
     def format_of(self, matrix: Matrix) -> str:
         """The row of `FORMATS` that a matrix is stored in."""
@@ -87,6 +89,21 @@ class Packer:
         scales = pointer("scales", weight.scales, self.panels_shape(outputs, groups, gated))
         grouping = weight.group_size, weight.group_offset
         return ops.Matrix(data, stored.code, outputs, weight.in_features, gated, scales, *grouping, stored.rotated)
+
+    def bias_of(self, weight: Weight) -> int | None:
+        return pointer("bias", weight.bias, self.panels_shape(weight.out_features, 1, weight.gated))
+
+    def describe_experts(self, experts: Experts) -> ctypes.Array:
+        """Every `up` projection, then every `down`. Kept, as checking hundreds takes longer than running them."""
+        if experts not in self._experts:
+            inner, width = experts.up[0].out_features, experts.up[0].in_features
+            weights, count = [*experts.up, *experts.down], len(experts.up)
+            found = [(each.out_features, each.in_features, each.gated) for each in weights]
+            if found != [(inner, width, True)] * count + [(width, inner, False)] * count:
+                raise ValueError("experts must have one shape, with a gated up and a plain down")
+            described = (ops.Projection(self.describe(weight), self.bias_of(weight)) for weight in weights)
+            self._experts[experts] = (ops.Projection * len(weights))(*described)
+        return self._experts[experts]
 
     def panels_shape(self, outputs: int, inputs: int, gated: bool, features_per_step: int = 1) -> tuple[int, int, int]:
         """Panels, steps in each, and elements in a step. Biases and scales are packed as float32 matrices."""

@@ -30,7 +30,7 @@ def fused_experts(
     if not x.numel():
         return torch.empty_like(x)
     x, residual = x.contiguous(), None if residual is None else residual.contiguous()
-    routes = route(scores, chosen)
+    routes = route(scores, chosen, experts.gains)
     if tables := _address_tables(experts):
         inner = matmul(target, x, experts.up[0], fp8_activations, activation, routes=routes, table=tables[0])
         y = matmul(target, inner, experts.down[0], fp8_activations, routes=routes, table=tables[1])

@@ -45,6 +45,11 @@ def tiling(target: Target, dtype: torch.dtype, size: int, kind: Kind, fp8: bool 
     return arguments
 
 
+def score_scale(size: int, scale: float | None) -> float:
+    """With a factor of log2(e), since the softmax uses exp2."""
+    return 1.4426950408889634 * (size**-0.5 if scale is None else scale)
+
+
 def _head_parts(size: int) -> tuple[int, int]:
     whole = max(_MIN_TILE, triton.next_power_of_2(size))
     main, rest = whole // 2, max(_MIN_TILE, triton.next_power_of_2(max(1, size - whole // 2)))
@@ -57,6 +62,8 @@ def _tile(target: Target, dtype: torch.dtype, width: int, kind: Kind, fp8: bool)
         return (_MIN_TILE if kind == "decode" else 32), (32 if width <= 32 else 16)
     if kind == "decode":
         return _MIN_TILE, (64 if width <= 128 else 32)
+    if width > 256:
+        return 32, 32
     if width > 128:
         return 64, 32
     if kind == "packed":
@@ -145,9 +152,3 @@ def store_output(state, rows, wanted, scale, SIZE: tl.constexpr, REST: tl.conste
     if REST:
         others = MAIN + tl.arange(0, REST)[None, :]
         tl.store(rows[:, None] + others, acc_rest * factor, wanted[:, None] & (others < SIZE))
-
-
-@triton.jit
-def score_scale(SIZE: tl.constexpr):
-    """log2(e) / sqrt(SIZE), since the softmax uses exp2."""
-    return 1.4426950408889634 * SIZE**-0.5

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,8 +11,21 @@ from vlm.architecture import Activation, Heads
 from vlm.errors import ConfigError
 from vlm.kernels import graphs
 from vlm.kernels.formats import Matrix
-from vlm.kernels.interface import Draw, Experts, Kernels, KVCache, PagedBatch, Rotation, Weight
+from vlm.kernels.interface import (
+    DeltaRule,
+    Draw,
+    Experts,
+    GateActivation,
+    Kernels,
+    KVCache,
+    PagedBatch,
+    Rotation,
+    StateBatch,
+    Weight,
+)
 from vlm.kernels.triton import rotary, sampling, weights
+from vlm.kernels.triton.delta_rule import delta_rule
+from vlm.kernels.triton.elementwise import elementwise
 from vlm.kernels.triton.experts import fused_experts
 from vlm.kernels.triton.linear import linear
 from vlm.kernels.triton.norm import norm
@@ -59,31 +73,68 @@ class TritonKernels(Kernels):
     ) -> tuple[Tensor, Tensor]:
         return norm(self.target, x, update, scale, shift, eps)
 
-    def norm_heads(self, qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float) -> None:
+    def norm_heads(
+        self, qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float, *, values: bool = False
+    ) -> None:
         if qkv.numel():
-            rotary.norm_heads(qkv, heads, query_scale, key_scale, eps)
+            rotary.norm_heads(qkv, heads, query_scale, key_scale, eps, values)
+
+    def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
+        return elementwise(self.target, "add", x, y, factor=scale)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: GateActivation | None) -> Tensor:
+        return elementwise(self.target, "gate", x, gates, activation)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return elementwise(self.target, "soft_cap", x, None, factor=cap)
 
     def experts(
         self, x: Tensor, scores: Tensor, experts: Experts, chosen: int, activation: Activation, residual: Tensor | None
     ) -> Tensor:
         return fused_experts(self.target, x, scores, experts, chosen, self.fp8_activations, activation, residual)
 
-    def packed_attention(self, qkv: Tensor, heads: Heads, lengths: Sequence[int], rotation: Rotation | None) -> Tensor:
+    def packed_attention(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        lengths: Sequence[int],
+        rotation: Rotation | None,
+        *,
+        scale: float | None = None,
+    ) -> Tensor:
         out = qkv.new_empty(qkv.shape[0], heads.query * heads.size)
         if out.numel():
             if rotation is not None:
                 rotary.rotate(self.target, qkv, heads, rotation)
-            attend_packed(self.target, qkv, out, heads, lengths)
+            attend_packed(self.target, qkv, out, heads, lengths, scale)
         return out
 
     def paged_attention(
-        self, qkv: Tensor, heads: Heads, rotation: Rotation, cache: KVCache, batch: PagedBatch, window: int | None
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        rotation: Rotation,
+        cache: KVCache,
+        batch: PagedBatch,
+        window: int | None,
+        *,
+        scale: float | None = None,
+        bidirectional: bool = False,
+        read_only: bool = False,
     ) -> Tensor:
         out = qkv.new_empty(qkv.shape[0], heads.query * heads.size)
         if out.numel():
-            rotary.rotate(self.target, qkv, heads, rotation, cache, batch.slots)
-            attend_paged(self.target, qkv, out, heads, cache, batch, window)
+            if read_only:
+                rotary.rotate(self.target, qkv, replace(heads, kv=0), rotation)
+            else:
+                rotary.rotate(self.target, qkv, heads, rotation, cache, batch.slots)
+            if batch.last_visible is not None and not bidirectional:
+                batch = replace(batch, last_visible=None)
+            attend_paged(self.target, qkv, out, heads, cache, batch, window, scale)
         return out
+
+    def delta_rule(self, x: Tensor, steps: Tensor, rule: DeltaRule, states: Tensor, batch: StateBatch) -> Tensor:
+        return delta_rule(x, steps, rule, states, batch)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         return sampling.sample(self.target, logits, draws)

@@ -15,10 +15,14 @@ from vlm.kernels.triton.flash import attend_tile, load_queries, score_scale, sto
 from vlm.kernels.triton.target import Target
 
 
-def attend_packed(target: Target, qkv: Tensor, out: Tensor, heads: Heads, lengths: Sequence[int]) -> None:
+def attend_packed(
+    target: Target, qkv: Tensor, out: Tensor, heads: Heads, lengths: Sequence[int], scale: float | None
+) -> None:
     tiles = tiling(target, qkv.dtype, heads.size, "packed")
     work = _work_list(tuple(lengths), tiles["ROWS"], qkv.device)
-    _packed_attention[(work.shape[0], heads.query)](qkv, out, work, QUERY=heads.query, KV=heads.kv, **tiles)
+    _packed_attention[(work.shape[0], heads.query)](
+        qkv, out, work, QUERY=heads.query, KV=heads.kv, SCALE=score_scale(heads.size, scale), **tiles
+    )
 
 
 @lru_cache(maxsize=4)  # every layer of a tower asks for the same
@@ -33,7 +37,7 @@ def _work_list(lengths: tuple[int, ...], rows: int, device: torch.device) -> Ten
 
 @triton.jit
 def _packed_attention(
-    qkv, out, work, QUERY: tl.constexpr, KV: tl.constexpr,
+    qkv, out, work, QUERY: tl.constexpr, KV: tl.constexpr, SCALE: tl.constexpr,
     SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     WIDTH: tl.constexpr = (QUERY + 2 * KV) * SIZE
@@ -42,13 +46,13 @@ def _packed_attention(
     row = first + tl.arange(0, ROWS)
     queries, state = load_queries(qkv + (start + tl.minimum(row, length - 1)) * WIDTH + head * SIZE, SIZE, MAIN, REST)
     keys = qkv + start * WIDTH + (QUERY + head // (QUERY // KV)) * SIZE
-    scale, key = score_scale(SIZE), tl.arange(0, KEYS)
+    key = tl.arange(0, KEYS)
     whole = length // KEYS * KEYS
     for _ in range(0, whole, KEYS):
         at = keys + key * WIDTH
-        state = attend_tile(state, queries, at, at + KV * SIZE, None, None, scale, SIZE, REST, False)
+        state = attend_tile(state, queries, at, at + KV * SIZE, None, None, SCALE, SIZE, REST, False)
         keys += KEYS * WIDTH
     if whole < length:
         at, present = keys + key * WIDTH, key < length - whole
-        state = attend_tile(state, queries, at, at + KV * SIZE, present, present[None, :], scale, SIZE, REST, False)
+        state = attend_tile(state, queries, at, at + KV * SIZE, present, present[None, :], SCALE, SIZE, REST, False)
     store_output(state, out + ((start + row) * QUERY + head) * SIZE, row < length, 1.0, SIZE, REST)

@@ -26,18 +26,27 @@ _MERGED_AT_ONCE = 8192  # elements
 # These change from step to step, and must not choose a variant of a kernel.
 _jit = triton.jit(
     do_not_specialize=["tokens", "sequences", "window", "table_stride", "splits", "shortest"],
-    do_not_specialize_on_alignment=["starts", "lengths", "tables", "scales"],
+    do_not_specialize_on_alignment=["starts", "lengths", "last", "tables", "scales"],
 )
 
 
 def attend_paged(
-    target: Target, qkv: Tensor, out: Tensor, heads: Heads, cache: KVCache, batch: PagedBatch, window: int | None
+    target: Target,
+    qkv: Tensor,
+    out: Tensor,
+    heads: Heads,
+    cache: KVCache,
+    batch: PagedBatch,
+    window: int | None,
+    scale: float | None,
 ) -> None:
+    """`qkv` may hold queries alone. A token sees ahead to `batch.last_visible`, if there is one."""
     tokens, (sequences, table_width) = qkv.shape[0], batch.block_tables.shape
     group, window = heads.query // heads.kv, window or 2**30
-    extents = (batch.query_starts, batch.context_lengths, tokens, sequences, window)
+    extents = (batch.query_starts, batch.context_lengths, batch.last_visible, tokens, sequences, window)
     pool = (cache.keys, cache.values, cache.scales, batch.block_tables, batch.block_tables.stride(0))
     shape = {"GROUP": group, "KV": heads.kv, "BLOCK": cache.block_size, "HAS_FP8": target.has_fp8}
+    shape |= {"FUSED": qkv.shape[1] // heads.size, "SCALE": score_scale(heads.size, scale)}  # FUSED heads in a row
     if tokens > sequences:
         tiles = tiling(target, qkv.dtype, heads.size, "prefill", fp8=cache.format == "fp8")
         programs = (tokens * group // tiles["ROWS"] + sequences) * heads.kv
@@ -65,7 +74,7 @@ def attend_paged(
 
 
 @triton.jit
-def _find_sequence(index, starts, sequences, GROUP: tl.constexpr, ROWS: tl.constexpr, SPARE: tl.constexpr):
+def find_sequence(index, starts, sequences, GROUP: tl.constexpr, ROWS: tl.constexpr, SPARE: tl.constexpr):
     """The last sequence `s` for which `starts[s] * GROUP // ROWS + s * SPARE` is at most `index`."""
     count = 0
     for first in tl.range(0, sequences, 256, num_stages=1):
@@ -84,9 +93,9 @@ def _cache_offsets(table, position, end, head, KV: tl.constexpr, BLOCK: tl.const
 
 
 @triton.jit
-def _scales(scales, head, KV: tl.constexpr, SIZE: tl.constexpr):
+def _scales(scales, head, KV: tl.constexpr, SCALE: tl.constexpr):
     """What scores and outputs are multiplied by. An FP8 cache's scales go here, not on each key and value."""
-    of_scores, of_outputs = score_scale(SIZE), 1.0
+    of_scores, of_outputs = SCALE, 1.0
     if scales is not None:
         of_scores, of_outputs = tl.load(scales + head) * of_scores, tl.load(scales + KV + head)
     return of_scores, of_outputs
@@ -94,14 +103,15 @@ def _scales(scales, head, KV: tl.constexpr, SIZE: tl.constexpr):
 
 @_jit
 def _prefill_attention(
-    qkv, out, keys, values, scales, tables, table_stride, starts, lengths, tokens, sequences, window,
-    GROUP: tl.constexpr, KV: tl.constexpr, BLOCK: tl.constexpr, HAS_FP8: tl.constexpr,
+    qkv, out, keys, values, scales, tables, table_stride, starts, lengths, last, tokens, sequences, window,
+    GROUP: tl.constexpr, KV: tl.constexpr, FUSED: tl.constexpr,
+    SCALE: tl.constexpr, BLOCK: tl.constexpr, HAS_FP8: tl.constexpr,
     SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     # Backwards, since a prompt's last tiles take longest. Each sequence has one spare tile, for its remainder.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     tile, head = program // KV, program % KV
-    sequence = _find_sequence(tile, starts, sequences, GROUP, ROWS, 1)
+    sequence = find_sequence(tile, starts, sequences, GROUP, ROWS, 1)
     start = tl.load(starts + sequence)
     count = tl.load(starts + sequence + 1) - start
     first_row = (tile - start * GROUP // ROWS - sequence) * ROWS
@@ -109,17 +119,18 @@ def _prefill_attention(
         return
     row = first_row + tl.arange(0, ROWS)
     token, query_head = tl.minimum(row // GROUP, count - 1), head * GROUP + row % GROUP
-    queries, state = load_queries(
-        qkv + ((start + token).to(tl.int64) * (GROUP + 2) * KV + query_head) * SIZE, SIZE, MAIN, REST
-    )
+    queries, state = load_queries(qkv + ((start + token).to(tl.int64) * FUSED + query_head) * SIZE, SIZE, MAIN, REST)
     table = tables + sequence.to(tl.int64) * table_stride
-    scale, out_scale = _scales(scales, head, KV, SIZE)
+    scale, out_scale = _scales(scales, head, KV, SCALE)
 
     # Some row sees each key from `low` to `high`, and every row sees the whole tiles from `inner` to `outer`.
     past = tl.load(lengths + sequence) - count
     earliest, latest = past + first_row // GROUP, past + tl.minimum((first_row + ROWS - 1) // GROUP, count - 1)
     low, high = tl.maximum(earliest + 1 - window, 0), latest + 1
     inner = low + tl.cdiv(tl.maximum(high - window, 0) - low, KEYS) * KEYS
+    if last is not None:
+        ends = tl.load(last + start + token)
+        high = tl.max(ends) + 1
     outer = inner + tl.maximum(earliest + 1 - inner, 0) // KEYS * KEYS
     for first in range(inner, outer, KEYS):
         at = _cache_offsets(table, first + tl.arange(0, KEYS), None, head, KV, BLOCK, SIZE)
@@ -129,6 +140,8 @@ def _prefill_attention(
         position = tl.where(edge < inner, edge, edge + outer - inner) + tl.arange(0, KEYS)
         at = _cache_offsets(table, position, high, head, KV, BLOCK, SIZE)
         visible = ((past + token)[:, None] - position[None, :]).to(tl.uint32) < window.to(tl.uint32)
+        if last is not None:
+            visible |= (position[None, :] > (past + token)[:, None]) & (position[None, :] <= ends[:, None])
         state = attend_tile(
             state, queries, keys + at, values + at, position < high, visible, scale, SIZE, REST, HAS_FP8
         )
@@ -137,7 +150,7 @@ def _prefill_attention(
 
 
 @triton.jit
-def _decode_range(row, starts, lengths, tokens, sequences, window, splits, shortest, KEYS: tl.constexpr):
+def _decode_range(row, starts, lengths, last, tokens, sequences, window, splits, shortest, KEYS: tl.constexpr):
     """A row's token and sequence, the range of keys that it sees, and the length of its splits.
 
     Beside prompts, a row is a sequence, and its range is empty unless it has one token. Otherwise a row is a token.
@@ -146,10 +159,12 @@ def _decode_range(row, starts, lengths, tokens, sequences, window, splits, short
     following = tl.load(starts + row + 1)
     single = following == token + 1
     if (tokens <= sequences) & ((token != row) | (following != row + 1)):
-        sequence, token = _find_sequence(row, starts, sequences, 1, 1, 0), row
+        sequence, token = find_sequence(row, starts, sequences, 1, 1, 0), row
         following = tl.load(starts + sequence + 1)
     high = tl.where(single | (tokens <= sequences), tl.load(lengths + sequence) - (following - 1 - token), 0)
     low = tl.maximum(high - window, 0)
+    if last is not None:
+        high = tl.where(high > 0, tl.load(last + token, high > 0, 0) + 1, 0)
     span = tl.maximum(tl.cdiv(high - low, splits * KEYS) * KEYS, shortest)
     return token.to(tl.int64), sequence.to(tl.int64), low, high, span
 
@@ -157,13 +172,14 @@ def _decode_range(row, starts, lengths, tokens, sequences, window, splits, short
 @_jit
 def _decode_attention(
     qkv, out, means, stats, keys, values, scales, tables, table_stride,
-    starts, lengths, tokens, sequences, window, splits, shortest,
-    GROUP: tl.constexpr, KV: tl.constexpr, BLOCK: tl.constexpr, HAS_FP8: tl.constexpr,
+    starts, lengths, last, tokens, sequences, window, splits, shortest,
+    GROUP: tl.constexpr, KV: tl.constexpr, FUSED: tl.constexpr,
+    SCALE: tl.constexpr, BLOCK: tl.constexpr, HAS_FP8: tl.constexpr,
     SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     head, row, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     token, sequence, low, high, span = _decode_range(
-        row, starts, lengths, tokens, sequences, window, splits, shortest, KEYS
+        row, starts, lengths, last, tokens, sequences, window, splits, shortest, KEYS
     )
     unsplit = high - low <= span
     low += split * span
@@ -172,9 +188,9 @@ def _decode_attention(
         return
     member = tl.arange(0, ROWS)
     query_head = head * GROUP + tl.minimum(member, GROUP - 1)
-    queries, state = load_queries(qkv + (token * (GROUP + 2) * KV + query_head) * SIZE, SIZE, MAIN, REST)
+    queries, state = load_queries(qkv + (token * FUSED + query_head) * SIZE, SIZE, MAIN, REST)
     table = tables + sequence * table_stride
-    scale, out_scale = _scales(scales, head, KV, SIZE)
+    scale, out_scale = _scales(scales, head, KV, SCALE)
     # Memory bounds this loop, so masking every tile costs less than leaving the last one out of the pipeline.
     for first in range(low, high, KEYS):
         position = first + tl.arange(0, KEYS)
@@ -193,12 +209,14 @@ def _decode_attention(
 
 @_jit
 def _merge_splits(
-    out, means, stats, starts, lengths, tokens, sequences, window, splits, shortest,
+    out, means, stats, starts, lengths, last, tokens, sequences, window, splits, shortest,
     GROUP: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, KEYS: tl.constexpr,
     GROUP_TILE: tl.constexpr, SIZE_TILE: tl.constexpr, SPLIT_TILE: tl.constexpr,
 ):  # fmt: skip
     head, row = tl.program_id(0), tl.program_id(1)
-    token, _, low, high, span = _decode_range(row, starts, lengths, tokens, sequences, window, splits, shortest, KEYS)
+    token, _, low, high, span = _decode_range(
+        row, starts, lengths, last, tokens, sequences, window, splits, shortest, KEYS
+    )
     used = tl.cdiv(high - low, span)
     if used <= 1:
         return

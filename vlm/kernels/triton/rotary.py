@@ -15,9 +15,9 @@ from vlm.kernels.triton.target import Target
 _ELEMENTS = 4096  # of queries, that one program aims to take
 
 
-def norm_heads(qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float) -> None:
+def norm_heads(qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float, values: bool) -> None:
     tiles, tokens = _tiling(heads), qkv.shape[0]
-    _norm_heads[(-(-tokens // tiles["TOKENS"]),)](qkv, query_scale, key_scale, eps, tokens, **tiles)
+    _norm_heads[(-(-tokens // tiles["TOKENS"]),)](qkv, query_scale, key_scale, eps, tokens, VALUES=values, **tiles)
 
 
 def rotate(
@@ -33,13 +33,14 @@ def rotate(
     pool = (None, None, None) if cache is None else (cache.keys, cache.values, cache.scales)
     _rotate_heads[(-(-tokens // tiles["TOKENS"]),)](
         qkv, rotation.cos.contiguous(), rotation.sin.contiguous(), rotation.query_gain, *pool, slots, tokens,
-        BLOCK=0 if cache is None else cache.block_size, HAS_FP8=target.has_fp8, **tiles,
+        BLOCK=0 if cache is None else cache.block_size, HAS_FP8=target.has_fp8,
+        PAIRS=rotation.cos.shape[1], **tiles,
     )  # fmt: skip
 
 
 @cache
 def _tiling(heads: Heads) -> dict[str, int]:
-    query, kv, size = (triton.next_power_of_2(count) for count in (heads.query, heads.kv, heads.size))
+    query, kv, size = (triton.next_power_of_2(max(1, count)) for count in (heads.query, heads.kv, heads.size))
     return {
         "QUERY": heads.query,
         "KV": heads.kv,
@@ -65,26 +66,30 @@ def _norm(rows, valid, scale, eps, SIZE: tl.constexpr, SIZE_TILE: tl.constexpr):
     column = tl.arange(0, SIZE_TILE)[None, :]
     x = tl.load(rows + column, valid & (column < SIZE), 0).to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + eps)
-    x = x.to(rows.dtype.element_ty).to(tl.float32) * tl.load(scale + column, column < SIZE, 0).to(tl.float32)
+    if scale is not None:
+        x = x.to(rows.dtype.element_ty).to(tl.float32) * tl.load(scale + column, column < SIZE, 0).to(tl.float32)
     tl.store(rows + column, x, valid & (column < SIZE))
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _norm_heads(
     qkv, query_scale, key_scale, eps, tokens,
-    QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr,
+    VALUES: tl.constexpr, QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr,
     TOKENS: tl.constexpr, QUERY_TILE: tl.constexpr, KV_TILE: tl.constexpr, SIZE_TILE: tl.constexpr,
 ):  # fmt: skip
     token, head, valid = _heads(tokens, QUERY, QUERY_TILE, TOKENS)
     _norm(qkv + (token * (QUERY + 2 * KV) + head) * SIZE, valid, query_scale, eps, SIZE, SIZE_TILE)
     token, head, valid = _heads(tokens, KV, KV_TILE, TOKENS)
     _norm(qkv + (token * (QUERY + 2 * KV) + QUERY + head) * SIZE, valid, key_scale, eps, SIZE, SIZE_TILE)
+    if VALUES:
+        _norm(qkv + (token * (QUERY + 2 * KV) + QUERY + KV + head) * SIZE, valid, None, eps, SIZE, SIZE_TILE)
 
 
 @triton.jit
-def _load_rotated(at, cos, sin, angle, mask, HALF: tl.constexpr):
-    first, second = tl.load(at, mask, 0).to(tl.float32), tl.load(at + HALF, mask, 0).to(tl.float32)
-    c, s = tl.load(cos + angle, mask, 0), tl.load(sin + angle, mask, 0)
+def _load_rotated(at, apart, cos, sin, token, pair, mask, PAIRS: tl.constexpr):
+    first, second = tl.load(at, mask, 0).to(tl.float32), tl.load(at + apart, mask, 0).to(tl.float32)
+    angle, turns = token * PAIRS + pair, mask & (pair < PAIRS)
+    c, s = tl.load(cos + angle, turns, 1), tl.load(sin + angle, turns, 0)
     return first * c - second * s, second * c + first * s
 
 
@@ -97,36 +102,39 @@ def _write(at, x, mask, scale, HAS_FP8: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["gain", "scales", "slots"])
 def _rotate_heads(
-    qkv, cos, sin, gain, keys, values, scales, slots, tokens,
+    qkv, cos, sin, gain, keys, values, scales, slots, tokens, PAIRS: tl.constexpr,
     BLOCK: tl.constexpr, HAS_FP8: tl.constexpr, QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr,
     TOKENS: tl.constexpr, QUERY_TILE: tl.constexpr, KV_TILE: tl.constexpr, SIZE_TILE: tl.constexpr,
 ):  # fmt: skip
     HALF: tl.constexpr = SIZE // 2
-    column = tl.arange(0, SIZE_TILE // 2)[None, :]
+    pair = tl.arange(0, SIZE_TILE // 2)[None, :]
+    column, apart = pair, HALF
+    if PAIRS < HALF:  # the elements that do not turn are paired too, at an angle of zero
+        column, apart = tl.where(pair < PAIRS, pair, pair + PAIRS), tl.where(pair < PAIRS, PAIRS, HALF - PAIRS)
 
     token, head, valid = _heads(tokens, QUERY, QUERY_TILE, TOKENS)
-    at, mask = qkv + (token * (QUERY + 2 * KV) + head) * SIZE + column, valid & (column < HALF)
-    first, second = _load_rotated(at, cos, sin, token * HALF + column, mask, HALF)
+    at, mask = qkv + (token * (QUERY + 2 * KV) + head) * SIZE + column, valid & (pair < HALF)
+    first, second = _load_rotated(at, apart, cos, sin, token, pair, mask, PAIRS)
     if gain is not None:
         factor = tl.load(gain + token, valid, 0)
         first, second = first * factor, second * factor
     tl.store(at, first, mask)
-    tl.store(at + HALF, second, mask)
+    tl.store(at + apart, second, mask)
 
     token, head, valid = _heads(tokens, KV, KV_TILE, TOKENS)
-    at, mask = qkv + (token * (QUERY + 2 * KV) + QUERY + head) * SIZE + column, valid & (column < HALF)
-    first, second = _load_rotated(at, cos, sin, token * HALF + column, mask, HALF)
+    at, mask = qkv + (token * (QUERY + 2 * KV) + QUERY + head) * SIZE + column, valid & (pair < HALF)
+    first, second = _load_rotated(at, apart, cos, sin, token, pair, mask, PAIRS)
     first, second = first.to(qkv.dtype.element_ty), second.to(qkv.dtype.element_ty)
     if keys is None:
         tl.store(at, first, mask)
-        tl.store(at + HALF, second, mask)
+        tl.store(at + apart, second, mask)
     else:
-        value_first, value_second = tl.load(at + KV * SIZE, mask, 0), tl.load(at + KV * SIZE + HALF, mask, 0)
+        value_first, value_second = tl.load(at + KV * SIZE, mask, 0), tl.load(at + KV * SIZE + apart, mask, 0)
         slot = tl.load(slots + token, valid, 0)
         place = ((slot // BLOCK * KV + head) * BLOCK + slot % BLOCK) * SIZE + column
         key_scale = None if scales is None else tl.load(scales + head, valid, 1)
         value_scale = None if scales is None else tl.load(scales + KV + head, valid, 1)
         _write(keys + place, first, mask, key_scale, HAS_FP8)
-        _write(keys + place + HALF, second, mask, key_scale, HAS_FP8)
+        _write(keys + place + apart, second, mask, key_scale, HAS_FP8)
         _write(values + place, value_first, mask, value_scale, HAS_FP8)
-        _write(values + place + HALF, value_second, mask, value_scale, HAS_FP8)
+        _write(values + place + apart, value_second, mask, value_scale, HAS_FP8)

@@ -15,12 +15,12 @@ from torch import Tensor
 @dataclass(frozen=True)
 class Routes:
     choices: Tensor  # int32 [chosen, tokens]: expert ids
-    weights: Tensor  # float32 [chosen, tokens]: the softmax of those experts' scores
+    weights: Tensor  # float32 [chosen, tokens]: the softmax of those experts' scores, times their gains
     pairs: Tensor  # int32 [experts, tokens]: each expert's pairs, then garbage
     counts: Tensor  # int32 [experts]
 
 
-def route(scores: Tensor, chosen: int) -> Routes:
+def route(scores: Tensor, chosen: int, gains: Tensor | None) -> Routes:
     tokens, experts = scores.shape
     choices, pairs, counts = (
         scores.new_empty(shape, dtype=torch.int32) for shape in ((chosen, tokens), (experts, tokens), (experts,))
@@ -29,7 +29,7 @@ def route(scores: Tensor, chosen: int) -> Routes:
     span = triton.next_power_of_2(experts)
     block = max(1, 512 // span)
     _top_k_softmax[(triton.cdiv(tokens, block),)](
-        scores.contiguous(), choices, weights, tokens, experts, CHOSEN=chosen, EXPERTS_TILE=span, BLOCK=block
+        scores.contiguous(), gains, choices, weights, tokens, experts, CHOSEN=chosen, EXPERTS_TILE=span, BLOCK=block
     )
     _list_pairs[(experts,)](choices, pairs, counts, tokens, CHOSEN=chosen, BLOCK=1024)
     return Routes(choices, weights, pairs, counts)
@@ -37,8 +37,9 @@ def route(scores: Tensor, chosen: int) -> Routes:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _top_k_softmax(
-    scores, choices, weights, tokens, experts, CHOSEN: tl.constexpr, EXPERTS_TILE: tl.constexpr, BLOCK: tl.constexpr
-):
+    scores, gains, choices, weights, tokens, experts,
+    CHOSEN: tl.constexpr, EXPERTS_TILE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     token = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
     expert = tl.arange(0, EXPERTS_TILE)[None, :]
     valid = (token < tokens) & (expert < experts)
@@ -53,8 +54,11 @@ def _top_k_softmax(
         place = tl.where(expert == first, choice, place)
     taken = place < CHOSEN
     weight = tl.where(taken, tl.exp(score - tl.max(score, 1, keep_dims=True)), 0.0)
+    weight /= tl.sum(weight, 1, keep_dims=True)
+    if gains is not None:
+        weight *= tl.load(gains + expert, expert < experts, 0.0)
     tl.store(choices + place * tokens + token, expert, taken & valid)
-    tl.store(weights + place * tokens + token, weight / tl.sum(weight, 1, keep_dims=True), taken & valid)
+    tl.store(weights + place * tokens + token, weight, taken & valid)
 
 
 @triton.jit(do_not_specialize=["tokens"])
