@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 
 from tests.support.drafts import engine_of
-from tests.support.families import FAMILIES, full_only, takes_images, takes_video
+from tests.support.families import FAMILIES, PLAIN, full_only, takes_images, takes_video
 from tests.support.oracle import Oracle
 from tests.support.photos import noise
 from tests.support.same import Trace, assert_same, traced
@@ -87,10 +87,11 @@ def check_under_pressure(model, chats, **layout):
 def test_one_rank(model, chats, kernels, dtype):
     with LLM(model, kernels=kernels, device="cpu", dtype=dtype) as llm:
         outputs = check(llm, model, chats, dtype=dtype)
+        assert llm.get_tokenizer().encode(QUESTION) == oracle_of(model).tokenizer.encode(QUESTION)
     assert len({token for output in outputs for token in output.outputs[0].token_ids}) > 4
 
 
-@every_family
+@pytest.mark.parametrize("family", [full_only(name) if name in PLAIN else name for name in FAMILIES])
 @pytest.mark.parametrize(
     "layout",
     [

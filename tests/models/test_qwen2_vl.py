@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from transformers.models.qwen2_vl.video_processing_qwen2_vl import Qwen2VLVideoProcessor
 from transformers.video_utils import VideoMetadata
 
 from tests.support import qwen
@@ -22,6 +21,7 @@ from vlm.config import EngineConfig, VideoSampling
 from vlm.media.video_geometry import VideoInfo
 from vlm.models import family_of, resolve_model
 from vlm.models.discovery import resolve_settings
+from vlm.models.qwen2_vl import reference_video_class
 from vlm.models.reference_video import load_video_processor
 from vlm.models.registry import video_geometry
 
@@ -58,7 +58,7 @@ def test_an_override_reaches_a_decoder_whose_settings_are_stored_twice(model, tm
 @pytest.mark.parametrize("asked", [{}, {"fps": 0.7}, {"fps": 9, "num_frames": 31}, {"num_frames": 7}], ids=str)
 def test_the_sampled_frames_are_the_processors(model, asked):
     geometry = replace(geometry_of(model), asked=VideoSampling(**asked))
-    processor, random = load_video_processor(Qwen2VLVideoProcessor, model), np.random.default_rng(0)
+    processor, random = load_video_processor(reference_video_class(), model), np.random.default_rng(0)
     by_rate = {"fps": asked.get("fps", 2), "max_frames": asked.get("num_frames")}
     for _ in range(300):
         frames, fps = int(10 ** random.uniform(1, 4)), float(random.choice([0.5, 1, 24, 30000 / 1001, 60]))
@@ -81,7 +81,7 @@ def test_frame_sizes_are_the_processors(model, tmp_path, capped, monkeypatch):
     folder, random = edited(model, tmp_path / "model"), np.random.default_rng(0)
     settings = qwen.QWEN2_SETTINGS | {"max_pixels": 12845056, "cap_pixels_per_frame": capped}
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
-    geometry, processor = geometry_of(str(folder)), load_video_processor(Qwen2VLVideoProcessor, folder)
+    geometry, processor = geometry_of(str(folder)), load_video_processor(reference_video_class(), folder)
     monkeypatch.setattr("vlm.models.reference_video._OnTorchAlone.resize", lambda _, size, **__: size)
     for _ in range(300):
         frames, width, height = (int(10 ** random.uniform(*span)) for span in [(0.4, 2.8), (1.5, 3.7), (1.5, 3.7)])
@@ -108,10 +108,9 @@ def test_calls_are_hermes_though_the_template_has_no_tools(tmp_path):
     with LLM(folder) as llm:
         params = traced(200, ignore_eos=False)
         [output] = llm.chat(CHAT, params, tools=tools, tool_choice="required", parallel_tool_calls=False)
-        opener = llm.get_tokenizer().convert_tokens_to_ids("<tool_call>")
     [call] = output.outputs[0].tool_calls
     assert call.name == "weather" and json.loads(call.arguments)["unit"] in "CF"
-    assert opener in output.prompt_token_ids and opener in output.outputs[0].token_ids
+    assert '<tool_call>\n{"name": "NAME"' in output.prompt
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,8 @@ FAMILIES = {
     "qwen3_vl": qwen.save_qwen3_vl,
     "qwen3_vl_moe": qwen.save_qwen3_vl_moe,
 }
+# The scheduler sees nothing in these that it does not in another, so `make test` does not run them under pressure.
+PLAIN = {"lighton_ocr", "qwen2_vl", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe"}
 
 
 def full_only(*values, **options):

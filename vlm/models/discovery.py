@@ -238,8 +238,26 @@ def _eos_token_ids(folder: Path, generation: dict[str, Any], text: dict[str, Any
     tokenizer = read_json(folder / "tokenizer_config.json")
     end = tokenizer.get("eos_token")
     end = end.get("content") if isinstance(end, dict) else end
+    if end and "added_tokens_decoder" not in tokenizer:  # which transformers 5 does not save
+        return [*ids, *(token.id for token in _added_tokens(folder) if token.content == end)]
     added = tokenizer.get("added_tokens_decoder", {})
     return [*ids, *(int(index) for index, token in added.items() if token.get("content") == end)]
+
+
+class _AddedToken(msgspec.Struct):
+    id: int
+    content: str
+
+
+class _TokenizerFile(msgspec.Struct):
+    added_tokens: list[_AddedToken] = []
+
+
+def _added_tokens(folder: Path) -> list[_AddedToken]:
+    try:
+        return msgspec.json.decode((folder / "tokenizer.json").read_bytes(), type=_TokenizerFile).added_tokens
+    except (OSError, msgspec.DecodeError):  # loading the tokenizer will say what is wrong
+        return []
 
 
 def _generation_fields(config: EngineConfig, stored: dict[str, Any]) -> dict[str, Any]:

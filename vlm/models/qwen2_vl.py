@@ -57,7 +57,7 @@ class Qwen2VLVisionConfig(QwenVisionConfig, kw_only=True):
     """Its `hidden_size` is the decoder's width."""
 
     embed_dim: Positive = 1280
-    mlp_ratio: Annotated[float, msgspec.Meta(gt=0)] = 4
+    mlp_ratio: Positive = 4
     hidden_act: str = "quick_gelu"
 
     def widths(self) -> tuple[int, int]:
@@ -69,7 +69,7 @@ class Qwen25VLVisionConfig(QwenVisionConfig, kw_only=True):
     out_hidden_size: Positive = 3584
     window_size: Positive = 112  # in pixels
     fullatt_block_indexes: list[int] = msgspec.field(default_factory=lambda: [7, 15, 23, 31])
-    tokens_per_second: Annotated[float, msgspec.Meta(ge=0, le=1000)] = 4
+    tokens_per_second: Annotated[int, msgspec.Meta(ge=0, le=1000)] = 4
 
     def widths(self) -> tuple[int, int]:
         return self.hidden_size, self.intermediate_size
@@ -85,7 +85,7 @@ class Qwen2VLConfig(QwenVLConfig, kw_only=True):
         names = {*Qwen2VLTextConfig.__struct_fields__, "rope_scaling", "rope_theta"} - set(cls.__struct_fields__)
         flat = {name: settings.pop(name) for name in names & settings.keys()}
         if settings.get("text_config") is None:
-            settings["text_config"] = flat
+            settings["text_config"] = flat | {"dtype": settings.get("torch_dtype") or settings.get("dtype")}
         return super().modernize(settings)
 
 
@@ -166,9 +166,8 @@ class Qwen2VL(QwenVL):
         cls, folder: str, text: str, paths: list[str], max_edge: int | None, sampling: VideoSampling
     ) -> ReferenceImages:
         import transformers
-        from transformers.models.qwen2_vl.video_processing_qwen2_vl import Qwen2VLVideoProcessor
 
-        videos = reference_video_processor(Qwen2VLVideoProcessor, folder, max_edge, sampling, _FPS)
+        videos = reference_video_processor(reference_video_class(), folder, max_edge, sampling, _FPS)
         videos.do_sample_frames = True
         return processed_videos(getattr(transformers, cls.reference_processor), videos, folder, text, paths)
 
@@ -195,3 +194,9 @@ class Qwen25VL(Qwen2VL):
             window=self._vision.window_size // self._token_edge,
             whole_blocks=self._vision.fullatt_block_indexes,
         )
+
+
+def reference_video_class() -> type:
+    from vlm.models.reference_video import import_without_torchvision
+
+    return import_without_torchvision("transformers.models.qwen2_vl.video_processing_qwen2_vl").Qwen2VLVideoProcessor

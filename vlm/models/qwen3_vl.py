@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import msgspec
 
@@ -47,6 +47,7 @@ class Qwen3VLMoeTextConfig(ExpertsConfig, kw_only=True):
     num_experts_per_tok: Positive = 4
     max_position_embeddings: Positive = 128000
     tie_word_embeddings: bool | None = True  # the whole model's setting decides
+    sliding_window: Any = None  # changes no answer
 
 
 class Qwen3VLVisionConfig(QwenVisionConfig, kw_only=True):

@@ -4,8 +4,12 @@ Sampling, sizes, patches and text stay transformers' own. Files go through its P
 torchvision is replaced by the torch call that torchvision makes for bytes on a CPU.
 """
 
+import sys
 from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -13,6 +17,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 from transformers import AutoTokenizer
+from transformers.utils import is_torchvision_available
 from transformers.video_processing_utils import BaseVideoProcessor
 from transformers.video_utils import read_video_pyav
 
@@ -45,6 +50,20 @@ class _OnTorchAlone(BaseVideoProcessor):
 
     def normalize(self, image: Any, mean: Any, std: Any, *_: Any, **__: Any) -> Any:
         return (image - torch.as_tensor(mean).view(-1, 1, 1)) / torch.as_tensor(std).view(-1, 1, 1)
+
+
+def import_without_torchvision(name: str) -> ModuleType:
+    """A module of transformers that imports torchvision for its annotations alone."""
+    if is_torchvision_available():
+        return import_module(name)
+    parts = ["torchvision", "transforms", "v2", "functional"]
+    stand_ins = {".".join(parts[: count + 1]): mock.Mock() for count in range(len(parts))}
+    sys.modules.update(stand_ins)
+    try:
+        return import_module(name)
+    finally:
+        for stand_in in stand_ins:
+            del sys.modules[stand_in]
 
 
 def load_video_processor(kind: type, folder: str, limited: Callable[[Size, Size], Size] | None = None) -> Any:
