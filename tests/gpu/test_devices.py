@@ -8,8 +8,8 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
 from tests.support.checkpoints import save_text_model
+from tests.support.families import FAMILIES
 from tests.support.photos import noise, user
-from tests.support.qwen import save_qwen3_vl
 from tests.support.same import traced
 from vlm import LLM, StructuredOutputsParams
 from vlm.engine.executor.executor import LocalExecutor
@@ -116,14 +116,14 @@ def watched(monkeypatch):
         monkeypatch.setattr(LocalExecutor, name, guarded)
 
 
-@pytest.mark.parametrize("family", ["pixtral", "idefics3", "qwen3_vl", "mixtral"])
-def test_a_step_mixes_no_devices_and_reads_nothing_back(gpu, watched, request, tmp_path, family):
+@pytest.mark.parametrize("family", ["pixtral", "idefics3", "qwen3_vl", "mixtral", "qwen3_5", "gemma3"])
+def test_a_step_mixes_no_devices_and_reads_nothing_back(gpu, watched, request, saved, tmp_path, family):
     parts, options = [noise(40, 40), "What?"], OPTIONS | {"dtype": "bfloat16"}
     if family == "mixtral":
         model, parts = save_text_model(tmp_path, "mixtral", num_hidden_layers=1), parts[1:]
         options |= {"quantization": "fp8", "kv_cache_dtype": "fp8"}
     else:
-        model = save_qwen3_vl(tmp_path) if family == "qwen3_vl" else request.getfixturevalue(f"tiny_{family}")
+        model = saved(family) if family in FAMILIES else request.getfixturevalue(f"tiny_{family}")
     with LLM(model, max_image_edge=64, **options) as llm:
         gpu.launches, gpu.copies_back, gpu.tokens = 0, [], []
         llm.chat([[user(*parts)]] * len(SETTINGS), SETTINGS)

@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+from tests.support.drafts import assert_some_accepted_and_some_rejected, predicting
 from tests.support.photos import noise, user
 from tests.support.qwen import save_qwen3_vl
 from tests.support.same import assert_all_same, traced
 from vlm import LLM, StructuredOutputsParams
 from vlm.engine.executor.executor import LocalExecutor
+from vlm.engine.speculation.costs import RowCosts
 from vlm.engine.worker.runner import PaddedDecode
 from vlm.kernels import graphs
 from vlm.kernels.reference import ReferenceKernels
@@ -58,6 +60,20 @@ def test_padded_steps_equal_eager_ones(model_and_replies, paddings, monkeypatch,
     monkeypatch.setattr(LocalExecutor, "max_in_flight", steps_in_flight)
     with LLM(model, **OPTIONS) as llm:
         assert_all_same(llm.chat(CONVERSATIONS, SETTINGS), expected)
+    assert max(paddings) > 0
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4_small"])
+def test_padding_and_drafts_leave_windows_and_states_alone(saved, family, paddings, monkeypatch):
+    chats, settings = [[user("What is it? " * index)] for index in range(1, 6)], SETTINGS[:5]
+    with LLM(saved(family), enforce_eager=True, speculation=False, **OPTIONS) as llm:
+        expected = llm.chat(chats, settings)
+    monkeypatch.setattr(LocalExecutor, "max_in_flight", 2)
+    monkeypatch.setattr(RowCosts, "worthwhile", lambda self, sequences, chances: len(chances))
+    with LLM(saved(family), **OPTIONS) as llm:
+        assert_all_same(llm.chat(chats, settings), expected)
+        assert_all_same(llm.chat(chats, predicting(settings, expected)), expected)
+        assert_some_accepted_and_some_rejected(llm)
     assert max(paddings) > 0
 
 

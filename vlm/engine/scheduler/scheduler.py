@@ -60,7 +60,7 @@ class Scheduler:
         self._admissions_left = self._budgets.step_admissions
         if self._waiting and not self._admit_urgent():
             return None
-        builder = StepBuilder(self._budgets, self.encodings)
+        builder, preemptions = StepBuilder(self._budgets, self.encodings), self.preemptions
         if self._schedule_running(builder):
             self._schedule_waiting(builder)
             if self._propose and (sequences := builder.decoding):
@@ -68,6 +68,8 @@ class Scheduler:
         if step := builder.build():
             for cache in self._hybrid:
                 cache.fill(step)
+        elif self.preemptions > preemptions:
+            return self.schedule()  # a victim may have held the tile that kept the others waiting
         return step
 
     def retire(self, step: Step, sampled: list[list[int]]) -> None:
