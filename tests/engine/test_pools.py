@@ -10,6 +10,8 @@ from vlm import LLM
 from vlm.config import EngineConfig
 from vlm.engine.capacity.planner import forecast
 from vlm.engine.worker.runner import Runner
+from vlm.text.sandwich import SandwichLayer
+from vlm.text.state import SharedKV
 
 either_kind = pytest.mark.parametrize("family", ["qwen3_5", "gemma4_text"])
 
@@ -66,3 +68,19 @@ def test_a_long_context_costs_only_the_full_layers(tmp_path):
     capacity, block_bytes = result.capacity, 2 * 16 * 128 * 16 * 2
     assert result.fits and capacity.requests >= 1
     assert capacity.ranks[0].kv_bytes == block_bytes * (10 * capacity.blocks + 52 * capacity.window_blocks)
+
+
+def test_layers_that_only_read_kv_skip_the_prompt_and_change_no_answer(saved, monkeypatch):
+    rows, run = [], SandwichLayer.__call__
+
+    def counted(self, residual, *context):
+        rows.extend([len(residual.base)] * isinstance(self.state, SharedKV))
+        return run(self, residual, *context)
+
+    monkeypatch.setattr(SandwichLayer, "__call__", counted)
+    prompts = ["What is in this picture? " * 5, "Hi there"]
+    with LLM(saved("gemma4_text"), max_num_batched_tokens=32, enable_prefix_caching=False, device="cpu") as llm:
+        outputs = llm.generate(prompts, traced(1))
+        assert sum(rows) == 2 * len(prompts)
+        assert_all_same(llm.generate(prompts, traced(1, prompt_logprobs=0)), outputs)
+        assert max(rows) == 32

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -91,6 +92,10 @@ class Decoder:
             else:
                 self.states.append((state, WINDOWED if config.window and state.window == config.window else PAGED))
 
+        # The model's last layers may leave nothing for later tokens. Then they need only run where there are logits.
+        stateless = takewhile(lambda layer: isinstance(layer.state, SharedKV), reversed(self.layers))
+        self._first_stateless = len(self.layers) - (len(list(stateless)) if last else 0)
+
     def uses(self, pool: int) -> bool:
         return any(used == pool for _, used in self.states)
 
@@ -114,10 +119,20 @@ class Decoder:
         caches: Sequence[Cache],
         batches: Batches,
         features: LayerFeatures | None = None,
+        wanted: Tensor | None = None,
     ) -> Tensor:
-        """There is a cache for each of `states`. `features` start at this stage's first layer."""
+        """There is a cache for each of `states`. `features` start at this stage's first layer.
+
+        If only some tokens are `wanted`, each its sequence's last, the output may have just their rows.
+        """
         residual, inputs, width = Residual(hidden.x), hidden.layer_inputs, self.config.layer_input_width
         for index, layer in enumerate(self.layers):
+            if wanted is not None and index == self._first_stateless:
+                residual = Residual(self._total(residual)[wanted])
+                if len(wanted) == 0:
+                    return residual.base
+                rotations, batches = [_of_tokens(each, wanted) for each in rotations], batches.only(wanted)
+                inputs = None if inputs is None else inputs[wanted]
             rotary, state = self._rotary_of_layer[index], self._state_of_layer[index]
             rotation = None if rotary is None else rotations[rotary]
             own = () if inputs is None else (inputs[:, index * width : (index + 1) * width],)
@@ -150,3 +165,8 @@ class Decoder:
         """Buffers for a captured step."""
         kernels = self._kernels
         return self.from_rows(torch.zeros(rows, self.row_width, dtype=kernels.activation_dtype, device=kernels.device))
+
+
+def _of_tokens(rotation: Rotation, tokens: Tensor) -> Rotation:
+    gain = rotation.query_gain
+    return Rotation(rotation.cos[tokens], rotation.sin[tokens], None if gain is None else gain[tokens])

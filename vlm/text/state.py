@@ -62,6 +62,17 @@ class Batches(NamedTuple):
         """They share their `query_starts` and `context_lengths`."""
         return [self.paged, self.windowed] if self.windowed else [self.paged]
 
+    def only(self, tokens: Tensor) -> "Batches":
+        """For layers that only read KV: these tokens, each the last of its sequence, without the others."""
+        starts = self.paged.query_starts
+        rows = torch.searchsorted(starts, tokens.to(starts.dtype), right=True) - 1
+        one_each = torch.arange(len(tokens) + 1, dtype=starts.dtype, device=starts.device)
+        lengths = self.paged.context_lengths[rows]
+        paged, *windowed = (
+            PagedBatch(batch.slots[tokens], one_each, lengths, batch.block_tables[rows]) for batch in self.all_paged
+        )
+        return Batches(paged, windowed[0] if windowed else None)
+
 
 class Layer(Protocol):
     """It is called with the residual, its `Rotation` or None, its cache, and its part of the `Batches`.

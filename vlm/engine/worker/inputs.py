@@ -30,6 +30,7 @@ class StepInputs:
     sampling_batch_rows: Tensor  # of those
     batches: Batches
     has_pending: bool  # whether any token is LAST_SAMPLED
+    scores: bool  # whether prompt logprobs need the logits of other tokens too
 
 
 class DecodeInputs(NamedTuple):
@@ -129,7 +130,9 @@ class InputBuilder:
         )
         staged = dict(zip(arrays, stage_together(list(arrays.values()), self._device), strict=True))
         batches = self._take_batches(staged)
-        return StepInputs(**staged, batches=batches, has_pending=LAST_SAMPLED in plan.token_ids)
+        return StepInputs(
+            **staged, batches=batches, has_pending=LAST_SAMPLED in plan.token_ids, scores=bool(plan.scorings)
+        )
 
     def _take_batches(self, staged: dict[str, Tensor]) -> Batches:
         take = staged.pop

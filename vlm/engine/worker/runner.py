@@ -67,7 +67,8 @@ class Runner:
             self._padded.fill(step, hidden)
             return self._replay(rows)
         hidden = hidden or self.embed(step)
-        output = decoder(hidden, decoder.rotations(step.positions), self._caches, step.batches, features)
+        wanted = None if step.scores or len(step.sampling_tokens) == rows else step.sampling_tokens
+        output = decoder(hidden, decoder.rotations(step.positions), self._caches, step.batches, features, wanted)
         return decoder.output_rows(output, hidden)
 
 
