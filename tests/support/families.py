@@ -31,6 +31,7 @@ FAMILIES = {
 }
 # The scheduler sees nothing in these that it does not in another, so `make test` does not run them under pressure.
 PLAIN = {"lighton_ocr", "qwen2_vl", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe"}
+PLAIN |= {"qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"}
 
 
 def full_only(*values, **options):

@@ -67,13 +67,7 @@ class Attention:
         kernels, weights = self._kernels, self._weights
         qkv = kernels.linear(x, weights.qkv)
         if (eps := self._qk_norm_eps) is not None:
-            values = {"values": True} if self._value_norm else {}
-            kernels.norm_heads(qkv, self._normed_heads, self._q_norm, self._k_norm, eps, **values)
-        options: dict[str, Any] = {
-            "scale": self._scale,
-            "bidirectional": self._bidirectional,
-            "read_only": self._read_only,
-        }
+            kernels.norm_heads(qkv, self._normed_heads, self._q_norm, self._k_norm, eps, values=self._value_norm)
         attended = kernels.paged_attention(
             qkv,
             weights.heads,
@@ -81,7 +75,9 @@ class Attention:
             cache,
             batch,
             self._window,
-            **{name: value for name, value in options.items() if value},
+            scale=self._scale,
+            bidirectional=self._bidirectional,
+            read_only=self._read_only,
         )
         return kernels.gate(attended, kernels.linear(x, weights.gate), "sigmoid") if weights.gate else attended
 
