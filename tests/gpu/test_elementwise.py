@@ -4,6 +4,7 @@ import torch
 from tests.support.matrices import NARROW_DTYPES, TOLERANCES, assert_near, reference_kernels, triton_kernels
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # a sigmoid reaches zero that way
 @pytest.mark.parametrize("dtype", [torch.float32, *NARROW_DTYPES], ids=str)
 @pytest.mark.parametrize(("rows", "width"), [(0, 8), (3, 0), (40, 19), (1, 1100)])
 def test_each_operation_matches_the_reference_on_slices_of_columns(device, dtype, rows, width):
