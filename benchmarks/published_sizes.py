@@ -12,6 +12,7 @@ class Size(NamedTuple):
     config: dict  # config.json, less what it leaves at the family's defaults
     parameters: int  # as the hub counts them, with a tied head counted once
     images: dict | None = None  # preprocessor_config.json
+    surplus: int = 0  # what the engine holds beyond `parameters`, or leaves out
 
     def save(self, folder: Path, layers: int | None = None) -> str:
         """`layers` cuts the decoder short."""
@@ -68,6 +69,35 @@ def _qwen3_5(
     return Size(config | {"model_type": kind, "tie_word_embeddings": tied}, parameters, _QWEN3_IMAGES)
 
 
+def _gemma3(parameters: int, text: dict) -> Size:
+    text = text | {"sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    vision = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+    vision |= {"image_size": 896, "patch_size": 14, "vision_use_head": False}
+    config = {"model_type": "gemma3", "text_config": text, "vision_config": vision}
+    return Size(config, parameters, {"size": {"height": 896, "width": 896}})
+
+
+def _gemma4(parameters: int, text: dict, vision: dict, kind: str = "gemma4") -> Size:
+    """`parameters` leaves out those for audio."""
+    config = {"model_type": kind, "text_config": text | {"final_logit_softcapping": 30.0}, "vision_config": vision}
+    # Keys that are values too are held twice, and the tower's positions only as far as an image can reach.
+    doubled = text["num_hidden_layers"] // 6 * text.get("num_global_key_value_heads", 0) * 512 * text["hidden_size"]
+    unreached = 2 * (10240 - 3360) * vision.get("hidden_size", 0)
+    return Size(config, parameters, {"max_soft_tokens": 280}, doubled - unreached)
+
+
+_GEMMA3_TEXT = {"model_type": "gemma3_text", "vocab_size": 262144, "sliding_window": 512}
+_GEMMA3_TEXT |= {"max_position_embeddings": 32768}
+_E2B = {"num_kv_shared_layers": 20, "use_double_wide_mlp": True}
+_E2B |= {"layer_types": 7 * [*4 * ["sliding_attention"], "full_attention"]}
+_GEMMA4_LARGE = {"attention_k_eq_v": True, "use_bidirectional_attention": "vision", "sliding_window": 1024}
+_GEMMA4_LARGE |= {"max_position_embeddings": 262144, "hidden_size_per_layer_input": 0}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+_GEMMA4_12B = _decoder(3840, 15360, 48, 16, 8, num_global_key_value_heads=1, **_GEMMA4_LARGE)
+_GEMMA4_26B = _decoder(2816, 2112, 30, 16, 8, num_global_key_value_heads=2, **_GEMMA4_LARGE, **_GEMMA4_EXPERTS)
+_GEMMA4_31B = _decoder(5376, 21504, 60, 32, 16, num_global_key_value_heads=4, **_GEMMA4_LARGE)
+_CLIPPED_TOWER = {"hidden_size": 768, "use_clipped_linears": True}
+_GEMMA4_TOWER = _decoder(1152, 4304, 27, 16, 16, head_dim=72, standardize=True)
 _SMALL = {"vocab_size": 151936, "tie_word_embeddings": True}
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True, "head_dim": 128}
 _QWEN3_06B = _decoder(1024, 3072, 28, 16, 8, model_type="qwen3", head_dim=128, rope_theta=1e6, **_SMALL)
@@ -81,6 +111,16 @@ _LIGHTON = {
 }
 
 SIZES = {
+    "gemma-3-270m": Size(_decoder(640, 2048, 18, 4, 1, **_GEMMA3_TEXT), 268_098_176),
+    "gemma-3-1b": Size(_decoder(1152, 6912, 26, 4, 1, **_GEMMA3_TEXT), 999_885_952),
+    "gemma-3-4b": _gemma3(4_300_079_472, _decoder(2560, 10240, 34, 8, 4)),
+    "gemma-3-12b": _gemma3(12_187_325_040, _decoder(3840, 15360, 48, 16, 8)),
+    "gemma-3-27b": _gemma3(27_432_406_640, _decoder(5376, 21504, 62, 32, 16, head_dim=128, query_pre_attn_scalar=168)),
+    "gemma-4-E2B": _gemma4(4_797_114_083, _decoder(1536, 6144, 35, 8, 1, **_E2B), _CLIPPED_TOWER),
+    "gemma-4-E4B": _gemma4(7_632_344_554, _decoder(2560, 10240, 42, 8, 2, num_kv_shared_layers=18), _CLIPPED_TOWER),
+    "gemma-4-12B": _gemma4(11_957_272_624, _GEMMA4_12B, {}, "gemma4_unified"),
+    "gemma-4-26B-A4B": _gemma4(25_805_936_206, _GEMMA4_26B, _GEMMA4_TOWER),
+    "gemma-4-31B": _gemma4(31_273_088_876, _GEMMA4_31B, _GEMMA4_TOWER),
     "LightOnOCR-2-1B": Size(_LIGHTON, 1_005_647_872, {"size": {"longest_edge": 1540}, "patch_size": 14}),
     "Qwen2-VL-2B": _qwen2_vl(2_208_985_600, _decoder(1536, 8960, 28, 12, 2, **_SMALL)),
     "Qwen2-VL-7B": _qwen2_vl(8_291_375_616, _decoder(3584, 18944, 28, 28, 4)),

@@ -22,9 +22,15 @@ BARE = {kind: {} for kind in (*TEXT_FAMILIES, *VISION_FAMILIES)} | {"llava": PIX
 BARE |= {"qwen3_moe": {"norm_topk_prob": True}, "qwen3_vl_moe": {"vision_config": {"out_hidden_size": 2048}}}
 BARE |= {"qwen2_5_vl": {"vision_config": {"out_hidden_size": 8192}}}
 BARE |= {"qwen3_5": QWEN, "qwen3_5_moe": BARE["qwen3_vl_moe"]}
+BARE |= {"gemma3": {"mm_tokens_per_image": 49}} | {kind: {"vision_config": {}} for kind in ("gemma4", "gemma4_unified")}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 FACTORS = {"short_factor": [1.0] * 48, "long_factor": [2] * 48}
 OLDER = [
+    ("gemma3_text", {"rope_theta": 5.0, "rope_local_base_freq": 7, "sliding_window_pattern": 3, "rope_scaling": None}),
+    ("gemma3", BARE["gemma3"] | {"text_config": {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}}),
+    ("gemma4_text", {"global_head_dim": 128, "num_global_key_value_heads": 1, "num_hidden_layers": 11}),
+    ("gemma4_unified_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+    ("gemma4", {"vision_config": {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}}),
     ("llama", {"torch_dtype": "float16", "rope_theta": 5e5, "rope_scaling": None}),
     ("llama", {"torch_dtype": "float16", "dtype": "bfloat16", "num_key_value_heads": None, "head_dim": None}),
     ("llama", {"rope_scaling": LLAMA3, "rope_theta": 500000, "max_position_embeddings": 8192}),
@@ -84,7 +90,8 @@ def assert_as_in_transformers(stored, folder):
     # Fields that only some of transformers' classes have.
     prefix = "text_config." * ("text_config.hidden_size" in theirs)
     for name in ("attention_bias", "mlp_bias", "tie_word_embeddings"):
-        theirs.setdefault(prefix + name, False)
+        for side in (ours, theirs):
+            side.setdefault(prefix + name, False)
     for name in ("bos_token_id", "eos_token_id", "head_dim"):
         theirs.setdefault(prefix + name, None)
     # It writes these out as the config is read. Here they are worked out after hf_overrides, and logits test them.
@@ -95,6 +102,8 @@ def assert_as_in_transformers(stored, folder):
     for name, value in ((f"{prefix}intermediate_size", 12288), ("vision_config.deepstack_visual_indexes", [])):
         if name in ours:
             theirs.setdefault(name, value)
+    if stored["model_type"] == "gemma3":  # SigLIP's own config lacks this field of Idefics3's
+        del ours["vision_config.initializer_range"]
     # What it adds for its own use.
     for side in (ours, theirs):
         for name in ("model_type", "head_dim", "vocab_size", "rope_parameters.rope_type"):

@@ -21,4 +21,4 @@ def test_the_weights_are_the_published_count(name, tmp_path, capsys, monkeypatch
     assert sum(map(math.prod, shapes.values())) == SIZES[name].parameters
     # A few small tensors are kept in float32.
     [rank] = json.loads(capsys.readouterr().out)["capacity"]["ranks"]
-    assert rank["weight_bytes"] == pytest.approx(2 * SIZES[name].parameters, rel=1e-3)
+    assert rank["weight_bytes"] == pytest.approx(2 * (SIZES[name].parameters + SIZES[name].surplus), rel=1e-3)

@@ -32,6 +32,7 @@ FAMILIES = {
 # The scheduler sees nothing in these that it does not in another, so `make test` does not run them under pressure.
 PLAIN = {"lighton_ocr", "qwen2_vl", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe"}
 PLAIN |= {"qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"}
+PLAIN |= {"gemma3_text", "gemma4_moe", "gemma4_text", "gemma4_unified", "gemma4_unified_text"}
 
 
 def full_only(*values, **options):

@@ -1,4 +1,7 @@
-"""Random-weight Gemma models, with the published head counts, head sizes and patterns of layers."""
+"""Random-weight Gemma models, with the published head counts and patterns of layers.
+
+Heads of the published sizes are slow, so of these only `gemma3_text` and `gemma4_text` have them by default.
+"""
 
 import json
 
@@ -43,6 +46,7 @@ _GEMMA4_OTHERS = [
     *("<|turn>", "<turn|>", "<|video|>", "<|think|>", "<|channel>", "<channel|>", "<|tool>", "<tool|>", '<|"|>'),
     *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
 ]
+PUBLISHED_HEADS = {"head_dim": 256, "global_head_dim": 512}
 _WINDOWED, _FULL = "sliding_attention", "full_attention"
 
 
@@ -108,9 +112,9 @@ def save_gemma3_text(folder, **changes):
 
 
 def save_gemma3(folder, images=None, head=False, **options):
-    """The 4B's heads and the 27B's scale of scores. An image is 36 tokens, and so longer than the window."""
+    """The 4B's heads, with scores scaled as in the 27B. An image is 36 tokens, and so longer than the window."""
     rope = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
-    tokenizer, text = _gemma3_text(8, 4, query_pre_attn_scalar=168, **rope)
+    tokenizer, text = _gemma3_text(8, 4, query_pre_attn_scalar=42, head_dim=32, **rope)
     vision = {"hidden_size": 96, "intermediate_size": 136, "num_hidden_layers": 2, "num_attention_heads": 16}
     config = transformers.Gemma3Config(
         text_config=text,
@@ -135,7 +139,7 @@ _EXPERTS = {"enable_moe_block": True, "num_experts": 16, "top_k_experts": 8, "mo
 
 
 def _gemma4_text(shape, tokenizer, **changes):
-    common = {"final_logit_softcapping": 6.0}
+    common = {"final_logit_softcapping": 6.0, "head_dim": 16, "global_head_dim": 32}
     if shape == "E2B":
         return _decoder(tokenizer, 8, 1, 10, vocab_size_per_layer_input=len(tokenizer), **common | _SMALL | changes)
     if shape == "12B":
@@ -159,7 +163,7 @@ def _save_gemma4(folder, model_class, shape, vision, audio=None, changes=(), **o
 def _tower(heads, **choices):
     sizes = {"hidden_size": 8 * heads, "intermediate_size": 136, "num_hidden_layers": 2, "head_dim": 8, "patch_size": 4}
     return (
-        sizes | {"num_attention_heads": heads, "num_key_value_heads": heads, "position_embedding_size": 256} | choices
+        sizes | {"num_attention_heads": heads, "num_key_value_heads": heads, "position_embedding_size": 512} | choices
     )
 
 
@@ -177,6 +181,7 @@ def save_gemma4_moe(folder, **changes):
 
 
 def save_gemma4_unified(folder, **options):
+    """Like the 12B."""
     vision = {"patch_size": 4, "mm_embed_dim": 80, "output_proj_dims": 80, "mm_posemb_size": 280}
     return _save_gemma4(folder, transformers.Gemma4UnifiedForConditionalGeneration, "12B", vision, {}, **options)
 
@@ -185,7 +190,7 @@ def save_gemma4_text(folder, **changes):
     """The E4B's heads and run of layers."""
     tokenizer = new_tokenizer()
     shape = {"num_key_value_heads": 2, "layer_types": None, "num_hidden_layers": 8, "num_kv_shared_layers": 2}
-    text = _gemma4_text("E2B", tokenizer, use_double_wide_mlp=False) | shape | changes
+    text = _gemma4_text("E2B", tokenizer, use_double_wide_mlp=False, **PUBLISHED_HEADS) | shape | changes
     return _saved(transformers.Gemma4ForCausalLM(transformers.Gemma4TextConfig(**text)), tokenizer, folder)
 
 

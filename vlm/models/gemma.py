@@ -124,7 +124,7 @@ class Gemma3TextConfig(_GemmaConfig, kw_only=True):
     vocab_size: Positive = 262208
     num_hidden_layers: Positive = 26
     sliding_window: Positive = 4096
-    query_pre_attn_scalar: Annotated[float, msgspec.Meta(gt=0)] = 256
+    query_pre_attn_scalar: Positive = 256
     attn_logit_softcapping: float | None = None
     use_bidirectional_attention: bool | None = False
 

@@ -6,11 +6,13 @@ from vlm.chat.messages import Call, Message
 from vlm.chat.tools.definitions import Tool
 from vlm.chat.tools.dialect import Dialect
 from vlm.chat.tools.dialects import LlamaDialect, generic, hermes, mistral
+from vlm.chat.tools.gemma import Gemma4Dialect
 from vlm.chat.tools.qwen_xml import QwenXML
 from vlm.errors import ConfigError
 from vlm.tokenizer.base import Tokenizer
 
 _BY_NAME = {
+    "gemma4": Gemma4Dialect,
     "generic": generic,
     "hermes": hermes,
     "llama3_json": LlamaDialect,
@@ -34,6 +36,7 @@ _PROBE_CALL_PATTERNS = {
     "mistral": r"\[TOOL_CALLS\](?:probe\[|\s*\[\s*\{)",
     "hermes": "<tool_call>" + _JSON_CALL % "arguments",
     "qwen3_xml": r"<tool_call>\s*<function=probe>\s*<parameter=key>\s*value",
+    "gemma4": r'<\|tool_call>call:probe\{key:<\|"\|>value',
     "llama3_json": _JSON_CALL % "parameters",
 }
 
