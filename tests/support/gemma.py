@@ -93,8 +93,8 @@ def _saved(model, tokenizer, folder, **options):
             tensor -= 1
         elif leaf in ("pos_embedding", "mm_input_projection_weight"):
             tensor.copy_(noise * (1 if leaf == "pos_embedding" else 0.1))
-        elif name.endswith("router.proj.weight"):
-            tensor *= 10
+        elif name.endswith("router.proj.weight"):  # decisive, so that a tie for the last place matters little
+            tensor *= 20
     model.save_pretrained(folder, **options)
     tokenizer.save_pretrained(folder)
     return str(folder)

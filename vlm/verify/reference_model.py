@@ -6,6 +6,7 @@ None of the loader's arithmetic is used here, since that is what is being checke
 import math
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -89,15 +90,16 @@ class ReferenceModel:
 
     def _record_image_embeddings(self, body: Any) -> None:
         """Keep what the forward pass itself uses, so that the tower runs once."""
-        encode = body.get_image_features
 
-        def recording(*arguments: Any, **options: Any) -> Any:
+        def recording(encode: Any, *arguments: Any, **options: Any) -> Any:
             output = encode(*arguments, **options)
             levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
             self.image_embeddings = torch.cat([torch.cat(list(images)) for images in levels], 1).float()
             return output
 
-        body.get_image_features = recording
+        for name in ("get_image_features", "get_video_features"):
+            if hasattr(body, name):
+                setattr(body, name, partial(recording, getattr(body, name)))
 
 
 def reference_settings(folder: str) -> Any:
