@@ -9,8 +9,10 @@ import sys
 import atheris
 
 from tests.chat.speakers import NAMES, SPEAKERS, collect, new_tokenizer
+from tests.support import gemma
 from vlm.chat.tools.arguments import ObjectScanner
 from vlm.chat.tools.dialects import LlamaDialect, generic, hermes, mistral
+from vlm.chat.tools.gemma import BareKeyScanner, Gemma4Dialect
 from vlm.chat.tools.parser import DialectParser, NamedCallParser
 from vlm.chat.tools.qwen_xml import QwenXML, TagScanner
 from vlm.outputs import Delta
@@ -18,6 +20,7 @@ from vlm.tokenizer.hf import HFTokenizer
 
 TOKENIZER = HFTokenizer(new_tokenizer(SPEAKERS["mistral-v11"])[0].backend_tokenizer, {})
 DIALECTS = [
+    Gemma4Dialect(HFTokenizer(gemma.new_tokenizer().backend_tokenizer, {})),
     *(make(TOKENIZER) for make in (generic, hermes, LlamaDialect, QwenXML)),
     *(mistral(TOKENIZER, listed, spellable) for listed in (True, False) for spellable in (True, False)),
 ]
@@ -26,6 +29,7 @@ SCHEMA = (
 )
 SCANNERS = [dict.fromkeys(NAMES, dialect.arguments("rule", SCHEMA, False).new_scanner) for dialect in DIALECTS]
 WORDS = [
+    *("call:get{", "\ud800call:get_it{", "n:", *"[],:"),
     *("<function=get>\n", "<parameter=n>\n", "<parameter=b>\n", "<parameter=", "</parameter>", "</function>", "None"),
     *("<tool_use>", "</tool_use>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
     *("\ud800", "\ud801", "\ud802", "\ud800get\ud802", '{"name":', '{"type": "function", "name":', '"get",'),
@@ -54,7 +58,7 @@ def check(data):
 
 
 if __name__ == "__main__":
-    for parser_class in (DialectParser, NamedCallParser, ObjectScanner, TagScanner):
+    for parser_class in (DialectParser, NamedCallParser, ObjectScanner, TagScanner, BareKeyScanner):
         for _, method in inspect.getmembers(parser_class, inspect.isfunction):
             atheris.instrument_func(method)
     atheris.Setup(sys.argv, check)

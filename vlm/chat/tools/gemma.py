@@ -70,7 +70,7 @@ class Gemma4Dialect(Dialect):
         return rf"call:({'|'.join(map(re.escape, names))})(?=\{{)", {name: name for name in names}
 
     def arguments(self, rule_name: str, json_rule: str, strict: bool) -> Arguments:
-        return Arguments(_Grammar(rule_name, schema_of(json_rule), strict, self._quote.rule).rules(), _Scanner)
+        return Arguments(_Grammar(rule_name, schema_of(json_rule), strict, self._quote.rule).rules(), BareKeyScanner)
 
 
 def _pieces(value: Any) -> list[str | None]:
@@ -204,7 +204,7 @@ class _Grammar:
             raise ValueError("it is too costly to enforce in this model's syntax for calls")
 
 
-class _Scanner:
+class BareKeyScanner:
     """Turns a call's arguments into JSON, a character at a time."""
 
     def __init__(self) -> None:
