@@ -202,7 +202,7 @@ def main() -> None:
         config, probe = EngineConfig(**options), rate_probe()
         geometry, controls = image_geometry(resolve_model(config), None), []
         if geometry:
-            around = "".join(piece for piece in geometry.layout(*PHOTO) if isinstance(piece, str))
+            around = "".join(each if isinstance(each, str) else each.token or "" for each in geometry.layout(*PHOTO))
             controls = [geometry.placeholder, *re.findall(r"<.*?>|\[.*?\]", around)]
         save_tokenizer(Path(folder), controls)
         if "decode" in parts or "prefill" in parts:
