@@ -6,6 +6,7 @@ import shutil
 from fractions import Fraction
 from pathlib import Path
 
+import jsonschema
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -17,7 +18,7 @@ from tests.support.oracle import Oracle
 from tests.support.photos import noise
 from tests.support.same import traced
 from tests.support.videos import pan, save_video, watching
-from vlm import LLM, ConfigError, RequestError
+from vlm import LLM, ConfigError, RequestError, SamplingParams
 from vlm.chat.builder import PromptBuilder
 from vlm.config import EngineConfig, VideoSampling
 from vlm.media.gemma_geometry import TOKEN_BUDGETS, TokenBudget
@@ -198,3 +199,20 @@ def test_heads_of_the_published_sizes_over_an_image_of_the_usual_budget(tmp_path
         [output] = llm.chat(CHAT, traced(8))
     assert output.image_tokens[0] > 250
     Oracle(model).check(output, CHAT)
+
+
+@pytest.mark.parametrize("family", [full_only("gemma3"), "gemma4_small"])
+def test_a_forced_call_and_its_result(saved, family):
+    schema = {"properties": {"unit": {"enum": ["C", "F"]}, "city": {"type": "string", "maxLength": 4}}}
+    schema["required"] = ["unit", "city"]
+    options = {"tools": [{"type": "function", "function": {"name": "get", "parameters": schema}}]}
+    options |= {"tool_choice": "required", "parallel_tool_calls": False, "enable_thinking": family != "gemma3"}
+    params = SamplingParams(temperature=0, max_tokens=100, thinking_token_budget=3)
+    with LLM(saved(family)) as llm:
+        [call] = llm.chat(CHAT, params, **options)[0].outputs[0].tool_calls
+        turn = {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
+        result = {"role": "tool", "tool_call_id": call.id, "content": CHAT[0]["content"]}
+        [second] = llm.chat([*CHAT, {"role": "assistant", "tool_calls": [turn]}, result], params, **options)
+    for each in (call, *second.outputs[0].tool_calls):
+        jsonschema.validate(json.loads(each.arguments), schema)
+    assert len(second.image_tokens) == 2 and second.outputs[0].finish_reason == "tool_calls"
