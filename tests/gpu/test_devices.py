@@ -116,7 +116,7 @@ def watched(monkeypatch):
         monkeypatch.setattr(LocalExecutor, name, guarded)
 
 
-@pytest.mark.parametrize("family", ["pixtral", "idefics3", "qwen3_vl", "mixtral", "qwen3_5", "gemma3"])
+@pytest.mark.parametrize("family", ["pixtral", "idefics3", "qwen3_vl", "mixtral", "qwen3_5", "gemma3", "gemma4_small"])
 def test_a_step_mixes_no_devices_and_reads_nothing_back(gpu, watched, request, saved, tmp_path, family):
     parts, options = [noise(40, 40), "What?"], OPTIONS | {"dtype": "bfloat16"}
     if family == "mixtral":

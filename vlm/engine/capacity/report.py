@@ -102,7 +102,7 @@ class Capacity(msgspec.Struct, frozen=True, omit_defaults=True):
         lines.append(
             f"KV cache: {self.tokens:,} tokens in {self.dtype}, as {self.blocks:,} blocks of {self.block_size}."
         )
-        if self.window:
+        if self.window_blocks:
             tokens = self.window_blocks * self.block_size
             lines.append(f"Layers that see only the last {self.window:,} tokens have room for {tokens:,}.")
         if self.states:

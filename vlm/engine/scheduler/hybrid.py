@@ -196,8 +196,9 @@ class StateCache(HybridCache):
                 wanted = {position for position in states.planned if start < position <= stop}
                 if stop % self._block_size == 0 and sequence.num_pending:
                     wanted.add(stop)
-                for position in sorted(wanted, reverse=True)[: self.pool.free]:
-                    (held[position],) = self.pool.allocate([], 1) or ()
+                for position in sorted(wanted, reverse=True):
+                    if free := self.pool.allocate([], 1):
+                        held[position] = free[0]
             writes = [NO_STATE] * count
             writes[stop - start - 1] = states.own
             for position, slot in held.items():

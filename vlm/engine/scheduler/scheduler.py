@@ -152,7 +152,7 @@ class Scheduler:
         # Each pipeline stage works on a different step, so the decoding sequences are spread over that many.
         pipelined, decodes_left = self._budgets.stages > 1, -(-len(running) // self._budgets.stages)
         # Preemption shortens the list from its end while it is walked.
-        for index, sequence in enumerate(running):
+        for seen, sequence in enumerate(running, 1):
             if builder.tokens_left == 0:
                 break
             if len(sequence.tokens) + sequence.num_pending >= sequence.max_length:
@@ -167,8 +167,9 @@ class Scheduler:
             if sequence.num_scheduled == len(sequence.blocks) * block_size and not self._append_block(sequence):
                 return False
             # A long prompt leaves a token for each sequence behind it, so that their streams keep moving.
-            spare = builder.tokens_left - (len(running) - index - 1)
-            limit = spare if spare > 1 else 1
+            limit = builder.tokens_left - (len(running) - seen)
+            if limit < 1:
+                limit = 1
             if self._hybrid and not self._extend_hybrid(sequence, limit):
                 return False
             builder.add(sequence, limit)

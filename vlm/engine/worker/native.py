@@ -68,8 +68,8 @@ class NativeDecode:
             for index in range(start, start + count):
                 token = plan.token_ids[at]
                 self._token_ids[at] = self._last_sampled[batch_row] if token == LAST_SAMPLED else token
-                for slots, tables in pools:
-                    slots[at] = tables[row, index // block_size] * block_size + index % block_size
+                for slots, blocks in pools:
+                    slots[at] = blocks[row, index // block_size] * block_size + index % block_size
                 at += 1
             self._lengths[row], self._query_starts[row + 1] = start + count, at
         # A recording has as many sequences as tokens. Those that drafts leave over are empty.
