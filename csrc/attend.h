@@ -172,6 +172,7 @@ void attend(const Attention& a, const Piece& piece, const Context& context, floa
                  std::min((chunk + 1) * kChunkKeys, round_up(seen[end - 1].end, kKeyStep))};
   };
   read_queries(a, piece, context.factor(kKeys), queries, seen);
+  if (a.head_size < size) clear_partials(a, partials, kBand);  // `weigh` may not write their padding
   const bool divided = piece.partials >= 0;
   if (!divided) clear_partials(a, totals, count);
 

@@ -16,14 +16,14 @@ void rotate(const Attention& a, Int token) {
     for (Int i = 0; i < a.query_heads * a.head_size; ++i) queries[i] *= gain;
   }
   const Int half = a.pairs;
-  for (Int i = 0; i < half; i += kLanes) {
-    const Int left = half - i;
-    const Vec cos = load(a.cos + token * half + i, left), sin = load(a.sin + token * half + i, left);
-    for (Int head = 0; head < a.query_heads + fused_kv_heads(a); ++head) {
-      float* x = fused_head(a, token, head) + i;
-      const Vec first = load(x, left), second = load(x + half, left);
-      store(x, fma(first, cos, -second * sin), left);
-      store(x + half, fma(second, cos, first * sin), left);
+  for (Int head = 0; head < a.query_heads + fused_kv_heads(a); ++head) {
+    float* x = fused_head(a, token, head);
+    for (Int i = 0; i < half; i += kLanes) {
+      const Int left = half - i;
+      const Vec cos = load(a.cos + token * half + i, left), sin = load(a.sin + token * half + i, left);
+      const Vec first = load(x + i, left), second = load(x + half + i, left);
+      store(x + i, fma(first, cos, -second * sin), left);
+      store(x + half + i, fma(second, cos, first * sin), left);
     }
   }
 }

@@ -147,6 +147,16 @@ void weigh(const Attention& a, const Input* weights, Int rows, const PageList<T>
       }
     });
   } else {
+    // Heads of 72 and 80, which many towers have, fill five of AVX-512's vectors. The sixth is left as it is.
+    if constexpr (kLanes == 16) {
+      if (rows % kTileRows == 0 && ceil_div(a.head_size, kLanes) == 5) {
+        for (Int row = 0; row < rows; row += kTileRows)
+          weigh_tile<kTileRows, 3>(weights + row * kScoreStride, size, values, 0, out + row * out_stride, out_stride);
+        for (Int row = 0; row < rows; row += kTileRows)
+          weigh_tile<kTileRows, 2>(weights + row * kScoreStride, size, values, 48, out + row * out_stride, out_stride);
+        return;
+      }
+    }
     each_tile(rows, size, [&](Int row, auto height, Int d, auto vectors) {
       weigh_tile<height.value, vectors.value>(weights + row * kScoreStride, size, values, d, out + row * out_stride,
                                               out_stride);

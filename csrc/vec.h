@@ -173,17 +173,25 @@ VLM_INLINE void store_pair(BFloat16* to, const Vec* pair) {
 VLM_INLINE Vec load(const float* from, Int available, float padding = 0) {
   if (available >= kLanes) [[likely]]
     return load(from);
+#ifdef __AVX512F__
+  return _mm512_mask_loadu_ps(splat(padding), (1u << std::max<Int>(0, available)) - 1, from);
+#else
   float lanes[kLanes];
   for (Int i = 0; i < kLanes; ++i) lanes[i] = i < available ? from[i] : padding;
   return load(lanes);
+#endif
 }
 
 VLM_INLINE void store(float* to, Vec x, Int available) {
   if (available >= kLanes) [[likely]]
     return store(to, x);
+#ifdef __AVX512F__
+  _mm512_mask_storeu_ps(to, (1u << std::max<Int>(0, available)) - 1, x);
+#else
   float lanes[kLanes];
   store(lanes, x);
   for (Int i = 0; i < available; ++i) to[i] = lanes[i];
+#endif
 }
 
 // Combines groups of four lanes, then the four lanes that are left.
