@@ -76,7 +76,10 @@ class ReferenceModel:
         if hasattr(self.model.model, "rope_deltas"):  # M-RoPE's state, which would outlive its prompt
             self.model.model.rope_deltas = None
             config = self.model.config
-            kinds = (ids == config.image_token_id).int() + 2 * (ids == config.video_token_id).int()
+            # A reply may hold the token of a kind that the prompt lacks, and it is then text.
+            images = (ids == config.image_token_id) & ("image_grid_thw" in image_arguments)
+            videos = (ids == config.video_token_id) & ("video_grid_thw" in image_arguments)
+            kinds = images.int() + 2 * videos.int()
             image_arguments = image_arguments | {"mm_token_type_ids": kinds}
         if family := VISION_FAMILIES.get(self.model.config.model_type):
             image_arguments = image_arguments | family.reference_masking(self.model, ids)
