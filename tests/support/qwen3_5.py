@@ -32,7 +32,7 @@ TEMPLATE = (
 )
 _EXPERTS = {
     "num_experts": 12,
-    "num_experts_per_tok": 4,
+    "num_experts_per_tok": 8,
     "moe_intermediate_size": 40,
     "shared_expert_intermediate_size": 56,
 }
@@ -59,7 +59,7 @@ def save_qwen3_5_text(folder, **changes):
 
 
 def save_qwen3_5_moe_text(folder, **changes):
-    usual = delta_heads(16, 64, 8, 8) | _EXPERTS | {"num_hidden_layers": 4}
+    usual = delta_heads(16, 64, 8, 8) | _EXPERTS | {"num_hidden_layers": 4, "num_experts_per_tok": 10}
     return _save_model(folder, "qwen3_5_moe_text", 32, 2, **usual | changes)
 
 
@@ -85,6 +85,8 @@ def _save_model(folder, kind, query_heads, kv_heads, template=TEMPLATE, tags=TAG
     for name, tensor in tensors.items():
         if name.endswith("A_log"):  # most heads remember for hundreds of tokens, so that a wrong state shows
             tensors[name] = torch.linspace(-7, 1, len(tensor))[tensor.argsort()]
+        elif name.endswith("mlp.gate.weight"):  # the last expert chosen then counts for little, as a tie may swap it
+            tensors[name] = 2 * tensor
         elif name.endswith("norm.weight") and "visual" not in name and "linear_attn" not in name:
             tensors[name] = tensor - 1
     save_file(tensors | {"mtp.fc.weight": torch.ones(96, 192)}, folder / "model.safetensors", {"format": "pt"})
