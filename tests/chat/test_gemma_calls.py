@@ -211,6 +211,20 @@ def test_a_history_keeps_the_syntax_and_its_text_stays_text(renderer):
     assert opened == closed >= 2 and ids.count(QUOTE) % 2 == 0
 
 
+def test_text_beside_the_last_calls_leaves_the_turn_open():
+    """The published template writes that text after the results, ends the turn, and opens no other."""
+    late = "<tool_response|>{% set m = loop.previtem %}{{ m.content + '<turn|>' if m.content }}"
+    source = GEMMA4_TEMPLATE.replace(
+        "{{ parts(m.content) }}{% for c", "{{ parts(m.content) if not m.tool_calls }}{% for c"
+    )
+    renderer = TemplateRenderer(source.replace("<tool_response|>", late), TOKENIZER)
+    call = {"role": "assistant", "content": "Let me see.", "tool_calls": [{"id": "a", "function": {"name": "f"}}]}
+    turns = [HI, call, {"role": "tool", "tool_call_id": "a", "content": "ok"}]
+    text = render([tool()], messages=2 * turns, renderer=renderer)[0].text
+    assert text.count("Let me see.") == 2 and text.count("<tool_response|>Let me see.") == 1
+    assert text.endswith("<tool_response|>")
+
+
 def test_the_syntax_is_refused_for_a_model_without_its_tokens():
     plain = HFTokenizer(new_tokenizer(others=()).backend_tokenizer, {})
     with pytest.raises(RequestError, match="needs the token"):

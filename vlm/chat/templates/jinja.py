@@ -22,7 +22,7 @@ from vlm.chat.messages import Call, Message, Part, Thought, VideoPart
 from vlm.chat.reasoning.history import open_thought, thoughts_as_fields, thoughts_as_text
 from vlm.chat.reasoning.style import ThinkingPlan, ThinkingStyle
 from vlm.chat.reasoning.syntax import find_syntax, names_a_syntax
-from vlm.chat.templates.rearrange import one_call_per_turn, rearrangements
+from vlm.chat.templates.rearrange import last_text_before_its_calls, one_call_per_turn, rearrangements
 from vlm.chat.templates.renderer import Chat, Rendered, with_tools_as_text
 from vlm.chat.templates.sandbox import compile_template, render_template
 from vlm.chat.tools.definitions import Tool, accepted_id
@@ -118,6 +118,8 @@ class TemplateRenderer:
         if (offer.tools or any(message.calls for message in messages)) and (native := self._native_dialect):
             with suppress(RequestError):
                 turns = messages if native.allows_text_before_calls else one_call_per_turn(messages)
+                if chat.add_generation_prompt and self._writes_text_after_results:
+                    turns = last_text_before_its_calls(turns)
                 return template.render([native.replayed(turn) for turn in turns], offer.tools), native
         dialect = self._text_dialect
         text = template.render(with_tools_as_text(messages, offer, self._write_calls))
@@ -146,6 +148,13 @@ class TemplateRenderer:
     def _reads_thinking_parts(self) -> bool:
         reply = Message("assistant", (Thought(_TRACER), "Ok"))
         return _TRACER in (self._probe([PROBE_MESSAGES[0], reply]) or "")
+
+    @cached_property
+    def _writes_text_after_results(self) -> bool:
+        """Such a template takes text beside calls for the turn's last words, and so leaves no turn for the reply."""
+        question, call, result = PROBE_MESSAGES
+        text = self._probe([question, replace(call, parts=(_TRACER,)), replace(result, parts=("Fine",))], PROBE_TOOLS)
+        return _TRACER in (text or "").partition("Fine")[2]
 
     def _probe(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), variables: Mapping[str, Any] | None = None

@@ -85,3 +85,12 @@ def one_call_per_turn(messages: Sequence[Message]) -> list[Message]:
         if message.parts or not message.calls:
             turns.append(replace(message, calls=()))
     return turns + waiting
+
+
+def last_text_before_its_calls(messages: Sequence[Message]) -> Sequence[Message]:
+    """For a chat that ends with results: the text beside their calls becomes a turn of its own, before them."""
+    last = max((index for index, message in enumerate(messages) if message.role != "tool"), default=0)
+    if last == len(messages) - 1 or not ((turn := messages[last]).calls and turn.parts):
+        return messages
+    apart = replace(turn, calls=(), reasoning=None), replace(turn, parts=())
+    return [*messages[:last], *apart, *messages[last + 1 :]]
