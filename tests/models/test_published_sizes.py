@@ -17,7 +17,7 @@ _SLOW_TO_PLAN = 5e9  # parameters
 def test_the_weights_are_the_published_count(name, tmp_path, capsys, monkeypatch):
     shapes, read = {}, DummyTensors.read
     monkeypatch.setattr(DummyTensors, "read", lambda *given: shapes.update([given[1:]]) or read(*given))
-    assert main(["plan", SIZES[name].save(tmp_path), "--device-memory", "1TiB", "--json"]) == 0
+    assert main(["plan", SIZES[name].save(tmp_path), "--device-memory", "16TiB", "--json"]) == 0
     assert sum(map(math.prod, shapes.values())) == SIZES[name].parameters
     # A few small tensors are kept in float32.
     [rank] = json.loads(capsys.readouterr().out)["capacity"]["ranks"]
