@@ -108,7 +108,7 @@ class Gemma3(VisionFamily):
         batch = processor(
             text=text, images=[*map(shrunk, images)], add_special_tokens=False, return_tensors="pt", **crops
         )
-        text = tokenizer.decode(batch["input_ids"][0], clean_up_tokenization_spaces=False)
+        text = str(tokenizer.decode(batch["input_ids"][0], clean_up_tokenization_spaces=False))
         return ReferenceImages(text, list(batch["pixel_values"]), {"pixel_values": batch["pixel_values"]})
 
     @staticmethod

@@ -214,7 +214,7 @@ class BareKeyScanner:
         self._ending = ""  # inside a string or a bare key: the character that ends it
 
     def take(self, text: str) -> tuple[str, str]:
-        pieces = []
+        pieces: list[str] = []
         for index, character in enumerate(text):
             if self.done:
                 return "".join(pieces), text[index:]
