@@ -30,6 +30,9 @@ def test_omitted_and_null_fields_take_the_models_defaults():
         ({"max_tokens": 3.0, "min_tokens": 1.0, "top_k": 5.0}, {"max_tokens": 3, "min_tokens": 1, "top_k": 5}),
         ({"seed": 1e3, "stop_token_ids": [4.0, 5]}, {"seed": 1000, "stop_token_ids": [4, 5]}),
         ({"logprobs": True, "top_logprobs": 3.0, "prompt_logprobs": 0.0}, {"logprobs": 3, "prompt_logprobs": 0}),
+        ({"thinking_token_budget": 3.0}, {"thinking_token_budget": 3}),
+        ({"reasoning_budget_tokens": 0}, {"thinking_token_budget": 0}),
+        ({"thinking_budget_tokens": 3.0, "reasoning_budget_tokens": 3}, {"thinking_token_budget": 3}),
         ({"logprobs": True}, {"logprobs": 0}),
         ({"logprobs": True, "top_logprobs": 3}, {"logprobs": 3}),
         ({"logit_bias": {"17": -100}}, {"logit_bias": {17: -100}}),
@@ -58,6 +61,8 @@ def test_fields_map_to_sampling_params(fields, expected):
         {"stream": "yes"},
         {"stream_options": True},
         {"max_tokens": 3.5},
+        {"thinking_budget_tokens": 2**63},
+        {"reasoning_budget_tokens": 3, "thinking_token_budget": 4},
         {"stop_token_ids": [1.0, 2.5]},
         {"stop_token_ids": [1] * 1025},
         {"stop": ["a"] * 257},
@@ -189,3 +194,9 @@ def test_an_error_of_the_sdk_names_the_field_that_was_sent(fields, error, messag
     with pytest.raises(RequestError) as raised, request.client_field_names():
         raise pickle.loads(pickle.dumps(error))
     assert (str(raised.value), raised.value.param) == (message, next(iter(fields)))
+
+
+@pytest.mark.parametrize("fields", [{"\ud800": 1}, {"response_format": {"type": "\ud800"}}], ids=["key", "tag"])
+def test_a_lone_surrogate_in_a_key_or_a_tag_is_a_bad_request(fields):
+    with pytest.raises(RequestError, match="lone surrogate"):
+        ChatRequest.parse({"messages": []} | fields, ["m"])

@@ -2,9 +2,11 @@
 
 import csv
 import json
+import random
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx
 import openai
 import pytest
 from pydantic import BaseModel
@@ -28,8 +30,15 @@ def server(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="module")
+def client(server):
+    """It refuses a reply or a chunk that does not fit its own types."""
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", _strict_response_validation=True) as client:
+        yield client
+
+
 @pytest.fixture
-def ask(server):
+def ask(server, client):
     """The reasoning, content, calls and finish reason of a reply, which are the same when it is streamed."""
 
     def read(choice):
@@ -41,8 +50,8 @@ def ask(server):
     def ask(reply, messages=HI, **fields):
         server.script.say(reply, reply)
         request = {"model": MODEL, "messages": messages, "extra_body": fields}
-        whole = server.client().chat.completions.create(**request)
-        stream = server.client().chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+        whole = client.chat.completions.create(**request)
+        stream = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
         state = openai.lib.streaming.chat.ChatCompletionStreamState()
         for chunk in stream:
             state.handle_chunk(chunk)
@@ -66,6 +75,18 @@ def test_reasoning_is_apart_and_counted(server, ask):
 def test_a_reply_that_is_cut_off_while_thinking_has_no_answer(ask):
     for fields in ({}, {"response_format": {"type": "json_object"}}, {"tools": TOOLS, "tool_choice": TOOLS[0]}):
         assert ask(think("123456789") + "{}", max_tokens=5, **fields) == ("123", None, [], "length")
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_stream_equals_the_whole_reply_wherever_it_is_cut(server, ask, seed):
+    rng = random.Random(seed)
+    thought, answer = ("".join(rng.choices(["a", " b", "猫", "\n.", "<", "</"], k=3)).strip() for _ in range(2))
+    reply = think(thought) + answer
+    for count in range(1, len(server.llm.tokenizer.encode(reply)) + 1):
+        reasoning, content, _, reason = ask(reply, max_tokens=count)
+        assert reason == "length" and thought.startswith((reasoning or "").removesuffix("\ufffd").rstrip())
+        assert answer.startswith((content or "").removesuffix("\ufffd"))
+    assert (reasoning, content) == (thought, answer)
 
 
 def test_stop_strings_apply_to_the_answer_alone(ask):
@@ -96,7 +117,8 @@ def test_a_call_ends_the_thinking_where_the_template_is_qwen3_5s(tmp_path):
 
 def test_a_schema_begins_when_the_thinking_ends(server):
     server.script.say(think("Not {JSON}.") + '{"kind": "cat"}')
-    message = server.client().chat.completions.parse(model=MODEL, messages=HI, response_format=Animal).choices[0].message
+    reply = server.client().chat.completions.parse(model=MODEL, messages=HI, response_format=Animal)
+    message = reply.choices[0].message
     assert (message.reasoning, message.parsed) == ("Not {JSON}.", Animal(kind="cat"))
 
 
@@ -115,10 +137,12 @@ def test_unfinished_reasoning_is_continued(ask):
 
 def test_a_raw_completion_is_not_split(server):
     server.script.say(think("Hm.") + "A cat.")
-    complete = server.client().completions.create
-    assert complete(model=MODEL, prompt="Hi", max_tokens=40).choices[0].text == think("Hm.") + "A cat."
-    with pytest.raises(openai.BadRequestError, match="thinking_token_budget needs a chat"):
-        complete(model=MODEL, prompt="Hi", extra_body={"thinking_token_budget": 3})
+
+    def complete(**fields):
+        return httpx.post(f"{server.url}/v1/completions", json={"prompt": "Hi", **fields}, timeout=180).json()
+
+    assert complete(max_tokens=40)["choices"][0]["text"] == think("Hm.") + "A cat."
+    assert "thinking_token_budget needs a chat" in complete(thinking_token_budget=3)["error"]["message"]
 
 
 def test_vlm_chat_keeps_reasoning_off_stdout(server, monkeypatch, capsys):
@@ -160,6 +184,8 @@ def test_a_table_has_a_reasoning_column_only_if_there_is_reasoning(server, table
     rows = run("thought.csv", "cat", think("=Hm.") + "dog")
     assert [(row["reply"], row["reasoning"]) for row in rows] == [("cat", ""), ("dog", "'=Hm.")]
     assert run("thought.csv") == rows
+    [row, _] = run("short.csv", *[think("12345") + "cat"] * 2, sampling_params={"thinking_token_budget": 3})
+    assert (row["reply"], row["reasoning"]) == ("cat", "12")
     schema = {"type": "object", "properties": {"reasoning": {"type": "string"}}}
     [row, _] = run("typed.csv", *[think("Hm.") + '{"reasoning": "Own."}'] * 2, schema=schema)
     assert (row["reasoning"], row["reasoning_2"]) == ("Own.", "Hm.")

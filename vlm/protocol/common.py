@@ -36,6 +36,7 @@ _MAX_ITEMS = {
 _INTEGER_FIELDS = {
     *("logprobs", "max_completion_tokens", "max_tokens", "min_tokens", "n", "priority", "prompt_logprobs", "seed"),
     *("no_repeat_ngram_size", "repeat_last_n", "top_k", "top_logprobs"),
+    *("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"),
 }
 _OBJECTS_OF_INTEGERS = {"repetition_detection", "vllm_xargs"}
 _TOKEN_ID_FIELDS = {"prompt", "stop_token_ids", "tokens"}
@@ -148,6 +149,8 @@ def convert(value: Any, kind: type[T], param: str = "") -> T:
         return msgspec.convert(value, kind, str_keys=True)
     except msgspec.ValidationError as error:
         raise _validation_error(str(error), param) from None
+    except UnicodeEncodeError:  # a batch file's JSON may hold what the server's decoder refuses
+        raise _validation_error("it holds a lone surrogate", param) from None
 
 
 def check_model(model: str | None, model_names: Sequence[str]) -> None:

@@ -27,7 +27,9 @@ _PROMPT = {
     "tools": array(ref("CustomTool")),
     "tool_choice": request({"type": enum("auto", "any", "tool", "none")}, name=TEXT, disable_parallel_tool_use=BOOLEAN),
     "thinking": request(
-        {"type": enum("enabled", "adaptive", "disabled")}, budget_tokens=COUNT, display=enum("summarized", "omitted")
+        {"type": enum("enabled", "adaptive", "disabled")},
+        budget_tokens=COUNT,
+        display=enum("summarized", "omitted", "updates", "titles"),
     ),
     "output_config": request(
         {}, effort=enum("low", "medium", "high", "xhigh", "max"), format=tagged("json_schema", {"schema": OBJECT})
@@ -84,6 +86,7 @@ _ENDING = {
         enum("end_turn", "tool_use", "stop_sequence", "max_tokens", "model_context_window_exceeded")
     ),
     "stop_sequence": or_null(TEXT),
+    "stop_details": typed("null"),
 }
 _BLOCK_DELTA = reply(
     {"type": enum("text_delta", "thinking_delta", "signature_delta", "input_json_delta")},
