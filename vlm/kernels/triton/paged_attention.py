@@ -45,7 +45,7 @@ def attend_paged(
     group, window = heads.query // heads.kv, window or 2**30
     extents = (batch.query_starts, batch.context_lengths, batch.last_visible, tokens, sequences, window)
     pool = (cache.keys, cache.values, cache.scales, batch.block_tables, batch.block_tables.stride(0))
-    shape = {"GROUP": group, "KV": heads.kv, "BLOCK": cache.block_size, "HAS_FP8": target.has_fp8}
+    shape: dict[str, float] = {"GROUP": group, "KV": heads.kv, "BLOCK": cache.block_size, "HAS_FP8": target.has_fp8}
     shape |= {"FUSED": qkv.shape[1] // heads.size, "SCALE": score_scale(heads.size, scale)}  # FUSED heads in a row
     if tokens > sequences:
         tiles = tiling(target, qkv.dtype, heads.size, "prefill", fp8=cache.format == "fp8")
