@@ -32,7 +32,7 @@ _NAME = "[^<>\\n]*"
 _NEXT_TAG = re.compile(f"<parameter=({_NAME})>\n|</function>")
 _TEXT_RULE = f"bare_text[lazy]: TEXT {quoted(_CLOSE)}"
 _MAX_RULE_CHARACTERS = 20 * MAX_CHARACTERS  # each value's rule has its own copy of the definitions that it uses
-_CONSTANTS = {"boolean": [True, False], "null": [None]}
+_CONSTANTS: Mapping[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
 
 def _without(tag: str) -> str:
