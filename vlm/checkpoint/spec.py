@@ -23,6 +23,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     weights_format: CheckpointFormat = "hf"
     mistral_tokenizer: str | None = None  # its file in the folder, if Mistral's own tokenizer is to be used
     video_config: dict[str, Any] = {}  # the video processor's settings
+    suppressed_token_ids: list[int] = []  # those that are never sampled
 
     def __post_init__(self) -> None:
         msgspec.structs.force_setattr(self, "tokenizer_folder", self.tokenizer_folder or self.folder)

@@ -4,6 +4,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
 from cachetools import LRUCache
 
 from vlm.checkpoint.spec import ModelSpec
@@ -68,8 +69,17 @@ def _index_vocabulary(spec: ModelSpec) -> "LLTokenizer":
         tokenizer = read_tokenizer(Path(spec.tokenizer_folder, spec.mistral_tokenizer))
         definition = TokenizerWrapper(_MistralTokens(tokenizer, spec.vocab_size))
     else:
-        definition = Path(spec.tokenizer_folder, "tokenizer.json").read_text(encoding="utf-8-sig")
+        stored = Path(spec.tokenizer_folder, "tokenizer.json").read_text(encoding="utf-8-sig")
+        definition = _within_vocabulary(stored, spec.vocab_size)
     return LLTokenizer(definition, n_vocab=spec.vocab_size, eos_token=spec.stop_token_ids or None)
+
+
+def _within_vocabulary(definition: str, vocab_size: int) -> str:
+    """A tokenizer.json without the added tokens that have no logit, such as a text model's unused image token."""
+    parts = msgspec.json.decode(definition, type=dict[str, msgspec.Raw])
+    added = msgspec.json.decode(parts.get("added_tokens", b"[]"))
+    kept = [token for token in added if token["id"] < vocab_size]
+    return definition if kept == added else msgspec.json.encode({**parts, "added_tokens": kept}).decode()
 
 
 class _MistralTokens:

@@ -93,11 +93,11 @@ def _spec(config: EngineConfig, folder: Path, weights_format: CheckpointFormat) 
     if tokenizer := _mistral_tokenizer(config, tokenizer_folder):
         facts = tokenizer_facts(tokenizer_folder / tokenizer)
         # params.json names no end token, and a family's default is only a guess.
-        eos_ids = [*_eos_token_ids(tokenizer_folder, generation, {} if source == "mistral" else text), facts.end_id]
+        eos_ids = [*_eos_token_ids(tokenizer_folder, generation, {} if source == "mistral" else settings), facts.end_id]
         if facts.images and text is not settings:
             image_config |= _mistral_image_config(facts.images)
     else:
-        eos_ids = _eos_token_ids(tokenizer_folder, generation, text)
+        eos_ids = _eos_token_ids(tokenizer_folder, generation, settings)
 
     quantization = settings.get("quantization_config") or text.get("quantization_config")
     fields = {
@@ -109,6 +109,7 @@ def _spec(config: EngineConfig, folder: Path, weights_format: CheckpointFormat) 
         "dtype": stored_dtype(settings) if config.dtype == "auto" else _DTYPE_ALIASES.get(config.dtype, config.dtype),
         "vocab_size": text["vocab_size"],
         "stop_token_ids": [token for token in dict.fromkeys(eos_ids) if 0 <= token < text["vocab_size"]],
+        "suppressed_token_ids": generation.get("suppress_tokens") or [],
         **_generation_fields(config, generation),
         "max_model_len": _given_length(config),
         "scale_blocks": scale_blocks(quantization),
@@ -231,9 +232,11 @@ def _mistral_image_config(sizes: ImageSizes) -> dict[str, Any]:
     return {"size": {"longest_edge": sizes.max_image_size}, "token_edge": token_edge}
 
 
-def _eos_token_ids(folder: Path, generation: dict[str, Any], text: dict[str, Any]) -> list[int]:
-    """The generation config's, else the model config's, and the tokenizer's own end token."""
-    listed = generation.get("eos_token_id", text.get("eos_token_id"))
+def _eos_token_ids(folder: Path, generation: dict[str, Any], settings: dict[str, Any]) -> list[int]:
+    """The generation config's, else the whole model's, else its decoder's, and the tokenizer's own end token."""
+    if (listed := settings.get("eos_token_id")) is None:
+        listed = (settings.get("text_config") or {}).get("eos_token_id")
+    listed = generation.get("eos_token_id", listed)
     ids = [] if listed is None else listed if isinstance(listed, list) else [listed]
     tokenizer = read_json(folder / "tokenizer_config.json")
     end = tokenizer.get("eos_token")

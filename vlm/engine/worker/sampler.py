@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlm.checkpoint.spec import ModelSpec
 from vlm.engine.commands import NewSequence, Sample, StepPlan, StepResult, has_penalties, repeat_window
 from vlm.engine.messages import TokenLogprobs
 from vlm.kernels import Draw, Kernels
 from vlm.kernels.staging import Readback, stage, stage_together, to_device
 
-# The logit of a stop token before `min_tokens`. Finite, so that a grammar which allows nothing else can still end.
+# The logit of a suppressed token, and of a stop token before `min_tokens`. Finite, for a grammar that allows no other.
 _BANNED = -1e30
 _NEVER = -(2**62)  # the position of a token that has not occurred
 _LOGPROB_ROWS_ON_CPU, _LOGPROB_ROWS_ON_GPU = 8, 64  # rows at a time; a CPU keeps its few in cache
@@ -51,10 +52,12 @@ def sampled_rows(plan: StepPlan, command: Sample) -> list[SampledRow]:
 class Sampler:
     """Chooses tokens. Between steps it keeps each batch row's settings and penalty counts."""
 
-    def __init__(self, kernels: Kernels, stop_token_ids: list[int], vocab_size: int) -> None:
+    def __init__(self, kernels: Kernels, spec: ModelSpec) -> None:
         self._kernels = kernels
-        self._stop_token_ids = stop_token_ids
-        self._vocab_size = vocab_size
+        self._stop_token_ids = spec.stop_token_ids
+        self._vocab_size = spec.vocab_size
+        suppressed = [token for token in spec.suppressed_token_ids if 0 <= token < spec.vocab_size]
+        self._suppressed = torch.tensor(suppressed, device=kernels.device) if suppressed else None
         self._states: dict[int, _SamplingState] = {}  # by batch row
 
     def add_sequence(self, new: NewSequence) -> None:
@@ -71,6 +74,8 @@ class Sampler:
                 state.adjust(logits, row)
             for offset in range(1 + len(row.drafts)):
                 draws[row.first + offset] = state.draw(row.position + offset)
+        if self._suppressed is not None:
+            logits.index_fill_(1, self._suppressed, _BANNED)
         if masks := {at: mask for row in sampled for at, mask in enumerate(row.masks, row.first)}:
             _apply_masks(logits, masks)
         if bans := {at: banned for row in sampled for at, banned in enumerate(row.bans, row.first)}:

@@ -86,7 +86,7 @@ class Worker:
         """Make the pools and the tables of batch rows, in place of any earlier ones. A GPU then warms up."""
         config, spec = self._config, self._spec
         table_shape = decode_rows(config), -(-command.max_model_len // config.block_size)
-        self._sampler = Sampler(self._kernels, spec.stop_token_ids, spec.vocab_size)
+        self._sampler = Sampler(self._kernels, spec)
         self._encodings: dict[bytes, Tensor] = {}
         self._input_builder = InputBuilder(self._family, self._decoder, self._device, config.block_size, table_shape)
         if self.on_gpu:
