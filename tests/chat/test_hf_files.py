@@ -26,7 +26,14 @@ from vlm.tokenizer import hf_files
 FAMILIES = TEXT_FAMILIES | VISION_FAMILIES
 AWKWARD = [
     *("Hello", " Hello", "  two  spaces ", "\n\nlines\r\n\n", "\ttab", "it's THEY'RE", "a/b\n/c...", "CamelCase"),
-    *("cafe\u0301 q\u0301q A\u030a \u212b \ufb01", "🙂👩‍👩‍👧 猫", "1234567 3.14159 a1b22", "▁\u00a0\u200b\x00", "<", "<s"),
+    *(
+        "cafe\u0301 q\u0301q A\u030a \u212b \ufb01",
+        "🙂👩‍👩‍👧 猫",
+        "1234567 3.14159 a1b22",
+        "▁\u00a0\u200b\x00",
+        "<",
+        "<s",
+    ),
 ]
 _WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s+"
 # Trims, and has whitespace that only transformers' Jinja settings remove.
@@ -79,6 +86,7 @@ class Form:
     lists_tokens: bool = True  # as added_tokens_decoder
     relisted: dict = field(default_factory=dict)  # flags that differ there from tokenizer.json's
     padding: str | None = None
+    config: dict = field(default_factory=dict)  # what the family cannot do without
 
     def having(self, **settings):
         return replace(self, settings=self.settings | settings)
@@ -95,7 +103,7 @@ class Form:
         added = {token.pop("id"): token for token in json.loads(backend.to_str())["added_tokens"]}
         added = {id_: token | self.relisted.get(token["content"], {}) for id_, token in added.items()}
         files = {
-            "config.json": {"model_type": self.model_type},
+            "config.json": {"model_type": self.model_type} | self.config,
             "tokenizer.json": backend.to_str(),
             "tokenizer_config.json": self.settings | ({"added_tokens_decoder": added} if self.lists_tokens else {}),
         }
@@ -230,7 +238,10 @@ PUBLISHED = {
     "gemma-3": GEMMA,
     "gemma-4": replace(GEMMA, model_type="gemma4_text", lists_tokens=False).having(extra_special_tokens=["<mask>"]),
     "qwen3-vl": QWEN_3,
-    "qwen3.5": replace(QWEN_3, model_type="qwen3_5"),
+    "lighton-ocr": replace(QWEN_3, model_type="lighton_ocr").having(image_token="<|image_pad|>"),
+    **{kind: replace(QWEN_3, model_type=kind) for kind in FAMILIES if kind.startswith("qwen") and kind != "qwen3_vl"},
+    **{kind: replace(GEMMA, model_type=kind) for kind in ("gemma3_text", "gemma4_unified_text")},
+    **{kind: replace(GEMMA, model_type=kind, config={"vision_config": {}}) for kind in ("gemma4", "gemma4_unified")},
 }
 _OTHER = "other " + _TURNS
 _BY_NAME = [{"name": "tool_use", "template": _OTHER}, {"name": "default", "template": _TURNS}]
@@ -252,7 +263,7 @@ VARIANTS = {
     "gpt2-for-phi": replace(SMOLLM_2, model_type="phi3"),
     "qwen-prefix-space": QWEN_3.having(add_prefix_space=True),
     "qwen-by-default": replace(QWEN_3, settings={}),
-    "qwen3.5-text": replace(QWEN_3, model_type="qwen3_5_text"),
+    "qwen2-distilled": replace(QWEN_3, model_type="qwen2").having(tokenizer_class="LlamaTokenizerFast"),
     "qwen3.5-by-default": replace(QWEN_3, model_type="qwen3_5_text", settings={}),
     "qwen-for-llama": replace(QWEN_3, model_type="llama"),
     "qwen-as-stored": QWEN_3.having(tokenizer_class="PreTrainedTokenizerFast"),
@@ -263,7 +274,7 @@ VARIANTS = {
 }
 UNREPRODUCED = {
     "other-class": SMOLLM_2.having(tokenizer_class="GPTNeoXTokenizer"),
-    "other-model": replace(SMOLLM_2, model_type="qwen2"),
+    "other-model": replace(SMOLLM_2, model_type="qwen2_moe"),
     "class-in-config": replace(
         LLAMA_2, settings={}, files={"config.json": {"model_type": "llama", "tokenizer_class": "LlamaTokenizer"}}
     ),

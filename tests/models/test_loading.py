@@ -34,7 +34,7 @@ def edit_json(path, **changes):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported; these are: idefics3"),
+        ({"model_type": "gpt2"}, "'gpt2' is not supported; these are: .*idefics3"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"hidden_act": "relu"}, "relu"),
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic"),

@@ -90,15 +90,18 @@ def test_frame_sizes_are_the_processors(model, tmp_path, capped, monkeypatch):
         assert geometry.sizes((width, height), frames) == [(wanted.width, wanted.height)]
 
 
-def test_the_same_frames_at_another_rate_have_other_positions_and_no_cache_hit(model, tmp_path):
+def test_the_same_frames_at_another_rate_have_other_positions_and_other_blocks(model, tmp_path):
     """At the slow rate time runs past the rows and columns, and at the fast one several tiles share a moment."""
-    oracle, sampling, frames = Oracle(model), {"num_frames": 12}, pan(12, (84, 56))
+    oracle, sampling, frames, cached = Oracle(model), {"num_frames": 12}, pan(12, (84, 56)), []
+    lossless = {"qp": "0"}  # so that only the rate differs
     with LLM(model, block_size=4, media_io_kwargs={"video": sampling}) as llm:
         for rate in (10, 3):
-            chat = watching(save_video(tmp_path / f"{rate}.mp4", frames, "mpeg4", rate), "What happens?")
+            chat = watching(save_video(tmp_path / f"{rate}.mp4", frames, rate=rate, options=lossless), "What happens?")
             [output] = llm.chat(chat, traced(4))
             oracle.check(output, chat, **sampling)
-            assert output.num_cached_tokens < len(output.prompt_token_ids) // 3
+            cached.append(output.num_cached_tokens)
+    first_slot = output.prompt_token_ids.index(oracle.model.config.video_token_id)
+    assert first_slot < cached[1] <= first_slot + 6  # the first tile, which has no time
 
 
 def test_calls_are_hermes_though_the_template_has_no_tools(tmp_path):
