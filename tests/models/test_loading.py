@@ -17,7 +17,7 @@ from tests.support.same import assert_same, traced
 from vlm import LLM, SamplingParams
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
-from vlm.models.discovery import resolve_model
+from vlm.models.discovery import resolve_model, resolve_settings
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -151,6 +151,15 @@ def test_one_request_can_use_every_block(tiny_llama):
     with LLM(tiny_llama, num_gpu_blocks_override=5, max_model_len="auto") as llm:
         [output] = llm.generate({"prompt_token_ids": [20] * 50}, SamplingParams(ignore_eos=True))
     assert (len(output.outputs[0].token_ids), output.outputs[0].finish_reason) == (30, "length")
+
+
+def test_a_format_that_only_modelopts_file_names_is_refused_from_the_settings(folder):
+    config, file = EngineConfig(model=str(folder)), folder / "hf_quant_config.json"
+    file.write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    resolve_settings(config)
+    file.write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    with pytest.raises(ConfigError, match="'NVFP4' in hf_quant_config"):
+        resolve_settings(config)
 
 
 def test_the_generation_config_gives_stop_ids_and_defaults(folder, tiny_llama):

@@ -26,6 +26,13 @@ def scale_blocks(quantization: dict[str, Any] | None) -> list[tuple[int, int]]:
     return sizes
 
 
+def check_modelopt(settings: dict[str, Any]) -> None:
+    """Older ModelOpt checkpoints name their format only in hf_quant_config.json. FP8 is told by its tensors' type."""
+    stated = settings.get("quantization")
+    if isinstance(stated, dict) and (algorithm := stated.get("quant_algo")) and not str(algorithm).startswith("FP8"):
+        raise ConfigError(f"the quantization {algorithm!r} in hf_quant_config.json is not supported; FP8 is")
+
+
 def _compressed_blocks(quantization: dict[str, Any]) -> list[Any]:
     if quantization.get("transform_config"):
         raise ConfigError("compressed-tensors with a transform_config is not supported")

@@ -20,7 +20,7 @@ from vlm.checkpoint.files import (
 )
 from vlm.checkpoint.headers import file_entries
 from vlm.checkpoint.mistral import translate
-from vlm.checkpoint.quantization import rounding, scale_blocks
+from vlm.checkpoint.quantization import check_modelopt, rounding, scale_blocks
 from vlm.checkpoint.spec import CheckpointFormat, ModelSpec
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
@@ -100,6 +100,8 @@ def _spec(config: EngineConfig, folder: Path, weights_format: CheckpointFormat) 
         eos_ids = _eos_token_ids(tokenizer_folder, generation, settings)
 
     quantization = settings.get("quantization_config") or text.get("quantization_config")
+    if not quantization:
+        check_modelopt(read_json(folder / "hf_quant_config.json"))
     fields = {
         "folder": str(folder),
         "tokenizer_folder": str(tokenizer_folder),
