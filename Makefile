@@ -53,7 +53,7 @@ test-fast: install
 
 # `make test` has a sample of these.
 test-families: install
-	$(PYTEST) --dist load -q -m families tests/models tests/engine/test_same_bits.py
+	$(PYTEST) --dist load -q -m families tests/models tests/engine
 
 # Kernel tests spend their time compiling, so they share the GPU if pytest-xdist is there. The rest need it whole.
 test-gpu:

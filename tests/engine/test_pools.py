@@ -5,6 +5,8 @@ import json
 import pytest
 import torch
 
+from tests.support.drafts import assert_some_accepted_and_some_rejected, predicting
+from tests.support.families import full_only
 from tests.support.same import assert_all_same, traced
 from vlm import LLM
 from vlm.config import EngineConfig
@@ -43,6 +45,30 @@ def test_the_pools_fill_the_bytes_given_and_may_start_with_anything(saved, famil
         assert_all_same(llm.generate(prompts, traced(20)), outputs)
     [rank] = forecast(EngineConfig(model=saved(family), **options)).capacity.ranks
     assert 0.98 * 2**25 < held == rank.kv_bytes + rank.state_bytes <= 2**25
+
+
+@either_kind
+@pytest.mark.usefixtures("every_draft")
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param({}, id="alone"),
+        full_only({"enforce_eager": True}, id="eager"),
+        full_only({"tensor_parallel_size": 2, "pipeline_parallel_size": 2}, id="tp2pp2"),
+    ],
+)
+def test_a_reply_with_rejected_drafts_can_be_continued_from_the_cache(saved, family, layout):
+    prompts, settings = ["What is in this picture? " * 3, "Hi"], [traced(40)] * 2
+    with LLM(saved(family), device="cpu", speculation=False, enable_prefix_caching=False) as llm:
+        replies = llm.generate(prompts, settings)
+        turns = [{"prompt_token_ids": [*each.prompt_token_ids, *each.outputs[0].token_ids, 60]} for each in replies]
+        expected = llm.generate(turns, traced(4))
+    with LLM(saved(family), device="cpu", block_size=4, **layout) as llm:
+        assert_all_same(llm.generate(prompts, predicting(settings, replies)), replies)
+        assert_some_accepted_and_some_rejected(llm)
+        outputs = llm.generate(turns, traced(4))
+    assert_all_same(outputs, expected)
+    assert all(len(output.prompt_token_ids) - output.num_cached_tokens < 12 for output in outputs)
 
 
 def plan(folder, config, **options):

@@ -35,6 +35,7 @@ SETTINGS = [
     traced(20),
 ]
 LONGEST = 600  # tokens
+SAMPLE = ("qwen3_vl", "qwen3_5", "gemma4_small")  # one for each pool
 
 
 @pytest.fixture(scope="module")
@@ -86,9 +87,9 @@ def bits(outputs):
     [
         *(("pixtral", format) for format in FORMATS),
         *(("idefics3", format) for format in ("bfloat16", "int8")),
-        *((family, "bfloat16") for family in ("qwen3_vl", "mixtral", "window")),
+        *((family, "bfloat16") for family in (*SAMPLE, "mixtral", "window")),
         *(full_only(family, format) for family in FAMILIES for format in ("float32", "int8", "fp8")),
-        *(full_only(family, "bfloat16") for family in FAMILIES if family != "qwen3_vl"),
+        *(full_only(family, "bfloat16") for family in FAMILIES if family not in SAMPLE),
     ],
 )
 def test_cache_hits_chunks_batch_mates_preemption_threads_and_drafts(relatives, saved, set_threads, family, format):
