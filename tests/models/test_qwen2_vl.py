@@ -17,13 +17,17 @@ from tests.support.photos import noise
 from tests.support.same import traced
 from tests.support.videos import pan, save_video, watching
 from vlm import LLM, ConfigError
+from vlm.checkpoint.tensors import Checkpoint
 from vlm.config import EngineConfig, VideoSampling
+from vlm.kernels import select_kernels
 from vlm.media.video_geometry import VideoInfo
 from vlm.models import family_of, resolve_model
 from vlm.models.discovery import resolve_settings
 from vlm.models.qwen2_vl import reference_video_class
 from vlm.models.reference_video import load_video_processor
 from vlm.models.registry import video_geometry
+from vlm.parallel.group import Group
+from vlm.parallel.loader import Loader
 
 CHAT = watching("Compare ", noise(150, 70), noise(60, 170, 1))
 
@@ -102,6 +106,27 @@ def test_the_same_frames_at_another_rate_have_other_positions_and_other_blocks(m
             cached.append(output.num_cached_tokens)
     first_slot = output.prompt_token_ids.index(oracle.model.config.video_token_id)
     assert first_slot < cached[1] <= first_slot + 6  # the first tile, which has no time
+
+
+@pytest.mark.families
+def test_a_last_block_that_overflows_float16(model, tmp_path):
+    """As the published 3B's does on large images. Only the GPU's kernels keep activations in float16."""
+    pytest.importorskip("triton")
+    folder = edited(
+        model, tmp_path / "model", lambda tensors: tensors["visual.blocks.2.mlp.down_proj.weight"][0].mul_(2e5)
+    )
+    family = family_of(resolve_model(EngineConfig(model=str(folder))))
+    tiles, device = (
+        family.geometry(None).cut(noise(56, 56)),
+        torch.device("cuda" if torch.cuda.is_available() else "cpu"),
+    )
+
+    def encoded(dtype, kernels):
+        loader = Loader(Checkpoint(folder, show_progress=False), select_kernels(device, dtype, kernels), Group())
+        return family.load_encoder(loader)(tiles)[0].float()
+
+    wanted = encoded(torch.float32, "reference")
+    assert (encoded(torch.float16, "triton") - wanted).norm() < 0.01 * wanted.norm()
 
 
 def test_calls_are_hermes_though_the_template_has_no_tools(tmp_path):

@@ -80,7 +80,10 @@ class Qwen2Encoder:
         for index, each in enumerate(self._blocks):
             lengths = order.tile_lengths if index in self._whole_blocks else order.window_lengths
             residual = each(residual, lengths, rotation)
-        merged = self._mlp(self._norm.add_and_norm(residual)[1].view(-1, self._joined))
+        x = residual.total()
+        if x.dtype == torch.float16:  # which Qwen2.5-VL-3B's last block overflows on large images
+            x.clamp_(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
+        merged = self._mlp(self._norm(x).view(-1, self._joined))
         return merged[order.tokens].split([length // self._merge**2 for length in order.tile_lengths])
 
 
