@@ -25,10 +25,11 @@ from vlm.media.gemma_geometry import TOKEN_BUDGETS, TokenBudget
 from vlm.models import family_of
 from vlm.models.discovery import resolve_settings
 from vlm.models.registry import image_geometry
-from vlm.prompt import ChatInput, ContextLimit, RawInput
+from vlm.prompt import ChatInput, ContextLimit, ImageSpan, Prompt, RawInput
 from vlm.verify.measures import PIXELS, normalised, pixels_gap
 from vlm.verify.reference_model import reference_settings
 from vlm.verify.reference_prompts import ReferencePrompts
+from vlm.verify.tower import engine_embeddings
 
 CHAT = watching(noise(150, 70), "What is in this picture?")
 
@@ -216,3 +217,29 @@ def test_a_forced_call_and_its_result(saved, family):
     for each in (call, *second.outputs[0].tool_calls):
         jsonschema.validate(json.loads(each.arguments), schema)
     assert len(second.image_tokens) == 2 and second.outputs[0].finish_reason == "tool_calls"
+
+
+@pytest.mark.families
+def test_a_projection_of_patches_beyond_float16(tmp_path):
+    pytest.importorskip("triton")
+    path = Path(gemma.save_gemma4_unified(tmp_path), "model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    for name in ("patch_ln1.weight", "patch_dense.weight"):
+        tensors[f"model.vision_embedder.{name}"] *= 400
+    save_file(tensors, path)
+    config = EngineConfig(model=str(tmp_path), kernels="triton", dtype="float16")
+    spec, reference = resolve_settings(config), Oracle(tmp_path)
+    tiles = image_geometry(spec, 48).cut(image := noise(60, 40))
+    [ours] = engine_embeddings(config, spec, [Prompt([], [ImageSpan(tiles[0], [])])]).values()
+    with torch.no_grad():
+        [theirs] = reference.model.model.get_image_features(**reference.inputs(watching(image), 48)[1]).pooler_output
+    assert (ours - theirs).norm() < 0.01 * theirs.norm()
+
+
+@pytest.mark.families
+@pytest.mark.parametrize("family", ["gemma4_small", "gemma4_moe", "gemma4_unified"])
+def test_a_small_image_on_the_triton_kernels(saved, family):
+    pytest.importorskip("triton")
+    chat, limits = watching(noise(60, 40)), {"max_image_edge": 24, "max_model_len": 64, "max_num_seqs": 1}
+    with LLM(saved(family), kernels="triton", dtype="float32", **limits) as llm:
+        Oracle(saved(family)).check(llm.chat(chat, traced(1))[0], chat, max_edge=24)

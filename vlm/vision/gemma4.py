@@ -19,6 +19,8 @@ from vlm.text.sandwich import Sandwich
 from vlm.vision.vit import Patches, average_squares
 
 _LAYER_NORM_EPS = 1e-5  # PyTorch's default, which the config cannot change
+# The 12B's projection of a patch overflows float16. The norm after it ignores scale, so it is made this much smaller.
+_SHRINK = 2**-6
 Bounds = tuple[float, float] | None
 
 
@@ -74,18 +76,18 @@ class PatchEmbedder:
         self._kernels, self._config = loader.kernels, config
         self._patches = Patches(config, loader.kernels)
         width, inputs, dense = config.width, 3 * config.patch_edge**2, loader.at("patch_dense")
-        self._projection = dense.pack(dense.matrix((width, inputs)), dense.read("bias", (width,)))
+        self._projection = dense.pack(dense.matrix((width, inputs)), dense.read("bias", (width,)) * _SHRINK)
         self._table = loader.keep(loader.read("pos_embedding", (table_size, 2, width)))
         self._norms = [
-            Norm(loader.at(name), size, _LAYER_NORM_EPS, centred=True)
-            for name, size in (("patch_ln1", inputs), ("patch_ln2", width), ("pos_norm", width))
+            Norm(loader.at(name), size, _LAYER_NORM_EPS * scale**2, centred=True)
+            for name, size, scale in (("patch_ln1", inputs, 1), ("patch_ln2", width, _SHRINK), ("pos_norm", width, 1))
         ]
 
     def __call__(self, tiles: Sequence[Tile]) -> Tensor:
         before, after, with_position = self._norms
         xs, ys = _coordinates([self._config.grid(tile) for tile in tiles], self._kernels.device)
         pixels = self._patches.normalised(tiles).to(self._kernels.activation_dtype)
-        x = after(self._kernels.linear(before(pixels), self._projection))
+        x = after(self._kernels.linear(before(pixels).mul_(_SHRINK), self._projection))
         return with_position.add_and_norm(Residual(x, self._table[xs, 0] + self._table[ys, 1]))[1]
 
 
