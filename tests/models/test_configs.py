@@ -19,9 +19,18 @@ PIXTRAL["vision_feature_select_strategy"] = "full"
 QWEN = {"vision_config": {"out_hidden_size": 4096}}
 # The least that each family can be served with.
 BARE = {kind: {} for kind in (*TEXT_FAMILIES, *VISION_FAMILIES)} | {"llava": PIXTRAL, "qwen3_vl": QWEN}
+BARE |= {"qwen3_moe": {"norm_topk_prob": True}, "qwen3_vl_moe": {"vision_config": {"out_hidden_size": 2048}}}
+BARE |= {"qwen2_5_vl": {"vision_config": {"out_hidden_size": 8192}}}
+BARE |= {"qwen3_5": QWEN, "qwen3_5_moe": BARE["qwen3_vl_moe"]}
+BARE |= {"gemma3": {"mm_tokens_per_image": 49}} | {kind: {"vision_config": {}} for kind in ("gemma4", "gemma4_unified")}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 FACTORS = {"short_factor": [1.0] * 48, "long_factor": [2] * 48}
 OLDER = [
+    ("gemma3_text", {"rope_theta": 5.0, "rope_local_base_freq": 7, "sliding_window_pattern": 3, "rope_scaling": None}),
+    ("gemma3", BARE["gemma3"] | {"text_config": {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}}),
+    ("gemma4_text", {"global_head_dim": 128, "num_global_key_value_heads": 1, "num_hidden_layers": 11}),
+    ("gemma4_unified_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+    ("gemma4", {"vision_config": {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}}),
     ("llama", {"torch_dtype": "float16", "rope_theta": 5e5, "rope_scaling": None}),
     ("llama", {"torch_dtype": "float16", "dtype": "bfloat16", "num_key_value_heads": None, "head_dim": None}),
     ("llama", {"rope_scaling": LLAMA3, "rope_theta": 500000, "max_position_embeddings": 8192}),
@@ -35,6 +44,8 @@ OLDER = [
     ("mixtral", {"num_experts": 4, "hidden_size": 1024}),
     ("phi3", {"rope_scaling": {"type": "su", **FACTORS}, "max_position_embeddings": 131072}),
     ("phi3", {"rope_scaling": {"type": "longrope", "original_max_position_embeddings": 7, **FACTORS}}),
+    ("qwen3_5_text", {"full_attention_interval": 2, "num_hidden_layers": 5, "partial_rotary_factor": 0.5}),
+    ("qwen3_5_text", {"rope_scaling": {"rope_type": "default", "partial_rotary_factor": 0.75}, "rope_theta": 1e7}),
     ("idefics3", {"text_config": {"hidden_size": 576, "num_attention_heads": 9}, "pad_token_id": 2}),
     ("idefics3", {"text_config": {"model_type": "phi3"}, "vision_config": {"hidden_size": 768}}),
     ("smolvlm", {"text_config": {"hidden_size": 576, "num_attention_heads": 9}, "pad_token_id": 2}),
@@ -42,6 +53,9 @@ OLDER = [
     ("llava", PIXTRAL | {"vision_config": {"model_type": "pixtral", "rope_theta": 500.0}, "torch_dtype": "bfloat16"}),
     ("mistral3", {"text_config": {"model_type": "ministral3", "torch_dtype": "bfloat16"}, "vision_config": {}}),
     ("mistral3", {"text_config": {}, "tie_word_embeddings": False}),
+    ("qwen2_vl", {"hidden_size": 1536, "num_attention_heads": 12, "rope_scaling": {"type": "mrope"}}),
+    ("qwen2_vl", {"rope_theta": 5.0, "torch_dtype": "bfloat16", "tie_word_embeddings": True, "vision_token_id": 9}),
+    ("qwen3_moe", {"num_experts": 16, "norm_topk_prob": True, "head_dim": 128}),
     (
         "qwen3_vl",
         {
@@ -76,9 +90,20 @@ def assert_as_in_transformers(stored, folder):
     # Fields that only some of transformers' classes have.
     prefix = "text_config." * ("text_config.hidden_size" in theirs)
     for name in ("attention_bias", "mlp_bias", "tie_word_embeddings"):
-        theirs.setdefault(prefix + name, False)
+        for side in (ours, theirs):
+            side.setdefault(prefix + name, False)
     for name in ("bos_token_id", "eos_token_id", "head_dim"):
         theirs.setdefault(prefix + name, None)
+    # It writes these out as the config is read. Here they are worked out after hf_overrides, and logits test them.
+    if f"{prefix}use_sliding_window" in theirs:
+        for side in (ours, theirs):
+            side.pop(f"{prefix}layer_types", None)
+            side.pop(f"{prefix}sliding_window")
+    for name, value in ((f"{prefix}intermediate_size", 12288), ("vision_config.deepstack_visual_indexes", [])):
+        if name in ours:
+            theirs.setdefault(name, value)
+    if stored["model_type"] == "gemma3":  # SigLIP's own config lacks this field of Idefics3's
+        del ours["vision_config.initializer_range"]
     # What it adds for its own use.
     for side in (ours, theirs):
         for name in ("model_type", "head_dim", "vocab_size", "rope_parameters.rope_type"):

@@ -194,7 +194,7 @@ def test_the_plan_counts_wide_rows(model):
 
 @pytest.mark.parametrize("fault", ["one axis", "swapped axes", "no decode offset", "swapped levels"])
 def test_the_comparison_notices(model, oracle, monkeypatch, fault):
-    positions, axes, load = qwen3_vl.Qwen3VL.positions, qwen3_vl._interleaved_axes, qwen3_vl.Qwen3VL.load_encoder
+    positions, axes, load = qwen3_vl.Qwen3VL.positions, qwen3_vl.interleaved_axes, qwen3_vl.Qwen3VL.load_encoder
 
     def with_swapped_levels(family, loader):
         encode = load(family, loader)
@@ -202,7 +202,7 @@ def test_the_comparison_notices(model, oracle, monkeypatch, fault):
 
     faults = {
         "one axis": (qwen3_vl.Qwen3VL, "positions", lambda *_: None),
-        "swapped axes": (qwen3_vl, "_interleaved_axes", lambda *given: tuple(-axis % 3 for axis in axes(*given))),
+        "swapped axes": (qwen3_vl, "interleaved_axes", lambda *given: tuple(-axis % 3 for axis in axes(*given))),
         "no decode offset": (qwen3_vl.Qwen3VL, "positions", lambda *given: replace(positions(*given), offset=0)),
         "swapped levels": (qwen3_vl.Qwen3VL, "load_encoder", with_swapped_levels),
     }
@@ -214,8 +214,6 @@ def test_the_comparison_notices(model, oracle, monkeypatch, fault):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (lambda config: config.update(model_type="qwen3_vl_moe"), "'qwen3_vl_moe' is not supported"),
-        (lambda config: config.update(model_type="qwen2_5_vl"), "'qwen2_5_vl' is not supported"),
         (lambda config: config["vision_config"].update(deepstack_visual_indexes=[0, 9]), "deepstack_visual_indexes"),
         (lambda config: config["vision_config"].update(patch_size=14), "patch_size"),
     ],

@@ -1,17 +1,16 @@
 """transformers' answer to a conversation, in float32, from the reference that `vlm verify` uses."""
 
 import torch
-import transformers
 
 from tests.support.same import Trace, assert_same
 from vlm.config import VideoSampling
-from vlm.verify.reference_model import ReferenceModel
+from vlm.verify.reference_model import ReferenceModel, reference_settings
 from vlm.verify.reference_prompts import ReferencePrompts
 
 
 class Oracle:
     def __init__(self, model):
-        settings = transformers.AutoConfig.from_pretrained(model)
+        settings = reference_settings(str(model))
         self._prompts = ReferencePrompts(str(model), settings)
         self._reference = ReferenceModel(str(model), settings, "float32")
         self.model, self.tokenizer = self._reference.model, self._prompts.tokenizer
@@ -39,5 +38,8 @@ class Oracle:
             # Embeddings go in for the reply, since transformers would take a sampled image token for a slot.
             embedded = self.model.get_input_embeddings()(torch.tensor([reply]))
             name = "cache" if "cache" in first else "past_key_values"  # a GPU machine's transformers may be older
-            logits.append(self.model(inputs_embeds=embedded, **{name: first[name]}).logits[0])
+            arguments, decoder = {name: first[name]}, self.model.get_decoder()
+            if getattr(decoder, "hidden_size_per_layer_input", 0):
+                arguments["per_layer_inputs"] = decoder.get_per_layer_inputs(torch.tensor([reply]))
+            logits.append(self.model(inputs_embeds=embedded, **arguments).logits[0])
         return torch.cat(logits).log_softmax(1)

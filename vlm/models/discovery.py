@@ -20,7 +20,7 @@ from vlm.checkpoint.files import (
 )
 from vlm.checkpoint.headers import file_entries
 from vlm.checkpoint.mistral import translate
-from vlm.checkpoint.quantization import rounding, scale_blocks
+from vlm.checkpoint.quantization import check_modelopt, rounding, scale_blocks
 from vlm.checkpoint.spec import CheckpointFormat, ModelSpec
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
@@ -61,7 +61,7 @@ def longrope_choice(config: EngineConfig, folder: Path) -> str | None:
     settings, _ = _read_settings(config, folder, choose_config_format(config, folder, "hf"), "hf")
     text = settings.get("text_config") or settings
     rope = text["rope_parameters"]
-    if rope["rope_type"] != "longrope" or rope.get("short_factor") == rope.get("long_factor"):
+    if rope.get("rope_type") != "longrope" or rope.get("short_factor") == rope.get("long_factor"):
         return None
     trained = rope["original_max_position_embeddings"]
     if (_given_length(config) or text["max_position_embeddings"]) > trained:
@@ -93,13 +93,15 @@ def _spec(config: EngineConfig, folder: Path, weights_format: CheckpointFormat) 
     if tokenizer := _mistral_tokenizer(config, tokenizer_folder):
         facts = tokenizer_facts(tokenizer_folder / tokenizer)
         # params.json names no end token, and a family's default is only a guess.
-        eos_ids = [*_eos_token_ids(tokenizer_folder, generation, {} if source == "mistral" else text), facts.end_id]
+        eos_ids = [*_eos_token_ids(tokenizer_folder, generation, {} if source == "mistral" else settings), facts.end_id]
         if facts.images and text is not settings:
             image_config |= _mistral_image_config(facts.images)
     else:
-        eos_ids = _eos_token_ids(tokenizer_folder, generation, text)
+        eos_ids = _eos_token_ids(tokenizer_folder, generation, settings)
 
     quantization = settings.get("quantization_config") or text.get("quantization_config")
+    if not quantization:
+        check_modelopt(read_json(folder / "hf_quant_config.json"))
     fields = {
         "folder": str(folder),
         "tokenizer_folder": str(tokenizer_folder),
@@ -109,6 +111,7 @@ def _spec(config: EngineConfig, folder: Path, weights_format: CheckpointFormat) 
         "dtype": stored_dtype(settings) if config.dtype == "auto" else _DTYPE_ALIASES.get(config.dtype, config.dtype),
         "vocab_size": text["vocab_size"],
         "stop_token_ids": [token for token in dict.fromkeys(eos_ids) if 0 <= token < text["vocab_size"]],
+        "suppressed_token_ids": generation.get("suppress_tokens") or [],
         **_generation_fields(config, generation),
         "max_model_len": _given_length(config),
         "scale_blocks": scale_blocks(quantization),
@@ -157,10 +160,11 @@ def _check_parallel_sizes(config: EngineConfig, decoder: DecoderConfig) -> None:
             f"tensor_parallel_size is {config.tensor_parallel_size}, but the model has {query_heads} query heads; "
             f"any size from 1 to {query_heads} works"
         )
-    if config.pipeline_parallel_size > layers:
+    if config.pipeline_parallel_size > (most := decoder.max_stages):
+        sharing = f", and the last {layers - most + 1} share their KV cache" if most < layers else ""
         raise ConfigError(
-            f"pipeline_parallel_size is {config.pipeline_parallel_size}, but the model has {layers} layers; "
-            f"any size from 1 to {layers} works"
+            f"pipeline_parallel_size is {config.pipeline_parallel_size}, but the model has {layers} layers{sharing}; "
+            f"any size from 1 to {most} works"
         )
 
 
@@ -230,15 +234,35 @@ def _mistral_image_config(sizes: ImageSizes) -> dict[str, Any]:
     return {"size": {"longest_edge": sizes.max_image_size}, "token_edge": token_edge}
 
 
-def _eos_token_ids(folder: Path, generation: dict[str, Any], text: dict[str, Any]) -> list[int]:
-    """The generation config's, else the model config's, and the tokenizer's own end token."""
-    listed = generation.get("eos_token_id", text.get("eos_token_id"))
+def _eos_token_ids(folder: Path, generation: dict[str, Any], settings: dict[str, Any]) -> list[int]:
+    """The generation config's, else the whole model's, else its decoder's, and the tokenizer's own end token."""
+    if (listed := settings.get("eos_token_id")) is None:
+        listed = (settings.get("text_config") or {}).get("eos_token_id")
+    listed = generation.get("eos_token_id", listed)
     ids = [] if listed is None else listed if isinstance(listed, list) else [listed]
     tokenizer = read_json(folder / "tokenizer_config.json")
     end = tokenizer.get("eos_token")
     end = end.get("content") if isinstance(end, dict) else end
+    if end and "added_tokens_decoder" not in tokenizer:  # which transformers 5 does not save
+        return [*ids, *(token.id for token in _added_tokens(folder) if token.content == end)]
     added = tokenizer.get("added_tokens_decoder", {})
     return [*ids, *(int(index) for index, token in added.items() if token.get("content") == end)]
+
+
+class _AddedToken(msgspec.Struct):
+    id: int
+    content: str
+
+
+class _TokenizerFile(msgspec.Struct):
+    added_tokens: list[_AddedToken] = []
+
+
+def _added_tokens(folder: Path) -> list[_AddedToken]:
+    try:
+        return msgspec.json.decode((folder / "tokenizer.json").read_bytes(), type=_TokenizerFile).added_tokens
+    except (OSError, msgspec.DecodeError):  # loading the tokenizer will say what is wrong
+        return []
 
 
 def _generation_fields(config: EngineConfig, stored: dict[str, Any]) -> dict[str, Any]:

@@ -5,9 +5,11 @@ The HTTP process reads families too, and loads no torch. So a family imports lay
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -17,6 +19,7 @@ from vlm.architecture import DecoderConfig, TowerConfig
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import VideoSampling
 from vlm.errors import ConfigError
+from vlm.media.geometry import Slots
 from vlm.models.config import Config, Json, require
 from vlm.prompt import Tile
 from vlm.tokenizer.base import TokenizerClass
@@ -27,19 +30,20 @@ if TYPE_CHECKING:
     from vlm.media.geometry import ImageGeometry
     from vlm.media.video_geometry import VideoGeometry
     from vlm.parallel.loader import Loader
-    from vlm.text.layers import Layer
     from vlm.text.positions import Positions
+    from vlm.text.state import Layer
 
 # Tower and projector: for each tile, one row of the decoder's `feature_width` for each of its prompt positions.
 Encoder = Callable[[Sequence[Tile]], Sequence["Tensor"]]
 
 
 class PlacedTile(NamedTuple):
-    """Where a tile starts in a prompt, and its size in pixels."""
+    """Where a tile starts in a prompt, its size in pixels, and its `Tile.time`."""
 
     first_slot: int
     width: int
     height: int
+    time: int | None = None
 
 
 class ReferenceImages(NamedTuple):
@@ -54,6 +58,7 @@ class VideoConfig(msgspec.Struct, kw_only=True):
     """The settings that video processors share. A family subclasses it, and states its own defaults."""
 
     default_resample: ClassVar[Image.Resampling]
+    default_statistics: ClassVar[tuple[float, float]] = 0.5, 0.5  # image_mean and image_std
 
     resample: Literal[1, 2, 3] | None = None  # Lanczos, bilinear or bicubic
 
@@ -75,19 +80,36 @@ class Family(ABC):
     head_names: ClassVar[Sequence[str]] = ("lm_head",)
 
     decoder: DecoderConfig
+    # Regexes for the starts of the names of tensors that checkpoints hold for other purposes.
+    unused_names: Sequence[str] = ()
 
     @abstractmethod
     def build_layer(self, loader: Loader, index: int) -> Layer:
         """Load this rank's part of one layer. `loader` is at that layer's tensors."""
 
+    def load_layer_inputs(self, body: Loader) -> Callable[[Tensor, Tensor], Tensor] | None:
+        """With a `layer_input_width`: what makes every layer's own input from token ids and their embeddings."""
+        return None
+
     def positions(self, tiles: Sequence[PlacedTile]) -> Positions | None:
         """The rotary positions of a sequence with these tiles, or None if each token's is its index."""
         return None
+
+    def unexpected(self, unread: set[str]) -> set[str]:
+        """Those of these tensors that should have been read."""
+        return {name for name in unread if not any(re.match(start, name) for start in self.unused_names)}
 
     @property
     def stores_head(self) -> bool:
         """Whether published weights have an output head. Only dummy weights, which have no file to ask, need this."""
         return not self.decoder.tied
+
+
+class TextFamily(Family):
+    """A decoder, which may stand alone or behind a tower."""
+
+    @abstractmethod
+    def __init__(self, settings: Json, max_model_len: int | None) -> None: ...
 
 
 class VisionFamily(Family):
@@ -112,6 +134,9 @@ class VisionFamily(Family):
     def build_layer(self, loader: Loader, index: int) -> Layer:
         return self.text.build_layer(loader, index)
 
+    def load_layer_inputs(self, body: Loader) -> Callable[[Tensor, Tensor], Tensor] | None:
+        return self.text.load_layer_inputs(body)
+
     @abstractmethod
     def geometry(self, max_edge: int | None) -> ImageGeometry:
         """How an image is resized and cut, and which tokens stand for it."""
@@ -120,9 +145,10 @@ class VisionFamily(Family):
         """The same for a video. Settings that cannot be served are a ConfigError, which refuses only videos."""
         raise NotImplementedError
 
-    def read_video_config(self, config_class: type[V]) -> V:
-        settings = {"image_mean": 0.5, "image_std": 0.5} | self._video_config
-        require(settings, do_resize=True, do_center_crop=False)
+    def read_video_config(self, config_class: type[V], **required: Any) -> V:
+        mean, std = config_class.default_statistics
+        settings = {"image_mean": mean, "image_std": std} | self._video_config
+        require(settings, do_resize=True, do_center_crop=False, **required)
         if _pixel_statistics(settings) != self.pixel_statistics():
             raise ConfigError("its video processor normalises pixels differently from its image processor")
         try:
@@ -133,6 +159,18 @@ class VisionFamily(Family):
     @abstractmethod
     def load_encoder(self, loader: Loader) -> Encoder:
         """Load this rank's part of the tower and the projector."""
+
+    def feature_rows(self, tile: Tile) -> int:
+        """How many rows the encoder gives a tile. By default they are in proportion to its patches."""
+        patches, rows = self._patches_and_rows
+        return self.tower.patches(tile) * rows // patches
+
+    @cached_property
+    def _patches_and_rows(self) -> tuple[int, int]:
+        """Of some small tile."""
+        geometry = self.geometry(None).low_detail()
+        runs = [piece for piece in geometry.layout(64, 64) if isinstance(piece, Slots) and piece.tile == 0]
+        return self.tower.patches(geometry.cut(Image.new("RGB", (64, 64)))[0]), sum(run.count for run in runs)
 
     @staticmethod
     @abstractmethod
@@ -150,6 +188,11 @@ class VisionFamily(Family):
     ) -> ReferenceImages:
         """The same for videos, from transformers' own processor around `reference_video.load_video_processor`."""
         raise NotImplementedError
+
+    @staticmethod
+    def reference_masking(model: Any, token_ids: Tensor) -> dict[str, Any]:
+        """The arguments that tell transformers' `model` which of these tokens see each other, if any do."""
+        return {}
 
     @staticmethod
     def reference_video_template() -> str | None:

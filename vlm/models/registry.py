@@ -5,38 +5,77 @@ from vlm.errors import ConfigError
 from vlm.media.geometry import ImageGeometry
 from vlm.media.video_geometry import VideoGeometry
 from vlm.models.config import Json
-from vlm.models.family import Family, VisionFamily
+from vlm.models.family import Family, TextFamily, VisionFamily
+from vlm.models.gemma import Gemma3Text, Gemma4Text, Gemma4UnifiedText
+from vlm.models.gemma3 import Gemma3
+from vlm.models.gemma4 import Gemma4, Gemma4Unified
 from vlm.models.idefics3 import Idefics3
+from vlm.models.lighton_ocr import LightOnOcr
 from vlm.models.llama import Llama
 from vlm.models.mistral import Ministral3, Mistral, Mixtral
 from vlm.models.mistral3 import Mistral3
 from vlm.models.phi3 import Phi3
 from vlm.models.pixtral import Pixtral
-from vlm.models.qwen3_vl import Qwen3VL, Qwen3VLText
+from vlm.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from vlm.models.qwen2_vl import Qwen2VL, Qwen2VLText, Qwen25VL
+from vlm.models.qwen3_5 import Qwen35, Qwen35Moe, Qwen35MoeText, Qwen35Text
+from vlm.models.qwen3_vl import Qwen3VL, Qwen3VLMoe, Qwen3VLMoeText, Qwen3VLText
 from vlm.models.smolvlm import SmolVLM
 from vlm.tokenizer.base import TokenizerClass
 
 VISION_FAMILIES: dict[str, type[VisionFamily]] = {
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
+    "gemma4_unified": Gemma4Unified,
     "idefics3": Idefics3,
+    "lighton_ocr": LightOnOcr,
     "llava": Pixtral,
     "mistral3": Mistral3,
+    "qwen2_vl": Qwen2VL,
+    "qwen2_5_vl": Qwen25VL,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
     "qwen3_vl": Qwen3VL,
+    "qwen3_vl_moe": Qwen3VLMoe,
     "smolvlm": SmolVLM,
 }
-TEXT_FAMILIES: dict[str, type[Llama]] = {
+TEXT_FAMILIES: dict[str, type[TextFamily]] = {
+    "gemma3_text": Gemma3Text,
+    "gemma4_text": Gemma4Text,
+    "gemma4_unified_text": Gemma4UnifiedText,
     "llama": Llama,
     "mistral": Mistral,
     "ministral3": Ministral3,
     "mixtral": Mixtral,
     "phi3": Phi3,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "qwen3_5_text": Qwen35Text,
+    "qwen3_5_moe_text": Qwen35MoeText,
 }
 # These are served only behind a tower, as every text family may be.
-_DECODERS_ONLY: dict[str, type[Llama]] = {"qwen3_vl_text": Qwen3VLText}
+_DECODERS_ONLY: dict[str, type[TextFamily]] = {
+    "qwen2_vl_text": Qwen2VLText,
+    "qwen2_5_vl_text": Qwen2VLText,
+    "qwen3_vl_text": Qwen3VLText,
+    "qwen3_vl_moe_text": Qwen3VLMoeText,
+}
+# These were published under another family's model_type. The names are in lower case.
+_BY_ARCHITECTURE = {"lightonocrforconditionalgeneration": "lighton_ocr"}
+
+
+def model_type_of(stored: Json) -> str:
+    """The type of the model that a config.json describes."""
+    listed = stored.get("architectures")
+    architecture = str(listed[0]).lower() if isinstance(listed, list) and listed else ""
+    return _BY_ARCHITECTURE.get(architecture) or str(stored.get("model_type"))
 
 
 def filled_config(stored: Json) -> Json:
     """A config.json with its family's defaults filled in. A bad field is a `msgspec.ValidationError`."""
-    if (kind := str(stored.get("model_type"))) in TEXT_FAMILIES:
+    stored = stored | {"model_type": (kind := model_type_of(stored))}
+    if kind in TEXT_FAMILIES:
         return TEXT_FAMILIES[kind].config_class.fill(stored)
     if kind not in VISION_FAMILIES:
         served = ", ".join([*VISION_FAMILIES, *TEXT_FAMILIES])
@@ -69,7 +108,7 @@ def tokenizer_class_of(spec: ModelSpec) -> TokenizerClass | None:
     return family.tokenizer_class if family else None
 
 
-def _decoder_family(text_config: Json) -> type[Llama]:
+def _decoder_family(text_config: Json) -> type[TextFamily]:
     decoders = TEXT_FAMILIES | _DECODERS_ONLY
     if (kind := str(text_config["model_type"])) not in decoders:
         raise ConfigError(f"the decoder {kind!r} is not supported; these are: {', '.join(decoders)}")

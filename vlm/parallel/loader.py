@@ -55,6 +55,11 @@ class Loader:
             raise ConfigError(f"the tensor {self.prefix}{name} is in FP8, which only a linear layer's weight may be")
         return tensor
 
+    def number(self, name: str, shape: tuple[int, ...], default: float) -> float:
+        """The value of a tensor of one element, or `default` where only shapes are being read."""
+        tensor = self.read(name, shape)
+        return default if tensor.is_meta else float(tensor)
+
     def matrix(self, shape: Block, rows: range | None = None, columns: range | None = None) -> Matrix:
         """Part of this module's weight. Its stored type decides whether it has scales, whatever the config lists."""
         rows, columns = range(shape[0]) if rows is None else rows, range(shape[1]) if columns is None else columns
@@ -95,11 +100,16 @@ class Loader:
         self._sizes.append(weight.nbytes)
         return weight
 
-    def keep(self, tensor: Tensor) -> Tensor:
-        """A copy on the device, in the activations' type."""
-        kept = tensor.to(self.kernels.device, self.kernels.activation_dtype, copy=True)
+    def keep(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A contiguous copy on the device, by default in the activations' type."""
+        kept = tensor.to(self.kernels.device, dtype or self.kernels.activation_dtype, copy=True).contiguous()
         self._sizes.append(kept.nbytes)
         return kept
+
+    def norm_scale(self, name: str, width: int, plus_one: bool = False) -> Tensor:
+        """What a norm multiplies by. Some families store it less one."""
+        stored = self.read(name, (width,))
+        return self.keep(stored.float() + 1 if plus_one else stored)
 
     @property
     def held_bytes(self) -> int:

@@ -6,6 +6,7 @@ None of the loader's arithmetic is used here, since that is what is being checke
 import math
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,21 @@ import transformers
 from safetensors import safe_open
 from torch import Tensor
 
-from vlm.checkpoint.files import weight_files
+from vlm.checkpoint.files import read_json, weight_files
 from vlm.checkpoint.spec import ModelSpec
 from vlm.engine.host import available_memory
 from vlm.errors import ConfigError
 from vlm.kernels import FP8, FP8_LARGEST
-from vlm.models.registry import VISION_FAMILIES
+from vlm.models.registry import VISION_FAMILIES, model_type_of
 from vlm.parallel.scales import OPTIONAL_SCALES, WEIGHT_SCALES
 from vlm.verify.cases import Answer
 
 _MEMORY_SHARE = 0.7  # for weights; the rest is for loading and activations
-_NEVER_ROUNDED = re.compile(r"position_embedding|pos_embed|\.gate\.weight")
+_NEVER_ROUNDED = re.compile(
+    r"position_embedding|pos_embed|\.gate\.weight|\.router\.|input_projection_weight"
+    r"|conv1d|in_proj_[ab]\.|shared_expert_gate"
+)
+_SCALE_ENDINGS = ("_scale", "_scale_inv")  # after the name of a stack of experts
 _DECODER_LAYER = re.compile(r"^model\.((language|text)_model\.)?layers\.")
 
 
@@ -71,8 +76,13 @@ class ReferenceModel:
         if hasattr(self.model.model, "rope_deltas"):  # M-RoPE's state, which would outlive its prompt
             self.model.model.rope_deltas = None
             config = self.model.config
-            kinds = (ids == config.image_token_id).int() + 2 * (ids == config.video_token_id).int()
+            # A reply may hold the token of a kind that the prompt lacks, and it is then text.
+            images = (ids == config.image_token_id) & ("image_grid_thw" in image_arguments)
+            videos = (ids == config.video_token_id) & ("video_grid_thw" in image_arguments)
+            kinds = images.int() + 2 * videos.int()
             image_arguments = image_arguments | {"mm_token_type_ids": kinds}
+        if family := VISION_FAMILIES.get(self.model.config.model_type):
+            image_arguments = image_arguments | family.reference_masking(self.model, ids)
         return self.model(input_ids=ids, **image_arguments, **options)
 
     def logprobs_at(self, answer: Answer, image_arguments: dict[str, Any]) -> Tensor:
@@ -83,15 +93,24 @@ class ReferenceModel:
 
     def _record_image_embeddings(self, body: Any) -> None:
         """Keep what the forward pass itself uses, so that the tower runs once."""
-        encode = body.get_image_features
 
-        def recording(*arguments: Any, **options: Any) -> Any:
+        def recording(encode: Any, *arguments: Any, **options: Any) -> Any:
             output = encode(*arguments, **options)
             levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
             self.image_embeddings = torch.cat([torch.cat(list(images)) for images in levels], 1).float()
             return output
 
-        body.get_image_features = recording
+        for name in ("get_image_features", "get_video_features"):
+            if hasattr(body, name):
+                setattr(body, name, partial(recording, getattr(body, name)))
+
+
+def reference_settings(folder: str) -> Any:
+    """transformers' config, of the class that the checkpoint's makers tell their users to name."""
+    stored = read_json(Path(folder, "config.json"))
+    if (kind := model_type_of(stored)) == stored.get("model_type"):
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return transformers.CONFIG_MAPPING[kind].from_dict(stored | {"model_type": kind})
 
 
 def reference_dtype(spec: ModelSpec) -> str:
@@ -131,13 +150,23 @@ def _dequantized(spec: ModelSpec, dtype: torch.dtype) -> dict[str, Tensor]:
     weights = {}
     for name, tensor in tensors.items():
         module, _, leaf = name.rpartition(".")
-        if leaf in WEIGHT_SCALES or leaf in OPTIONAL_SCALES:
+        if (
+            leaf in WEIGHT_SCALES
+            or leaf in OPTIONAL_SCALES
+            or leaf.endswith(tuple(f"_proj{e}" for e in _SCALE_ENDINGS))
+        ):
             continue
         if tensor.dtype == FP8:
-            scales = next((tensors[key] for kind in WEIGHT_SCALES if (key := f"{module}.{kind}") in tensors), None)
+            keys = [*(f"{module}.{kind}" for kind in WEIGHT_SCALES), *(name + ending for ending in _SCALE_ENDINGS)]
+            scales = next((tensors[key] for key in keys if key in tensors), None)
             if scales is None:
                 raise ConfigError(f"the reference has no scale for its FP8 tensor {name}")
-            tensor = tensor.float() * _spread(scales.float(), tensor.shape, spec.scale_blocks)
+            if tensor.ndim == 3:  # stacked experts, which may be transposed
+                blocks = [*spec.scale_blocks, *(block[::-1] for block in spec.scale_blocks), (tensor.shape[1], 1)]
+                spread = torch.stack([_spread(each, tensor.shape[1:], blocks) for each in scales.float()])
+            else:
+                spread = _spread(scales.float(), tensor.shape, spec.scale_blocks)
+            tensor = tensor.float() * spread
         weights[name] = tensor.to(dtype)
     return weights
 
