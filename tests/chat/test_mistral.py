@@ -19,6 +19,7 @@ from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.engine.grammars import GrammarCompiler
 from vlm.media.geometry import PatchRows
+from vlm.models.registry import filled_config
 from vlm.prompt import ChatInput, ContextLimit, RawInput
 from vlm.tokenizer.mistral import read_tokenizer
 
@@ -39,7 +40,8 @@ def load(tmp_path_factory):
     @functools.cache
     def make(kind, **options):
         path = save_tokenizer(tmp_path_factory.mktemp(kind), kind)
-        spec = ModelSpec(str(path.parent), {}, {}, "float32", 131_200, [2], {}, mistral_tokenizer=path.name)
+        settings = filled_config({"model_type": "mistral3"})
+        spec = ModelSpec(str(path.parent), settings, {}, "float32", 131_200, [2], {}, mistral_tokenizer=path.name)
         geometry = PatchRows(1024, 16, Image.Resampling.BICUBIC) if kind in WITH_IMAGES else None
         config = EngineConfig.from_options(model=spec.folder, limit_mm_per_prompt={"image": 99}, **options)
         builder = PromptBuilder(config, spec, geometry)

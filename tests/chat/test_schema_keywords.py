@@ -8,6 +8,7 @@ import re
 import uuid
 from decimal import Decimal
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Literal
 
 import jsonschema
@@ -19,9 +20,11 @@ from pydantic import BaseModel, Field, ValidationError, WithJsonSchema, create_m
 from vlm import RequestError, StructuredOutputsParams
 from vlm.chat.grammar.structured import LenientSchema, text_rule
 from vlm.chat.tools.definitions import parse_offer
+from vlm.chat.tools.dialects import hermes
 from vlm.chat.tools.grammar import tool_grammar
 
 BYTES = LLTokenizer("byte")
+JSON_CALLS = hermes(SimpleNamespace(added_tokens={}, control_ids=set()))
 
 
 def fits(grammar, value):
@@ -34,7 +37,7 @@ def fits(grammar, value):
 
 def as_tool(schema, **options):
     tools = [{"function": {"name": "f", "parameters": schema, **options}}]
-    return tool_grammar(parse_offer(tools, {"function": {"name": "f"}}, None), None).grammar(None)
+    return tool_grammar(parse_offer(tools, {"function": {"name": "f"}}, None), JSON_CALLS).grammar(None)
 
 
 def check(schema, good, bad, unenforced, place="x"):

@@ -10,7 +10,7 @@ from vlm.config import EngineConfig
 
 CHAT = (
     "tools tool_choice parallel_tool_calls chat_template chat_template_kwargs add_generation_prompt "
-    "continue_final_message mm_processor_kwargs media_io_kwargs"
+    "continue_final_message mm_processor_kwargs media_io_kwargs reasoning_effort enable_thinking"
 )
 # Those before the * may be given by position, so their order counts.
 ARGUMENTS = {
@@ -26,7 +26,7 @@ ARGUMENTS = {
         "* n temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty logit_bias seed "
         "max_tokens min_tokens stop stop_token_ids ignore_eos include_stop_str_in_output skip_special_tokens logprobs "
         "prompt_logprobs structured_outputs guided_decoding prediction "
-        "repeat_penalty repeat_last_n no_repeat_ngram_size extra_args repetition_detection"
+        "repeat_penalty repeat_last_n no_repeat_ngram_size extra_args repetition_detection thinking_token_budget"
     ),
     "StructuredOutputsParams": (
         "* json regex choice grammar json_object disable_any_whitespace disable_additional_properties "
@@ -46,9 +46,9 @@ MEMBERS = {
     ),
     "CompletionOutput": (
         "index text token_ids logprobs cumulative_logprob finish_reason stop_reason tool_calls parsed finished "
-        "accepted_prediction_tokens rejected_prediction_tokens"
+        "accepted_prediction_tokens rejected_prediction_tokens reasoning reasoning_tokens"
     ),
-    "Delta": "index text token_ids logprobs finish_reason stop_reason tool_calls",
+    "Delta": "index text token_ids logprobs finish_reason stop_reason tool_calls reasoning",
     "ToolCall": "id name arguments",
     "ToolCallDelta": "index id name arguments",
     "Logprob": "logprob rank decoded_token token_bytes",
@@ -66,7 +66,7 @@ OPTIONS = """
     allowed_local_media_path mm_processor_cache_gb mm_encoder_cache_gb chat_template tool_call_parser
     override_generation_config generation_config seed max_logprobs
     rope_scaling hf_token language_model_only chat_template_content_format default_chat_template_kwargs
-    speculation speculative_config
+    speculation speculative_config reasoning_parser
 """
 
 

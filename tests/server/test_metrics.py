@@ -145,7 +145,7 @@ def test_a_prediction_is_counted_in_usage_and_in_the_metrics(server, http):
         whole = create(prediction={"type": "content", "content": parts})
         options = {"stream": True, "stream_options": {"include_usage": True}}
         *_, last = create(prediction={"type": "content", "content": text}, **options)
-        assert create().usage.completion_tokens_details is None
+        assert create().usage.completion_tokens_details.accepted_prediction_tokens is None
     assert [choice.message.content for choice in whole.choices] == [text, text]
     details = [reply.usage.completion_tokens_details for reply in (whole, last)]
     assert [(each.accepted_prediction_tokens, each.rejected_prediction_tokens) for each in details] == [
