@@ -1,6 +1,9 @@
 """transformers' answer to a conversation, in float32, from the reference that `vlm verify` uses."""
 
+from pathlib import Path
+
 import torch
+from huggingface_hub import hf_hub_download
 
 from tests.support.same import Trace, assert_same
 from vlm.config import VideoSampling
@@ -10,7 +13,8 @@ from vlm.verify.reference_prompts import ReferencePrompts
 
 class Oracle:
     def __init__(self, model):
-        settings = reference_settings(str(model))
+        folder = model if Path(model).is_dir() else Path(hf_hub_download(model, "config.json")).parent
+        settings = reference_settings(str(folder))
         self._prompts = ReferencePrompts(str(model), settings)
         self._reference = ReferenceModel(str(model), settings, "float32")
         self.model, self.tokenizer = self._reference.model, self._prompts.tokenizer
