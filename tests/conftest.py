@@ -14,11 +14,14 @@ from tests.support import checkpoints
 # A shell's background job ignores Ctrl-C, and its children inherit that. Several tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-_LONGEST_FILES = ("test_compile.py", "test_smolvlm.py")
+_LONGEST_FILES = ("test_compile.py", "test_smolvlm.py", "test_openapi.py", "test_playground.py")
 
 
 def pytest_collection_modifyitems(items):
-    """Files are dealt whole to the workers. One of these at the end would leave the other worker idle."""
+    """Files are dealt whole to the workers. One of these at the end would leave the other worker idle.
+
+    Those with a browser would also starve the server tests beside them, which have deadlines.
+    """
     items.sort(key=lambda item: item.path.name not in _LONGEST_FILES)
 
 

@@ -212,6 +212,7 @@ def test_a_client_that_leaves_frees_what_it_held_running_or_queued(http, stream)
             lambda: (total := scrape(http))(GAUGES[0]) == scheduled and scheduled + total(GAUGES[1]) == choices, 20
         )
 
+    wait_idle(http)
     since = growth(http)
     with closing(connect(http, **ENDLESS, stream=stream)), closing(connect(http, **ENDLESS, stream=stream)):
         wait_for(2 * MAX_SEQS, 128)
@@ -227,6 +228,7 @@ def test_a_client_that_leaves_frees_what_it_held_running_or_queued(http, stream)
 
 
 def test_a_dead_replica_shows_as_down_and_empty(server, http):
+    wait_idle(http)
     with ThreadPoolExecutor(1) as threads:
         response = threads.submit(http.post, CHAT, json=body("Go on", **ENDLESS))
         busy = wait_until(lambda: [engine for engine in "01" if scrape(http)(GAUGES[0], engine=engine)])[0]
