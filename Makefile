@@ -49,7 +49,8 @@ test: lint
 test-fast: install
 	$(PYTEST) -q -m 'not slow and not gpu and not families' tests/models/test_families.py \
 		$(addprefix tests/,batch/test_resume.py chat/test_detokenizer.py cli/test_flags.py engine/test_scheduler.py) \
-		$(addprefix tests/,engine/test_invariance.py kernels/test_sample.py protocol sdk/test_llm.py server media)
+		$(addprefix tests/,engine/test_invariance.py kernels/test_sample.py protocol sdk/test_llm.py server) \
+		$(addprefix tests/media/,test_decode.py test_geometry.py test_sources.py)
 
 # `make test` has a sample of these.
 test-families: install
