@@ -27,10 +27,14 @@ class Weight:
     scales: Tensor | None = None  # these three belong to a quantized format, as in QuantizedMatrix
     group_size: int = 0
     group_offset: int = 0
+    zeros: Tensor | None = None  # these three belong to a 4-bit format
+    factors: Tensor | None = None
+    order: Tensor | None = None  # from `in_whole_groups`
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.data, self.bias, self.scales) if part is not None)
+        parts = self.data, self.bias, self.scales, self.zeros, self.factors, self.order
+        return sum(part.nbytes for part in parts if part is not None)
 
 
 @dataclass(frozen=True, eq=False)
