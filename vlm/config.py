@@ -114,8 +114,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         _help("the number format of weights and KV cache; auto is the checkpoint's"),
     ] = "auto"
     quantization: Annotated[
-        Literal["int8", "fp8", "compressed-tensors"] | None,
-        _help("int8 and fp8 round weights as they load; an FP8 checkpoint needs no option"),
+        Literal["int8", "fp8", "int4", "compressed-tensors"]
+        | Literal["awq", "awq_marlin", "gptq", "gptq_marlin", "modelopt", "modelopt_fp4"]
+        | None,
+        _help("int8, fp8 and int4 round weights as they load; a quantized checkpoint needs no option"),
     ] = None
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8", "fp8_e4m3"], _help("auto is dtype; fp8 and fp8_e4m3 use the checkpoint's scales, or 1")
