@@ -52,14 +52,14 @@ def _compressed_blocks(quantization: dict[str, Any]) -> list[Any]:
     return blocks
 
 
-def rounding(config: EngineConfig, quantization: dict[str, Any] | None) -> Literal["int8", "fp8"] | None:
+def rounding(config: EngineConfig, quantization: dict[str, Any] | None) -> Literal["int8", "fp8", "int4"] | None:
     """The format that weights are rounded to as they load."""
     asked = config.quantization
     if not quantization:
-        if asked == "compressed-tensors":
+        if asked not in (None, "int8", "fp8", "int4"):
             raise ConfigError(f"quantization is {asked}, but {config.model} is not quantized; fp8 rounds it at load")
         return asked
-    if asked == "int8":
-        raise ConfigError(f"quantization is int8, but {config.model} is already in FP8")
+    if asked in ("int8", "int4"):
+        raise ConfigError(f"quantization is {asked}, but {config.model} is already in FP8")
     # What the checkpoint's makers left wide stays wide.
     return "fp8" if config.load_format == "dummy" else None

@@ -91,7 +91,7 @@ class RowParallelLinear:
         matrix = loader.matrix(shape, columns=columns)
         biases = loader.read("bias", shape[:1]) if bias else None
         # The leader alone adds the bias and the residual, so the sum has each once.
-        self._weight = loader.pack(matrix, biases if self._group.leads else None, row_parallel=True)
+        self._weight = loader.pack(matrix, biases if self._group.leads else None, columns=columns)
 
     def __call__(self, x: Tensor) -> Tensor:
         return all_reduce(self._kernels.linear(x, self._weight), self._kernels, self._group)

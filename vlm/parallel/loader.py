@@ -29,7 +29,7 @@ class Loader:
     kernels: Kernels
     group: Group
     prefix: str = ""
-    rounding: Literal["int8", "fp8"] | None = None  # the format that float matrices are quantized to
+    rounding: Literal["int8", "fp8", "int4"] | None = None  # the format that float matrices are quantized to
     scale_blocks: Sequence[Block] = ()  # the rows and columns that may share one stored scale
     adjacent_pairs: bool = False  # whether queries and keys are stored with each rotary pair side by side
     fp8_kv_cache: bool = False
@@ -45,8 +45,12 @@ class Loader:
         return self.prefix + name in self.source
 
     def unquantized(self, *formats: str) -> "Loader":
-        """The same loader, without its `rounding` if that is one of these formats."""
-        return replace(self, rounding=None) if self.rounding in formats else self
+        """The same loader, without its `rounding`. If formats are given, only without one of those."""
+        return replace(self, rounding=None) if not formats or self.rounding in formats else self
+
+    def in_eight_bits(self) -> "Loader":
+        """The loader of a matrix that is too sensitive for four bits."""
+        return replace(self, rounding="int8") if self.rounding == "int4" else self
 
     def read(self, name: str, shape: tuple[int, ...], *parts: range) -> Tensor:
         """A tensor, or the given ranges of its leading axes."""
@@ -85,15 +89,17 @@ class Loader:
         return scales[:, own_heads.start : own_heads.stop].contiguous().to(self.kernels.device)
 
     def pack(
-        self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False, row_parallel: bool = False
+        self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False, columns: range | None = None
     ) -> Weight:
         """Give a matrix to the back end, quantized first if `rounding` says so.
 
-        If it is `row_parallel`, ranks hold different columns of each row, so they must agree on its scale.
+        A row-parallel matrix gives its `columns`: ranks must agree on a row's scale, or on where its groups lie.
         """
-        if self.rounding and isinstance(matrix, Tensor):
+        if self.rounding == "int4" and isinstance(matrix, Tensor):
+            matrix = QuantizedMatrix.in_four_bits(matrix, columns.start if columns else 0)
+        elif self.rounding and isinstance(matrix, Tensor):
             scales = row_scales(matrix, self.rounding).to(self.kernels.device)
-            if row_parallel:
+            if columns is not None:
                 self.group.max(scales)
             matrix = QuantizedMatrix.from_floats(self.rounding, matrix, scales)
         weight = self.kernels.pack(matrix, bias, gated=gated)

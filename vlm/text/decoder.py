@@ -63,9 +63,12 @@ class Decoder:
         shape = config.vocab_size, config.width
         tied = config.tied and not any(root.has(name) for name in head_names)
         if first or (last and tied):
-            self._embedding = VocabParallelEmbedding(body.at("embed_tokens"), *shape)
-        if last:
-            self._head = self._embedding if tied else VocabParallelEmbedding(root.at(*head_names), *shape)
+            table = body.at("embed_tokens")
+            self._embedding = VocabParallelEmbedding(table.in_eight_bits() if tied else table, *shape)
+        if last and tied:
+            self._head = self._embedding
+        elif last:
+            self._head = VocabParallelEmbedding(root.at(*head_names).in_eight_bits(), *shape)
         self._layer_inputs = load_layer_inputs(body) if first else None
         self.layers = [build_layer(body.at(f"layers.{index}"), index) for index in layers]
         self.norm = (

@@ -27,7 +27,7 @@ class DeltaNet:
         convolved = sections(loader, ["in_proj_qkv"] * 3, heads.widths[:3], (keys, keys, values))
         self._inputs = stack_rows([*convolved, (loader.at("in_proj_z"), value_width, values)], width, bias=False)
         # Rounding these would save next to nothing, and its error would add up in the state.
-        steps = loader.unquantized("int8", "fp8")
+        steps = loader.unquantized()
         self._steps = stack_rows(
             [(steps.at(f"in_proj_{x}"), heads.value, shard.query) for x in "ba"], width, bias=False
         )

@@ -32,7 +32,7 @@ class MixtureOfExperts:
         self._kernels, self._group = loader.kernels, loader.group
         self._activation, self._top_k = activation, top_k
         # A rounded router would send tokens to other experts, and save next to nothing.
-        router = loader.at("gate").unquantized("int8", "fp8")
+        router = loader.at("gate").unquantized()
         self._router = router.pack(router.matrix((experts, width)))
         self._experts = load_experts(loader.at("experts"), width, inner, experts, names)
 
@@ -54,7 +54,7 @@ class MixtureWithSharedExpert(MixtureOfExperts):
     ) -> None:
         super().__init__(loader, width, inner, activation, experts=experts, top_k=top_k)
         self._shared = MLP(loader.at("shared_expert"), _MODULES, (width, shared, width), activation, bias=False)
-        gate = loader.at("shared_expert_gate").unquantized("int8", "fp8")
+        gate = loader.at("shared_expert_gate").unquantized()
         self._gate = gate.pack(gate.matrix((1, width)))
 
     def _other_terms(self, residual: Tensor, x: Tensor) -> Tensor:
@@ -71,14 +71,14 @@ def load_experts(loader: Loader, width: int, inner: int, count: int, names: Sequ
         for index in range(count):
             gate, up, down = (loader.at(f"{index}.{name}") for name in names)
             ups.append(stack_rows([(gate, inner, columns), (up, inner, columns)], width, bias=False, gated=True))
-            downs.append(down.pack(down.matrix((width, inner), columns=columns), row_parallel=True))
+            downs.append(down.pack(down.matrix((width, inner), columns=columns), columns=columns))
         return Experts(ups, downs)
     transposed = _is_transposed(loader, width, inner, count)
     halves = columns, range(inner + columns.start, inner + columns.stop)
     for both in _unstacked(loader, "gate_up_proj", count, transposed):
         ups.append(stack_rows([(both, 2 * inner, rows) for rows in halves], width, bias=False, gated=True))
     for down in _unstacked(loader, "down_proj", count, transposed):
-        downs.append(down.pack(down.matrix((width, inner), columns=columns), row_parallel=True))
+        downs.append(down.pack(down.matrix((width, inner), columns=columns), columns=columns))
     return Experts(ups, downs)
 
 

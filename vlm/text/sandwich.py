@@ -83,7 +83,7 @@ class ParallelExperts:
         self._activation, self._top_k, self._eps = activation, top_k, eps
         self._before = Norm(loader.at("pre_feedforward_layernorm_2"), width, eps)
         self._after_dense, self._after = (Norm(loader.at(f"post_feedforward_layernorm_{n}"), width, eps) for n in "12")
-        router = loader.at("router").unquantized("int8", "fp8")
+        router = loader.at("router").unquantized()
         self._router_scale = router.keep(router.read("scale", (width,)).float() * width**-0.5)
         self._router = router.pack(router.at("proj").matrix((count, width)))
         gains = router.keep(router.read("per_expert_scale", (count,)), torch.float32)

@@ -73,7 +73,7 @@ class PoolingEncoder:
         self._norm = Norm(projector.at("mm_soft_emb_norm"), tower.width, norm_eps, plus_one=True)
         # It is stored as [in, out], so no quantizer takes it for a linear layer.
         matrix = projector.read("mm_input_projection_weight", (tower.width, output_width)).T
-        self._weight = projector.unquantized("int8").pack(matrix)
+        self._weight = projector.unquantized().pack(matrix)
 
     def __call__(self, tiles: Sequence[Tile]) -> Sequence[Tensor]:
         pooled = average_squares(self._tower(tiles), self._tower.side, self._pool).to(self._kernels.activation_dtype)

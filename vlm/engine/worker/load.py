@@ -57,7 +57,7 @@ def load_shard(
     encode, tower_heads = None, 0
     if isinstance(family, VisionFamily) and stage == 0:
         tower_group = Group() if config.mm_encoder_tp_mode == "data" else group
-        encode = family.load_encoder(replace(loader.unquantized("fp8"), group=tower_group))
+        encode = family.load_encoder(replace(loader.unquantized("fp8").in_eight_bits(), group=tower_group))
         if tower_group.size < group.size:
             encode = _data_parallel_encoder(encode, kernels, group, family)
         count = family.tower.head_count
