@@ -7,6 +7,15 @@ import msgspec
 CheckpointFormat = Literal["hf", "mistral"]
 
 
+class AdapterSpec(msgspec.Struct, frozen=True):
+    """A PEFT adapter, which is merged into the weights in `ModelSpec.folder` as they load."""
+
+    name: str  # on the hub, or a path
+    folder: str
+    base: str  # the name or path of the model under it
+    processor_folder: str  # the adapter's or the base's, whichever gave the image processor's settings
+
+
 class ModelSpec(msgspec.Struct, frozen=True):
     folder: str
     config: dict[str, Any]  # config.json, with the family's defaults filled in
@@ -24,6 +33,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     mistral_tokenizer: str | None = None  # its file in the folder, if Mistral's own tokenizer is to be used
     video_config: dict[str, Any] = {}  # the video processor's settings
     suppressed_token_ids: list[int] = []  # those that are never sampled
+    adapter: AdapterSpec | None = None
 
     def __post_init__(self) -> None:
         msgspec.structs.force_setattr(self, "tokenizer_folder", self.tokenizer_folder or self.folder)
