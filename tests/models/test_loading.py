@@ -35,7 +35,7 @@ def edit_json(path, **changes):
     ("changes", "cause"),
     [
         ({"model_type": "gpt2"}, "'gpt2' is not supported; these are: .*idefics3"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"hidden_act": "relu"}, "relu"),
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic"),
         ({"intermediate_size": 160}, r"gate_proj.weight has shape \[168, 96\]"),
@@ -157,8 +157,8 @@ def test_a_format_that_only_modelopts_file_names_is_refused_from_the_settings(fo
     config, file = EngineConfig(model=str(folder)), folder / "hf_quant_config.json"
     file.write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
     resolve_settings(config)
-    file.write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
-    with pytest.raises(ConfigError, match="'NVFP4' in hf_quant_config"):
+    file.write_text(json.dumps({"quantization": {"quant_algo": "W4A16_AWQ"}}))
+    with pytest.raises(ConfigError, match="quant_algo 'W4A16_AWQ' is not supported"):
         resolve_settings(config)
 
 

@@ -213,7 +213,7 @@ def test_what_the_tokenizers_file_decides(tmp_path):
         ({"sliding_window": [None, 32768]}, "differs between layers"),
         ({"moe": {"num_experts": 8, "num_experts_per_tok": 2, "num_shared_experts": 1}}, "num_shared_experts"),
         ({"quantization": {"qformat_weight": "int4"}}, "int4"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"vision_encoder": PIXTRAL_12B["vision_encoder"] | {"spatial_merge_size": 2}}, "only together"),
     ],
 )

@@ -94,8 +94,12 @@ class _Params(_Strict):
 
 def translate(stored: dict[str, Any], known_context: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
     """The config and the image processor's settings. `known_context` serves where params.json gives none."""
+    stored = _without_nulls(stored)
+    # llm-compressor puts its own config where Mistral puts FP8's.
+    if isinstance(given := stored.get("quantization"), dict) and {"config_groups", "quant_method"} & given.keys():
+        stored.setdefault("quantization_config", stored.pop("quantization"))
     try:
-        params = msgspec.convert(_without_nulls(stored), _Params)
+        params = msgspec.convert(stored, _Params)
     except msgspec.ValidationError as error:
         raise ConfigError(str(error)) from None
     if not params.causal or params.use_biases:

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from vlm.parallel.schemes import Block, Quantization
+
 CheckpointFormat = Literal["hf", "mistral"]
 
 
@@ -28,7 +30,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     max_new_tokens: int | None = None  # cuts every reply
     max_model_len: int | None = None  # if a number was asked for
     rounding: Literal["int8", "fp8", "int4"] | None = None  # what weights are rounded to as they load
-    scale_blocks: list[tuple[int, int]] = []  # rows and columns that share a stored FP8 scale
+    quantization: Quantization = Quantization()  # the checkpoint's own
     weights_format: CheckpointFormat = "hf"
     mistral_tokenizer: str | None = None  # its file in the folder, if Mistral's own tokenizer is to be used
     video_config: dict[str, Any] = {}  # the video processor's settings
@@ -37,3 +39,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
     def __post_init__(self) -> None:
         msgspec.structs.force_setattr(self, "tokenizer_folder", self.tokenizer_folder or self.folder)
+
+    @property
+    def scale_blocks(self) -> list[Block]:
+        """The rows and columns that may share a stored FP8 scale."""
+        return [scheme.block for scheme in self.quantization.of_format("fp8") if scheme.block]

@@ -1,5 +1,6 @@
 """Reads a checkpoint's tensors from safetensors files, under transformers' names, and checks each one."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,16 +11,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vlm.checkpoint.files import weight_files
-from vlm.checkpoint.headers import Entry, file_entries
+from vlm.checkpoint.headers import Entry, file_entries, refuse_cut_off
 from vlm.checkpoint.mistral import renamer
 from vlm.checkpoint.spec import CheckpointFormat
 from vlm.errors import ConfigError
-from vlm.kernels import FP8
 from vlm.parallel.scales import OPTIONAL_SCALES
+from vlm.parallel.stored import STORED_TYPES
 
-_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": FP8}
-# Old checkpoints store rotary frequencies, which the config decides.
-_OPTIONAL = frozenset(["inv_freq", *OPTIONAL_SCALES])
+# Old checkpoints store rotary frequencies, which the config decides. Stacked experts join a scale's name to theirs.
+_OPTIONAL = re.compile(rf"(^|\.)(\w+_proj_)?({'|'.join(['inv_freq', *OPTIONAL_SCALES])})$")
 
 
 class StoredTensors:
@@ -29,7 +29,7 @@ class StoredTensors:
         rename = renamer(entry.name for entry in entries) if weights_format == "mistral" else str
         self.entries: Mapping[str, Entry] = {rename(entry.name): entry for entry in entries}
         self._modules = {name[:end] for name in self.entries for end, letter in enumerate(name) if letter == "."}
-        self.unread = {entry.name for entry in entries if entry.name.rpartition(".")[2] not in _OPTIONAL}
+        self.unread = {entry.name for entry in entries if not _OPTIONAL.search(entry.name)}
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries or name in self._modules
@@ -37,13 +37,14 @@ class StoredTensors:
     def read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
         if (entry := self.entries.get(name)) is None:
             raise ConfigError(f"the checkpoint has no tensor {name}")
-        if entry.kind not in _TYPES:
-            raise ConfigError(f"the tensor {entry.name} is stored as {entry.kind}; these are read: {', '.join(_TYPES)}")
+        if entry.kind not in STORED_TYPES:
+            known = ", ".join(STORED_TYPES)
+            raise ConfigError(f"the tensor {entry.name} is stored as {entry.kind}; these are read: {known}")
         if shape not in (None, entry.shape):
             needed = list(shape or ())
             raise ConfigError(f"the tensor {entry.name} has shape {list(entry.shape)}, but the config needs {needed}")
         self.unread.discard(entry.name)
-        return torch.empty(entry.shape, dtype=_TYPES[entry.kind], device="meta")
+        return torch.empty(entry.shape, dtype=STORED_TYPES[entry.kind], device="meta")
 
 
 class Checkpoint(StoredTensors):
@@ -54,6 +55,7 @@ class Checkpoint(StoredTensors):
             [entry for file in weight_files(folder, weights_format) for entry in file_entries(folder, file)],
             weights_format,
         )
+        refuse_cut_off(folder, self.entries.values())
         self._folder = folder
         console = Console(stderr=True)
         self._progress = Progress(console=console, transient=True, disable=not (show_progress and console.is_terminal))
@@ -78,4 +80,4 @@ class Checkpoint(StoredTensors):
             with safe_open(path, "pt") as file:
                 return file.get_tensor(entry.name)
         except (SafetensorError, OSError) as error:
-            raise ConfigError(f"cannot read {path}, which may be cut short: {error}") from None
+            raise ConfigError(f"cannot read the tensor {entry.name} from {path}: {error}") from None

@@ -1,7 +1,10 @@
 """The layers that towers, projectors and decoders are made of. Each loads only its rank's slice."""
 
+import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 
 import torch
@@ -32,8 +35,17 @@ def stack_rows(parts: Sequence[Rows], width: int, *, bias: bool, gated: bool = F
 
 
 def _joined(parts: Sequence[Rows], width: int, bias: bool) -> tuple[Matrix, Tensor | None]:
-    matrix = join_rows([module.matrix((total, width), rows) for module, total, rows in parts])
+    matrices = [module.matrix((total, width), rows, bias=bias) for module, total, rows in parts]
+    matrix = join_rows(matrices)
+    if isinstance(matrix, Tensor) and not all(isinstance(part, Tensor) for part in matrices):
+        names = " and ".join(dict.fromkeys(module.prefix[:-1] for module, _, _ in parts))
+        _warn_once(re.sub(r"\.\d+\.", ".*.", names))
     return matrix, torch.cat([module.read("bias", (total,), rows) for module, total, rows in parts]) if bias else None
+
+
+@cache
+def _warn_once(modules: str) -> None:
+    logging.getLogger("vlm").warning("%s are not quantized alike in some layers, and are held as floats there", modules)
 
 
 def sections(loader: Loader, names: Sequence[str], totals: Sequence[int], chosen: Sequence[range]) -> list[Rows]:
@@ -88,7 +100,7 @@ class RowParallelLinear:
 
     def __init__(self, loader: Loader, shape: tuple[int, int], columns: range, bias: bool) -> None:
         self._kernels, self._group = loader.kernels, loader.group
-        matrix = loader.matrix(shape, columns=columns)
+        matrix = loader.matrix(shape, columns=columns, bias=bias)
         biases = loader.read("bias", shape[:1]) if bias else None
         # The leader alone adds the bias and the residual, so the sum has each once.
         self._weight = loader.pack(matrix, biases if self._group.leads else None, columns=columns)

@@ -2,23 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from vlm.errors import ConfigError
-from vlm.kernels import FP8, Kernels, Matrix, QuantizedMatrix, Weight, row_scales
+from vlm.kernels import Kernels, Matrix, QuantizedMatrix, Weight, row_scales
+from vlm.kernels.formats import as_floats
 from vlm.parallel.group import Group
-from vlm.parallel.scales import KV_SCALES, WEIGHT_SCALES, Block, fp8_slice
+from vlm.parallel.scales import KV_SCALES
+from vlm.parallel.schemes import Block, Quantization
+from vlm.parallel.stored import FLOATS, StoredMatrix, TensorSource, require_type
 
-
-class TensorSource(Protocol):
-    def __contains__(self, name: str) -> bool:
-        """Whether a tensor, or a module with tensors, has this name."""
-
-    def read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
-        """A tensor, after checking its shape if one is given. Only the parts that are used come into memory."""
+__all__ = ["Loader", "TensorSource"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,7 @@ class Loader:
     group: Group
     prefix: str = ""
     rounding: Literal["int8", "fp8", "int4"] | None = None  # the format that float matrices are quantized to
-    scale_blocks: Sequence[Block] = ()  # the rows and columns that may share one stored scale
+    quantization: Quantization = field(default_factory=Quantization)  # the checkpoint's own
     adjacent_pairs: bool = False  # whether queries and keys are stored with each rotary pair side by side
     fp8_kv_cache: bool = False
     _sizes: list[int] = field(default_factory=list)  # one list, shared with every derived loader
@@ -54,26 +51,24 @@ class Loader:
 
     def read(self, name: str, shape: tuple[int, ...], *parts: range) -> Tensor:
         """A tensor, or the given ranges of its leading axes."""
-        tensor = self._slice(name, shape, parts)
-        if tensor.dtype == FP8:
-            raise ConfigError(f"the tensor {self.prefix}{name} is in FP8, which only a linear layer's weight may be")
-        return tensor
+        tensor = require_type(self.prefix + name, self.source.read(self.prefix + name, shape), FLOATS)
+        return tensor[tuple(slice(part.start, part.stop) for part in parts)]
 
     def number(self, name: str, shape: tuple[int, ...], default: float) -> float:
         """The value of a tensor of one element, or `default` where only shapes are being read."""
         tensor = self.read(name, shape)
         return default if tensor.is_meta else float(tensor)
 
-    def matrix(self, shape: Block, rows: range | None = None, columns: range | None = None) -> Matrix:
-        """Part of this module's weight. Its stored type decides whether it has scales, whatever the config lists."""
+    def matrix(
+        self, shape: Block, rows: range | None = None, columns: range | None = None, *, bias: bool = False
+    ) -> Matrix:
+        """Part of this module's weight, quantized if it is stored so. `bias` says whether the layer has one."""
         rows, columns = range(shape[0]) if rows is None else rows, range(shape[1]) if columns is None else columns
-        values = self._slice("weight", shape, (rows, columns))
-        if values.dtype != FP8:
-            return values
-        if not (name := self._first(WEIGHT_SCALES)):
-            raise ConfigError(f"the checkpoint has no tensor {self.prefix}weight_scale for its FP8 weight")
-        name = self.prefix + name
-        return fp8_slice(name, values, self.source.read(name, None), shape, rows, columns, self.scale_blocks)
+        return StoredMatrix(self.source, self.prefix, self.quantization, shape, rows, columns).read(bias)
+
+    def floats(self, shape: Block) -> Tensor:
+        """This module's whole weight as floats, even if it is stored quantized."""
+        return as_floats(self.matrix(shape))
 
     def kv_scales(self, heads: int, own_heads: range) -> Tensor | None:
         """For an FP8 cache, this attention module's [2, own heads] scales of keys and values: as stored, or else 1."""
@@ -124,6 +119,3 @@ class Loader:
 
     def _first(self, aliases: Sequence[str]) -> str | None:
         return next(filter(self.has, aliases), None)
-
-    def _slice(self, name: str, shape: tuple[int, ...], parts: Sequence[range]) -> Tensor:
-        return self.source.read(self.prefix + name, shape)[tuple(slice(part.start, part.stop) for part in parts)]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from vlm.architecture import Activation
@@ -10,7 +11,8 @@ from vlm.errors import ConfigError
 from vlm.kernels import Experts
 from vlm.parallel.layers import MLP, Residual, all_reduce, rank_range, stack_rows
 from vlm.parallel.loader import Loader
-from vlm.parallel.scales import WEIGHT_SCALES
+from vlm.parallel.scales import QUANTIZED_LEAVES
+from vlm.parallel.stored import unstacked
 
 _MODULES = ("gate_proj", "up_proj", "down_proj")
 
@@ -74,9 +76,13 @@ def load_experts(loader: Loader, width: int, inner: int, count: int, names: Sequ
             downs.append(down.pack(down.matrix((width, inner), columns=columns), columns=columns))
         return Experts(ups, downs)
     transposed = _is_transposed(loader, width, inner, count)
-    halves = columns, range(inner + columns.start, inner + columns.stop)
-    for both in _unstacked(loader, "gate_up_proj", count, transposed):
-        ups.append(stack_rows([(both, 2 * inner, rows) for rows in halves], width, bias=False, gated=True))
+    if loader.has("gate_proj"):  # compressed-tensors may stack without fusing
+        for parts in zip(*(_unstacked(loader, name, count) for name in _MODULES[:2]), strict=True):
+            ups.append(stack_rows([(part, inner, columns) for part in parts], width, bias=False, gated=True))
+    else:
+        halves = columns, range(inner + columns.start, inner + columns.stop)
+        for both in _unstacked(loader, "gate_up_proj", count, transposed):
+            ups.append(stack_rows([(both, 2 * inner, rows) for rows in halves], width, bias=False, gated=True))
     for down in _unstacked(loader, "down_proj", count, transposed):
         downs.append(down.pack(down.matrix((width, inner), columns=columns), columns=columns))
     return Experts(ups, downs)
@@ -84,8 +90,11 @@ def load_experts(loader: Loader, width: int, inner: int, count: int, names: Sequ
 
 def _is_transposed(loader: Loader, width: int, inner: int, count: int) -> bool:
     """Older checkpoints store [experts, in, out]. One of the two tensors may be square, but never both."""
-    shapes = [list(loader.source.read(loader.prefix + name, None).shape) for name in ("gate_up_proj", "down_proj")]
-    usual = [[count, 2 * inner, width], [count, width, inner]]
+    if any(loader.has(f"down_proj.{leaf}") for leaf in ("weight", *QUANTIZED_LEAVES)):
+        return False
+    stacks = [loader.source.read(loader.prefix + name, None) for name in ("gate_up_proj", "down_proj")]
+    shapes, per_element = [list(stack.shape) for stack in stacks], [1 + (each.dtype == torch.uint8) for each in stacks]
+    usual = [[count, 2 * inner, width // per_element[0]], [count, width, inner // per_element[1]]]
     if shapes not in (usual, [[count, columns, rows] for _, rows, columns in usual]):
         raise ConfigError(
             f"the tensors {loader.prefix}gate_up_proj and down_proj have shapes {shapes[0]} and {shapes[1]}, "
@@ -94,21 +103,6 @@ def _is_transposed(loader: Loader, width: int, inner: int, count: int) -> bool:
     return shapes != usual
 
 
-def _unstacked(loader: Loader, name: str, count: int, transposed: bool) -> Iterator[Loader]:
-    """For each expert, a module whose weight and FP8 scales are its part of the stacked tensor `name`."""
-    prefix, stacks = f"{loader.prefix}{name}.", {}
-    for leaf in ("weight", *WEIGHT_SCALES):
-        if loader.has(stored := name + leaf.removeprefix("weight")):
-            stack = loader.source.read(loader.prefix + stored, None)
-            if stack.shape[:1] != (count,):
-                raise ConfigError(f"the tensor {loader.prefix}{stored} must have a part for each of {count} experts")
-            stacks[prefix + leaf] = stack.mT if transposed and stack.dim() == 3 else stack
-    for index in range(count):
-        yield replace(loader, source=_Parts({key: stack[index] for key, stack in stacks.items()}), prefix=prefix)
-
-
-class _Parts(dict[str, Tensor]):
-    """A TensorSource of tensors whose shapes have been checked."""
-
-    def read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
-        return self[name]
+def _unstacked(loader: Loader, name: str, count: int, transposed: bool = False) -> Iterator[Loader]:
+    for part in unstacked(loader.source, loader.prefix + name, count, transposed):
+        yield replace(loader, source=part, prefix=f"{loader.prefix}{name}.")

@@ -76,7 +76,8 @@ class PatchEmbedder:
         self._kernels, self._config = loader.kernels, config
         self._patches = Patches(config, loader.kernels)
         width, inputs, dense = config.width, 3 * config.patch_edge**2, loader.at("patch_dense")
-        self._projection = dense.pack(dense.matrix((width, inputs)), dense.read("bias", (width,)) * _SHRINK)
+        matrix = dense.matrix((width, inputs), bias=True)
+        self._projection = dense.pack(matrix, dense.read("bias", (width,)) * _SHRINK)
         self._table = loader.keep(loader.read("pos_embedding", (table_size, 2, width)))
         self._norms = [
             Norm(loader.at(name), size, _LAYER_NORM_EPS * scale**2, centred=True)

@@ -26,7 +26,8 @@ class Qwen3Tower:
         self.config, self.merge = config, merge
         self._frequencies = frequencies(config.heads.size // 2, rope_theta).to(loader.kernels.device)
         self.patches = PatchEmbedding(loader.at("patch_embed.proj"), config, bias=True, frames=frames)
-        self.positions = loader.keep(loader.read("pos_embed.weight", (side * side, config.width))).view(side, side, -1)
+        table = loader.at("pos_embed").floats((side * side, config.width))
+        self.positions = loader.keep(table).view(side, side, -1)
         self.blocks = [block(loader.at(f"blocks.{i}"), config, _MLP_NAMES, centred=True) for i in range(config.layers)]
 
     def __call__(self, tiles: Sequence[Tile], taps: Sequence[int]) -> Iterator[Tensor]:

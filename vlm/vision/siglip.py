@@ -17,7 +17,7 @@ class SiglipTower:
         """`side` is the number of patches along a tile's edge. `bucketed` finds positions as Idefics3 does."""
         self.side, self.width = side, config.width
         self.patches = PatchEmbedding(loader.at("embeddings.patch_embedding"), config, bias=True)
-        table = loader.read("embeddings.position_embedding.weight", (side * side, config.width))
+        table = loader.at("embeddings.position_embedding").floats((side * side, config.width))
         self.positions = loader.keep(table[_position_ids(side)] if bucketed else table)
         self.blocks = [_block(loader.at(f"encoder.layers.{index}"), config) for index in range(config.layers)]
         self.norm = _norm(loader.at("post_layernorm"), config)
