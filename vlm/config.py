@@ -1,6 +1,7 @@
 """Engine options. Each field is a keyword of `LLM` and a flag of the commands."""
 
 import difflib
+import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,8 @@ NO_OPS = (
     *("attention_backend", "enable_expert_parallel", "mm_encoder_attn_backend", "mm_processor_cache_type"),
     *("num_scheduler_steps", "prefix_caching_hash_algo", "scheduling_policy", "skip_mm_profiling"),
     *("runner", "task", "convert"),
+    *("max_lora_rank", "max_loras", "max_cpu_loras", "lora_dtype", "lora_extra_vocab_size", "fully_sharded_loras"),
+    *("enable_tower_connector_lora", "specialize_active_lora"),
 )
 # Those that change nothing only with one of these values.
 NO_OP_VALUES = {
@@ -36,7 +39,7 @@ NO_OP_VALUES = {
 _DECODER_KEYS = ("backend", "video_backend", "device", "hw_decoders", "pool_size", "num_ffmpeg_threads", "seek_mode")
 # Why there is no such option, by a pattern for its name.
 REFUSALS = {
-    r".*lora.*": "merge the adapter into the checkpoint",
+    r".*lora.*": "one adapter, given as the model or in --lora-modules, is merged whole as the model loads",
     r"nnodes|node.rank|headless": "for several machines, use --distributed-executor-backend ray",
     r"reasoning.config": "the markers of reasoning are those of the model's template, or of --reasoning-parser",
 }
@@ -95,11 +98,35 @@ class VideoSampling(msgspec.Struct, frozen=True):
         return cls(*(value if value and value > 0 else None for value in asked)), unknown  # vLLM's -1 is "not set"
 
 
+class LoraModule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """An entry of `lora_modules`, under vLLM's names."""
+
+    name: Annotated[str, Meta(min_length=1)]
+    path: Annotated[str, Meta(min_length=1)]
+    # These two change nothing.
+    base_model_name: str | None = None
+    is_3d_lora_weight: bool = False
+
+    @classmethod
+    def of(cls, given: str | dict[str, Any]) -> "LoraModule":
+        try:
+            if isinstance(given, str) and not given.lstrip().startswith("{"):
+                name, _, path = given.partition("=")
+                given = {"name": name, "path": path}
+            return msgspec.convert(json.loads(given) if isinstance(given, str) else given, cls)
+        except (ValueError, msgspec.ValidationError) as error:
+            raise ConfigError(f"lora_modules takes NAME=PATH, or JSON with a name and a path: {error}") from None
+
+
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     """`None` leaves the choice to the engine, which knows the model and the device."""
 
-    model: Annotated[str, _help("a Hugging Face model name, or a folder")]
+    model: Annotated[str, _help("a Hugging Face model name, or a folder; either may be a PEFT adapter")]
     revision: Annotated[str | None, _help("the hub branch, tag or commit")] = None
+    enable_lora: Annotated[bool, _help("goes with lora_modules, as in vLLM, and does nothing alone")] = False
+    lora_modules: Annotated[
+        list[str | dict[str, Any]] | None, _help("one PEFT adapter, as NAME=PATH, to merge and to serve as NAME")
+    ] = None
     tokenizer: Annotated[str | None, _help("a name or folder with the tokenizer and template, if not MODEL's")] = None
     hf_overrides: Annotated[dict[str, Any] | None, _help("settings that replace those in the model's config")] = None
     rope_scaling: Annotated[
@@ -229,6 +256,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
             _media_limit(self.limit_mm_per_prompt, kind)
         VideoSampling.of(self.media_io_kwargs or {})
         Speculation.of(self.speculative_config)
+        if len(names := [LoraModule.of(module).name for module in self.lora_modules or ()]) > 1:
+            raise ConfigError(f"only one adapter is served, but lora_modules has {', '.join(names)}")
         if self.speculative_config and not self.speculation:
             raise ConfigError("speculative_config tunes speculation, which is turned off")
         if self.max_model_len in (0, 1):
@@ -247,6 +276,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     def from_options(cls, **options: Any) -> "EngineConfig":
         """Check names, types and ranges, which the plain constructor does not. The error names every mistake."""
         plain = {name: value.__fspath__() if hasattr(value, "__fspath__") else value for name, value in options.items()}
+        if isinstance(plain.get("lora_modules"), str | dict):
+            plain["lora_modules"] = [plain["lora_modules"]]
         refuse_all([problem for name, value in plain.items() if (problem := cls._problem(name, value))])
         try:
             return msgspec.convert(without_no_ops(plain), cls)
@@ -273,6 +304,19 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     def ranks(self) -> int:
         """In one replica. Rank `r` is member `r % tensor_parallel_size` of stage `r // tensor_parallel_size`."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def lora_module(self) -> LoraModule | None:
+        return LoraModule.of(self.lora_modules[0]) if self.lora_modules else None
+
+    def served_names(self, given: Sequence[str]) -> list[str]:
+        """The names that requests may ask for. In vLLM, `given` ones name the base, which an adapter replaces here."""
+        if not (module := self.lora_module):
+            return list(given) or [self.model]
+        if others := [name for name in given if name != module.name]:
+            message = "Not serving %s: served_model_name names the base, and only the adapter %s is served"
+            logging.getLogger("vlm").warning(message, ", ".join(others), module.name)
+        return [module.name]
 
     @property
     def max_images(self) -> int:

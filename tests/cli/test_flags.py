@@ -98,7 +98,10 @@ def test_spellings(flags, expected):
         ("--limit-mm-per-prompt.image", "needs a value"),
         ("--seed.x 1", "--seed is not a JSON flag"),
         ("--port 70000", "not a port"),
-        ("--enable-lora", "--enable-lora is not supported"),
+        ("--default-mm-loras {}", "--default-mm-loras is not supported"),
+        ("--lora-modules a=x b=y", "only one adapter is served, but lora_modules has a, b"),
+        ("--lora-modules folder", "lora_modules takes NAME=PATH"),
+        ('--lora-modules {"name":"a"}', "missing required field `path`"),
         ("--quantization gguf", "'gguf' is not one of compressed-tensors, fp8, int4, int8, awq"),
         ("--kv-cache-dtype fp8_e5m2", "'fp8_e5m2' is not one of auto, fp8, fp8_e4m3"),
         ("-pp 0", "bad value for pipeline_parallel_size"),
@@ -153,13 +156,13 @@ def test_a_commands_own_flag_is_no_no_op(caplog):
 
 
 def test_every_mistake_is_named_at_once(tmp_path):
-    flags = "--hf-tokn hf_secret --dtype int3 --seed 1 --enable-lora --task embed --port 70000 --frobnicate"
+    flags = "--hf-tokn hf_secret --dtype int3 --seed 1 --default-mm-loras --task embed --port 70000 --frobnicate"
     with pytest.raises(ConfigError, match=r"^6 mistakes") as caught:
         options("m", *flags.split())
     assert all(word in str(caught.value) for word in flags.split() if word.startswith("--") and word != "--seed")
     assert "hf_secret" not in str(caught.value)
-    with pytest.raises(ConfigError, match=r"^4 mistakes.*'sed'.*max_num_seqs.*runner='pooling'.*enable_lora"):
-        vlm.LLM("m", sed=1, max_num_seqs=0, runner="pooling", enable_lora=True)
+    with pytest.raises(ConfigError, match=r"^4 mistakes.*'sed'.*max_num_seqs.*runner='pooling'.*default_mm_loras"):
+        vlm.LLM("m", sed=1, max_num_seqs=0, runner="pooling", default_mm_loras={})
     (path := tmp_path / "c.yaml").write_text("sed: 1\nseed: one")
     with pytest.raises(ConfigError, match=r"line 1: unknown flag --sed.*line 2: argument --seed"):
         options("m", "--config", path)
@@ -242,7 +245,7 @@ def test_switches_and_repeatable_flags_in_a_config_file(tmp_path):
         ("block-size: 8\nblock_size: 4", "line 2: block_size is already set on line 1"),
         ("seed: [1, 2]", "line 1: seed takes one value"),
         ("seed: one", "line 1: argument --seed"),
-        ("enable-lora: true", "line 1: --enable-lora is not supported"),
+        ("default-mm-loras: x", "line 1: --default-mm-loras is not supported"),
         ("config: other.yaml", "cannot name another"),
         ("limit-mm-per-prompt:\n\timage: 1", "use plain spaces"),
         ("seed:\N{NO-BREAK SPACE}1\nport: 1", "use plain spaces"),

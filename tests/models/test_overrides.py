@@ -70,8 +70,8 @@ def test_the_sdk_takes_the_options_that_change_nothing(tiny_llama):
         ({"override_generation_config": {"top_p": 2}}, "in override_generation_config, top_p"),
         ({"override_generation_config": {"max_new_tokens": 0}}, "max_new_tokens must be 1 or more"),
         ({"tokenizer": "./absent"}, "cannot find the tokenizer"),
-        ({"enable_lora": True}, "enable_lora is not supported: merge"),
-        ({"quantization": "awq"}, "'awq'; use one of int8, fp8, compressed-tensors"),
+        ({"lora_target_modules": ["q_proj"]}, "lora_target_modules is not supported: one adapter"),
+        ({"quantization": "gguf"}, "'gguf'; use one of int8, fp8, int4, compressed-tensors"),
     ],
 )
 def test_refusals(tiny_llama, options, cause):

@@ -144,8 +144,8 @@ def test_a_script_written_for_vllm(llm, tiny_pixtral):
             ported.generate("a", params)
     with pytest.raises(ConfigError, match="max_model_length"):
         EngineArgs(model=tiny_pixtral, max_model_length=64)
-    with pytest.raises(ConfigError, match="enable_lora"):
-        args.enable_lora = True
+    with pytest.raises(ConfigError, match="default_mm_loras"):
+        args.default_mm_loras = {}
 
 
 def test_a_text_model_refuses_images_and_a_closed_one_everything(tiny_llama):

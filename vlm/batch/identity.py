@@ -20,9 +20,10 @@ _DO_NOT_CHANGE_ANSWERS = {
     *("max_num_seqs", "max_num_batched_tokens", "block_size", "num_gpu_blocks_override", "kv_cache_memory_bytes"),
     *("gpu_memory_utilization", "enable_prefix_caching", "mm_processor_cache_gb", "mm_encoder_cache_gb"),
     *("max_model_len", "max_logprobs", "limit_mm_per_prompt", "language_model_only", "hf_token"),
-    *("allowed_media_domains", "allowed_local_media_path", "speculation", "speculative_config"),
+    *("allowed_media_domains", "allowed_local_media_path", "speculation", "speculative_config", "enable_lora"),
 }
-_COVERED_ELSEWHERE = {"revision", "seed", "media_io_kwargs"}  # by the model's commit, the job's seed, and the frames
+# By the model's commit, the job's seed, the frames, and the adapter's files.
+_COVERED_ELSEWHERE = {"revision", "seed", "media_io_kwargs", "lora_modules"}
 _ALIASES = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}
 # Journals store the fingerprint, so a change to any of these needs a new journal version.
 _MODEL_FILES = re.compile(r".*config\.json|(params|tekken)\.json|(tokenizer|chat_template)\..*|.*\.safetensors")
@@ -34,7 +35,7 @@ def engine_identity(config: EngineConfig) -> dict[str, Any]:
 
     Defaults are left out, so that a release with a new option can resume an older release's job.
     """
-    from vlm.checkpoint.files import fetch_settings  # slow to import, and a job with a url does without them
+    from vlm.checkpoint.adapters.find import find_model  # slow to import, and a job with a url does without them
     from vlm.models.discovery import longrope_choice
 
     identity = {
@@ -45,11 +46,12 @@ def engine_identity(config: EngineConfig) -> dict[str, Any]:
     }
     if frames := {name: value for name, value in msgspec.structs.asdict(config.video_sampling).items() if value}:
         identity["media_io_kwargs"] = {"video": frames}
-    fingerprint = _fingerprint(config.model)
-    folder = user_path(config.model) if fingerprint else fetch_settings(config)
-    identity["model"] = fingerprint or f"{config.model}@{folder.name}"
+    base, adapter = find_model(config)
+    for key, found in (("model", base), ("adapter", adapter)):
+        if found:
+            identity[key] = _fingerprint(found.config.model) or f"{found.config.model}@{found.folder.name}"
     with suppress(ConfigError):  # the engine will refuse such a model, if there is a row to do
-        if choice := longrope_choice(config, folder):
+        if choice := longrope_choice(*base):
             identity["max_model_len"] = choice
     for name in identity.keys() & {"tokenizer", "chat_template"}:
         identity[name] = _fingerprint(identity[name]) or identity[name]
@@ -68,6 +70,9 @@ def _fingerprint(name: str) -> str | None:
         with file.open("rb") as content:
             if file.suffix != ".safetensors":
                 digest.update(content.read())
+                continue
+            if file.name.startswith("adapter_model"):  # two runs may differ in only one small tensor
+                digest.update(hashlib.file_digest(content, "sha256").digest())
                 continue
             # Reading all the weights would take as long as loading them.
             for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):

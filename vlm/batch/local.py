@@ -37,7 +37,7 @@ class LocalBackend:
     ) -> None:
         self._config = EngineConfig.from_options(model=model, **options)
         names = [served_model_name] if isinstance(served_model_name, str) else served_model_name or []
-        self._names = [*names, self._config.model]
+        self._names = self._config.served_names(names if self._config.lora_module else [*names, self._config.model])
         self._llm: ServingLLM | None = None
 
     def identity(self) -> Mapping[str, Any]:
@@ -84,7 +84,8 @@ class LocalBackend:
                     raise
             except ModelNotFoundError:
                 asked, running = shortened(str(body["model"])), self._names[0]
-                message = f"the row asks for the model {asked!r}, and the job runs {running!r}; see --served-model-name"
+                message = f"the row asks for the model {asked!r}, and the job runs {running!r}"
+                message += "" if self._config.lora_module else "; see --served-model-name"
                 return Outcome.failure(message, 404, "model")
             except RequestError as error:
                 return Outcome(400, describe_error(error))

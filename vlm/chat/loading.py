@@ -32,7 +32,7 @@ def load_chat(
     """`template` is the chat_template option. A base model has no renderer without it."""
     check_parser_name(parser_name)
     check_reasoning_parser(reasoning_parser)
-    source = None if template is None else given_template(template)
+    source = _adapter_template(spec, over_tokenizer=True) if template is None else given_template(template)
     tokenizer: Tokenizer
     if spec.mistral_tokenizer:
         file = read_tokenizer(Path(spec.tokenizer_folder, spec.mistral_tokenizer))
@@ -43,9 +43,17 @@ def load_chat(
     else:
         files = read_hf_files(spec.tokenizer_folder, spec.config, tokenizer_class_of(spec))
         if source is None:
-            source = template_in(spec.tokenizer_folder, files.chat_template) or template_in(spec.folder)
+            source = template_in(spec.tokenizer_folder, files.chat_template)
+            source = source or _adapter_template(spec) or template_in(spec.folder)
         tokenizer = HFTokenizer(files.backend, files.named_tokens, placeholder)
     return tokenizer, None if source is None else TemplateRenderer(source, tokenizer, parser_name, reasoning_parser)
+
+
+def _adapter_template(spec: ModelSpec, *, over_tokenizer: bool = False) -> str | None:
+    """An adapter's template file. It wins over the template of the base's tokenizer, but not of another."""
+    if not spec.adapter or spec.adapter.folder == spec.folder:
+        return None
+    return None if over_tokenizer and spec.tokenizer_folder != spec.folder else template_in(spec.adapter.folder)
 
 
 def _usual_prompt(folder: str, tokenizer: Tokenizer) -> str:

@@ -4,7 +4,7 @@ import json
 import re
 import socket
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, Literal
 
 import huggingface_hub  # its names load at first use, which spares a rank a tenth of its start
 
@@ -15,7 +15,12 @@ from vlm.errors import ConfigError
 from vlm.user_files import user_path
 
 CONFIG_FILES: dict[CheckpointFormat, str] = {"hf": "config.json", "mistral": "params.json"}
-_WEIGHTS = {"hf": "model.safetensors", "mistral": "consolidated.safetensors"}
+WeightsKind = CheckpointFormat | Literal["adapter"]
+_WEIGHTS: dict[WeightsKind, str] = {
+    "hf": "model.safetensors",
+    "mistral": "consolidated.safetensors",
+    "adapter": "adapter_model.safetensors",
+}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -31,7 +36,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def weight_files(folder: Path, weights_format: CheckpointFormat = "hf") -> list[str]:
+def weight_files(folder: Path, weights_format: WeightsKind = "hf") -> list[str]:
     """Only what the index names: a repository may hold a second copy of the weights."""
     index = folder / f"{_WEIGHTS[weights_format]}.index.json"
     places = read_json(index).get("weight_map", {})
@@ -45,7 +50,7 @@ def weight_files(folder: Path, weights_format: CheckpointFormat = "hf") -> list[
     return names or [_WEIGHTS[weights_format]]
 
 
-def has_weights(folder: Path, weights_format: CheckpointFormat) -> bool:
+def has_weights(folder: Path, weights_format: WeightsKind) -> bool:
     return all((folder / name).is_file() for name in weight_files(folder, weights_format))
 
 
@@ -73,11 +78,11 @@ def fetch_settings(config: EngineConfig, commit: str | None = None) -> Path:
         return folder
     folder = hub.download_settings(config, commit)
     if commit is None:
-        hub.move_branch(config, folder, has_weights=has_weights(folder, "hf") or has_weights(folder, "mistral"))
+        hub.move_branch(config, folder, has_weights=any(has_weights(folder, kind) for kind in _WEIGHTS))
     return folder
 
 
-def fetch_weights(config: EngineConfig, folder: Path, weights_format: CheckpointFormat = "hf") -> None:
+def fetch_weights(config: EngineConfig, folder: Path, weights_format: WeightsKind = "hf") -> None:
     names = weight_files(folder, weights_format)
     if not has_weights(folder, weights_format) and not _folder_on_disk(config):
         hub.download(config, folder.name, names)
@@ -88,7 +93,7 @@ def fetch_weights(config: EngineConfig, folder: Path, weights_format: Checkpoint
             raise ConfigError(f"{config.model} has no {name}; weights are read from safetensors files only")
 
 
-def local_folder(config: EngineConfig, folder: str, weights_format: CheckpointFormat = "hf") -> Path:
+def local_folder(config: EngineConfig, folder: str, weights_format: WeightsKind = "hf") -> Path:
     """This machine's copy of the model that the driver, perhaps on another machine, has in `folder`."""
     path = Path(folder)
     if path.is_dir() and has_weights(path, weights_format):

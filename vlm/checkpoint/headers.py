@@ -1,15 +1,15 @@
 """A checkpoint's shapes and types, from the headers of its files on disk or on the hub."""
 
 import json
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import huggingface_hub
 
-from vlm.checkpoint.files import weight_files
+from vlm.checkpoint.files import WeightsKind, weight_files
 from vlm.checkpoint.hub import cause_of
-from vlm.checkpoint.spec import CheckpointFormat
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
 from vlm.user_files import user_path
@@ -23,12 +23,22 @@ class Entry(NamedTuple):
     name: str  # as it is stored
     shape: tuple[int, ...]
     kind: str  # as safetensors spells it
+    end: int = 0  # of its bytes in a file on disk
 
 
 def refuse_unread(unread: set[str]) -> None:
     if unread:
         count, first = len(unread), min(unread)
         raise ConfigError(f"the checkpoint has {count} tensors that its config does not call for, such as {first}")
+
+
+def refuse_cut_off(folder: Path, entries: Collection[Entry]) -> None:
+    sizes = {file: (folder / file).stat().st_size for file in {entry.file for entry in entries}}
+    if lost := [entry for entry in entries if entry.end > sizes[entry.file]]:
+        first = min(lost, key=lambda entry: (entry.file, entry.end))
+        raise ConfigError(
+            f"{folder / first.file} is cut short: it ends in the tensor {first.name}, after {sizes[first.file]:,} bytes"
+        )
 
 
 def file_entries(folder: Path, file: str) -> list[Entry]:
@@ -40,8 +50,11 @@ def file_entries(folder: Path, file: str) -> list[Entry]:
                 raise ValueError("it is not a safetensors file")
             header = json.loads(stream.read(length))
         header.pop("__metadata__", None)
-        return [Entry(file, name, tuple(entry["shape"]), entry["dtype"]) for name, entry in header.items()]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        return [
+            Entry(file, name, tuple(entry["shape"]), entry["dtype"], 8 + length + entry["data_offsets"][1])
+            for name, entry in header.items()
+        ]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise ConfigError(f"cannot read the header of {path}: {error}") from None
 
 
@@ -49,7 +62,7 @@ class NoHeadersError(ConfigError):
     """The weight files are neither on disk nor within reach."""
 
 
-def stored_entries(config: EngineConfig, folder: Path, weights_format: CheckpointFormat) -> list[Entry]:
+def stored_entries(config: EngineConfig, folder: Path, weights_format: WeightsKind) -> list[Entry]:
     """The tensors of every weight file. No weight is downloaded."""
     with ThreadPoolExecutor(8) as pool:
         files = pool.map(lambda name: _entries(config, folder, name), weight_files(folder, weights_format))

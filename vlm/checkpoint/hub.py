@@ -21,6 +21,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "tokenizer.model.v*"]
 _NEEDED_FILES = [
     *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.*", "video_preprocessor_config.json"),
+    *("adapter_config.json", "hf_quant_config.json", "quant_config.json", "quantize_config.json"),
 ]
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 

@@ -23,6 +23,7 @@ _JSON_NO_OPS = ("compilation_config",)
 _TEXT_NO_OPS = (
     *("guided_decoding_backend", "max_seq_len_to_capture", "swap_space", "uvicorn_log_level", "attention_backend"),
     *("mm_encoder_attn_backend", "num_scheduler_steps", "prefix_caching_hash_algo", *NO_OP_VALUES),
+    *("max_lora_rank", "max_loras", "max_cpu_loras", "lora_dtype", "lora_extra_vocab_size"),
 )
 _IGNORED = "ignored_"  # begins a no-op's name in the namespace, where a command's own flag may have the plain one
 # For each type of field: its metavar, and the function that parses its value.
@@ -36,7 +37,9 @@ _CONVERTERS: dict[type[inspect.Type], tuple[str, Callable[[str], Any]]] = {
 
 def add_engine_flags(parser: FlagParser) -> None:
     """Call this last: where the command has a flag of its own with the name of a no-op, the command's stays."""
-    parser.add_argument("model_argument", nargs="?", metavar="MODEL", help="a Hugging Face model name, or a folder")
+    parser.add_argument(
+        "model_argument", nargs="?", metavar="MODEL", help="a model or a PEFT adapter: a hub name, or a folder"
+    )
     parser.add_argument("--config", metavar="FILE", help="a YAML file of flags; the command line wins")
     group = parser.add_argument_group("engine", "N takes units: 1k is 1000, 1K is 1024, and likewise m, M, g, G")
     config = inspect.type_info(EngineConfig)

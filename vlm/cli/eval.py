@@ -219,7 +219,8 @@ def _local_backend(args: argparse.Namespace) -> tuple[TimedBackend, dict[str, An
     images = {name: engine[name] for name in _IMAGE_OPTIONS if name in engine}
     session_settings = {"version": version("vlm-engine"), "engine_options": engine}
     backend = TimedBackend(LocalBackend(**options), session_settings, args.concurrency)
-    return backend, {"model": options["model"], "images": images or "the model's defaults"}
+    [name] = EngineConfig.from_options(**options).served_names(())
+    return backend, {"model": name, "images": images or "the model's defaults"}
 
 
 def _remote_backend(args: argparse.Namespace) -> tuple[TimedBackend, dict[str, Any]]:

@@ -17,6 +17,7 @@ from typing import TypeVar
 
 from vlm.cli.engine_flags import add_engine_flags, engine_options
 from vlm.cli.parser import FlagParser
+from vlm.config import EngineConfig
 from vlm.errors import ConfigError
 from vlm.media.memory import keep_little_freed_memory, return_freed_memory
 from vlm.server.listener import listen, tls_context
@@ -131,7 +132,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _serve(args: argparse.Namespace) -> None:
     options = engine_options(args)
-    server_options = _server_options(args)
+    config = EngineConfig.from_options(**options)
+    names, server_options = config.served_names(args.served_model_name or ()), _server_options(args)
     # While the model loads there is nothing to drain. Leave through the `with` blocks, which end the engine.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with listen(args.host, args.port) as listener:
@@ -143,8 +145,8 @@ def _serve(args: argparse.Namespace) -> None:
         ):
             from vlm.server.app import create_app
 
-            names = args.served_model_name or [options["model"]]
-            app = create_app(llm, names, options["model"], server_options, http.server().registry)
+            root = config.lora_module.path if config.lora_module else config.model
+            app = create_app(llm, names, root, server_options, http.server().registry)
             gc.freeze()  # a full collection holds the event loop, so it should not walk all that the start has made
             keep_little_freed_memory()
             http.serve(app, llm)

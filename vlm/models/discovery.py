@@ -1,12 +1,16 @@
 """Turns a model's name into its spec: finds the checkpoint, reads its settings, and refuses what cannot be served."""
 
 import logging
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from vlm.architecture import DecoderConfig
+from vlm.checkpoint.adapters.changes import needed_vocabulary
+from vlm.checkpoint.adapters.config import AdapterConfig
+from vlm.checkpoint.adapters.find import NAME_THE_BASE, Located, find_model
 from vlm.checkpoint.files import (
     CONFIG_FILES,
     choose_config_format,
@@ -18,10 +22,10 @@ from vlm.checkpoint.files import (
     read_json,
     weight_files,
 )
-from vlm.checkpoint.headers import file_entries
+from vlm.checkpoint.headers import file_entries, stored_entries
 from vlm.checkpoint.mistral import translate
-from vlm.checkpoint.quantization import check_modelopt, rounding, scale_blocks
-from vlm.checkpoint.spec import CheckpointFormat, ModelSpec
+from vlm.checkpoint.quantization import read_quantization, rounding, stated_quantization
+from vlm.checkpoint.spec import AdapterSpec, CheckpointFormat, ModelSpec
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
 from vlm.models.config import overridden
@@ -33,27 +37,33 @@ from vlm.tokenizer.mistral import ImageSizes, tokenizer_facts
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _WIDE_DTYPES = {"F32": "float32", "F16": "float16"}
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "no_repeat_ngram_size")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model*", "tekken.json", "vocab.json")
 _OVERRIDABLE = (*_SAMPLING_KEYS, "presence_penalty", "frequency_penalty", "max_new_tokens")
 
 
 def resolve_model(config: EngineConfig) -> ModelSpec:
     """Fetch the checkpoint if need be. What cannot be served is refused before any weight is downloaded."""
-    spec = resolve_settings(config)
-    folder = Path(spec.folder)
+    (config, folder), adapter = find_model(config)
+    if adapter:
+        AdapterConfig.read(adapter.folder)
+        fetch_weights(*adapter, "adapter")  # they are small, and may change the number of tokens
+    spec = _spec(config, folder, choose_weights_format(config, folder), adapter)
     if config.load_format == "dummy":
         return spec
     _check_image_settings(config, spec)
+    if adapter:
+        _log_adapter(config, folder, adapter)
     if has_weights(folder, spec.weights_format):
         return spec
     fetch_weights(config, folder, spec.weights_format)
     # With params.json, only the weights say what type they have.
-    return _spec(config, folder, spec.weights_format)
+    return _spec(config, folder, spec.weights_format, adapter)
 
 
 def resolve_settings(config: EngineConfig) -> ModelSpec:
     """The same spec, with no weight fetched."""
-    folder = fetch_settings(config)
-    return _spec(config, folder, choose_weights_format(config, folder))
+    (config, folder), adapter = find_model(config)
+    return _spec(config, folder, choose_weights_format(config, folder), adapter)
 
 
 def longrope_choice(config: EngineConfig, folder: Path) -> str | None:
@@ -83,14 +93,37 @@ def _check_image_settings(config: EngineConfig, spec: ModelSpec) -> None:
     logging.getLogger("vlm").warning("%s, so images are prepared with transformers' defaults", missing)
 
 
-def _spec(config: EngineConfig, folder: Path, weights_format: CheckpointFormat) -> ModelSpec:
+def _log_adapter(config: EngineConfig, folder: Path, adapter: Located) -> None:
+    log, name = logging.getLogger("vlm"), adapter.config.model
+    if adapter.folder == folder:
+        log.warning(
+            "Merging the adapter in %s into the weights beside it, as transformers does. "
+            "If they already include it, move adapter_config.json and adapter_model.safetensors away",
+            name,
+        )
+    else:
+        trained_on = AdapterConfig.read(adapter.folder).base_model_name_or_path
+        other = f", though it names {trained_on} as its base" if trained_on not in ("", config.model) else ""
+        log.info("Merging the adapter %s into %s%s", name, config.model, other)
+
+
+def _spec(config: EngineConfig, folder: Path, weights_format: CheckpointFormat, adapter: Located | None) -> ModelSpec:
+    """`config` and `folder` are the base's. Of the files beside the weights, an adapter's win, except the config."""
     source = choose_config_format(config, folder, weights_format)
     settings, image_config = _read_settings(config, folder, source, weights_format)
+    folders = [adapter.folder, folder] if adapter else [folder]
+    adapter_spec = None
+    if adapter:
+        settings = _with_vocabulary_of(adapter, settings)
+        own_images = _processor_config(folders[:1], "image_processor")
+        image_config, processor_folder = (own_images, adapter.folder) if own_images else (image_config, folder)
+        adapter_spec = AdapterSpec(adapter.config.model, str(adapter.folder), config.model, str(processor_folder))
     text = settings.get("text_config") or settings
-    generation = read_json(folder / "generation_config.json")
+    generation = next(filter(None, (read_json(each / "generation_config.json") for each in folders)), {})
 
-    tokenizer_folder = _tokenizer_folder(config, folder)
-    if tokenizer := _mistral_tokenizer(config, tokenizer_folder):
+    tokenizer_folder = _tokenizer_folder(config, folder, adapter)
+    own_template = folders[0] != folder == tokenizer_folder and any(folders[0].glob("chat_template.*"))
+    if tokenizer := _mistral_tokenizer(config, tokenizer_folder, own_template):
         facts = tokenizer_facts(tokenizer_folder / tokenizer)
         # params.json names no end token, and a family's default is only a guess.
         eos_ids = [*_eos_token_ids(tokenizer_folder, generation, {} if source == "mistral" else settings), facts.end_id]
@@ -99,25 +132,31 @@ def _spec(config: EngineConfig, folder: Path, weights_format: CheckpointFormat) 
     else:
         eos_ids = _eos_token_ids(tokenizer_folder, generation, settings)
 
-    quantization = settings.get("quantization_config") or text.get("quantization_config")
-    if not quantization:
-        check_modelopt(read_json(folder / "hf_quant_config.json"))
+    if stated := stated_quantization(settings, folder):
+        settings = settings | {"quantization_config": stated}
+    if stated and adapter:
+        raise ConfigError(
+            f"the adapter {adapter.config.model} cannot be merged into {config.model}, which is already quantized; "
+            f"from the unquantized model, --quantization rounds after the merge: {NAME_THE_BASE}"
+        )
+    quantization = read_quantization(stated)
     fields = {
         "folder": str(folder),
         "tokenizer_folder": str(tokenizer_folder),
         "config": settings,
         "image_config": image_config,
-        "video_config": _processor_config(folder, "video_processor", "video_preprocessor_config.json"),
+        "video_config": _processor_config(folders, "video_processor", "video_preprocessor_config.json"),
         "dtype": stored_dtype(settings) if config.dtype == "auto" else _DTYPE_ALIASES.get(config.dtype, config.dtype),
         "vocab_size": text["vocab_size"],
         "stop_token_ids": [token for token in dict.fromkeys(eos_ids) if 0 <= token < text["vocab_size"]],
         "suppressed_token_ids": generation.get("suppress_tokens") or [],
         **_generation_fields(config, generation),
         "max_model_len": _given_length(config),
-        "scale_blocks": scale_blocks(quantization),
+        "quantization": quantization,
         "rounding": rounding(config, quantization),
         "weights_format": weights_format,
         "mistral_tokenizer": tokenizer,
+        "adapter": adapter_spec,
     }
     try:
         spec = msgspec.convert(fields, ModelSpec)
@@ -135,13 +174,19 @@ def _read_settings(
     if source == "mistral":
         stored, image_config = _from_params(config, folder, weights_format)
     else:
-        stored, image_config = read_json(folder / "config.json"), _processor_config(folder, "image_processor")
+        stored, image_config = read_json(folder / "config.json"), _processor_config([folder], "image_processor")
     settings = _filled_config(stored, f"the {CONFIG_FILES[source]} of {config.model}")
     if config.hf_overrides:
         settings = _filled_config(overridden(settings, config.hf_overrides), "the config, with hf_overrides,")
     if config.rope_scaling:
         settings = _with_rope_scaling(settings, config.rope_scaling, _given_length(config))
     return settings, image_config
+
+
+def _with_vocabulary_of(adapter: Located, settings: dict[str, Any]) -> dict[str, Any]:
+    text, entries = settings.get("text_config") or settings, stored_entries(*adapter, "adapter")
+    size = needed_vocabulary(AdapterConfig.read(adapter.folder), entries, text["vocab_size"])
+    return settings | ({"vocab_size": size} if text is settings else {"text_config": text | {"vocab_size": size}})
 
 
 def _with_rope_scaling(settings: dict[str, Any], scaling: dict[str, Any], length: int | None) -> dict[str, Any]:
@@ -174,7 +219,15 @@ def stored_dtype(settings: dict[str, Any]) -> str:
     return _DTYPE_ALIASES.get(name, name)
 
 
-def _tokenizer_folder(config: EngineConfig, folder: Path) -> Path:
+def _tokenizer_folder(config: EngineConfig, folder: Path, adapter: Located | None) -> Path:
+    if adapter and config.tokenizer in (None, adapter.config.model):
+        if any(any(adapter.folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
+            return adapter.folder
+        if (adapter.folder / "tokenizer_config.json").is_file():
+            raise ConfigError(
+                f"{adapter.config.model} has a tokenizer_config.json, but no tokenizer.json; "
+                f"copy that from its base, or use the base's tokenizer with --tokenizer {config.model}"
+            )
     if config.tokenizer in (None, config.model):
         return folder
     try:
@@ -183,13 +236,13 @@ def _tokenizer_folder(config: EngineConfig, folder: Path) -> Path:
         raise ConfigError(f"cannot find the tokenizer: {error}") from None
 
 
-def _mistral_tokenizer(config: EngineConfig, folder: Path) -> str | None:
+def _mistral_tokenizer(config: EngineConfig, folder: Path, adapter_has_template: bool) -> str | None:
     file = mistral_tokenizer_file(folder)
     if config.tokenizer_mode == "mistral" and not file:
         name = config.tokenizer or config.model
         raise ConfigError(f"tokenizer_mode is 'mistral', but {name} has no tekken.json or tokenizer.model.v*")
     # Mistral's tokenizer has no template to replace.
-    templated = config.chat_template and (folder / "tokenizer.json").is_file()
+    templated = (config.chat_template or adapter_has_template) and (folder / "tokenizer.json").is_file()
     return file if config.tokenizer_mode == "mistral" or (config.tokenizer_mode == "auto" and not templated) else None
 
 
@@ -221,10 +274,14 @@ def _filled_config(stored: dict[str, Any], origin: str) -> dict[str, Any]:
         raise ConfigError(f"{origin} is not valid: {error}") from None
 
 
-def _processor_config(folder: Path, part: str, own_file: str | None = None) -> dict[str, Any]:
+def _processor_config(folders: list[Path], part: str, own_file: str | None = None) -> dict[str, Any]:
     """The settings of one part of the processor, from the first place where transformers would find them."""
-    stored = read_json(folder / "processor_config.json").get(part)
-    stored = stored or (own_file and read_json(folder / own_file)) or read_json(folder / "preprocessor_config.json")
+    own = (
+        read_json(folder / "processor_config.json").get(part) or (own_file and read_json(folder / own_file))
+        for folder in folders
+    )
+    shared = (read_json(folder / "preprocessor_config.json") for folder in folders)
+    stored: dict[str, Any] = next(filter(None, chain(own, shared)), {})
     return {name: value for name, value in stored.items() if value is not None}
 
 

@@ -37,7 +37,7 @@ class RequestOptions:
 
 def refuse_lora(lora_request: object) -> None:
     if lora_request is not None:
-        raise RequestError.about("lora_request", "is not supported: merge the adapter into the checkpoint")
+        raise RequestError.about("lora_request", "is not supported: give one adapter as the model, or in lora_modules")
 
 
 class Frontend:

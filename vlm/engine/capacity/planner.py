@@ -8,6 +8,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from vlm.checkpoint.adapters.merge import MergedTensors
 from vlm.checkpoint.headers import NoHeadersError, refuse_unread, stored_entries
 from vlm.checkpoint.spec import ModelSpec
 from vlm.checkpoint.tensors import StoredTensors
@@ -17,7 +18,7 @@ from vlm.engine.commands import Loaded, Pools, RankReport
 from vlm.engine.host import available_memory
 from vlm.engine.scheduler.budgets import choose_budgets, wanted_length
 from vlm.engine.worker.device import spendable
-from vlm.engine.worker.load import load_shard
+from vlm.engine.worker.load import load_shard, with_adapter
 from vlm.errors import ConfigError
 from vlm.kernels import Kernels, Matrix, Weight, select_kernels
 from vlm.kernels.reference import ReferenceKernels
@@ -110,14 +111,15 @@ class _Planner:
         self._length = wanted_length(config, self._family)
         self._kernels = planned_kernels(torch.device(machine.device), getattr(torch, spec.dtype), config.kernels)
         self._notes: list[str] = []
-        self._source: StoredTensors | DummyTensors = DummyTensors(spec, "meta")
+        self._source: StoredTensors | MergedTensors | DummyTensors = DummyTensors(spec, "meta")
         try:
             if config.load_format != "dummy":
-                entries = stored_entries(config, Path(spec.folder), spec.weights_format)
-                self._source = StoredTensors(entries, spec.weights_format)
+                self._source = _from_headers(config, spec)
         except NoHeadersError as error:
             self._spec = resolve_settings(replace(config, load_format="dummy"))
             self._notes.append(f"Going by the config alone, as {error}.")
+        if spec.adapter:
+            self._notes.append(f"The adapter {spec.adapter.name} is merged into {spec.adapter.base}.")
         needed = config.ranks * config.data_parallel_size
         if device_memory is None and machine.device == "cuda" and (gpus := torch.cuda.device_count()) < needed:
             self._notes.append(f"This layout needs {needed} GPUs, and this machine has {gpus}.")
@@ -136,7 +138,7 @@ class _Planner:
             model=config.model,
             layout=Layout(config.tensor_parallel_size, config.pipeline_parallel_size),
             machine=self._machine,
-            from_headers=isinstance(self._source, StoredTensors),
+            from_headers=not isinstance(self._source, DummyTensors),
             notes=self._notes,
             capacity=Capacity.of(config, self._spec, self._loaded(config, reports), pools, length),
             fits=sized is not None,
@@ -212,6 +214,16 @@ class _Planner:
         if self._machine.shared:
             return "No layout fits in this machine's memory; --device-memory plans for other devices"
         return f"No layout of up to {_MAX_RANKS} ranks fits"
+
+
+def _from_headers(config: EngineConfig, spec: ModelSpec) -> StoredTensors | MergedTensors:
+    named = replace(config, model=spec.adapter.base) if spec.adapter else config
+    base = StoredTensors(stored_entries(named, Path(spec.folder), spec.weights_format), spec.weights_format)
+    if not spec.adapter:
+        return base
+    folder = Path(spec.adapter.folder)
+    entries = stored_entries(replace(config, model=spec.adapter.name), folder, "adapter")
+    return with_adapter(spec, base, StoredTensors(entries), folder)
 
 
 def planned_kernels(device: torch.device, dtype: torch.dtype, choice: str) -> Kernels:

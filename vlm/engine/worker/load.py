@@ -1,16 +1,20 @@
 """Loads one rank's shard of a model: its stage's layers, and on the first stage the encoder."""
 
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+import msgspec
 import torch
 from torch import Tensor
 
+from vlm.checkpoint.adapters.config import AdapterConfig
+from vlm.checkpoint.adapters.merge import AdapterFiles, MergedTensors
 from vlm.checkpoint.files import local_folder
 from vlm.checkpoint.spec import ModelSpec
-from vlm.checkpoint.tensors import Checkpoint
+from vlm.checkpoint.tensors import Checkpoint, StoredTensors
 from vlm.config import EngineConfig
 from vlm.engine.commands import RankReport
 from vlm.kernels import Kernels
@@ -40,7 +44,7 @@ def load_shard(
         kernels,
         group,
         rounding=spec.rounding,
-        scale_blocks=spec.scale_blocks,
+        quantization=spec.quantization,
         adjacent_pairs=spec.weights_format == "mistral",
         fp8_kv_cache=config.kv_cache_dtype != "auto",
     )
@@ -111,11 +115,26 @@ def _data_parallel_encoder(whole: Encoder, kernels: Kernels, group: Group, famil
     return encode
 
 
+@contextmanager
 def open_weights(
     config: EngineConfig, spec: ModelSpec, *, show_progress: bool
-) -> AbstractContextManager[Checkpoint | DummyTensors]:
+) -> Iterator[Checkpoint | MergedTensors | DummyTensors]:
     if config.load_format == "dummy":
-        return nullcontext(DummyTensors(spec))
-    return Checkpoint(
-        local_folder(config, spec.folder, spec.weights_format), spec.weights_format, show_progress=show_progress
-    )
+        yield DummyTensors(spec)
+        return
+    adapter = spec.adapter
+    base = msgspec.structs.replace(config, model=adapter.base) if adapter else config
+    folder = local_folder(base, spec.folder, spec.weights_format)
+    with Checkpoint(folder, spec.weights_format, show_progress=show_progress) as checkpoint, ExitStack() as files:
+        if adapter:
+            folder = local_folder(msgspec.structs.replace(config, model=adapter.name), adapter.folder, "adapter")
+            yield with_adapter(spec, checkpoint, AdapterFiles(folder, files), folder)
+        else:
+            yield checkpoint
+
+
+def with_adapter(spec: ModelSpec, base: StoredTensors, adapter: StoredTensors, folder: Path) -> MergedTensors:
+    """`folder` has the adapter's config."""
+    family = family_of(spec)
+    sizes = family.decoder.heads.size, family.tower.heads.size if isinstance(family, VisionFamily) else 0
+    return MergedTensors(base, adapter, AdapterConfig.read(folder), spec, tied=family.decoder.tied, head_sizes=sizes)
