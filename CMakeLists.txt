@@ -30,17 +30,18 @@ function(compile_for target lanes registers)
 endfunction()
 
 # Loading is bound by memory, and this halves the time to compile it.
-set_source_files_properties(csrc/panels.cpp PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(csrc/panels.cpp csrc/int4_panels.cpp PROPERTIES COMPILE_OPTIONS -O2)
 
 # Each instruction set is a library of its own, so the linker cannot give it a later one's copy of an inline function.
 # One that only adds integer dot products to its `base` shares the code that has none.
 function(add_kernels isa base)
   if(isa STREQUAL base)
     add_library(common_${base} OBJECT csrc/attention.cpp csrc/delta_rule.cpp csrc/elementwise.cpp csrc/experts.cpp
-                csrc/fp8_linear.cpp csrc/norm.cpp csrc/sample.cpp)
+                csrc/fp8_linear.cpp csrc/int4_panels.cpp csrc/norm.cpp csrc/sample.cpp)
     compile_for(common_${base} ${ARGN})
   endif()
-  add_library(vlm_${isa} MODULE csrc/linear.cpp csrc/panels.cpp csrc/run.cpp $<TARGET_OBJECTS:common_${base}>)
+  add_library(vlm_${isa} MODULE csrc/int4_linear.cpp csrc/linear.cpp csrc/panels.cpp csrc/run.cpp
+              $<TARGET_OBJECTS:common_${base}>)
   if(isa MATCHES amx)
     target_sources(vlm_${isa} PRIVATE csrc/amx_linear.cpp)
   endif()

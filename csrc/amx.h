@@ -60,6 +60,8 @@ template <class Input, int Sums, int X, int Weights>
 VLM_INLINE void multiply_tiles() {
   if constexpr (std::is_same_v<Input, Int8x4>) {
     asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(X), "i"(Weights));
+  } else if constexpr (std::is_same_v<Input, SignedInt8x4>) {
+    asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(X), "i"(Weights));
   } else {
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(X), "i"(Weights));
   }
@@ -91,12 +93,15 @@ void store_tile(void* to, Int stride) {
 
 template <class Input, int Sums, int X, int Weights>
 [[gnu::noinline]] void multiply_tiles() {
-  using Sum = std::conditional_t<std::is_same_v<Input, Int8x4>, Ints, Vec>;
+  constexpr bool kSigned = std::is_same_v<Input, SignedInt8x4>;
+  using Lane = std::conditional_t<kSigned, Int8x4, Input>;
+  using Sum = std::conditional_t<std::is_same_v<Lane, Int8x4>, Ints, Vec>;
   for (Int row = 0; row < kAmxRows; ++row) {
     Sum sum{};
     for (Int k = 0; k < kAmxSteps; ++k) {
-      const auto x = splat(Input(emulated_tiles[X][row][k]));
-      sum = fma(x, decltype(x)(emulated_tiles[Weights][k]), sum);
+      const auto x = splat(Lane(emulated_tiles[X][row][k]));
+      sum = fma(x, decltype(x)(emulated_tiles[Weights][k] ^ kSigned * 0x80808080u), sum);
+      if constexpr (kSigned) sum -= fma(x, Bytes{} + int8_t(-128), Ints{});
     }
     emulated_tiles[Sums][row] = Bits(Sum(emulated_tiles[Sums][row]) + sum);
   }

@@ -12,9 +12,21 @@ enum class Kind : Int {
   pack, lookup, linear, norm, packed_attention, paged_attention, sample, norm_heads, elementwise, experts, delta_rule
 };
 // The x2 and x4 formats, for matrices only, keep that many input features in a lane, for dot-product instructions.
-enum class Format : Int { float32, bfloat16, float16, int8x4, bfloat16x2, fp8, fp8x2 };
+enum class Format : Int { float32, bfloat16, float16, int8x4, bfloat16x2, fp8, fp8x2, int4x4 };
 enum class Activation : Int { none, silu, gelu, gelu_tanh, quick_gelu, sigmoid };
 enum class Function : Int { add, gate, soft_cap };
+
+// What a 4-bit matrix has besides its codes; see int4.h.
+struct Codebook {
+  const int8_t* levels;  // what each of the 16 codes stands for
+  Int columns;           // that are stored: with `order`, not as many as the input has
+  const int32_t* order;  // the input feature of each column, or -1 for padding; may be null
+  Int group_size;        // 16, 32, 64 or 128
+  void* scales;          // packed as a matrix with one input feature for each group
+  Format scale_format;
+  const void* zeros;  // packed likewise, in FP8; may be null
+  Int digits;         // how many bytes an input is rounded to
+};
 
 // A matrix in panels; see panels.h.
 struct Matrix {
@@ -24,6 +36,7 @@ struct Matrix {
   float* scales;                 // of a quantized matrix, packed as a matrix with one input feature for each group
   Int group_size, group_offset;  // as in QuantizedMatrix, with the offset less than the size
   Int rotated;                   // see int8.h; packing then chooses the scales
+  Codebook codebook;             // with which `scales` has only one for each row, and may be null
 };
 
 struct Pack {

@@ -6,6 +6,7 @@
 namespace vlm {
 
 enum class Int8x4 : uint32_t {};
+enum class SignedInt8x4 : uint32_t {};  // for AMX, whose weights need no offset
 enum class BFloat16x2 : uint32_t {};
 
 using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
@@ -41,6 +42,30 @@ VLM_INLINE void load_pair(const Int8x4* from, Bytes* pair) {
 }
 VLM_INLINE void load_pair(const BFloat16x2* from, Bits* pair) {
   pair[0] = read<Bits>(from), pair[1] = read<Bits>(from + kLanes);
+}
+
+// Each byte picks one of sixteen, which `table` repeats to its end.
+VLM_INLINE Bytes look_up(Bytes table, Bytes indices) {
+#ifdef VLM_X86
+  return Bytes(VLM_X86(shuffle_epi8)(Register(table), Register(indices)));
+#elif defined(__aarch64__)
+  return vqtbl1q_s8(table, uint8x16_t(indices));
+#else
+  int8_t from[sizeof table], picked[sizeof table];
+  write(from, table), write(picked, indices);
+  for (int8_t& byte : picked) byte = from[byte];
+  return read<Bytes>(picked);
+#endif
+}
+
+// The low byte of each lane.
+VLM_INLINE void store_bytes(void* to, Bits lanes) {
+#ifdef __AVX512F__
+  write(to, _mm512_cvtepi32_epi8(Register(lanes)));
+#else
+  const Bytes bytes = shuffle<[](int byte) { return byte % kLanes * 4; }>(Bytes(lanes), Bytes(lanes));
+  std::memcpy(to, &bytes, kLanes);
+#endif
 }
 
 // The two vectors as bfloat16, a lane of each in every lane.

@@ -41,6 +41,14 @@ VLM_INLINE void butterflies(Block& block) {
   if constexpr (2 * Apart < kBlockFeatures) butterflies<2 * Apart>(block);
 }
 
+// The largest magnitude in whole vectors, or NaN if one is not finite.
+VLM_INLINE float largest_size(const float* x, Int count) {
+  Vec largest{};
+  for (Int i = 0; i < count; i += kLanes) largest = max(largest, min(abs(load(x + i)), splat(kInfinity)));
+  const float size = max(largest);
+  return size + size * 0;
+}
+
 // Rotates a row, if asked, into whole blocks at `to`. Returns the scale that brings it into range, or NaN if the row
 // is not finite. With `LimitPairs`, the sum of two features that will be neighbours is in range too.
 template <bool LimitPairs>
@@ -62,14 +70,15 @@ float measure_row(Int width, bool rotate, float* to, auto load_features) {
   return std::max(max(largest) / 127, std::numeric_limits<float>::min()) + sum(broken);
 }
 
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest even integer in the low bits
+
 // Rounds four vectors to the nearest even integers, into the four bytes of each lane, with `Offset` added to each.
 // The order of features within a block is free, as both sides of a product take the same.
 template <int Offset>
 VLM_INLINE Bytes to_int8(const float* from, float factor) {
-  constexpr float kRounder = 0x1.8p23f + 128;  // adding it leaves the integer, plus 128, in the low byte
   Bits bytes{};
   VLM_UNROLL for (int v = 0; v < 4; ++v) {
-    bytes |= (Bits(fma(load(from + v * kLanes), splat(factor), splat(kRounder))) & 0xFF) << 8 * v;
+    bytes |= (Bits(fma(load(from + v * kLanes), splat(factor), splat(kRounder + 128))) & 0xFF) << 8 * v;
   }
   return Bytes(bytes ^ (128 - Offset) * 0x01010101u);
 }

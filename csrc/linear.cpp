@@ -1,4 +1,5 @@
 // Matrix products over panels, with bias, activation, gate and residual applied as each tile is finished.
+#include "int4.h"
 #include "ops.h"
 #include "products.h"
 
@@ -114,6 +115,7 @@ void multiply_on_vectors(const Linear& op, Worker& worker, Range panels) {
 
 void multiply(const Linear& op, Worker& worker, Range panels) {
   if (op.rows == 0 || panels.size() == 0) return;
+  if (op.matrix.format == Format::int4x4) return multiply_int4(op, worker, panels);
   with_weights(op.matrix.format, [&]<class W>(W) {
     if constexpr (Inputs<W>::kTiled) {
       multiply_on_amx<W>(op, worker, panels);
@@ -126,7 +128,7 @@ void multiply(const Linear& op, Worker& worker, Range panels) {
 }  // namespace
 
 Int workspace(const Linear& op, Int) {
-  Int floats = 0;
+  Int floats = op.matrix.format == Format::int4x4 ? int4_workspace(op) : 0;
   with_weights(op.matrix.format, [&]<class W>(W) { floats = rounded_floats<W>(op.matrix, op.rows); });
   return floats;
 }

@@ -1,6 +1,7 @@
 // Writing a matrix into panels, and reading its rows back.
 #include "panels.h"
 
+#include "int4.h"
 #include "int8.h"
 #include "ops.h"
 
@@ -141,6 +142,7 @@ void unpack_floats(const Matrix& matrix, Int row, float* out) {
 }  // namespace
 
 void run(const Pack& op, Worker& worker) {
+  if (op.matrix.format == Format::int4x4) worker.share(panel_count(op.matrix), 4, [&](Int i) { pack_int4(op, i); });
   with_weights(op.matrix.format, [&]<class W>(W) {
     worker.share(panel_count(op.matrix), 16, [&](Int panel) {
       if constexpr (kFp8Weights<W>) {
@@ -164,6 +166,8 @@ const char* check(const Lookup& op) {
 }
 
 void run(const Lookup& op, Worker& worker) {
+  if (op.matrix.format == Format::int4x4)
+    worker.share(op.count, 4, [&](Int i) { unpack_int4(op.matrix, op.rows[i], op.out + i * op.matrix.in_features); });
   with_weights(op.matrix.format, [&]<class W>(W) {
     worker.share(op.count, 4, [&](Int i) {
       float* out = op.out + i * op.matrix.in_features;

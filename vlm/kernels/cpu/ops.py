@@ -36,6 +36,17 @@ def _structure(name: str, /, **fields: Any) -> type[Structure]:
 
 Int, Pointer = c_int64, c_void_p
 
+Codebook = _structure(
+    "Codebook",
+    levels=Pointer,
+    columns=Int,
+    order=Pointer,
+    group_size=Int,
+    scales=Pointer,
+    scale_format=Int,
+    zeros=Pointer,
+    digits=Int,
+)
 Matrix = _structure(
     "Matrix",
     data=Pointer,
@@ -47,6 +58,7 @@ Matrix = _structure(
     group_size=Int,
     group_offset=Int,
     rotated=Int,
+    codebook=Codebook,
 )
 Pack = _structure(
     "Pack", kind=Int, source=Pointer, format=Int, row_stride=Int, column_stride=Int, matrix=Matrix, found_nan=Pointer
