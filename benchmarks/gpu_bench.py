@@ -1,6 +1,6 @@
 """Time the Triton kernels and Pixtral-12B on one GPU, with dummy weights and no network.
 
-python -m benchmarks.gpu_bench [kernels] [tower] [bf16] [fp8] [--smoke]
+python -m benchmarks.gpu_bench [kernels] [tower] [bf16] [fp8] [int4] [--smoke]
 """
 
 import argparse
@@ -14,7 +14,7 @@ import torch
 from benchmarks import gpu_kernels, gpu_model, pixtral_12b
 from benchmarks.gpu_timing import limits_of
 
-PARTS = ("kernels", "tower", "bf16", "fp8")
+PARTS = ("kernels", "tower", "bf16", "fp8", "int4")
 _TINY = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
 SMOKE = gpu_model.Load(
     pixtral_12b.resized(_TINY | {"num_key_value_heads": 1, "head_dim": 64, "vocab_size": 1280}, _TINY),
@@ -51,8 +51,7 @@ def main() -> None:
     reports = {
         "kernels": partial(gpu_kernels.report, device, load.config["text_config"], batch, context, limits[0]),
         "tower": partial(gpu_model.report_tower, device, load, limits),
-        "bf16": partial(gpu_model.report_engine, device, load, limits, fp8=False),
-        "fp8": partial(gpu_model.report_engine, device, load, limits, fp8=True),
+        **{form: partial(gpu_model.report_engine, device, load, limits, form) for form in gpu_model.BYTES_PER_WEIGHT},
     }
     parts, failed = [part for part in PARTS if part in (args.parts or PARTS)], []
     for part in parts:

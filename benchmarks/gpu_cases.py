@@ -21,10 +21,18 @@ from vlm.kernels import (
     StateBatch,
     Weight,
 )
+from vlm.kernels.formats import ENCODINGS
 
 HIDDEN, MLP, VOCABULARY, HEADS = 5120, 14336, 131072, Heads(32, 8, 128)
 BLOCK_SIZE = 16
 Call = Callable[[], object]
+# The format, the group and the scales' type: as AWQ, GPTQ with activation order, NVFP4 and `--quantization int4`.
+FOUR_BIT_FORMS = {
+    "int4-zeros": ("int4", 128, torch.float16),
+    "int4-ordered": ("int4", 32, torch.float16),
+    "fp4": ("fp4", 16, FP8),
+    "normal4": ("normal4", 128, torch.bfloat16),
+}
 
 
 @dataclass(frozen=True)
@@ -45,8 +53,24 @@ def weight(kernels: Kernels, form: str, rows: int, columns: int, gated: bool = F
         group = 128 if form == "fp8-block" else 0
         scales = random(kernels, rows, columns // (group or columns), dtype=torch.float32).sigmoid() * columns**-0.5
         return kernels.pack(QuantizedMatrix("fp8", matrix.to(FP8), scales, group), biases, gated=gated)
+    if form in FOUR_BIT_FORMS:
+        return kernels.pack(four_bit_matrix(kernels, form, rows, columns), biases, gated=gated)
     matrix *= columns**-0.5
     return kernels.pack(QuantizedMatrix.from_floats(form, matrix) if form == "int8" else matrix, biases, gated=gated)
+
+
+def four_bit_matrix(kernels: Kernels, form: str, rows: int, columns: int) -> QuantizedMatrix:
+    format, group, scale_type = FOUR_BIT_FORMS[form]
+    codes = partial(torch.randint, 16, device=kernels.device, dtype=torch.uint8)
+    scales = random(kernels, rows, columns // group, dtype=torch.float32).sigmoid()
+    size = columns**-0.5 / max(ENCODINGS[format].levels)
+    if format == "fp4":
+        factors = scales.new_full([rows], size)
+        return QuantizedMatrix(format, codes((rows, columns)), scales.to(scale_type), group, factors=factors)
+    matrix = QuantizedMatrix(format, codes((rows, columns)), (scales * size).to(scale_type), group)
+    if form == "int4-ordered":
+        matrix = replace(matrix, column_groups=torch.randperm(columns) // group)
+    return replace(matrix, zeros=codes(scales.shape).to(torch.int8) - 8) if format == "int4" else matrix
 
 
 def decoder_linears(form: str, kernels: Kernels, tokens: int) -> Call:
@@ -169,15 +193,15 @@ def sample(kernels: Kernels, rows: int) -> Call:
     return lambda: [kernels.sample(logits, [draw] * rows) for draw in kinds]
 
 
-FORMS = "bf16", "fp8-row", "fp8-block", "int8"
+FORMS = "bf16", "fp8-row", "fp8-block", "int8", *FOUR_BIT_FORMS
 CASES = {
     **{f"linear {form}": Case(partial(decoder_linears, form)) for form in FORMS},
     "linear tower": Case(tower_linears),
-    **{f"lookup {form}": Case(partial(lookup, form)) for form in ("bf16", "int8")},
+    **{f"lookup {form}": Case(partial(lookup, form)) for form in ("bf16", "int8", "normal4")},
     "norm rms": Case(partial(norm, HIDDEN, False)),
     "norm layer": Case(partial(norm, 1152, True)),
     "norm heads": Case(norm_heads),
-    **{f"experts {form}": Case(partial(experts, form)) for form in ("bf16", "fp8-row")},
+    **{f"experts {form}": Case(partial(experts, form)) for form in ("bf16", "fp8-row", "int4-ordered")},
     "attention tower 64": Case(partial(tower_attention, 64, True)),
     "attention tower 72": Case(partial(tower_attention, 72, False)),
     "attention decode": Case(partial(paged_attention, True, False, None), 512),

@@ -1,6 +1,6 @@
 """Compile every Triton kernel ahead of time, at real shapes and with no GPU, and report what each one uses.
 
-python -m benchmarks.gpu_compile [part of a case's name] [--target sm_90 ...]
+python -m benchmarks.gpu_compile [part of a case's name] [--target sm_90 ...] [--quick]
 """
 
 import argparse
@@ -19,16 +19,23 @@ import torch
 from triton.runtime.jit import JITFunction
 
 import vlm.kernels.triton
-from benchmarks.gpu_cases import CASES, Case
+from benchmarks.gpu_cases import CASES, FOUR_BIT_FORMS, Case
 from benchmarks.gpu_variants import Usage, Variant, intercepted, name_of
 from vlm.kernels.triton.kernels import TritonKernels
-from vlm.kernels.triton.target import A100, H100, MI300X, Target
+from vlm.kernels.triton.target import A100, H100, MI300X
 
 TARGETS = {"sm_80": A100, "sm_90": H100, "gfx942": MI300X}
 # Triton specialises on an integer that is 1 or a multiple of 16, so the second sizes are mostly neither.
 SIZES = [2**power for power in range(15)]
 OTHER_SIZES = [3, 7, 15, 17, 24, 33, 48, 65, 100, 129, 255, 257, 500, 1000, 1201, 3000, 4097, 9999]
 MOST_VARIANTS = 12  # of one kernel in one case
+# The 4-bit cases take as long as all others. Of them, `--quick` compiles only these, each at one size.
+FOUR_BIT_SAMPLE = {
+    ("sm_80", "linear fp4"): 128,
+    ("sm_90", "linear normal4"): 1,
+    ("sm_90", "experts int4-ordered"): 1,
+    ("gfx942", "lookup normal4"): 1,
+}
 
 _variants: dict[Variant, str] = {}  # each with the first case to launch it; global, for forked workers to inherit
 
@@ -44,11 +51,13 @@ def trace(case: Case, kernels: TritonKernels, sizes: list[int]) -> dict[Variant,
     return found
 
 
-def collect(name: str, target: Target) -> list[str]:
+def collect(name: str, label: str, quick: bool) -> list[str]:
     """Add a case's variants to those that will be compiled, and return its problems."""
-    kernels = TritonKernels(torch.device("meta"), torch.bfloat16, target)
+    kernels, both = TritonKernels(torch.device("meta"), torch.bfloat16, TARGETS[label]), (SIZES, OTHER_SIZES)
+    if quick and name.endswith(tuple(FOUR_BIT_FORMS)):
+        both = [FOUR_BIT_SAMPLE[label, name]] if (label, name) in FOUR_BIT_SAMPLE else [], []
     try:
-        found, others = (trace(CASES[name], kernels, sizes) for sizes in (SIZES, OTHER_SIZES))
+        found, others = (trace(CASES[name], kernels, sizes) for sizes in both)
     except Exception:
         return [traceback.format_exc(limit=-4)]
     for variant, size in found.items():
@@ -117,6 +126,7 @@ def main() -> None:
     parser.add_argument("filter", nargs="?", default="", help=f"of: {', '.join(CASES)}")
     parser.add_argument("--target", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--jobs", type=int, default=min(8, len(os.sched_getaffinity(0))))
+    parser.add_argument("--quick", action="store_true", help="compile only a sample of the 4-bit variants")
     args = parser.parse_args()
     if os.environ.get("TRITON_INTERPRET") == "1":
         parser.error("unset TRITON_INTERPRET: the interpreter compiles nothing")
@@ -125,7 +135,7 @@ def main() -> None:
         f"{label} {name}: {problem}"
         for label in args.target
         for name in names
-        for problem in collect(name, TARGETS[label])
+        for problem in collect(name, label, args.quick)
     ]
     if not _variants:
         problems.append("no kernel was launched")

@@ -14,6 +14,7 @@ from benchmarks.gpu_timing import Limits, dtype_on, wall_seconds
 from vlm import LLM, SamplingParams
 from vlm.config import EngineConfig
 from vlm.kernels import select_kernels
+from vlm.kernels.formats import INT4_GROUP
 from vlm.kernels.triton.target import Target
 from vlm.models import family_of, resolve_model
 from vlm.models.dummy import DummyTensors
@@ -23,6 +24,8 @@ from vlm.prompt import Tile
 
 # By image size: vLLM 0.7.2's published requests per second on one H100, in bf16 and FP8.
 VLLM = {(1680, 2240): (2.6, 3.4), (640, 480): (4.0, 5.4), (480, 360): (4.7, 6.3)}
+# In the decoder's layers, and in the head.
+BYTES_PER_WEIGHT = {"bf16": (2, 2), "fp8": (1, 2), "int4": (0.5 + 2 / INT4_GROUP, 1)}
 
 
 @dataclass(frozen=True)
@@ -66,29 +69,31 @@ def report_tower(device: torch.device, load: Load, limits: list[Limits]) -> None
     _row(f"Tower, {len(tiles)}x{patches} patches", f"{seconds * 1e3:.1f} ms; {_shares(rate, limits, 'flops')}", "60%")
 
 
-def report_engine(device: torch.device, load: Load, limits: list[Limits], fp8: bool) -> None:
+def report_engine(device: torch.device, load: Load, limits: list[Limits], form: str) -> None:
     options = {"load_format": "dummy", "device": device.type, "kernels": "triton", "enable_prefix_caching": False}
     options |= {"max_model_len": 2 * load.prefill_tokens, "max_image_edge": load.image_edge}
     options["dtype"] = str(dtype_on(device)).removeprefix("torch.")
+    options["quantization"], fp8 = "int4" if form == "int4" else None, form == "fp8"
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
         with LLM(pixtral_12b.save(Path(folder), fp8=fp8, config=load.config), speculation=False, **options) as llm:
-            _row(f"{_label(fp8)} start-up", f"{time.perf_counter() - start:.0f} s", "")
-            _single_stream(llm, device, load, limits, fp8)
+            _row(f"{_label(form)} start-up", f"{time.perf_counter() - start:.0f} s", "")
+            _single_stream(llm, device, load, limits, form)
             for size, published in VLLM.items():
                 rate = _requests_per_second(llm, load, size)
-                _row(f"{_label(fp8)} at {size[0]}x{size[1]}", f"{rate:.2f} requests/s", f"over {published[fp8]}")
+                target = "" if form == "int4" else f"over {published[fp8]}"
+                _row(f"{_label(form)} at {size[0]}x{size[1]}", f"{rate:.2f} requests/s", target)
 
 
-def _label(fp8: bool) -> str:
-    return "FP8" if fp8 else "bf16"
+def _label(form: str) -> str:
+    return "FP8" if form == "fp8" else form
 
 
 def _params(tokens: int) -> SamplingParams:
     return SamplingParams(temperature=0, ignore_eos=True, max_tokens=tokens)
 
 
-def _single_stream(llm: LLM, device: torch.device, load: Load, limits: list[Limits], fp8: bool) -> None:
+def _single_stream(llm: LLM, device: torch.device, load: Load, limits: list[Limits], form: str) -> None:
     def seconds(prompt: int, reply: int) -> float:
         ids = {"prompt_token_ids": [1000 + index % 256 for index in range(prompt)]}
         return wall_seconds(lambda: llm.generate(ids, _params(reply), use_tqdm=False), device)
@@ -99,14 +104,15 @@ def _single_stream(llm: LLM, device: torch.device, load: Load, limits: list[Limi
     weights = layers * width * (2 * queries + 2 * keys + 3 * text["intermediate_size"])
 
     step = (seconds(8, 1 + load.reply_tokens) - seconds(8, 1)) / load.reply_tokens
-    # The head stays in bf16. So short a context adds almost nothing to the bytes read.
-    rate = (weights * (1 if fp8 else 2) + 2 * width * text["vocab_size"]) / step
-    _row(f"{_label(fp8)} decode, one stream", f"{1 / step:.1f} tokens/s; {_shares(rate, limits, 'bandwidth')}", "80%")
+    # So short a context adds almost nothing to the bytes read.
+    in_layers, in_head = BYTES_PER_WEIGHT[form]
+    rate = (weights * in_layers + in_head * width * text["vocab_size"]) / step
+    _row(f"{_label(form)} decode, one stream", f"{1 / step:.1f} tokens/s; {_shares(rate, limits, 'bandwidth')}", "80%")
 
     # FP8 units have twice the peak, so their operations count half.
-    prefill, speed = seconds(tokens, 1), 2 if fp8 and Target.of(device).has_fp8 else 1
+    prefill, speed = seconds(tokens, 1), 2 if form == "fp8" and Target.of(device).has_fp8 else 1
     rate = (2 * weights * tokens / speed + 2 * layers * queries * tokens**2) / prefill
-    _row(f"{_label(fp8)} prefill, {tokens} tokens", f"{prefill * 1e3:.0f} ms; {_shares(rate, limits, 'flops')}", "60%")
+    _row(f"{_label(form)} prefill, {tokens} tokens", f"{prefill * 1e3:.0f} ms; {_shares(rate, limits, 'flops')}", "60%")
 
 
 def _requests_per_second(llm: LLM, load: Load, size: tuple[int, int]) -> float:

@@ -5,6 +5,7 @@ import torch
 
 from tests.support.oracle import Oracle
 from tests.support.photos import noise, user
+from tests.support.quantized import save_quantized
 from tests.support.same import assert_all_same, traced
 from vlm import LLM
 
@@ -35,6 +36,15 @@ def test_graphs_equal_eager_steps_as_a_batch_shrinks(tiny_pixtral):
     params = [traced(max_tokens=4 + 3 * index) for index in range(11)]
     graphs, eager = (answers(tiny_pixtral, conversations, params, enforce_eager=off) for off in (False, True))
     assert_all_same(graphs, eager)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("format", ["w4a16", "awq", "gptq desc_act", "nvfp4", "w8a8"])
+def test_a_quantized_checkpoint_in_graphs_gives_transformers_answer(tiny_pixtral, tmp_path, format, dtype):
+    model, dequantized = save_quantized(tiny_pixtral, tmp_path, format)
+    outputs = answers(model, CONVERSATIONS, traced(), device="cuda", kernels="triton", dtype=dtype)
+    for output, conversation in zip(outputs, CONVERSATIONS, strict=True):
+        Oracle(dequantized).check(output, conversation, dtype)
 
 
 @pytest.mark.parametrize(("tp", "pp", "dp"), [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2)])

@@ -2,10 +2,12 @@
 
 import shutil
 
+import pytest
 import transformers
 
 from tests.support import checkpoints, fp8
 from tests.support.photos import noise, user
+from tests.support.quantized import save_quantized
 from tests.support.same import assert_all_same, traced
 from vlm import LLM
 
@@ -39,3 +41,20 @@ def test_fp8_mixtral(tmp_path, device, monkeypatch):
     wide = checkpoints.save_text_model(tmp_path / "wide", "mixtral", query_heads=4, kv_heads=2, **sizes)
     model, _ = fp8.save_fp8_method(wide, tmp_path, lambda shape: (1, shape[1]), "weight_scale")
     assert_triton_equals_reference(model, device, [[user("What is it?")], [user("Hi")], [user("Go on")]])
+
+
+@pytest.mark.parametrize(
+    "format",
+    [
+        "gptq desc_act",
+        *(pytest.param(format, marks=pytest.mark.families) for format in ("w8a8", "w4a16", "awq", "nvfp4", "int4")),
+    ],
+)
+def test_quantized_mixtral(tmp_path, device, format):
+    sizes = {"num_hidden_layers": 1, "num_local_experts": 3, "hidden_size": 64, "intermediate_size": 64}
+    model = checkpoints.save_text_model(tmp_path / "wide", "mixtral", query_heads=4, kv_heads=2, **sizes)
+    chats = [[user("What is it?")], [user("Hi")], [user("Go on")]]
+    if format == "int4":
+        assert_triton_equals_reference(model, device, chats, quantization=format)
+    else:
+        assert_triton_equals_reference(save_quantized(model, tmp_path, format)[0], device, chats)

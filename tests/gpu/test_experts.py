@@ -36,7 +36,7 @@ def check(kernels, forms, tokens, width, inner, chosen=2, bias=False):
     scores[:, 0] += 0.75
     scores[:, -1] -= 8
     inputs = x.to(device), scores.to(device, dtype), ours, chosen, "silu", residual.to(device)
-    if kernels.fp8_activations and forms[0] not in ("float", "int8"):
+    if kernels.fp8_activations and ours.up[0].format == "fp8":
         # A last bit between the layers can change an FP8 rounding, so compare with `linear`, tested on its own.
         expected = Kernels.experts(kernels, *inputs).float().cpu()
     else:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.matrices import (
+    FOUR_BIT_FORMS,
     FP8_SUM_TOLERANCE,
     NARROW_DTYPES,
     TOLERANCES,
@@ -32,7 +33,7 @@ def check(kernels, form, shape, gated=False, bias=False, activation=None, residu
     biases = torch.randn(outputs * (1 + gated)).to(dtype) if bias else None
     x, added = (torch.randn(rows, inputs) * (0.5 + torch.rand(rows, 1))).to(dtype), torch.randn(rows, outputs).to(dtype)
     x[1:2] = 0
-    rounds = kernels.fp8_activations and form not in ("float", "int8") and x.numel()
+    rounds = kernels.fp8_activations and form != "float" and matrix.format == "fp8" and x.numel()
     expected = reference.linear(
         rounded_by_token(x) if rounds else x.float(),
         reference.pack(matrix, biases, gated=gated),
@@ -41,7 +42,8 @@ def check(kernels, form, shape, gated=False, bias=False, activation=None, residu
     )
     weight, given = kernels.pack(matrix, biases, gated=gated), added.to(device, copy=True)
     actual = kernels.linear(x.to(device), weight, activation=activation, residual=given if residual else None)
-    assert (actual.dtype, weight.data.itemsize) == (dtype, dtype.itemsize if form == "float" else 1)
+    assert actual.dtype == dtype
+    assert form in FOUR_BIT_FORMS or weight.data.itemsize == (dtype.itemsize if form == "float" else 1)
     assert torch.equal(given.cpu(), added)
     assert_near(actual, expected, max(TOLERANCES[dtype], FP8_SUM_TOLERANCE if rounds and given.is_cuda else 0))
 

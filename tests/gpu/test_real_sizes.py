@@ -1,5 +1,7 @@
 """Triton against the reference kernels at Pixtral-12B's sizes, which the interpreter is too slow for."""
 
+from operator import methodcaller
+
 import pytest
 import torch
 
@@ -65,19 +67,21 @@ def test_paged_attention_past_32_bit_offsets(device, fp8, window):
     assert_back_ends_agree(device, run, 0.04 if fp8 else 0.02)
 
 
-def both_engines(folder, fp8, ask):
+def both_engines(folder, fp8, ask, **flags):
     """Two layers each of tower and decoder: random layers amplify rounding, and more would test no other shape."""
     config = pixtral_12b.resized({"num_hidden_layers": 2}, {"num_hidden_layers": 2})
     model = pixtral_12b.save(folder, fp8=fp8, config=config)
     options = {"load_format": "dummy", "max_model_len": 8192, "max_num_seqs": 8, "kv_cache_memory_bytes": 2**28}
     for kernels in ("triton", "reference"):
-        with LLM(model, kernels=kernels, **options) as llm:
+        with LLM(model, kernels=kernels, **options, **flags) as llm:
             yield ask(llm)
 
 
-def test_pixtral_in_bf16(tmp_path):
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_pixtral_in_bf16(tmp_path, quantization):
     conversations = [[user(noise(*size), "What is this?")] for size in ((1680, 2240), (640, 480), (480, 360))]
-    ours, theirs = both_engines(tmp_path, False, lambda llm: llm.chat(conversations, traced(max_tokens=8)))
+    ask = methodcaller("chat", conversations, traced(max_tokens=8))
+    ours, theirs = both_engines(tmp_path, False, ask, quantization=quantization)
     assert_all_same(ours, theirs, "bfloat16")
 
 

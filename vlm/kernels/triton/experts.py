@@ -9,12 +9,13 @@ from torch import Tensor
 from vlm.architecture import Activation
 from vlm.kernels.interface import Experts, Weight
 from vlm.kernels.triton.epilogue import epilogue
-from vlm.kernels.triton.linear import address_table, linear, matmul
+from vlm.kernels.triton.linear import linear, matmul
 from vlm.kernels.triton.routing import route
 from vlm.kernels.triton.target import Target
+from vlm.kernels.triton.weights import address_table
 
 # Address tables are copied from the host on first use, which must therefore come before any graph capture.
-_TABLES: WeakKeyDictionary[Experts, tuple[Tensor, Tensor] | None] = WeakKeyDictionary()
+_TABLES: WeakKeyDictionary[Experts, list[tuple[Weight, Tensor]] | None] = WeakKeyDictionary()
 
 
 def fused_experts(
@@ -32,8 +33,9 @@ def fused_experts(
     x, residual = x.contiguous(), None if residual is None else residual.contiguous()
     routes = route(scores, chosen, experts.gains)
     if tables := _address_tables(experts):
-        inner = matmul(target, x, experts.up[0], fp8_activations, activation, routes=routes, table=tables[0])
-        y = matmul(target, inner, experts.down[0], fp8_activations, routes=routes, table=tables[1])
+        (up, up_table), (down, down_table) = tables
+        inner = matmul(target, x, up, fp8_activations, activation, routes=routes, table=up_table)
+        y = matmul(target, inner, down, fp8_activations, routes=routes, table=down_table)
     else:  # every expert takes every token
         inners = (linear(target, x, up, fp8_activations, activation) for up in experts.up)
         each = [linear(target, inner, down, fp8_activations) for inner, down in zip(inners, experts.down, strict=True)]
@@ -41,15 +43,22 @@ def fused_experts(
     return epilogue(target, y.view(chosen, *x.shape), x.dtype, residual=residual, weights=routes.weights)
 
 
-def _address_tables(experts: Experts) -> tuple[Tensor, Tensor] | None:
-    """For the up and down matrices. None if the experts are empty, or if the checkpoint mixes their formats."""
+def _address_tables(experts: Experts) -> list[tuple[Weight, Tensor]] | None:
+    """For the up and down matrices, each with its largest: padding 4-bit groups can leave them unequal.
+
+    None if the experts are empty, or if the checkpoint mixes their formats.
+    """
     if experts not in _TABLES:
         grouped = experts.up[0].out_features and _same_format(experts.up) and _same_format(experts.down)
-        _TABLES[experts] = (address_table(experts.up), address_table(experts.down)) if grouped else None
+        sides = experts.up, experts.down
+        tables = [(max(side, key=lambda weight: len(weight.data)), address_table(side)) for side in sides]
+        _TABLES[experts] = tables if grouped else None
     return _TABLES[experts]
 
 
 def _same_format(weights: Sequence[Weight]) -> bool:
-    return (
-        len({(weight.format, weight.group_size, weight.group_offset, weight.bias is None) for weight in weights}) == 1
-    )
+    def scheme(weight: Weight) -> tuple[object, ...]:
+        parts = weight.scales, weight.bias, weight.zeros, weight.factors, weight.order
+        return weight.format, weight.group_size, weight.group_offset, *(part is None or part.dtype for part in parts)
+
+    return len(set(map(scheme, weights))) == 1

@@ -23,7 +23,7 @@ from vlm.kernels.interface import (
     StateBatch,
     Weight,
 )
-from vlm.kernels.triton import rotary, sampling, weights
+from vlm.kernels.triton import four_bit, rotary, sampling, weights
 from vlm.kernels.triton.delta_rule import delta_rule
 from vlm.kernels.triton.elementwise import elementwise
 from vlm.kernels.triton.experts import fused_experts
@@ -58,6 +58,8 @@ class TritonKernels(Kernels):
         return weights.packed_bytes(self.dtype, matrix)
 
     def lookup(self, weight: Weight, rows: Tensor) -> Tensor:
+        if weights.FORMATS[weight.format].four_bit:
+            return four_bit.lookup(self.target, weight, rows, self.dtype)
         return weights.lookup(weight, rows, self.dtype)
 
     def linear(

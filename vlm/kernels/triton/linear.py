@@ -1,7 +1,6 @@
 # mypy: allow-untyped-defs
 """Linear layers: by cuBLAS where it can, and otherwise by a kernel for quantized weights and grouped experts."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,16 +12,19 @@ from torch.nn import functional
 from vlm.architecture import Activation
 from vlm.kernels.interface import Weight
 from vlm.kernels.triton.epilogue import activate, epilogue
+from vlm.kernels.triton.four_bit import level_table, reordered, unpack
 from vlm.kernels.triton.fp8 import from_fp8, quantize_per_token
 from vlm.kernels.triton.routing import Routes, find_tile
 from vlm.kernels.triton.target import Target
-from vlm.kernels.triton.weights import FORMATS
+from vlm.kernels.triton.weights import BLOCK_COLUMNS, FORMATS, TABLE_FIELDS
 
 # Row counts fall into three classes, each with one tile shape, so that few variants are compiled.
 _SMALL_BATCH = 16
 _MEDIUM_BATCH = 64  # up to here a product is bound by reading its weights
 _MIN_SPLIT_STEPS = 4  # in a split, or its pipeline of loads would never fill
 _BAND = tl.constexpr(8)  # tiles of rows that run side by side, so that they share weights in the L2 cache
+_FIELDS = tl.constexpr(len(TABLE_FIELDS))
+_BLOCK = tl.constexpr(BLOCK_COLUMNS)
 
 
 def linear(
@@ -37,7 +39,7 @@ def linear(
     x, residual = x.contiguous(), None if residual is None else residual.contiguous()
     stored, activated = FORMATS[weight.format], activation is not None or weight.gated
     if not (x.numel() and weight.out_features):
-        y = x.new_zeros(len(x), len(weight.data))
+        y = x.new_zeros(len(x), _weight_rows(weight))
         y = y if weight.bias is None else y.add_(weight.bias)
     elif not stored.quantized:
         y = functional.linear(x, weight.data, weight.bias)
@@ -50,6 +52,10 @@ def linear(
     if not activated and residual is None:
         return y
     return epilogue(target, y[None], x.dtype, activation, weight.gated, residual)
+
+
+def _weight_rows(weight: Weight) -> int:
+    return weight.out_features * (2 if weight.gated else 1)
 
 
 def _suits_scaled_mm(x: Tensor, weight: Weight) -> bool:
@@ -82,6 +88,8 @@ def matmul(
         x, x_scales = quantize_per_token(target, x)
     elif stored.raw_dtype:
         data = data.view(stored.raw_dtype)
+    elif weight.order is not None:
+        x = reordered(x, weight, routes, table)
     experts, tokens = (1, len(x)) if routes is None else routes.pairs.shape
     rows = tokens if routes is None else routes.choices.numel()
     rows_per_expert = triton.cdiv(rows, experts)
@@ -89,8 +97,10 @@ def matmul(
     # The most that any routing needs: each expert in use may end with a tile that is not full.
     used = min(experts, rows)
     row_tiles = min(used + (rows - used) // tile.rows, experts * triton.cdiv(tokens, tile.rows))
-    column_tiles = triton.cdiv(len(data), tile.columns)
-    if weight.group_size:
+    column_tiles = triton.cdiv(_weight_rows(weight), tile.columns)
+    if stored.four_bit:
+        steps = len(data) * BLOCK_COLUMNS // tile.depth
+    elif weight.group_size:
         groups = triton.cdiv(weight.in_features + weight.group_offset, weight.group_size)
         steps = groups * triton.cdiv(weight.group_size, tile.depth)
     else:
@@ -102,12 +112,15 @@ def matmul(
     if unsplit:
         out = x.new_empty(rows, weight.out_features, dtype=dtype)
     else:
-        out = x.new_empty(splits, rows, len(data), dtype=torch.float32)
+        out = x.new_empty(splits, rows, _weight_rows(weight), dtype=torch.float32)
+    levels, gain = level_table(weight.format)
     _matmul[(row_tiles * column_tiles, splits)](
         x,
         x_scales,
         data,
         weight.scales,
+        weight.zeros,
+        weight.factors,
         weight.bias,
         residual if unsplit else None,
         out,
@@ -120,12 +133,16 @@ def matmul(
         row_tiles,
         steps,
         out.shape[-1],
-        weight.in_features,
+        x.shape[1],
         weight.group_offset,
+        data.shape[1] if stored.four_bit else None,
         FORMAT=weight.format,
         GROUP=weight.group_size,
+        LEVELS=levels,
+        GAIN=gain,
         ACTIVATION=activation if unsplit else None,
         GATED=weight.gated and unsplit,
+        NVIDIA=target.backend == "cuda",
         HAS_FP8=target.has_fp8,
         EXPERTS=experts,
         EXPERTS_TILE=triton.next_power_of_2(experts),
@@ -137,12 +154,6 @@ def matmul(
     )
     # Splits are summed in a second pass, as atomic additions would round in an order that varies.
     return out if unsplit else epilogue(target, out, dtype, activation, weight.gated, residual)
-
-
-def address_table(weights: Sequence[Weight]) -> Tensor:
-    """The addresses of each expert's matrix, scales and bias, so that experts need not be copied into one tensor."""
-    rows = [[0 if part is None else part.data_ptr() for part in (w.data, w.scales, w.bias)] for w in weights]
-    return torch.tensor(rows, dtype=torch.int64, device=weights[0].data.device)
 
 
 @dataclass(frozen=True)
@@ -162,12 +173,20 @@ def _choose_tile(target: Target, rows: int, item_bytes: int, weight: Weight) -> 
         height, columns, depth, warps = _MEDIUM_BATCH, 64, 128 // item_bytes, 4
     else:
         height, columns, depth, warps = 128, 128, 128 // item_bytes, 8
-    # Unaligned elements are loaded one by one, each through an address of its own.
-    if item_bytes == 4 or weight.in_features % 16 or weight.group_offset % 16:
-        depth = 32
-    while depth > 32 and weight.group_size % depth:  # a step has one scale for each column
-        depth //= 2
-    stage_bytes = depth * (height * item_bytes + columns * weight.data.itemsize)
+    if FORMATS[weight.format].four_bit:
+        depth = BLOCK_COLUMNS // (4 if item_bytes == 4 else 1)  # a plane, or a block
+        if rows > _SMALL_BATCH and item_bytes == 2:
+            # Only on Hopper does a warp unpack just its own weights. Elsewhere a taller tile would spill.
+            height, columns, warps = height if target.arch == 90 else _MEDIUM_BATCH, 128, 8
+        row_bytes = BLOCK_COLUMNS  # its codes, and at most as much again for its groups
+    else:
+        # Unaligned elements are loaded one by one, each through an address of its own.
+        if item_bytes == 4 or weight.in_features % 16 or weight.group_offset % 16:
+            depth = 32
+        while depth > 32 and weight.group_size % depth:  # a step has one scale for each column
+            depth //= 2
+        row_bytes = depth * weight.data.itemsize
+    stage_bytes = depth * height * item_bytes + columns * row_bytes
     most = 4 if target.backend == "cuda" else 2  # deeper pipelines need asynchronous copies
     return _Tile(height, columns, depth, warps, max(1, min(most, target.shared_bytes // stage_bytes)))
 
@@ -185,6 +204,8 @@ def _matmul(
     x_scales,
     matrix,
     scales,
+    zeros,
+    factors,
     bias,
     residual,
     out,
@@ -199,10 +220,14 @@ def _matmul(
     width,
     inner,
     offset,
+    block_rows,
     FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
+    LEVELS: tl.constexpr,
+    GAIN: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    NVIDIA: tl.constexpr,
     HAS_FP8: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERTS_TILE: tl.constexpr,
@@ -224,11 +249,18 @@ def _matmul(
         if expert >= EXPERTS:
             return
         source = row % x_rows
-        matrix = tl.multiple_of(tl.load(table + 3 * expert).to(matrix.dtype), 16)
+        entry = table + _FIELDS * expert
+        matrix = _address(entry, matrix)
         if scales is not None:
-            scales = tl.load(table + 3 * expert + 1).to(scales.dtype)
+            scales = _address(entry + 1, scales)
         if bias is not None:
-            bias = tl.load(table + 3 * expert + 2).to(bias.dtype)
+            bias = _address(entry + 2, bias)
+        if zeros is not None:
+            zeros = _address(entry + 3, zeros)
+        if factors is not None:
+            factors = _address(entry + 4, factors)
+        if block_rows is not None:
+            steps = tl.load(entry + _FIELDS - 1).to(tl.int32) * (_BLOCK // DEPTH)
 
     # Past the matrix's end its last row is repeated, which saves a mask. Gate and up rows alternate.
     lane = tl.arange(0, COLUMNS)
@@ -239,8 +271,16 @@ def _matmul(
     each = tl.cdiv(steps, tl.num_programs(1))
     start, stop = split * each, tl.minimum(split * each + each, steps)
     x += source.to(tl.int64) * inner
-    y = _accumulate(x, valid, matrix, scales, weight_row, start, stop, inner, offset, FORMAT, GROUP, HAS_FP8, DEPTH)
+    if block_rows is None:
+        y = _accumulate(x, valid, matrix, scales, weight_row, start, stop, inner, offset, FORMAT, GROUP, HAS_FP8, DEPTH)
+    else:
+        y = _accumulate_four_bit(
+            x, valid, matrix, scales, zeros, weight_row, block_rows, start, stop, inner,
+            GROUP, LEVELS, GAIN, NVIDIA, HAS_FP8, DEPTH,
+        )  # fmt: skip
 
+    if factors is not None:
+        y *= tl.load(factors + weight_row)[:, None]
     if x_scales is not None:
         y *= tl.load(x_scales + source, valid, 0.0)[None, :]
     if bias is not None:
@@ -257,6 +297,11 @@ def _matmul(
     if residual is not None:
         y += tl.load(residual + at, inside, 0.0).to(tl.float32)
     tl.store(out + at, y, inside)
+
+
+@triton.jit
+def _address(field, like):
+    return tl.multiple_of(tl.load(field).to(like.dtype), 16)
 
 
 @triton.jit
@@ -308,4 +353,24 @@ def _accumulate(
                 y += 0.0
     if scales is not None and not GROUP:
         y *= tl.load(scales + weight_row)[:, None]
+    return y
+
+
+@triton.jit
+def _accumulate_four_bit(
+    x, valid, matrix, scales, zeros, weight_row, block_rows, start, stop, inner,
+    GROUP: tl.constexpr, LEVELS: tl.constexpr, GAIN: tl.constexpr, NVIDIA: tl.constexpr, HAS_FP8: tl.constexpr,
+    DEPTH: tl.constexpr,
+):  # fmt: skip
+    """As `_accumulate`. Scales multiply the weights, not the sums, so that small groups cost no more products."""
+    y = tl.zeros([weight_row.shape[0], x.shape[0]], tl.float32)
+    for step in range(start, stop):
+        k = step * DEPTH + tl.arange(0, DEPTH)
+        right = tl.load(x[None, :] + k[:, None], (k < inner)[:, None] & valid[None, :], 0.0)
+        left = unpack(
+            matrix, scales, zeros, weight_row, block_rows, step, right.dtype,
+            GROUP, LEVELS, GAIN, NVIDIA, HAS_FP8, DEPTH,
+        )  # fmt: skip
+        y = tl.dot(left, right, y, input_precision="ieee")
+        y += 0.0  # waits for the sum, as in `_accumulate`
     return y
