@@ -41,6 +41,7 @@ def test_graphs_equal_eager_steps_as_a_batch_shrinks(tiny_pixtral):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("format", ["w4a16", "awq", "gptq desc_act", "nvfp4", "w8a8"])
 def test_a_quantized_checkpoint_in_graphs_gives_transformers_answer(tiny_pixtral, tmp_path, format, dtype):
+    pytest.importorskip("compressed_tensors")
     model, dequantized = save_quantized(tiny_pixtral, tmp_path, format)
     outputs = answers(model, CONVERSATIONS, traced(), device="cuda", kernels="triton", dtype=dtype)
     for output, conversation in zip(outputs, CONVERSATIONS, strict=True):

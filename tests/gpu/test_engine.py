@@ -46,11 +46,12 @@ def test_fp8_mixtral(tmp_path, device, monkeypatch):
 @pytest.mark.parametrize(
     "format",
     [
-        "gptq desc_act",
-        *(pytest.param(format, marks=pytest.mark.families) for format in ("w8a8", "w4a16", "awq", "nvfp4", "int4")),
+        "w4a16",
+        *(pytest.param(f, marks=pytest.mark.families) for f in ("w8a8", "gptq desc_act", "awq", "nvfp4", "int4")),
     ],
 )
 def test_quantized_mixtral(tmp_path, device, format):
+    pytest.importorskip("compressed_tensors")
     sizes = {"num_hidden_layers": 1, "num_local_experts": 3, "hidden_size": 64, "intermediate_size": 64}
     model = checkpoints.save_text_model(tmp_path / "wide", "mixtral", query_heads=4, kv_heads=2, **sizes)
     chats = [[user("What is it?")], [user("Hi")], [user("Go on")]]

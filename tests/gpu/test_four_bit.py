@@ -56,10 +56,9 @@ def test_lookup(device, form):
 def test_shapes_alone_give_the_packed_size(device, form):
     kernels, matrix = triton_kernels(device, torch.float32), random_matrix(form, 8, 1000, torch.float32)
     size = kernels.pack(matrix).nbytes
-    assert kernels.packed_bytes(matrix) == size
-    if matrix.column_groups is None:
-        parts = {name: part.to("meta") for name, part in vars(matrix).items() if isinstance(part, torch.Tensor)}
-        assert kernels.packed_bytes(replace(matrix, **parts)) == size
+    parts = {name: part.to("meta") for name, part in vars(matrix).items() if isinstance(part, torch.Tensor)}
+    shapes = replace(matrix, **parts | {"column_groups": matrix.column_groups})
+    assert kernels.packed_bytes(matrix) == kernels.packed_bytes(shapes) == size
 
 
 @pytest.mark.parametrize(("form", "bits"), [("int4", 4.125), ("normal4", 4.125), ("fp4", 4.5 + 32 / 512)])

@@ -1,7 +1,7 @@
 """The GPU's weight formats. `vlm plan` imports this without Triton.
 
 Matrices are stored row by row, unpadded, except in 4 bits. Those are cut into blocks of 128 columns, and stored as
-[blocks, rows, 16] words, so that a step of a product reads long runs. Scales and zero points are [blocks, rows, groups].
+[blocks, rows, 16] words, so that a step of a product reads long runs. Scales and zeros are [blocks, rows, groups].
 A block has four planes of 32 columns: nibble `p` of its 16-bit half-word `i` is the code of column `32 * p + i`.
 """
 
