@@ -163,7 +163,9 @@ def _modelopt(stated: Json) -> Quantization:
     algorithm, targets = stated.get("quant_algo"), defaultdict[str, list[str]](list)
     layers = {"": stated} if algorithm else {}  # it may have quantized only the KV cache
     if str(algorithm).upper() == "MIXED_PRECISION":
-        layers = {re.escape(name) + r"(\.|$)": own for name, own in stated["quantized_layers"].items()}
+        if not (listed := stated.get("quantized_layers")):
+            raise ValueError("MIXED_PRECISION needs quantized_layers")
+        layers = {re.escape(name) + r"(\.|$)": own for name, own in listed.items()}
     for target, own in layers.items():
         algorithm = own if isinstance(own, str) else str(own.get("quant_algo"))
         _require("ModelOpt", "quant_algo", algorithm, *_MODELOPT)
