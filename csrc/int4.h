@@ -1,6 +1,6 @@
 // The layout of 4-bit weights. A step of a panel is one vector, with four adjacent columns in the bytes of each lane:
-// the low halves belong to the first vector of outputs, and the high halves to the second. A weight is its code's level,
-// less its group's zero point, times its group's scale. Levels lie within ±63, so that difference is a byte.
+// the low halves belong to the first vector of outputs, and the high halves to the second. A weight is its code's
+// level, less its group's zero point, times its group's scale. Levels lie within ±63, so that difference is a byte.
 #pragma once
 
 #include "panels.h"
@@ -18,7 +18,9 @@ class Int4Panels {
         data(static_cast<Int8x4*>(matrix.data)) {}
 
   VLM_INLINE Int8x4* codes(Int panel, Int step = 0) const { return data + (panel * steps + step) * kLanes; }
-  VLM_INLINE Range steps_of(Int group) const { return {group * group_steps, std::min(steps, (group + 1) * group_steps)}; }
+  VLM_INLINE Range steps_of(Int group) const {
+    return {group * group_steps, std::min(steps, (group + 1) * group_steps)};
+  }
   VLM_INLINE Int index(Int panel, Int group) const { return (panel * groups + group) * kPanelWidth; }
 
   VLM_INLINE void load_scales(Int panel, Int group, Vec* pair) const {

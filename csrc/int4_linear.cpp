@@ -1,7 +1,6 @@
 // Matrix products over 4-bit panels. Inputs are rounded to bytes with a scale for each group. A group's sum is an exact
 // integer on vectors and on tiles alike, and groups are scaled and added in order, so every path gives the same bits.
 #include "int4.h"
-#include "prefetcher.h"
 #include "products.h"
 
 namespace vlm {
@@ -27,7 +26,7 @@ struct Rounded {
   GroupScale* scales;  // by group, then row
 
   VLM_INLINE Int8x4* at(Int row, Int step) const {
-    return data + ((step >> 4) * height + row) * kAmxSteps + (step & (kAmxSteps - 1));
+    return data + (size_t(step) / kAmxSteps * height + row) * kAmxSteps + size_t(step) % kAmxSteps;
   }
 };
 
@@ -84,7 +83,8 @@ void round_row(const Linear& op, const Int4Panels& matrix, const Rounded& block,
         store(floats + 4 * step, exact - whole);
         total += whole;
       }
-      block.scales[group * block.height + own] = {int32_t(Bits(splat(kRounder - sum(total)))[0] - 0x4B400000) * kLevelOffset, scale};
+      const float excess = sum(total) * kLevelOffset;
+      block.scales[group * block.height + own] = {excess == excess ? -int32_t(excess) : 0, scale};
     }
   }
 }
@@ -192,16 +192,45 @@ class Stretch {
   Vec scales[kWidenedSteps / 4][2 * kPanels];
 };
 
-struct Streams {
-  const Int8x4* first;
-  Int apart;
+// Prefetches the next stretch, and the lines that the results will go to, at the pace of the arithmetic.
+class Lookahead {
+ public:
+  Lookahead(const Linear& op, const Stretch& stretch, const Rounded& block, Int panel)
+      : width(op.matrix.out_features),
+        apart(stretch.matrix.steps * sizeof(Bytes)),
+        lines(ceil_div(kPanels * outputs_per_panel(op.matrix) * sizeof(float), kCacheLine)) {
+    const Int4Panels& matrix = stretch.matrix;
+    const Range groups = stretch.groups;
+    const Int calls = groups.size() * ceil_div(block.height, kAmx ? 2 * kAmxRows : kTileRows);
+    const bool last = groups.end == matrix.groups;
+    codes = last ? matrix.codes(panel + kPanels) : matrix.codes(panel, groups.end * matrix.group_steps);
+    code_lines = stretch.capacity * matrix.group_steps * sizeof(Bytes) / kCacheLine;
+    line_pace = ceil_div(code_lines, calls);
+    const Int first = block.rows.size() * groups.first / matrix.groups;
+    rows = block.rows.size() * groups.end / matrix.groups - first, row_pace = ceil_div(rows, calls);
+    const Int at = (block.rows.first + first) * width + panel * outputs_per_panel(op.matrix);
+    out = op.out + at, residual = op.residual ? op.residual + at : out;
+  }
 
-  const void* operator()(Int i) const { return first + i * apart; }
+  // Once for each group of each tile.
+  VLM_INLINE void operator()() {
+    for (Int i = 0; i < line_pace && code_lines; ++i, --code_lines, codes += kCacheLine / sizeof *codes)
+      for (int p = 0; p < kPanels; ++p) prefetch<kL2>(codes, p * apart);
+    for (Int i = 0; i < row_pace && rows; ++i, --rows, out += width, residual += width)
+      for (Int line = 0; line < lines; ++line)
+        prefetch<kL2>(out, line * kCacheLine), prefetch<kL2>(residual, line * kCacheLine);
+  }
+
+ private:
+  Int width, apart, lines, code_lines, line_pace, rows, row_pace;
+  const Int8x4* codes;
+  const float *out, *residual;
 };
 
 // `totals` is by panel, then row.
 template <int Rows>
-[[gnu::noinline]] void add_on_vectors(const Stretch& stretch, const Rounded& block, Int row, Vec* totals, auto& ahead) {
+[[gnu::noinline]] void add_on_vectors(const Stretch& stretch, const Rounded& block, Int row, Vec* totals,
+                                      Lookahead& ahead) {
   const Int first_step = stretch.groups.first * stretch.span;
   const auto levels = [&](int p, Int step, Bytes* pair) __attribute__((always_inline)) {
     pair[0] = stretch.levels[p][step - first_step][0], pair[1] = stretch.levels[p][step - first_step][1];
@@ -209,8 +238,9 @@ template <int Rows>
   for (Int group = stretch.groups.first; group < stretch.groups.end; ++group) {
     const GroupScale* inputs = block.scales + group * block.height + row;
     const Vec* scales = stretch.scales[group - stretch.groups.first];
-    ahead.after(Rows);
-    sum_group<Rows, kPanels>(block, row, group, stretch.matrix.steps_of(group), levels).each([&](Ints sums, int r, int v) {
+    ahead();
+    auto tile = sum_group<Rows, kPanels>(block, row, group, stretch.matrix.steps_of(group), levels);
+    tile.each([&](Ints sums, int r, int v) {
       Vec& total = totals[2 * (v / 2 * block.height + row + r) + v % 2];
       total = add_group(sums, inputs[r].scale, scales[v], total);
     });
@@ -219,8 +249,7 @@ template <int Rows>
 
 #ifdef VLM_AMX
 // The vector units scale one group's sums while the matrix unit makes the next.
-[[gnu::noinline]] void add_on_tiles(const Stretch& stretch, const Rounded& block, Vec* totals, auto& shared_ahead) {
-  auto ahead = shared_ahead;
+[[gnu::noinline]] void add_on_tiles(const Stretch& stretch, const Rounded& block, Vec* totals, Lookahead ahead) {
   alignas(kCacheLine) Ints buffers[2][2 * kAmxRows][2];
   struct {
     Int rows = 0;
@@ -248,20 +277,20 @@ template <int Rows>
         using Sums = AmxSums<SignedInt8x4, row_tiles.value>;
         Sums::zero();
         for (Int k = 0; k < steps.size(); k += kAmxSteps) {
-          Sums::template add<kL2, kL1>({block.at(row, (steps.first + k) & -kAmxSteps), kAmxRows * kCacheLine, kCacheLine},
+          const Int8x4* x = block.at(row, (steps.first + k) / kAmxSteps * kAmxSteps);
+          Sums::template add<kL2, kL1>({x, kAmxRows * kCacheLine, kCacheLine},
                                        {stretch.levels[0][index * stretch.span + k], kCacheLine, 2 * kCacheLine});
           before.add(kAmxRows);
         }
         before.add(kAmxRows);
         Sums::store(reinterpret_cast<float*>(buffers[turn]), kPanelWidth);
       });
-      ahead.after(rows);
-      before = {rows, *buffers[turn], block.scales + group * height + row, totals + 2 * row,
-                {stretch.scales[index][0], stretch.scales[index][1]}};
+      ahead();
+      const Vec* scales = stretch.scales[index];
+      before = {rows, *buffers[turn], block.scales + group * height + row, totals + 2 * row, {scales[0], scales[1]}};
     }
   }
   before.add(2 * kAmxRows);
-  shared_ahead = ahead;
 }
 #endif
 
@@ -275,17 +304,12 @@ void multiply_many(const Linear& op, const Rounded& block, Range panels) {
     for (Int group = 0; group < matrix.groups; group += stretch.capacity) {
       stretch.groups = {group, std::min(matrix.groups, group + stretch.capacity)};
       for (Int p = 0; p < kPanels; ++p) stretch.widen(p, first + std::min(p, count - 1));
-      const bool last = stretch.groups.end == matrix.groups;
-      const Int8x4* next = last ? matrix.codes(first + kPanels) : matrix.codes(first, stretch.groups.end * matrix.group_steps);
-      Prefetcher ahead(Streams{next, matrix.steps * kLanes}, kPanels,
-                       stretch.capacity * matrix.group_steps * sizeof(Bytes));
-      ahead.spread(block.height * stretch.groups.size());
+      Lookahead ahead(op, stretch, block, first);
 #ifdef VLM_AMX
       add_on_tiles(stretch, block, totals, ahead);
 #else
-      in_pieces<kTileRows>(block.height, [&](Int row, auto size) {
-        add_on_vectors<size.value>(stretch, block, row, totals, ahead);
-      });
+      in_pieces<kTileRows>(block.height,
+                           [&](Int row, auto size) { add_on_vectors<size.value>(stretch, block, row, totals, ahead); });
 #endif
     }
     for (Int p = 0; p < count; ++p) finish(op, block, totals + 2 * p * block.height, first + p);
@@ -309,7 +333,8 @@ void multiply_int4(const Linear& op, Worker& worker, Range panels) {
   worker.share(op.rows, op.rows > 64 ? kAmxRows : 4,
                [&](Int row) { round_row(op, blocks.matrix, blocks.at(workspace, row / blocks.each), row); });
   // A few rows are bound by memory, which likes long streams. More are bound by arithmetic, which likes even shares.
-  const Int threads = worker.team.size, tasks = threads == 1 ? 1 : threads * std::min<Int>(ceil_div(op.rows, kTileRows), 8);
+  const Int threads = worker.team.size;
+  const Int tasks = threads == 1 ? 1 : threads * std::min<Int>(ceil_div(op.rows, kTileRows), 8);
   const Range tiles{0, ceil_div(panels.size(), kPanels)};
   const Int strips = std::min(ceil_div(tasks, blocks.count()), tiles.size());
   worker.share(blocks.count() * strips, [&](Int task) {

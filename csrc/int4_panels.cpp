@@ -61,7 +61,8 @@ void round_row(const Pack& op, const Int4Panels& matrix, Int row, uint8_t* codes
       for (int v = 0; v < kBlockVectors; ++v) blocks[i][v] = load(gathered + i * kBlockFeatures + v * kLanes);
       flip_and_scale(blocks[i]), butterflies(blocks[i]);
     }
-    scales[group * kPanelWidth] = round_group(reinterpret_cast<float*>(blocks), count, matrix.book.levels, codes + first);
+    scales[group * kPanelWidth] =
+        round_group(reinterpret_cast<float*>(blocks), count, matrix.book.levels, codes + first);
   }
 }
 

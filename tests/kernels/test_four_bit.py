@@ -20,9 +20,9 @@ def held(kernels, matrix):
 
 @pytest.mark.parametrize("form", FOUR_BIT_FORMS)
 def test_in_float32_a_product_is_that_of_the_dequantized_matrix(kernels, form):
-    for rows, outputs, columns in [(1, 150, 1100), (2, 33, 200), (70, 70, 330), (3, 1, 1), (0, 5, 64)]:
+    for rows, outputs, columns in [(1, 150, 1100), (2, 33, 200), (70, 70, 330), (3, 1, 1), (0, 5, 64), (5, 0, 64), (1, 9, 0), (9, 9, 0)]:
         matrix, x = random_matrix(form, outputs, columns, torch.bfloat16), torch.randn(rows, columns)
-        x[:, 0] *= 100
+        x[:, :1] *= 100
         assert_near(
             kernels.linear(x, kernels.pack(matrix)), (x.double() @ held(kernels, matrix).double().T).float(), 2e-6
         )

@@ -55,7 +55,7 @@ def _random_codes(rows, columns, format, group, offset, scale_type, extras):
         offset,
         zeros=torch.randint(-8, 9, (rows, groups), dtype=torch.int8) if "zeros" in extras else None,
         factors=(0.5 + torch.rand(rows)) * size / 100 if "factors" in extras else None,
-        column_groups=torch.randint(groups, (columns,)) if "scattered" in extras else None,
+        column_groups=torch.randint(max(1, groups), (columns,)) if "scattered" in extras else None,
     )
 
 

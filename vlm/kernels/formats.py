@@ -33,7 +33,7 @@ class QuantizedMatrix:
     # Only 4-bit formats have these.
     zeros: Tensor | None = None  # int8 [out, groups], from -8 to 8; only in int4
     factors: Tensor | None = None  # float32 [out]
-    column_groups: Tensor | None = None  # int64 [in], where activation order has scattered the groups
+    column_groups: Tensor | None = None  # int64 [in], where activation order has scattered the groups. Never meta.
 
     @classmethod
     def from_floats(cls, format: str, matrix: Tensor, scales: Tensor | None = None) -> "QuantizedMatrix":
@@ -203,9 +203,7 @@ def in_whole_groups(matrix: QuantizedMatrix, sizes: Sequence[int]) -> tuple[Quan
     """
     if matrix.column_groups is None and not matrix.group_offset and matrix.group_size in sizes:
         return matrix, None
-    # Shapes alone do not say how activation order has scattered the groups, so they are taken to be in order.
-    groups = (replace(matrix, column_groups=None) if matrix.values.is_meta else matrix).groups()
-    groups, sources = groups.sort(stable=True)
+    groups, sources = matrix.groups().sort(stable=True)
     kept, counts = groups.unique_consecutive(return_counts=True)
     group_bytes = matrix.scales.dtype.itemsize + (matrix.zeros is not None)
     options = [matrix.group_size] if matrix.unrounded else sizes
