@@ -9,6 +9,7 @@ from vlm.kernels.cpu import CpuKernels
 from vlm.kernels.formats import ENCODINGS, INT4_GROUP, join_rows
 
 STORED_FORMS = [form for form in FOUR_BIT_FORMS if "normal4" not in form]
+EMPTY_SHAPES = [(0, 5, 64), (5, 0, 64), (1, 9, 0), (9, 9, 0)]
 
 
 def held(kernels, matrix):
@@ -20,7 +21,7 @@ def held(kernels, matrix):
 
 @pytest.mark.parametrize("form", FOUR_BIT_FORMS)
 def test_in_float32_a_product_is_that_of_the_dequantized_matrix(kernels, form):
-    for rows, outputs, columns in [(1, 150, 1100), (2, 33, 200), (70, 70, 330), (3, 1, 1), (0, 5, 64), (5, 0, 64), (1, 9, 0), (9, 9, 0)]:
+    for rows, outputs, columns in [(1, 150, 1100), (2, 33, 200), (70, 70, 330), (3, 1, 1), *EMPTY_SHAPES]:
         matrix, x = random_matrix(form, outputs, columns, torch.bfloat16), torch.randn(rows, columns)
         x[:, :1] *= 100
         assert_near(
