@@ -21,6 +21,8 @@ PIXELS = 1e-4  # one level of 255 is at least 0.004
 MISTRAL_PIXELS = 0.008  # half a level, since mistral-common resizes floats and the engine keeps bytes
 # The native kernels rotate weights before they round them, and round inputs too. The reference rounds neither.
 INT8_PRODUCTS = "int8 weights and inputs"
+# The native kernels round the inputs of a checkpoint's own matrices too: by rows for int8, and by groups for four bits.
+INT8_BY_ROWS, _INT8_BY_GROUPS = "int8 inputs by row", "int8 inputs by group"
 
 
 class Tolerance(NamedTuple):
@@ -35,6 +37,11 @@ _BY_FORMAT = {
     # The reference has the same rounded weights. Neither side rounds the products' inputs.
     "fp8 weights": Tolerance(1e-4, 5e-4, excused_share=0),
     "int8 weights": Tolerance(3e-3, 0.015),
+    "int4 weights": Tolerance(3e-3, 0.015),
+    "stored int8 weights": Tolerance(1e-4, 5e-4, excused_share=0),
+    "stored 4-bit weights": Tolerance(1e-4, 5e-4, excused_share=0),
+    _INT8_BY_GROUPS: Tolerance(0.1, 0.25),
+    INT8_BY_ROWS: Tolerance(0.1, 0.45),
     INT8_PRODUCTS: Tolerance(0.1, 0.35),
     "float16": Tolerance(0.01, 0.03),
     "bfloat16": Tolerance(0.05, 0.2),
@@ -42,13 +49,22 @@ _BY_FORMAT = {
 }
 
 
-def formats_in_play(config: EngineConfig, spec: ModelSpec, reference_dtype: str) -> list[str]:
-    formats = [spec.dtype, reference_dtype]
+def on_native_kernels(config: EngineConfig) -> bool:
     on_cpu = config.device == "cpu" or not torch.cuda.device_count()
-    if spec.rounding == "int8" and on_cpu and config.kernels in ("auto", "native") and choose_isa():
-        formats.append(INT8_PRODUCTS)
-    elif spec.rounding:
+    return on_cpu and config.kernels in ("auto", "native") and bool(choose_isa())
+
+
+def formats_in_play(config: EngineConfig, spec: ModelSpec, reference_dtype: str) -> list[str]:
+    formats, native = [spec.dtype, reference_dtype], on_native_kernels(config)
+    if spec.rounding and not (spec.rounding == "int8" and native):
         formats.append(f"{spec.rounding} weights")
+    if spec.rounding in ("int8", "int4") and native:  # int4 leaves some matrices in int8
+        formats.append(INT8_PRODUCTS)
+    stored = {scheme.format for scheme in spec.quantization.schemes}
+    if "int8" in stored:
+        formats += ["stored int8 weights", *[INT8_BY_ROWS] * native]
+    if stored & {"int4", "fp4"}:
+        formats += ["stored 4-bit weights", *[_INT8_BY_GROUPS] * (native and spec.dtype != "float32")]
     if config.kv_cache_dtype != "auto":
         formats.append("fp8 KV cache")
     return list(dict.fromkeys(formats))

@@ -1,10 +1,9 @@
-"""transformers' forward pass on the CPU, on weights that are widened and rounded as the engine's are.
+"""transformers' forward pass on the CPU, on weights that are widened as the engine's are.
 
-None of the loader's arithmetic is used here, since that is what is being checked.
+None of the loader's arithmetic is used unless the report says so, since that is what is being checked.
 """
 
 import math
-import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -19,18 +18,15 @@ from vlm.checkpoint.files import read_json, weight_files
 from vlm.checkpoint.spec import ModelSpec
 from vlm.engine.host import available_memory
 from vlm.errors import ConfigError
-from vlm.kernels import FP8, FP8_LARGEST
+from vlm.kernels import FP8
 from vlm.models.registry import VISION_FAMILIES, model_type_of
 from vlm.parallel.scales import OPTIONAL_SCALES, WEIGHT_SCALES
 from vlm.verify.cases import Answer
+from vlm.verify.reference_packed import unpacked
 
 _MEMORY_SHARE = 0.7  # for weights; the rest is for loading and activations
-_NEVER_ROUNDED = re.compile(
-    r"position_embedding|pos_embed|\.gate\.weight|\.router\.|input_projection_weight"
-    r"|conv1d|in_proj_[ab]\.|shared_expert_gate"
-)
 _SCALE_ENDINGS = ("_scale", "_scale_inv")  # after the name of a stack of experts
-_DECODER_LAYER = re.compile(r"^model\.((language|text)_model\.)?layers\.")
+_CODES_PER_ELEMENT = {"I32": 8, "U8": 2}
 
 
 class ReferenceModel:
@@ -60,14 +56,16 @@ class ReferenceModel:
             self._record_image_embeddings(self.model.model)
 
     @classmethod
-    def like_the_engines(cls, spec: ModelSpec, settings: Any, dtype: str, rounding: str | None) -> "ReferenceModel":
-        """With stored FP8 widened, and rounded where the engine was asked to round."""
-        quantized = [vars(part).pop("quantization_config", None) for part in (settings, settings.get_text_config())]
-        weights = _dequantized(spec, getattr(torch, dtype)) if any(quantized) else None
-        reference = cls(spec.folder, settings, dtype, weights)
-        if rounding:
-            _round_weights(reference.model, rounding)
-        return reference
+    def widened(cls, spec: ModelSpec, settings: Any, dtype: str) -> tuple["ReferenceModel", list[str]]:
+        """With a quantized checkpoint's weights as floats. Also returns what the report should say of them."""
+        for part in (settings, settings.get_text_config()):
+            vars(part).pop("quantization_config", None)
+        if not spec.quantization.method:
+            return cls(spec.folder, settings, dtype), []
+        tensors, notes = {name: file.get_tensor(name) for file, name in _stored(spec)}, list[str]()
+        if any(scheme.format != "fp8" for scheme in spec.quantization.schemes):
+            tensors, notes = unpacked(spec, tensors, getattr(torch, dtype))
+        return cls(spec.folder, settings, dtype, _without_fp8(spec, tensors, getattr(torch, dtype))), notes
 
     @torch.no_grad()
     def forward(self, token_ids: list[int], image_arguments: dict[str, Any], **options: Any) -> Any:
@@ -141,12 +139,12 @@ def pin_longrope(settings: Any, max_model_len: int | None) -> str | None:
 
 
 def _parameter_count(spec: ModelSpec) -> int:
-    return sum(math.prod(file.get_slice(name).get_shape()) for file, name in _stored(spec))
+    stored = (file.get_slice(name) for file, name in _stored(spec))
+    return sum(math.prod(each.get_shape()) * _CODES_PER_ELEMENT.get(each.get_dtype(), 1) for each in stored)
 
 
-def _dequantized(spec: ModelSpec, dtype: torch.dtype) -> dict[str, Tensor]:
+def _without_fp8(spec: ModelSpec, tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
     """transformers' own FP8 paths need more packages, and round activations too."""
-    tensors = {name: file.get_tensor(name) for file, name in _stored(spec)}
     weights = {}
     for name, tensor in tensors.items():
         module, _, leaf = name.rpartition(".")
@@ -169,27 +167,6 @@ def _dequantized(spec: ModelSpec, dtype: torch.dtype) -> dict[str, Tensor]:
             tensor = tensor.float() * spread
         weights[name] = tensor.to(dtype)
     return weights
-
-
-def _round_weights(model: torch.nn.Module, rounding: str) -> None:
-    """Each row has its own scale. int8 rounds every matrix, and fp8 those in the decoder's layers."""
-    for name, parameter in model.named_parameters():
-        if parameter.ndim < 2 or _NEVER_ROUNDED.search(name) or (rounding == "fp8" and not _DECODER_LAYER.match(name)):
-            continue
-        weight = parameter.data.float()
-        if weight.ndim == 5:  # a video's convolution: the engine rounds the frames' sum, and each frame but the first
-            later = [_rounded(frame, rounding) for frame in weight.unbind(2)[1:]]
-            weight = torch.stack([_rounded(weight.sum(2), rounding) - sum(later), *later], 2)
-        else:
-            weight = _rounded(weight.flatten(0, 1) if ".experts." in name else weight, rounding)
-        parameter.data = weight.to(parameter.dtype).reshape(parameter.shape)
-
-
-def _rounded(weight: Tensor, rounding: str) -> Tensor:
-    rows = weight.flatten(1)
-    steps = rows.abs().amax(1, keepdim=True).clamp(min=1e-30) / (FP8_LARGEST if rounding == "fp8" else 127)
-    levels = (rows / steps).to(FP8).float() if rounding == "fp8" else (rows / steps).round()
-    return (levels * steps).reshape(weight.shape)
 
 
 def _stored(spec: ModelSpec) -> Iterator[tuple[Any, str]]:

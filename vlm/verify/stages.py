@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import transformers
+from msgspec.structs import replace
 from PIL import Image
 
 from vlm.chat.builder import PromptBuilder
@@ -26,8 +27,10 @@ from vlm.models.registry import video_geometry
 from vlm.prompt import ChatInput, ContextLimit, Prompt
 from vlm.verify import measures
 from vlm.verify.cases import Case, engine_answers, make_cases, save_generated_video
+from vlm.verify.reference_adapter import apply_adapter, link_files, require_peft
 from vlm.verify.reference_model import ReferenceModel, pin_longrope, reference_dtype, reference_settings
 from vlm.verify.reference_prompts import Inputs, ReferencePrompts, mistral_inputs, tower_arguments
+from vlm.verify.reference_rounding import round_weights
 from vlm.verify.report import Report
 from vlm.verify.tower import engine_embeddings
 
@@ -44,14 +47,14 @@ def verify(
 ) -> Report:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    verification = _Verification(config, reference)
     with _unrounded_inputs(), tempfile.TemporaryDirectory(prefix="vlm-") as folder:
+        verification = _Verification(config, reference, Path(folder))
         verification.run(picture, verification.choose_video(video, Path(folder)))
     return verification.report
 
 
 class _Verification:
-    def __init__(self, config: EngineConfig, reference: str | None) -> None:
+    def __init__(self, config: EngineConfig, reference: str | None, scratch: Path) -> None:
         self._config, self._spec = config, resolve_settings(config)
         if self._spec.weights_format == "mistral" and not reference:
             raise ConfigError(
@@ -69,12 +72,16 @@ class _Verification:
             EngineConfig(
                 model=self.report.reference,
                 revision=config.revision if same else None,
+                lora_modules=config.lora_modules if same else None,
                 download_dir=config.download_dir,
                 hf_token=config.hf_token,
                 load_format="hf",
                 config_format="hf",
             )
         )
+        if self._reference.adapter:
+            require_peft()
+            self._reference = replace(self._reference, folder=link_files(self._reference, scratch / "reference"))
         with _in_transformers():
             self._settings: Any = reference_settings(self._reference.folder)
 
@@ -157,12 +164,14 @@ class _Verification:
         if kept := pin_longrope(self._settings, spec.max_model_len):
             report.notes.append(f"Both sides use LongRoPE's {kept} factors, which transformers would choose by length.")
         formats = measures.formats_in_play(config, spec, dtype)
-        if rounding := None if measures.INT8_PRODUCTS in formats else spec.rounding:
-            report.notes.append(f"The reference's weights are rounded to {rounding} too.")
+        if measures.INT8_BY_ROWS in formats:
+            report.notes.append(
+                "Rounding inputs by row can move logits nearly as far as a fault; --kernels reference does not round."
+            )
         tolerance = measures.tolerance_of(formats)
         embedding_gaps, logit_gaps = {}, {}
         with _in_transformers():
-            model = ReferenceModel.like_the_engines(self._reference, self._settings, dtype, rounding)
+            model = self._load_reference(dtype)
             for case, prompt, theirs, answer in zip(cases, prompts, inputs, answers, strict=True):
                 logprobs = model.logprobs_at(answer, theirs.arguments)
                 logit_gaps[case.name] = measures.logits_gap(answer, logprobs, tolerance.excused_share)
@@ -175,6 +184,15 @@ class _Verification:
         report.notes.insert(0, f"{layout} against transformers in {dtype}. Formats in play: {', '.join(formats)}.")
         report.add("image embeddings", embedding_gaps, tolerance.embeddings)
         report.add("logits", logit_gaps, tolerance.logits)
+
+    def _load_reference(self, dtype: str) -> ReferenceModel:
+        reference, notes = ReferenceModel.widened(self._reference, self._settings, dtype)
+        if self._reference.adapter:
+            notes.append(apply_adapter(reference.model, self._reference, merge=bool(self._spec.rounding)))
+        if note := round_weights(reference.model, self._config, self._spec):
+            notes.append(note)
+        self.report.notes += notes
+        return reference
 
 
 def _free_memory() -> None:
