@@ -79,7 +79,7 @@ def quantize(tensors, format, modules=DECODER):
                 packed[f"{module}.weight" if parts else name] = matrix.clone()
                 ignore += [module] * is_matrix
             results.append(matrix)
-        wide[name] = torch.cat(results).view_as(tensor).to(tensor.dtype).contiguous()
+        wide[name] = (torch.cat(results).view_as(tensor) if parts else results[0]).to(tensor.dtype).contiguous()
     if chosen.config:
         return packed, wide, chosen.config
     weights = chosen.weights | ({"actorder": "group"} if chosen.act_order else {})

@@ -13,7 +13,7 @@ from vlm.parallel.stored import StoredMatrix, TensorSource, unstacked
 
 
 def dequantized_tensors(spec: ModelSpec, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Under transformers' names. Such a module becomes one `weight` of `dtype`; all else, FP8 too, is as stored."""
+    """Under transformers' names. Such a module becomes one `weight` of `dtype`; the rest, FP8 too, are as stored."""
     source, tensors = Checkpoint(Path(spec.folder), spec.weights_format, show_progress=False), {}
     for name, entry in source.entries.items():
         module, _, leaf = name.rpartition(".")
@@ -27,8 +27,7 @@ def dequantized_tensors(spec: ModelSpec, dtype: torch.dtype) -> dict[str, Tensor
         scales = source.entries.get(f"{module}_weight_scale")
         transposed = entry.kind == "U8" and scales is not None and scales.shape[1] != entry.shape[1]
         parts = unstacked(source, module, entry.shape[0], transposed)
-        stack = torch.stack([_whole(part, module, spec.quantization).to(dtype) for part in parts])
-        tensors[module] = stack.mT if transposed else stack
+        tensors[module] = torch.stack([_whole(part, module, spec.quantization).to(dtype) for part in parts])
     for gate in [name for name in tensors if name.endswith("experts.gate_proj")]:
         experts = gate.removesuffix("gate_proj")
         tensors[f"{experts}gate_up_proj"] = torch.cat([tensors.pop(gate), tensors.pop(f"{experts}up_proj")], 1)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from vlm.kernels import Activation, Heads, Kernels, Matrix, Weight, join_rows
+from vlm.kernels.formats import as_floats
+from vlm.parallel.balance import SAMPLE, balance
 from vlm.parallel.group import Group
 from vlm.parallel.loader import Loader
 from vlm.parallel.partition import HeadShard, scaled, share
@@ -98,9 +100,12 @@ class Norm:
 class RowParallelLinear:
     """A linear layer of which each rank holds some input columns. Every rank gets the whole output."""
 
-    def __init__(self, loader: Loader, shape: tuple[int, int], columns: range, bias: bool) -> None:
+    def __init__(
+        self, loader: Loader, shape: tuple[int, int], columns: range, bias: bool, matrix: Matrix | None = None
+    ) -> None:
+        """`matrix` stands in for the stored columns."""
         self._kernels, self._group = loader.kernels, loader.group
-        matrix = loader.matrix(shape, columns=columns, bias=bias)
+        matrix = loader.matrix(shape, columns=columns, bias=bias) if matrix is None else matrix
         biases = loader.read("bias", shape[:1]) if bias else None
         # The leader alone adds the bias and the residual, so the sum has each once.
         self._weight = loader.pack(matrix, biases if self._group.leads else None, columns=columns)
@@ -156,7 +161,7 @@ class AttentionWeights:
             matrix, biases = _picked(matrix, biases, torch.cat([query_rows, rows[2 * len(queries) :]]))
         if loader.adjacent_pairs:
             matrix, biases = _picked(matrix, biases, _even_rows_first(self.heads))
-        self.qkv = loader.pack(matrix, biases)
+        self.qkv = loader.in_eight_bits().pack(matrix, biases)
         output_bias = bias if output_bias is None else output_bias
         self.output = RowParallelLinear(loader.at(output), (width, heads.widths[0]), queries, output_bias)
 
@@ -182,9 +187,20 @@ class MLP:
         *ups, down = names
         self._kernels = loader.kernels
         self._activation = activation
-        parts = sections(loader, ups, [inner] * len(ups), [columns] * len(ups))
-        self._up = stack_rows(parts, width, bias=bias, gated=len(ups) == 2)
-        self._down = RowParallelLinear(loader.at(down), (output, inner), columns, bias)
+
+        def rows_of(neurons: range) -> tuple[Matrix, Tensor | None]:
+            return _joined(sections(loader, ups, [inner] * len(ups), [neurons] * len(ups)), width, bias)
+
+        (up, biases), gated, last = rows_of(columns), len(ups) == 2, loader.at(down)
+        stored = None
+        if loader.rounding == "int4" and gated and isinstance(up, Tensor) and not up.is_meta:
+            sample = up if len(columns) == inner else rows_of(range(min(SAMPLE, inner)))[0]
+            stored = last.matrix((output, inner), columns=columns, bias=bias)
+            if isinstance(stored, Tensor):
+                stored = balance(up, biases, stored, as_floats(sample))
+        self._up = loader.pack(up, biases, gated=gated)
+        del up  # a large layer's copy, which should not stay beside the next
+        self._down = RowParallelLinear(last, (output, inner), columns, bias, stored)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._down(self._inner(x))

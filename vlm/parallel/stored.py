@@ -189,10 +189,10 @@ class StoredMatrix:
             cause = f"which is no scale for the tensor, the rows or the config's blocks of a {height} x {width} matrix"
             raise self._error(leaf, f"has shape {list(scales.shape)}, {cause}")
         size, count = block[1], table.shape[1]
-        matrix = QuantizedMatrix(format, values, table, size if count > 1 else 0)
+        matrix = QuantizedMatrix(format, values, table, size if count > 1 and self.columns else 0)
         if index and (groups := self._column_groups(index, size, count, schemes)) is not None:
             matrix = replace(matrix, column_groups=groups)
-        elif count > 1:
+        elif matrix.group_size:
             matrix = replace(matrix, group_offset=self.columns.start % size)
         own = self._own_groups(matrix)
         dtype = torch.float32 if table.dtype == torch.float64 else table.dtype
@@ -207,14 +207,11 @@ class StoredMatrix:
         return replace(matrix, scales=table)
 
     def _own_groups(self, matrix: QuantizedMatrix) -> range:
-        """Those that have one of this rank's columns, or may have. There is at least one."""
+        """Those that have one of this rank's columns, or may have."""
         if not (size := matrix.group_size):
             return range(1)
-        count = -(-self.shape[1] // size)
-        if matrix.column_groups is not None:
-            return range(count)
-        first = min(self.columns.start // size, count - 1)
-        return range(first, max(first + 1, -(-self.columns.stop // size)))
+        columns = self.columns if matrix.column_groups is None else range(self.shape[1])
+        return range(columns.start // size, -(-columns.stop // size))
 
     def _column_groups(self, leaf: str, size: int, count: int, schemes: Sequence[Scheme]) -> Tensor | None:
         """The group of each of this rank's columns, or None if the groups are in order."""
