@@ -7,6 +7,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from skimage import data
@@ -188,7 +189,14 @@ def test_a_base_in_mistrals_layout(tuned_pixtral, tiny_pixtral, tmp_path):
     ],
 )
 def test_stacked_experts(saved, tmp_path, family, options):
-    check(Tuned(saved(family), tmp_path, target_modules=r".*layers\.\d\.self_attn\.q_proj", **options))
+    check(
+        Tuned(
+            saved(family),
+            tmp_path,
+            target_modules=r"model\.(language_model\.)?layers\.\d\.self_attn\.q_proj",
+            **options,
+        )
+    )
 
 
 def test_mixtrals_experts_as_each_version_of_peft_stores_them(tmp_path):
@@ -237,18 +245,15 @@ def test_every_linear_layer_of_every_family(saved, tmp_path, family):
 @pytest.mark.families
 def test_the_real_smolvlm_gives_pefts_tokens(tmp_path):
     options = {"r": 8, "use_dora": True, "modules_to_save": ["post_layernorm"], "strength": 0.004}
-    folder = Tuned(checkpoints.SMOLVLM, tmp_path, **options).folder
+    folder = (trained := Tuned(checkpoints.SMOLVLM, tmp_path, **options)).folder
     assert json.loads(Path(folder, "adapter_config.json").read_text())["base_model_name_or_path"] == checkpoints.SMOLVLM
-    chat, oracle = [user(Image.fromarray(data.astronaut()), "Describe this image.")], Oracle(checkpoints.SMOLVLM)
-    prompt, pixels = oracle.inputs(chat, 512)
-
-    def tokens(model):
-        return model.generate(input_ids=torch.tensor([prompt]), **pixels, max_new_tokens=32, do_sample=False)[
-            0
-        ].tolist()
-
-    untuned, tuned = tokens(oracle.model), tokens(peft.PeftModel.from_pretrained(oracle.model, folder))
+    chat = [user(Image.fromarray(data.astronaut()), "Describe this image.")]
+    prompt, pixels = trained.inputs(chat, 512)
+    greedy = {"input_ids": torch.tensor([prompt]), **pixels, "max_new_tokens": 32, "do_sample": False}
+    model = transformers.AutoModelForImageTextToText.from_pretrained(checkpoints.SMOLVLM, dtype=torch.float32)
+    untuned = model.generate(**greedy)[0].tolist()
+    tuned = peft.PeftModel.from_pretrained(model, folder).generate(**greedy)[0].tolist()
     with LLM(folder, dtype="float32", max_image_edge=512, max_model_len=512) as llm:
         [output] = llm.chat(chat, traced(32, ignore_eos=False))
     assert [*output.prompt_token_ids, *output.outputs[0].token_ids] == tuned != untuned
-    oracle.check(output, chat, max_edge=512)
+    trained.check(output, chat, max_edge=512)

@@ -66,7 +66,7 @@ OPTIONS = """
     allowed_local_media_path mm_processor_cache_gb mm_encoder_cache_gb chat_template tool_call_parser
     override_generation_config generation_config seed max_logprobs
     rope_scaling hf_token language_model_only chat_template_content_format default_chat_template_kwargs
-    speculation speculative_config reasoning_parser
+    speculation speculative_config reasoning_parser enable_lora lora_modules
 """
 
 
