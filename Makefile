@@ -54,7 +54,7 @@ test-fast: install
 
 # `make test` has a sample of these.
 test-families: install
-	$(PYTEST) --dist load -q -m families tests/models tests/engine
+	$(PYTEST) --dist load -q -m families tests/models tests/engine tests/adapters tests/gpu tests/verify
 
 # Kernel tests spend their time compiling, so they share the GPU if pytest-xdist is there. The rest need it whole.
 test-gpu:

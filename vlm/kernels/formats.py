@@ -58,9 +58,12 @@ class QuantizedMatrix:
         return ENCODINGS[self.format].levels
 
     def __getitem__(self, rows: Tensor) -> "QuantizedMatrix":
-        return replace(self, **{name: _picked(part, rows) for name, part in self._row_parts().items()})
+        return self._with({name: _picked(part, rows) for name, part in self._row_parts().items()})
 
-    def _row_parts(self) -> dict[str, Any]:
+    def _with(self, parts: dict[str, Any]) -> "QuantizedMatrix":
+        return replace(self, **parts)
+
+    def _row_parts(self) -> dict[str, Tensor]:
         parts = {"values": self.values, "scales": self.scales, "zeros": self.zeros, "factors": self.factors}
         return {name: part for name, part in parts.items() if part is not None}
 
@@ -185,7 +188,7 @@ def join_rows(parts: Sequence[Matrix]) -> Matrix:
     if len(quantized) < len(parts) or not all(_same_groups(part, quantized[0]) for part in quantized):
         return _cat_rows([as_floats(part) for part in parts])
     by_part = [part._row_parts() for part in quantized]
-    return replace(quantized[0], **{name: _joined([each[name] for each in by_part]) for name in by_part[0]})
+    return quantized[0]._with({name: _joined([each[name] for each in by_part]) for name in by_part[0]})
 
 
 def _same_groups(a: QuantizedMatrix, b: QuantizedMatrix) -> bool:
