@@ -1,6 +1,8 @@
 """Compile every Triton kernel ahead of time, at real shapes and with no GPU, and report what each one uses.
 
-python -m benchmarks.gpu_compile [part of a case's name] [--target sm_90 ...] [--quick]
+python -m benchmarks.gpu_compile [pattern for cases' names] [--target sm_90 ...] [--quick] [--cautious]
+
+It uses the Triton that Python finds first. An interrupted run resumes from Triton's cache.
 """
 
 import argparse
@@ -14,17 +16,21 @@ import time
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import torch
+import triton
 from triton.runtime.jit import JITFunction
 
 import vlm.kernels.triton
 from benchmarks.gpu_cases import CASES, FOUR_BIT_FORMS, Case
 from benchmarks.gpu_variants import Usage, Variant, intercepted, name_of
 from vlm.kernels.triton.kernels import TritonKernels
-from vlm.kernels.triton.target import A100, H100, MI300X
+from vlm.kernels.triton.target import A100, B200, H100, L40S, MI300X, RTX5090
 
-TARGETS = {"sm_80": A100, "sm_90": H100, "gfx942": MI300X}
+TARGETS = {"sm_80": A100, "sm_89": L40S, "sm_90": H100, "sm_100": B200, "sm_120": RTX5090, "gfx942": MI300X}
+QUICK_TARGETS = ["sm_80", "sm_90", "gfx942"]
+TENSOR_COLUMNS = 512
 # Triton specialises on an integer that is 1 or a multiple of 16, so the second sizes are mostly neither.
 SIZES = [2**power for power in range(15)]
 OTHER_SIZES = [3, 7, 15, 17, 24, 33, 48, 65, 100, 129, 255, 257, 500, 1000, 1201, 3000, 4097, 9999]
@@ -69,14 +75,18 @@ def collect(name: str, label: str, quick: bool) -> list[str]:
     ]
 
 
-def entry_kernels() -> set[str]:
-    """Every `@triton.jit` function that no other one refers to."""
+def jit_functions() -> list[JITFunction]:
     package = vlm.kernels.triton
     modules = [
         importlib.import_module(info.name) for info in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
     ]
     values = (value for module in modules for value in vars(module).values())
-    kernels = [value for value in values if isinstance(value, JITFunction) and value.__module__.startswith("vlm.")]
+    return [value for value in values if isinstance(value, JITFunction) and value.__module__.startswith("vlm.")]
+
+
+def entry_kernels() -> set[str]:
+    """Every `@triton.jit` function that no other one refers to."""
+    kernels = jit_functions()
     called = {name for kernel in kernels for name in re.findall(r"(\w+)[(,)]", kernel.src.partition("(")[2])}
     return {name_of(kernel) for kernel in kernels if kernel.__name__ not in called}
 
@@ -97,7 +107,8 @@ def compile_all(jobs: int) -> list[str]:
     problems, usages = [], {}
     print(f"{'target':7}{'kernel':36}{'regs':>5}{'spill':>6}{'shared':>8}  first case @size: constants")
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
-        for (variant, case), usage in zip(_variants.items(), pool.map(_compile, range(len(_variants))), strict=True):
+        results = (pool.map if jobs > 1 else map)(_compile, range(len(_variants)))
+        for (variant, case), usage in zip(_variants.items(), results, strict=True):
             label = labels[variant.target]
             where = f"{label} {case}: {variant.name}"
             if isinstance(usage, str):
@@ -108,13 +119,16 @@ def compile_all(jobs: int) -> list[str]:
             print(f"{label:7}{variant.name:36}{numbers}  {case}: {variant.describe()}", flush=True)
             if usage.shared_bytes > variant.target.shared_bytes:
                 problems.append(f"{where} needs {usage.shared_bytes} shared bytes of {variant.target.shared_bytes}")
+            if usage.tensor_columns > TENSOR_COLUMNS:
+                problems.append(f"{where} needs {usage.tensor_columns} columns of tensor memory")
             if usage.spilled_bytes:
                 problems.append(f"{where} spills {usage.spilled_bytes} bytes")
             if usage.fault:
                 problems.append(f"{where} {usage.fault}")
     for label, used in usages.items():
         print(
-            f"{label}: {len(used)} variants, {sum(usage.spilled_bytes > 0 for usage in used)} with spills, "
+            f"Triton {triton.__version__}, {label}: {len(used)} variants, "
+            f"{sum(usage.spilled_bytes > 0 for usage in used)} with spills, "
             f"at most {max(usage.registers for usage in used)} registers and "
             f"{max(usage.shared_bytes for usage in used)} of {TARGETS[label].shared_bytes} shared bytes"
         )
@@ -124,23 +138,29 @@ def compile_all(jobs: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help=f"of: {', '.join(CASES)}")
-    parser.add_argument("--target", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--target", nargs="+", choices=TARGETS)
     parser.add_argument("--jobs", type=int, default=min(8, len(os.sched_getaffinity(0))))
-    parser.add_argument("--quick", action="store_true", help="compile only a sample of the 4-bit variants")
+    parser.add_argument("--quick", action="store_true", help="three targets, and a sample of the 4-bit variants")
+    parser.add_argument("--cautious", action="store_true", help="the smaller tiles that follow a failed self-check")
     args = parser.parse_args()
     if os.environ.get("TRITON_INTERPRET") == "1":
         parser.error("unset TRITON_INTERPRET: the interpreter compiles nothing")
-    start, names = time.perf_counter(), [name for name in CASES if args.filter in name]
+    for kernel in jit_functions():  # the line is in the cache's key, so any edit above a kernel would compile it again
+        kernel.starting_line_number = 1
+    if args.cautious:
+        TARGETS.update({label: replace(target, cautious=True) for label, target in TARGETS.items()})
+    labels = args.target or (QUICK_TARGETS if args.quick else list(TARGETS))
+    start, names = time.perf_counter(), [name for name in CASES if re.search(args.filter, name)]
     problems = [
         f"{label} {name}: {problem}"
-        for label in args.target
+        for label in labels
         for name in names
         for problem in collect(name, label, args.quick)
     ]
     if not _variants:
         problems.append("no kernel was launched")
     # Some kernels serve only some devices.
-    if not args.filter and set(args.target) == set(TARGETS):
+    if not args.filter and not args.target:
         problems += [f"no case launches {name}" for name in sorted(entry_kernels() - {v.name for v in _variants})]
     traced = time.perf_counter()
     problems += compile_all(args.jobs)

@@ -1,11 +1,13 @@
 """Catch Triton launches before they reach a driver, and compile them for a GPU that need not be present."""
 
+import hashlib
+import json
 import re
 import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import cache
 from pathlib import Path
 from unittest.mock import patch
@@ -14,9 +16,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, make_backend
+from triton.runtime.cache import get_cache_manager
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from vlm.kernels.triton.target import Target
+
+_USAGE_FILE = f"usage-{hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:16]}.json"
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Usage:
     registers: int
     spilled_bytes: int  # for each thread
     shared_bytes: int
+    tensor_columns: int  # of Blackwell's tensor memory
     fault: str | None  # a known way in which the assembler goes wrong
 
 
@@ -45,8 +51,15 @@ class Variant:
 
     def compile(self) -> Usage:
         kernel = triton.compile(self.source, target=_gpu(self.target), options=self.options)
+        # Reading a binary is slow too, so the result is kept beside it.
+        cached = get_cache_manager(kernel.hash)
+        if path := cached.get_file(_USAGE_FILE):
+            return Usage(*json.loads(Path(path).read_text()))
         read = _nvidia_usage if self.target.backend == "cuda" else _amd_usage
-        return Usage(*read(kernel.asm), kernel.metadata.shared, _hopper_fault(kernel.asm))
+        columns = getattr(kernel.metadata, "tmem_size", None) or 0
+        usage = Usage(*read(kernel.asm), kernel.metadata.shared, columns, _hopper_fault(kernel.asm))
+        cached.put(json.dumps(astuple(usage)), _USAGE_FILE, binary=False)
+        return usage
 
 
 @contextmanager

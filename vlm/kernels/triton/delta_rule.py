@@ -14,7 +14,7 @@ from vlm.kernels.interface import DeltaRule, StateBatch
 from vlm.kernels.triton.epilogue import activate
 from vlm.kernels.triton.paged_attention import find_sequence
 
-_HEAD_ELEMENTS = 1024  # that one program of the convolution or the norm takes
+_HEAD_ELEMENTS = 512  # that one program of the convolution or the norm takes
 _MATRIX_ELEMENTS = 2048  # that one program of the recurrence holds
 
 

@@ -26,7 +26,7 @@ def tiling(target: Target, dtype: torch.dtype, size: int, kind: Kind, fp8: bool 
     """Launch arguments for heads of `size`. They do not depend on the batch, so each kernel compiles once."""
     main, rest = _head_parts(size)
     rows, keys = _tile(target, dtype, main + rest, kind, fp8)
-    buffers = 3 if target.backend == "cuda" else 1  # tiles of keys and values in shared memory
+    buffers = 3 if target.backend == "cuda" and not target.cautious else 1  # tiles of keys and values in shared memory
     while (rows + 2 * buffers * keys) * (main + rest) * dtype.itemsize > target.shared_bytes - _SPARE_BYTES:
         if buffers > 2:
             buffers -= 1
@@ -37,7 +37,7 @@ def tiling(target: Target, dtype: torch.dtype, size: int, kind: Kind, fp8: bool 
         else:
             break
     arguments = {"SIZE": size, "MAIN": main, "REST": rest, "ROWS": rows, "KEYS": keys}
-    arguments["num_warps"] = 4 if kind == "decode" else 256 // target.warp_size
+    arguments["num_warps"] = 4 if kind == "decode" or target.cautious else 256 // target.warp_size
     # Triton divides the stages between a load from the block table and the loads that depend on it.
     arguments["num_stages"] = buffers if kind == "packed" else 2 * buffers - 1
     if target.arch == 90 and kind == "packed" and dtype.itemsize == 2 and main + rest <= 80:
@@ -60,6 +60,8 @@ def _tile(target: Target, dtype: torch.dtype, width: int, kind: Kind, fp8: bool)
     """Rows of queries, and keys, that fit in registers."""
     if dtype == torch.float32:  # IEEE products get no tensor cores
         return (_MIN_TILE if kind == "decode" else 32), (32 if width <= 32 else 16)
+    if target.cautious:  # under 64 rows, which asynchronous products need
+        return (_MIN_TILE if kind == "decode" or width > 128 else 32), (_MIN_TILE if width > 128 else 32)
     if kind == "decode":
         return _MIN_TILE, (64 if width <= 128 else 32)
     if width > 256:
@@ -70,6 +72,8 @@ def _tile(target: Target, dtype: torch.dtype, width: int, kind: Kind, fp8: bool)
         return 128, 64
     if target.arch == 90:  # its products read keys and values straight from shared memory
         return 128, (128 if width == 128 and not fp8 else 64)
+    if target.has_async_products:  # Blackwell's sums are in tensor memory
+        return 128, 64
     return 128, (16 if fp8 and not target.has_fp8 else 32)
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 
 import torch
@@ -23,19 +24,25 @@ from vlm.kernels.interface import (
     StateBatch,
     Weight,
 )
+from vlm.kernels.logit_rules import LogitRules
 from vlm.kernels.triton import four_bit, rotary, sampling, weights
+from vlm.kernels.triton.check.fallback import FallbackKernels
+from vlm.kernels.triton.check.selection import Choice, Selection
 from vlm.kernels.triton.delta_rule import delta_rule
 from vlm.kernels.triton.elementwise import elementwise
 from vlm.kernels.triton.experts import fused_experts
 from vlm.kernels.triton.linear import linear
+from vlm.kernels.triton.logit_rules import BatchedRules
 from vlm.kernels.triton.norm import norm
 from vlm.kernels.triton.packed_attention import attend_packed
 from vlm.kernels.triton.paged_attention import attend_paged
+from vlm.kernels.triton.sdpa import FusedAttention
 from vlm.kernels.triton.target import Target
 
 
 class TritonKernels(Kernels):
     adds_in_norm = True  # cuBLAS would first copy a residual to its output
+    fits_graphs = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype, target: Target | None = None) -> None:
         if device.type == "cpu" and dtype == torch.bfloat16:
@@ -44,12 +51,29 @@ class TritonKernels(Kernels):
         self.dtype = self.activation_dtype = dtype
         self.target = target or Target.of(device)
         # Whether the inputs of FP8 matrices are rounded to FP8 too (W8A8), at every batch size.
-        self.fp8_activations = self.target.has_fp8 and _allows_fp8_activations()
+        self.fp8_activations = self.target.has_fp8 and _is_on("VLM_FP8_ACTIVATIONS")
+        self._sdpa = FusedAttention.of(self.target, device, dtype)
+        self._replaced: list[str] = []
         if device.type == "cuda" and dtype == torch.float32:
             torch.set_float32_matmul_precision("highest")  # the host program may have allowed TF32
 
     def describe(self) -> str:
-        return f"Triton on {self.device}" if self.device.type == "cuda" else "Triton's interpreter"
+        name = f"Triton on {self.device}" if self.device.type == "cuda" else "Triton's interpreter"
+        return f"{name} (instead of what failed its check: {', '.join(self._replaced)})" if self._replaced else name
+
+    def self_check(self, run: Callable[[], object], largest: Callable[[Tensor], None]) -> None:
+        if self.device.type == "meta":  # it has no values to compare
+            return
+        choices = {
+            Choice.USUAL: copy(self),
+            Choice.NO_SDPA: self._without_sdpa(self.target),
+            Choice.LESS_MEMORY: self._without_sdpa(replace(self.target, shared_bytes=self.target.shared_bytes // 2)),
+            Choice.CAUTIOUS: self._without_sdpa(replace(self.target, cautious=True)),
+            Choice.PYTORCH: FallbackKernels(self.device, self.dtype),
+        }
+        selection = Selection(self, choices, may_fall_back=_is_on("VLM_KERNEL_FALLBACK"))
+        selection.check(run, largest)
+        self.fits_graphs, self._replaced = selection.allows_graphs, selection.describe()
 
     def pack(self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
         return weights.pack(self.device, self.dtype, matrix, bias, gated)
@@ -108,7 +132,8 @@ class TritonKernels(Kernels):
         if out.numel():
             if rotation is not None:
                 rotary.rotate(self.target, qkv, heads, rotation)
-            attend_packed(self.target, qkv, out, heads, lengths, scale)
+            done = self._sdpa.attend(qkv, out, heads, lengths, scale) if self._sdpa else frozenset()
+            attend_packed(self.target, qkv, out, heads, lengths, scale, done)
         return out
 
     def paged_attention(
@@ -138,11 +163,19 @@ class TritonKernels(Kernels):
     def delta_rule(self, x: Tensor, steps: Tensor, rule: DeltaRule, states: Tensor, batch: StateBatch) -> Tensor:
         return delta_rule(x, steps, rule, states, batch)
 
+    def logit_rules(self, batch_rows: int, vocab_size: int, suppressed: Sequence[int]) -> LogitRules:
+        return BatchedRules(self.device, batch_rows, vocab_size, suppressed)
+
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         return sampling.sample(self.target, logits, draws)
 
     def capture(self, step: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
         return graphs.capture(self.device, step, max_rows)
+
+    def _without_sdpa(self, target: Target) -> "TritonKernels":
+        other = copy(self)
+        other.target, other._sdpa = target, None
+        return other
 
     def _empty_cache(self, format: str, blocks: int, block_size: int, heads: Heads) -> Tensor:
         """Each head's part of a block is contiguous."""
@@ -151,8 +184,8 @@ class TritonKernels(Kernels):
         return torch.empty(shape, dtype=stored.raw_dtype or stored.dtype, device=self.device)
 
 
-def _allows_fp8_activations() -> bool:
-    setting = os.environ.get("VLM_FP8_ACTIVATIONS") or "1"
+def _is_on(variable: str) -> bool:
+    setting = os.environ.get(variable) or "1"
     if setting not in ("0", "1"):
-        raise ConfigError(f"VLM_FP8_ACTIVATIONS must be 0 or 1, not {setting!r}")
+        raise ConfigError(f"{variable} must be 0 or 1, not {setting!r}")
     return setting == "1"

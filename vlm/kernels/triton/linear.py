@@ -186,6 +186,8 @@ def _choose_tile(target: Target, rows: int, item_bytes: int, weight: Weight) -> 
         while depth > 32 and weight.group_size % depth:  # a step has one scale for each column
             depth //= 2
         row_bytes = depth * weight.data.itemsize
+    if target.cautious:  # under 64 columns, which asynchronous products need
+        return _Tile(min(height, 32), 32, depth, 4, 1)
     stage_bytes = depth * height * item_bytes + columns * row_bytes
     most = 4 if target.backend == "cuda" else 2  # deeper pipelines need asynchronous copies
     return _Tile(height, columns, depth, warps, max(1, min(most, target.shared_bytes // stage_bytes)))

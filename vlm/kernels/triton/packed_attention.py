@@ -16,19 +16,30 @@ from vlm.kernels.triton.target import Target
 
 
 def attend_packed(
-    target: Target, qkv: Tensor, out: Tensor, heads: Heads, lengths: Sequence[int], scale: float | None
+    target: Target,
+    qkv: Tensor,
+    out: Tensor,
+    heads: Heads,
+    lengths: Sequence[int],
+    scale: float | None,
+    skipped: frozenset[int],
 ) -> None:
+    """Leaves out the sequences whose lengths are `skipped`."""
+    if skipped.issuperset(lengths):
+        return
     tiles = tiling(target, qkv.dtype, heads.size, "packed")
-    work = _work_list(tuple(lengths), tiles["ROWS"], qkv.device)
+    work = _work_list(tuple(lengths), skipped, tiles["ROWS"], qkv.device)
     _packed_attention[(work.shape[0], heads.query)](
         qkv, out, work, QUERY=heads.query, KV=heads.kv, SCALE=score_scale(heads.size, scale), **tiles
     )
 
 
 @lru_cache(maxsize=4)  # every layer of a tower asks for the same
-def _work_list(lengths: tuple[int, ...], rows: int, device: torch.device) -> Tensor:
+def _work_list(lengths: tuple[int, ...], skipped: frozenset[int], rows: int, device: torch.device) -> Tensor:
     """For each tile of queries: its sequence's start and length, and its own offset there. Longest first."""
-    sequences = [(start, end - start) for start, end in pairwise(accumulate(lengths, initial=0))]
+    sequences = [
+        (start, end - start) for start, end in pairwise(accumulate(lengths, initial=0)) if end - start not in skipped
+    ]
     sequences.sort(key=lambda sequence: -sequence[1])
     tiles = [(start, length, first) for start, length in sequences for first in range(0, length, rows)]
     work = torch.tensor(tiles, dtype=torch.int32, device="cpu")

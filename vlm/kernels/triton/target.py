@@ -13,6 +13,7 @@ class Target:
     processors: int  # streaming multiprocessors, or compute units
     shared_bytes: int  # the most shared memory that one thread block may use
     warp_size: int
+    cautious: bool = False  # small tiles, no pipelines and the oldest tensor cores, for a kernel that failed its check
 
     @classmethod
     def of(cls, device: torch.device) -> "Target":
@@ -36,9 +37,17 @@ class Target:
         """Whether E4M3 is a type of the hardware, as on Ada and later. gfx942's own FP8 has another bias."""
         return self.arch >= 89 if isinstance(self.arch, int) else self.arch == "gfx950"
 
+    @property
+    def has_async_products(self) -> bool:
+        """Whether tensor cores read shared memory themselves, as on Hopper and on Blackwell for data centres."""
+        return isinstance(self.arch, int) and 90 <= self.arch < 120
+
 
 A100 = Target("cuda", 80, 108, 166_912, 32)
+L40S = Target("cuda", 89, 142, 101_376, 32)
 H100 = Target("cuda", 90, 132, 232_448, 32)
+B200 = Target("cuda", 100, 148, 232_448, 32)
+RTX5090 = Target("cuda", 120, 170, 101_376, 32)
 MI300X = Target("hip", "gfx942", 304, 65_536, 64)
 
 _MIN_TILE_ELEMENTS = 1024
