@@ -22,6 +22,7 @@ from vlm.kernels import (
     Weight,
 )
 from vlm.kernels.formats import ENCODINGS
+from vlm.kernels.logit_rules import SampledRow, SequenceRules
 
 HIDDEN, MLP, VOCABULARY, HEADS = 5120, 14336, 131072, Heads(32, 8, 128)
 BLOCK_SIZE = 16
@@ -81,6 +82,21 @@ def decoder_linears(form: str, kernels: Kernels, tokens: int) -> Call:
         kernels.linear(x, weight(kernels, form, 2 * MLP, HIDDEN, gated=True), activation="silu"),
         kernels.linear(hidden, weight(kernels, form, HIDDEN, MLP)),
     )
+
+
+def fp8_fusions(kernels: Kernels, tokens: int) -> Call:
+    """The MLP's width as in Pixtral, in a tower, and past one block of the gate's kernel."""
+    x, update, scale = random(kernels, tokens, HIDDEN), random(kernels, tokens, HIDDEN), random(kernels, HIDDEN)
+    pairs = [
+        (weight(kernels, "fp8-row", 2 * inner, HIDDEN, gated=True), weight(kernels, "fp8-row", HIDDEN, inner))
+        for inner in (MLP, 4096, 25600)
+    ]
+
+    def run() -> tuple[Tensor, ...]:
+        normed = [kernels.norm_for(pairs[0][0], x, added, scale, None, 1e-5)[1] for added in (None, update)]
+        return *normed, *(kernels.mlp(normed[1], up, down, "silu") for up, down in pairs)
+
+    return run
 
 
 def tower_linears(kernels: Kernels, tokens: int) -> Call:
@@ -193,9 +209,25 @@ def sample(kernels: Kernels, rows: int) -> Call:
     return lambda: [kernels.sample(logits, [draw] * rows) for draw in kinds]
 
 
+def logit_rules(kernels: Kernels, rows: int) -> Call:
+    rows = min(rows, 512)
+    logits, tokens = random(kernels, rows, VOCABULARY, dtype=torch.float32), torch.arange(rows).to(kernels.device)
+    sampled = [SampledRow(row, row, 3, (), [b"\xff" * (VOCABULARY // 8)] * (row % 2), ()) for row in range(rows)]
+
+    def run(suppressed: list[int]) -> Tensor:
+        rules, adjusted = kernels.logit_rules(rows, VOCABULARY, suppressed), logits.clone()
+        rules.add([SequenceRules(row, {7: 1}, (), 0, [1, 2, row], 2, 1.2, 0.5, 0.5) for row in range(rows)])
+        rules.adjust(adjusted, sampled)
+        rules.count(tokens, sampled)
+        return adjusted.clamp(min=-100)  # so that a banned token does not hide the rest
+
+    return lambda: (run([]), run([9]))
+
+
 FORMS = "bf16", "fp8-row", "fp8-block", "int8", *FOUR_BIT_FORMS
 CASES = {
     **{f"linear {form}": Case(partial(decoder_linears, form)) for form in FORMS},
+    "fp8 fusions": Case(fp8_fusions),
     "linear tower": Case(tower_linears),
     **{f"lookup {form}": Case(partial(lookup, form)) for form in ("bf16", "int8", "normal4")},
     "norm rms": Case(partial(norm, HIDDEN, False)),
@@ -213,4 +245,5 @@ CASES = {
     "delta rule": Case(delta_rule),
     "elementwise": Case(elementwise),
     "sample": Case(sample, 512),
+    "logit rules": Case(logit_rules, 512),
 }

@@ -4,7 +4,6 @@ import math
 import random
 
 import pytest
-import torch
 
 from tests.support.documents import LETTER, pdf
 from tests.support.drafts import assert_some_accepted_and_some_rejected, engine_of, predicting, spoiled
@@ -15,7 +14,6 @@ from vlm.config import EngineConfig
 from vlm.engine.executor.executor import LocalExecutor
 from vlm.engine.speculation.costs import RowCosts
 from vlm.engine.speculation.lookup import ContextLookup
-from vlm.kernels import graphs
 from vlm.kernels.cpu import choose_isa
 from vlm.kernels.reference import ReferenceKernels
 from vlm.text.decoder import Decoder
@@ -93,7 +91,7 @@ def plans(monkeypatch):
 )
 def test_every_kind_of_request_gives_its_plain_reply(tiny_pixtral, plain, monkeypatch, options, steps_in_flight):
     monkeypatch.setattr(LocalExecutor, "max_in_flight", steps_in_flight)
-    monkeypatch.setattr(ReferenceKernels, "capture", lambda self, *given: graphs.capture(torch.device("cpu"), *given))
+    monkeypatch.setattr(ReferenceKernels, "fits_graphs", True)
     with LLM(tiny_pixtral, **options) as llm:
         assert_same_replies(llm.chat(CONVERSATIONS, predicting(SETTINGS, plain, steps_in_flight)), plain)
         assert_some_accepted_and_some_rejected(llm)

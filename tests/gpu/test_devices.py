@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
@@ -14,8 +15,10 @@ from tests.support.same import traced
 from vlm import LLM, StructuredOutputsParams
 from vlm.engine.executor.executor import LocalExecutor
 from vlm.engine.scheduler import budgets
+from vlm.engine.speculation.costs import RowCosts
 from vlm.engine.worker import device, sampler, worker
 from vlm.errors import ConfigError, EngineError
+from vlm.kernels import graphs
 from vlm.kernels.triton.kernels import TritonKernels
 from vlm.text.layers import DecoderLayer
 
@@ -68,9 +71,10 @@ class FakeGpu:
     """What the pretended GPU has done, and the memory that it reports."""
 
     def __init__(self):
-        self.launches, self.copies_back = 0, []
+        self.launches, self.copies_there, self.copies_back = 0, 0, []
         self.others, self.ours, self.total = 0, 7 * GIB, 10 * GIB
         self.tokens, self.tokens_when_measured = [], []
+        self.token = 0  # what it samples
 
     def launch(self, *arguments, **options):
         self.launches += 1
@@ -78,7 +82,7 @@ class FakeGpu:
 
     def read_back(self, tensor):
         self.copies_back.append(tensor.nbytes)
-        return type("Arrived", (), {"wait": lambda _: torch.zeros(tensor.shape, dtype=tensor.dtype)})()
+        return type("Arrived", (), {"wait": lambda _: torch.full(tensor.shape, self.token, dtype=tensor.dtype)})()
 
     def memory(self, device):
         self.tokens_when_measured = list(self.tokens)
@@ -143,6 +147,71 @@ def test_bans_and_the_window_of_a_penalty_read_nothing_back(gpu, watched, tiny_l
         gpu.copies_back, gpu.tokens = [], []
         llm.generate("Hi", traced(8, repeat_penalty=1.2, no_repeat_ngram_size=2, prediction=[0] * 8))
     assert len(gpu.copies_back) == len(gpu.tokens) < 8
+
+
+class Counted(TorchDispatchMode):
+    """Counts PyTorch's operations on the pretended GPU as launches, apart from views and allocations."""
+
+    def __init__(self, gpu):
+        super().__init__()
+        self._gpu = gpu
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        result = operation(*arguments, **options or {})
+        given = [leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, Tensor)]
+        on_gpu = any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in tree_leaves(result))
+        if on_gpu and any(tensor.is_cpu and tensor.dim() for tensor in given):
+            self._gpu.copies_there += 1
+        elif on_gpu and "empty" not in operation.__name__ and (operation._schema.is_mutable or not operation.is_view):
+            self._gpu.launches += 1
+        return result
+
+
+EVERY_SETTING = [
+    {"temperature": 1, "top_k": 9, "top_p": 0.9, "min_p": 0.01, "logprobs": 2},
+    {"repetition_penalty": 1.2, "frequency_penalty": 0.5, "presence_penalty": 0.5, "logprobs": 5},
+    {"repeat_penalty": 1.2, "no_repeat_ngram_size": 2, "logit_bias": {40: 1}, "min_tokens": 4, "logprobs": 40},
+    {"ignore_eos": False, "structured_outputs": StructuredOutputsParams(regex="[a-z]{40}"), "logprobs": None},
+]
+
+
+@pytest.mark.parametrize("drafts", [False, True], ids=["plain", "drafts"])
+def test_launches_and_copies_do_not_grow_with_the_rows(gpu, tiny_llama, monkeypatch, drafts):
+    def capture(device, step, shapes):
+        def replay(shape):
+            gpu.launches += 1
+            return torch.empty(shape.tokens, width, device=device)
+
+        width = step(shapes[0]).shape[1]
+        return replay
+
+    def counted(self, command, method=LocalExecutor.sample):
+        result = method(self, command)
+        steps.append((gpu.launches, gpu.copies_there, len(gpu.copies_back)))
+        gpu.launches, gpu.copies_there, gpu.copies_back = 0, 0, []
+        return result
+
+    def count(copies):
+        """For each step: its launches, its copies to the device, and those back."""
+        prompts = [{"prompt_token_ids": [40 + index, gpu.token, gpu.token]} for index in range(copies * len(settings))]
+        gpu.launches, gpu.copies_there, gpu.copies_back, gpu.tokens, steps[:] = 0, 0, [], [], []
+        with Counted(gpu):
+            llm.generate(prompts, settings * copies)
+        assert max(rows for _, rows, _ in gpu.tokens) == len(prompts)
+        assert any(tokens > rows for tokens, rows, _ in gpu.tokens[1:]) == drafts
+        return list(steps)
+
+    monkeypatch.setattr(graphs, "capture_shapes", capture)
+    monkeypatch.setattr(LocalExecutor, "sample", counted)
+    monkeypatch.setattr(RowCosts, "worthwhile", lambda self, sequences, chances: len(chances))
+    options = {"max_num_seqs": 512, "max_num_batched_tokens": 512, "max_model_len": 256, "max_logprobs": 40}
+    with LLM(tiny_llama, speculation=drafts, **options) as llm:
+        gpu.token, steps = llm.get_tokenizer().convert_tokens_to_ids("a"), []
+        settings = [traced(5, prediction=[gpu.token] * 5 if drafts else None, **each) for each in EVERY_SETTING]
+        few, many = count(1), count(25)
+    assert few == many
+    print(few)
+    assert all(0 < launches <= 50 and 0 < there <= 6 and back == 1 for launches, there, back in many)
 
 
 def test_a_read_back_in_a_layer_is_noticed(gpu, watched, tiny_llama, monkeypatch):

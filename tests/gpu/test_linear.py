@@ -94,8 +94,8 @@ def test_a_row_wider_than_a_block_is_rounded_by_its_largest(device):
 
     x = torch.randn(2, 17000)
     x[0, -1] = -50
-    values, scales = quantize_per_token(triton_kernels(device, torch.float32).target, x.to(device))
-    torch.testing.assert_close(values.float().mul(scales).cpu(), rounded_by_token(x))
+    rounded = quantize_per_token(triton_kernels(device, torch.float32).target, x.to(device))
+    torch.testing.assert_close(rounded.values.float().mul(rounded.scales).cpu(), rounded_by_token(x))
 
 
 @pytest.mark.parametrize("form", ["float", "int8", "fp8"])

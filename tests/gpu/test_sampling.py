@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from vlm.kernels import Draw, ReferenceKernels
+from vlm.kernels.triton import sampling
 from vlm.kernels.triton.sampling import sample
 from vlm.kernels.triton.target import Target
 
@@ -55,6 +56,44 @@ def test_broken_logits_still_give_tokens(device):
     logits = torch.tensor([torch.nan, -torch.inf], device=device)[:, None].expand(2, 10)
     tokens = sample(Target.of(device), logits, [replace(PLAIN, top_p=0.5)] * 2)
     assert all(0 <= token < 10 for token in tokens.tolist())
+
+
+SHAPES_OF_ROWS = {
+    "peaked": lambda width: 4 * torch.randn(width),
+    "flat": lambda width: 0.01 * torch.randn(width),
+    "sorted": lambda width: torch.linspace(0, 9, width),
+    "tied": lambda width: torch.randn(width).bfloat16().float(),
+    "masked": lambda width: torch.randn(width).masked_fill(torch.rand(width) < 0.99, -torch.inf),
+}
+
+
+@pytest.mark.parametrize("kind", SHAPES_OF_ROWS)
+def test_cutoffs_are_those_of_a_sort(device, kind):
+    logits = SHAPES_OF_ROWS[kind](5000)
+    draws = [replace(PLAIN, top_k=k, top_p=p) for k, p in [(1, 1), (3000, 1), (0, 0.9), (50, 0.8)]]
+    gaps = (logits.max() - logits).sort().values
+    for draw, cutoff in zip(draws, cutoffs(device, logits, draws).tolist(), strict=True):
+        kept = gaps[gaps <= gaps[draw.top_k - 1]]
+        mass = (-kept.double()).softmax(0)
+        assert cutoff == (kept[-1] if draw.top_p == 1 else kept[mass.cumsum(0) - mass < draw.top_p][-1])
+
+
+def cutoffs(device, logits, draws):
+    logits = logits.to(device).repeat(len(draws), 1)
+    settings = sampling._settings(draws, logits.shape[1], device)
+    return sampling.find_cutoffs(Target.of(device), logits, settings, logits.amax(1)).cpu()
+
+
+@pytest.mark.parametrize("kind", ["peaked", "flat", "sorted"])
+def test_top_k_with_top_p_reads_the_vocabulary_a_few_times(device, kind, monkeypatch):
+    if device.type != "cpu":
+        pytest.skip("the interpreter counts the loads")
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    loads, load = [], builder.create_masked_load
+    monkeypatch.setattr(builder, "create_masked_load", lambda *given: loads.append(given[1].data.sum()) or load(*given))
+    cutoffs(device, SHAPES_OF_ROWS[kind](2**15), [replace(PLAIN, top_k=50, top_p=0.9)])
+    assert 3 <= sum(loads) / 2**15 < 4
 
 
 @pytest.mark.gpu

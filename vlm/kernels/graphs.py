@@ -1,11 +1,20 @@
-"""A step replayed from CUDA graphs, one for each of a few batch sizes."""
+"""A step replayed from CUDA graphs, one for each of a few shapes."""
 
 import gc
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+# A longer step keeps a GPU busy while the host launches the next, and its graph would hold more memory.
+_MOST_CHUNK_TOKENS = 2048
+
+
+class Shape(NamedTuple):
+    tokens: int
+    sequences: int
 
 
 def buckets(max_rows: int) -> list[int]:
@@ -14,37 +23,63 @@ def buckets(max_rows: int) -> list[int]:
     return [size for size in sizes if size < max_rows] + [max_rows]
 
 
-def capture(device: torch.device, step: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
-    """As `Kernels.capture`. Rows are rounded up to a bucket, so every row of the step's inputs must be safe to run.
+def chunk_shapes(max_tokens: int, max_sequences: int) -> list[Shape]:
+    """The shapes with more tokens than sequences that are captured, in rising order.
 
-    On a CPU the buckets run without graphs.
+    Empty sequences cost attention some idle programs, so a small batch gets shapes of its own.
     """
+    tokens = [16, 32, 64, *range(128, _MOST_CHUNK_TOKENS + 1, 128)]
+    tokens = tokens[: bisect_left(tokens, max_tokens) + 1]
+    return sorted({Shape(count, min(most, max_sequences, count - 1)) for count in tokens for most in (8, 64, count)})
+
+
+def capture(device: torch.device, step: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
+    """As `Kernels.capture`. Rows are rounded up to a bucket, so every row of the step's inputs must be safe to run."""
     sizes = buckets(max_rows)
-    run = _Graphs(device, step, sizes) if device.type == "cuda" else step
-    return lambda rows: run(sizes[bisect_left(sizes, rows)])[:rows]
+    run = capture_shapes(device, lambda shape: step(shape.tokens), [Shape(size, size) for size in sizes])
+
+    def replay(rows: int) -> Tensor:
+        size = sizes[bisect_left(sizes, rows)]
+        return run(Shape(size, size))[:rows]
+
+    return replay
+
+
+def capture_shapes(
+    device: torch.device, step: Callable[[Shape], Tensor], shapes: Sequence[Shape]
+) -> Callable[[Shape], Tensor]:
+    """A faster `step` for just these shapes. Its results differ only in their rows: at most one for each token.
+
+    A result is valid until the next call. On a CPU the step runs without graphs.
+    """
+    return _Graphs(device, step, shapes) if device.type == "cuda" else step
 
 
 class _Graphs:
-    def __init__(self, device: torch.device, step: Callable[[int], Tensor], sizes: list[int]) -> None:
+    def __init__(self, device: torch.device, step: Callable[[Shape], Tensor], shapes: Sequence[Shape]) -> None:
         self._step = step  # keeps alive the tensors whose addresses the graphs hold
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         gc.collect()  # an old graph that is destroyed during a capture spoils it
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-        self._output = torch.empty_like(step(sizes[-1]))
+        largest = step(max(shapes))
+        outputs = largest.new_empty(max(shapes).tokens, *largest.shape[1:])
         stream.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(stream):
-            for size in reversed(sizes):  # the smaller fit in the memory of the largest
-                step(size)  # compiling, and cuBLAS's and NCCL's first use of a stream, cannot be captured
+            for shape in sorted(shapes, reverse=True):  # the smaller fit in the memory of the largest
+                # Compiling, and cuBLAS's and NCCL's first use of a stream, cannot be captured.
+                output = outputs[: len(step(shape))]
                 torch.cuda.synchronize(device)
-                graph = self._graphs[size] = torch.cuda.CUDAGraph()
+                graph = torch.cuda.CUDAGraph()
                 # NCCL's watchdog thread queries events, which the default mode would take for an error.
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
-                    self._output[:size].copy_(step(size))
+                    output.copy_(step(shape))
                 finally:
                     graph.capture_end()
+                self._graphs[shape] = graph, output
         torch.cuda.current_stream(device).wait_stream(stream)
 
-    def __call__(self, size: int) -> Tensor:
-        self._graphs[size].replay()
-        return self._output
+    def __call__(self, shape: Shape) -> Tensor:
+        graph, output = self._graphs[shape]
+        graph.replay()
+        return output

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vlm.architecture import Activation, Heads
 from vlm.kernels.formats import Matrix, dtype_name
+from vlm.kernels.logit_rules import LogitRules, RowByRow
 
 GateActivation = Activation | Literal["sigmoid"]
 
@@ -30,10 +31,11 @@ class Weight:
     zeros: Tensor | None = None  # these three belong to a 4-bit format
     factors: Tensor | None = None
     order: Tensor | None = None  # from `in_whole_groups`
+    block_scales: Tensor | None = None  # FP8 `scales` again, once for each 128 rows, if cuBLAS takes them so
 
     @property
     def nbytes(self) -> int:
-        parts = self.data, self.bias, self.scales, self.zeros, self.factors, self.order
+        parts = self.data, self.bias, self.scales, self.zeros, self.factors, self.order, self.block_scales
         return sum(part.nbytes for part in parts if part is not None)
 
 
@@ -155,6 +157,7 @@ class Kernels(ABC):
     dtype: torch.dtype  # the KV cache's type, and the widest that a weight is kept in
     activation_dtype: torch.dtype
     adds_in_norm = False  # whether adding the residual is cheaper in `add_norm` than in `linear`
+    fits_graphs = False  # whether its launches depend only on shapes, so that a CUDA graph can hold a step
 
     @abstractmethod
     def describe(self) -> str:
@@ -207,6 +210,20 @@ class Kernels(ABC):
         """`x + update`, and its norm. May overwrite `update`."""
         total = self.add(x, update)
         return total, self.norm(total, scale, shift, eps)
+
+    def rounds_inputs(self, weight: Weight) -> bool:
+        """Whether `linear` rounds this matrix's inputs to FP8. Then the next two are faster than their parts."""
+        return False
+
+    def norm_for(
+        self, reader: Weight, x: Tensor, update: Tensor | None, scale: Tensor, shift: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """As `add_norm`, with or without an update, when the norm is multiplied by `reader` and is never changed."""
+        return (x, self.norm(x, scale, shift, eps)) if update is None else self.add_norm(x, update, scale, shift, eps)
+
+    def mlp(self, x: Tensor, up: Weight, down: Weight, activation: Activation) -> Tensor:
+        """`linear` by `up` with the activation, then by `down`."""
+        return self.linear(self.linear(x, up, activation=activation), down)
 
     @abstractmethod
     def norm_heads(
@@ -294,9 +311,20 @@ class Kernels(ABC):
         gets an RMSNorm, times SiLU of its gate. `states` is float32 [slots, state_size], and a row may be copied.
         """
 
+    def logit_rules(self, batch_rows: int, vocab_size: int, suppressed: Sequence[int]) -> LogitRules:
+        """What adjusts logits before `sample`. The `suppressed` tokens are banned in every row."""
+        return RowByRow(self.device, vocab_size, suppressed)
+
     @abstractmethod
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         """One int64 token for each row of float32 logits. Every back end draws the same noise from a key."""
+
+    def self_check(self, run: Callable[[], object], largest: Callable[[Tensor], None]) -> None:  # noqa: B027
+        """Compare each operation that `run` calls with the reference, and replace any that fails. Call it once.
+
+        It may clear `fits_graphs`. `run` must capture nothing, and what it leaves in caches is void. `largest` replaces
+        a tensor with its maximum over the ranks that must choose alike. A back end that is built ahead does nothing.
+        """
 
     def capture(self, step: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
         """A faster `step(rows)`, replayed from a recording or a CUDA graph. A result is valid until the next call.

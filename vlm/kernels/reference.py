@@ -128,7 +128,8 @@ class ReferenceKernels(Kernels):
         starts, outputs = batch.query_starts.tolist(), []
         for sequence, length in enumerate(batch.context_lengths.tolist()):
             tokens = slice(starts[sequence], starts[sequence + 1])
-            q = queries[tokens]
+            if not len(q := queries[tokens]):
+                continue
             own = torch.arange(length - len(q), length, device=self.device)
             last = batch.last_visible[tokens] if bidirectional and batch.last_visible is not None else own
             context = torch.arange(max(0, length - len(q) - window + 1) if window else 0, length, device=self.device)

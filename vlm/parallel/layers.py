@@ -90,8 +90,10 @@ class Norm:
     def __call__(self, x: Tensor) -> Tensor:
         return self._kernels.norm(x, self._scale, self._shift, self._eps)
 
-    def add_and_norm(self, residual: Residual) -> tuple[Tensor, Tensor]:
-        """The residual with its update added, and the norm of that."""
+    def add_and_norm(self, residual: Residual, reader: Weight | None = None) -> tuple[Tensor, Tensor]:
+        """The residual with its update added, and the norm of that. If given, `reader` will multiply the norm."""
+        if reader and self._kernels.rounds_inputs(reader):
+            return self._kernels.norm_for(reader, residual.base, residual.update, self._scale, self._shift, self._eps)
         if residual.update is None:
             return residual.base, self(residual.base)
         return self._kernels.add_norm(residual.base, residual.update, self._scale, self._shift, self._eps)
@@ -108,10 +110,10 @@ class RowParallelLinear:
         matrix = loader.matrix(shape, columns=columns, bias=bias) if matrix is None else matrix
         biases = loader.read("bias", shape[:1]) if bias else None
         # The leader alone adds the bias and the residual, so the sum has each once.
-        self._weight = loader.pack(matrix, biases if self._group.leads else None, columns=columns)
+        self.weight = loader.pack(matrix, biases if self._group.leads else None, columns=columns)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return all_reduce(self._kernels.linear(x, self._weight), self._kernels, self._group)
+        return all_reduce(self._kernels.linear(x, self.weight), self._kernels, self._group)
 
     def add_to(self, residual: Tensor, x: Tensor) -> Residual:
         if self._kernels.adds_in_norm:
@@ -120,7 +122,7 @@ class RowParallelLinear:
 
     def term(self, residual: Tensor, x: Tensor) -> Tensor:
         """What this rank adds to the sum of the residual and the output."""
-        return self._kernels.linear(x, self._weight, residual=residual if self._group.leads else None)
+        return self._kernels.linear(x, self.weight, residual=residual if self._group.leads else None)
 
 
 class AttentionWeights:
@@ -185,7 +187,7 @@ class MLP:
         width, inner, output = widths
         columns = rank_range(loader, inner)
         *ups, down = names
-        self._kernels = loader.kernels
+        self._kernels, self._group = loader.kernels, loader.group
         self._activation = activation
 
         def rows_of(neurons: range) -> tuple[Matrix, Tensor | None]:
@@ -198,22 +200,27 @@ class MLP:
             stored = last.matrix((output, inner), columns=columns, bias=bias)
             if isinstance(stored, Tensor):
                 stored = balance(up, biases, stored, as_floats(sample))
-        self._up = loader.pack(up, biases, gated=gated)
+        self.up = loader.pack(up, biases, gated=gated)
         del up  # a large layer's copy, which should not stay beside the next
         self._down = RowParallelLinear(last, (output, inner), columns, bias, stored)
+        self._fused = all(map(self._kernels.rounds_inputs, (self.up, self._down.weight)))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._inner(x))
+        if not self._fused:
+            return self._down(self._inner(x))
+        return all_reduce(
+            self._kernels.mlp(x, self.up, self._down.weight, self._activation), self._kernels, self._group
+        )
 
     def add_to(self, residual: Tensor, x: Tensor) -> Residual:
-        return self._down.add_to(residual, self._inner(x))
+        return Residual(residual, self(x)) if self._fused else self._down.add_to(residual, self._inner(x))
 
     def gated_term(self, residual: Tensor, x: Tensor, gates: Tensor) -> Tensor:
         """What this rank adds to the sum of the residual and `sigmoid(gates)` times an output that has no bias."""
         return self._down.term(residual, self._kernels.gate(self._inner(x), gates, "sigmoid"))
 
     def _inner(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(x, self._up, activation=self._activation)
+        return self._kernels.linear(x, self.up, activation=self._activation)
 
 
 class VocabParallelEmbedding:

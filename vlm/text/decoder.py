@@ -40,8 +40,15 @@ class Hidden(NamedTuple):
 class LayerFeatures:
     """Image features that are added to some tokens after each of a run of layers."""
 
-    token_indices: Tensor
+    token_indices: Tensor | None  # None for all
     rows: Tensor  # [tokens, layers, width]
+
+    def add_to(self, x: Tensor, layer: int) -> Tensor:
+        """In place."""
+        if self.token_indices is None:
+            return x.add_(self.rows[:, layer])
+        x[self.token_indices] += self.rows[:, layer]
+        return x
 
 
 class Decoder:
@@ -80,6 +87,8 @@ class Decoder:
         distinct = list(dict.fromkeys(layer.rotary for layer in self.layers if layer.rotary))
         self._rotaries = [Rotary(rotary, root.kernels.device) for rotary in distinct]
         self._rotary_of_layer = [distinct.index(layer.rotary) if layer.rotary else None for layer in self.layers]
+        self.position_axes = max((max(rotary.axes) + 1 for rotary in distinct if rotary.axes), default=0)
+        self.feature_layers = len(range(layers.start, min(layers.stop, config.image_layers)))  # of `LayerFeatures`
 
         # Each state that this stage holds, with its pool. A layer that shares KV has none.
         self.states: list[tuple[PagedKV | RecurrentState, int]] = []
@@ -98,6 +107,7 @@ class Decoder:
         # The model's last layers may leave nothing for later tokens. Then they need only run where there are logits.
         stateless = takewhile(lambda layer: isinstance(layer.state, SharedKV), reversed(self.layers))
         self._first_stateless = len(self.layers) - (len(list(stateless)) if last else 0)
+        self.skips = self._first_stateless < len(self.layers)  # tokens that are not `wanted`
 
     def uses(self, pool: int) -> bool:
         return any(used == pool for _, used in self.states)
@@ -126,7 +136,7 @@ class Decoder:
     ) -> Tensor:
         """There is a cache for each of `states`. `features` start at this stage's first layer.
 
-        If only some tokens are `wanted`, each its sequence's last, the output may have just their rows.
+        If only some tokens are `wanted`, each its sequence's last, a decoder that `skips` gives just their rows.
         """
         residual, inputs, width = Residual(hidden.x), hidden.layer_inputs, self.config.layer_input_width
         for index, layer in enumerate(self.layers):
@@ -141,8 +151,7 @@ class Decoder:
             own = () if inputs is None else (inputs[:, index * width : (index + 1) * width],)
             residual = layer(residual, rotation, caches[state], batches[self.states[state][1]], *own)
             if features and index < features.rows.shape[1]:
-                residual = Residual(self._total(residual))
-                residual.base[features.token_indices] += features.rows[:, index]
+                residual = Residual(features.add_to(self._total(residual), index))
         return self.norm.add_and_norm(residual)[1] if self.norm else self._total(residual)
 
     def _total(self, residual: Residual) -> Tensor:

@@ -25,7 +25,7 @@ class DeltaNet:
         value_width = heads.value * heads.value_size
 
         convolved = sections(loader, ["in_proj_qkv"] * 3, heads.widths[:3], (keys, keys, values))
-        self._inputs = stack_rows([*convolved, (loader.at("in_proj_z"), value_width, values)], width, bias=False)
+        self.inputs = stack_rows([*convolved, (loader.at("in_proj_z"), value_width, values)], width, bias=False)
         # Rounding these would save next to nothing, and its error would add up in the state.
         steps = loader.unquantized()
         self._steps = stack_rows(
@@ -48,5 +48,5 @@ class DeltaNet:
         self.state = RecurrentState(own.state_size)
 
     def add_to(self, residual: Tensor, x: Tensor, rotation: None, states: Tensor, batch: StateBatch) -> Residual:
-        inputs, steps = self._kernels.linear(x, self._inputs), self._kernels.linear(x, self._steps)
+        inputs, steps = self._kernels.linear(x, self.inputs), self._kernels.linear(x, self._steps)
         return self._output.add_to(residual, self._kernels.delta_rule(inputs, steps, self._rule, states, batch))

@@ -37,6 +37,7 @@ class MixtureOfExperts:
         router = loader.at("gate").unquantized()
         self._router = router.pack(router.matrix((experts, width)))
         self._experts = load_experts(loader.at("experts"), width, inner, experts, names)
+        self.up = self._experts.up[0]  # as an MLP's: a matrix that reads the input
 
     def add_to(self, residual: Tensor, x: Tensor) -> Residual:
         scores, added = self._kernels.linear(x, self._router), self._other_terms(residual, x)

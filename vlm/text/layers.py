@@ -51,7 +51,7 @@ class Attention:
             self._q_norm = self._k_norm = loader.norm_scale("q_norm.weight", heads.size, norm_plus_one)
             if not self._read_only:
                 self._k_norm = loader.norm_scale("k_norm.weight", heads.size, norm_plus_one)
-        self.rotary = rotary
+        self.rotary, self.inputs = rotary, weights.qkv
         kv_format = "fp8" if loader.fp8_kv_cache else dtype_name(loader.kernels.dtype)
         own = PagedKV(weights.heads, kv_format, loader.kv_scales(heads.kv, weights.shard.kv), window)
         self.state = own if kv_source is None else SharedKV(kv_source)
@@ -99,6 +99,6 @@ class DecoderLayer:
 
     def __call__(self, residual: Residual, /, *context: Any) -> Residual:
         """`context` is the mixer's: its rotation, its cache and its batch."""
-        x, normed = self._mixer_norm.add_and_norm(residual)
-        x, normed = self._mlp_norm.add_and_norm(self._mixer.add_to(x, normed, *context))
+        x, normed = self._mixer_norm.add_and_norm(residual, self._mixer.inputs)
+        x, normed = self._mlp_norm.add_and_norm(self._mixer.add_to(x, normed, *context), self._mlp.up)
         return self._mlp.add_to(x, normed)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vlm.architecture import Activation, Heads
-from vlm.kernels import KVCache, PagedBatch, Rotation
+from vlm.kernels import KVCache, PagedBatch, Rotation, Weight
 from vlm.parallel.layers import MLP, Norm, Residual, VocabParallelEmbedding, all_reduce
 from vlm.parallel.loader import Loader
 from vlm.text.experts import load_experts
@@ -30,15 +30,18 @@ class Sandwich:
         *,
         plus_one: bool = False,
         experts: "ParallelExperts | None" = None,
+        readers: tuple[Weight | None, Weight | None] = (None, None),
     ) -> None:
-        self._attention, self._mlp, self._experts = attention, mlp, experts
+        """`readers` are the matrices that the attention and the feed-forward begin with."""
+        self._attention, self._mlp, self._experts, self._readers = attention, mlp, experts, readers
         self._norms = [Norm(loader.at(name), width, norm_eps, plus_one=plus_one) for name in _NORMS]
 
     def __call__(self, residual: Residual, *context: Any) -> Residual:
         """`context` is what the attention takes after its input."""
         before_attention, after_attention, before_mlp, after_mlp = self._norms
-        x, normed = before_attention.add_and_norm(residual)
-        x, normed = before_mlp.add_and_norm(Residual(x, after_attention(self._attention(normed, *context))))
+        x, normed = before_attention.add_and_norm(residual, self._readers[0])
+        attended = after_attention(self._attention(normed, *context))
+        x, normed = before_mlp.add_and_norm(Residual(x, attended), self._readers[1])
         update = self._mlp(normed)
         return Residual(x, after_mlp(self._experts(x, update) if self._experts else update))
 
@@ -60,7 +63,9 @@ class SandwichLayer:
     ) -> None:
         """`choices` are keywords of `Sandwich`."""
         self._kernels, self._gain, self._input_gate = loader.kernels, gain, input_gate
-        self._sandwich = Sandwich(loader, attention, mlp, width, norm_eps, **choices)
+        self._sandwich = Sandwich(
+            loader, attention, mlp, width, norm_eps, readers=(attention.inputs, mlp.up), **choices
+        )
         self.rotary, self.state = attention.rotary, attention.state
 
     def __call__(

@@ -86,10 +86,10 @@ class Block:
         self.mlp = mlp
 
     def __call__(self, residual: Residual, lengths: Sequence[int], rotation: Rotation | None = None) -> Residual:
-        x, normed = self.attention_norm.add_and_norm(residual)
+        x, normed = self.attention_norm.add_and_norm(residual, self.attention.qkv)
         qkv = self._kernels.linear(normed, self.attention.qkv)
         attended = self._kernels.packed_attention(qkv, self.attention.heads, lengths, rotation)
-        x, normed = self.mlp_norm.add_and_norm(self.attention.output.add_to(x, attended))
+        x, normed = self.mlp_norm.add_and_norm(self.attention.output.add_to(x, attended), self.mlp.up)
         return self.mlp.add_to(x, normed)
 
 

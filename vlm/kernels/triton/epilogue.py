@@ -7,6 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from vlm.architecture import Activation
+from vlm.kernels.formats import dtype_name
+from vlm.kernels.interface import Weight
+from vlm.kernels.triton.fp8 import Rounded, store_scales, to_fp8
 from vlm.kernels.triton.target import Target, row_tile
 
 
@@ -33,6 +36,20 @@ def epilogue(
         _epilogue[(triton.cdiv(rows, height) * triton.cdiv(width, block),)](
             parts, weights, residual, out, count, rows, width, activation, gated, ROWS=height, BLOCK=block
         )
+    return out
+
+
+def epilogue_to_fp8(
+    target: Target, parts: Tensor, dtype: torch.dtype, activation: Activation | None, gated: bool, reader: Weight
+) -> Rounded:
+    """As `epilogue` and then `quantize_per_token`, without writing what lies between them. No size is zero."""
+    count, rows, width = len(parts), parts.shape[1], reader.in_features
+    out = Rounded.empty(rows, width, dtype, parts.device, reader)
+    height, block, warps = row_tile(target, width, 16384)
+    _epilogue_to_fp8[(triton.cdiv(rows, height),)](
+        parts, out.codes, out.copies, len(out.copies), count, rows, width, activation, gated,
+        DTYPE=getattr(tl, dtype_name(dtype)), HAS_FP8=target.has_fp8, ROWS=height, BLOCK=block, num_warps=warps,
+    )  # fmt: skip
     return out
 
 
@@ -69,8 +86,40 @@ def _epilogue(
     row = (tl.program_id(0) // blocks * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (columns < width)
-    y = tl.zeros([ROWS, BLOCK], tl.float32)
-    up = tl.zeros([ROWS, BLOCK], tl.float32)
+    y = _combine(parts, weights, count, rows, width, row, columns, ACTIVATION, GATED)
+    if residual is not None:
+        y += tl.load(residual + row * width + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + row * width + columns, y, inside)
+
+
+@triton.jit(do_not_specialize=["copies", "count", "rows"])
+def _epilogue_to_fp8(
+    parts, codes, scales, copies, count, rows, width, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    DTYPE: tl.constexpr, HAS_FP8: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    # A row's blocks before its last are made again once its scale is known. Most rows have none.
+    last = (width - 1) // BLOCK * BLOCK
+    largest = tl.zeros([ROWS, 1], tl.float32)
+    for start in range(0, last, BLOCK):
+        earlier = _combine(parts, None, count, rows, width, row, start + columns, ACTIVATION, GATED).to(DTYPE)
+        largest = tl.maximum(largest, tl.max(tl.abs(earlier.to(tl.float32)), 1, keep_dims=True))
+    y = _combine(parts, None, count, rows, width, row, last + columns, ACTIVATION, GATED).to(DTYPE).to(tl.float32)
+    gain = store_scales(scales, copies, row, rows, tl.maximum(largest, tl.max(tl.abs(y), 1, keep_dims=True)))
+    codes += row * width
+    tl.store(codes + last + columns, to_fp8(y * gain, HAS_FP8), (row < rows) & (last + columns < width))
+    for start in range(0, last, BLOCK):
+        again = _combine(parts, None, count, rows, width, row, start + columns, ACTIVATION, GATED).to(DTYPE)
+        tl.store(codes + start + columns, to_fp8(again.to(tl.float32) * gain, HAS_FP8), row < rows)
+
+
+@triton.jit
+def _combine(parts, weights, count, rows, width, row, columns, ACTIVATION: tl.constexpr, GATED: tl.constexpr):
+    """The sum of the parts, activated and gated. It is zero outside the matrix."""
+    inside = (row < rows) & (columns < width)
+    y = tl.zeros(inside.shape, tl.float32)
+    up = tl.zeros(inside.shape, tl.float32)
     for part in range(count):
         source_row = part * rows + row
         weight = 1.0 if weights is None else tl.load(weights + source_row, row < rows, 0.0)
@@ -81,6 +130,4 @@ def _epilogue(
     y = activate(y, ACTIVATION)
     if GATED:
         y *= up
-    if residual is not None:
-        y += tl.load(residual + row * width + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * width + columns, y, inside)
+    return y

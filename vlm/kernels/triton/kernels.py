@@ -25,13 +25,13 @@ from vlm.kernels.interface import (
     Weight,
 )
 from vlm.kernels.logit_rules import LogitRules
-from vlm.kernels.triton import four_bit, rotary, sampling, weights
+from vlm.kernels.triton import four_bit, rotary, sampling, scaled_mm, weights
 from vlm.kernels.triton.check.fallback import FallbackKernels
 from vlm.kernels.triton.check.selection import Choice, Selection
 from vlm.kernels.triton.delta_rule import delta_rule
 from vlm.kernels.triton.elementwise import elementwise
 from vlm.kernels.triton.experts import fused_experts
-from vlm.kernels.triton.linear import linear
+from vlm.kernels.triton.linear import fp8_mlp, linear
 from vlm.kernels.triton.logit_rules import BatchedRules
 from vlm.kernels.triton.norm import norm
 from vlm.kernels.triton.packed_attention import attend_packed
@@ -52,6 +52,7 @@ class TritonKernels(Kernels):
         self.target = target or Target.of(device)
         # Whether the inputs of FP8 matrices are rounded to FP8 too (W8A8), at every batch size.
         self.fp8_activations = self.target.has_fp8 and _is_on("VLM_FP8_ACTIVATIONS")
+        self._fast_accumulation = _is_on("VLM_FP8_FAST_ACCUMULATION", default="0")
         self._sdpa = FusedAttention.of(self.target, device, dtype)
         self._replaced: list[str] = []
         if device.type == "cuda" and dtype == torch.float32:
@@ -76,7 +77,8 @@ class TritonKernels(Kernels):
         self.fits_graphs, self._replaced = selection.allows_graphs, selection.describe()
 
     def pack(self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
-        return weights.pack(self.device, self.dtype, matrix, bias, gated)
+        weight = weights.pack(self.device, self.dtype, matrix, bias, gated)
+        return scaled_mm.with_block_scales(self.target, weight) if self.rounds_inputs(weight) else weight
 
     def packed_bytes(self, matrix: Matrix) -> int:
         return weights.packed_bytes(self.dtype, matrix)
@@ -89,7 +91,7 @@ class TritonKernels(Kernels):
     def linear(
         self, x: Tensor, weight: Weight, *, activation: Activation | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        return linear(self.target, x, weight, self.fp8_activations, activation, residual)
+        return linear(self.target, x, weight, self.fp8_activations, activation, residual, self._fast_accumulation)
 
     def norm(self, x: Tensor, scale: Tensor, shift: Tensor | None, eps: float) -> Tensor:
         return norm(self.target, x, None, scale, shift, eps)[1]
@@ -98,6 +100,19 @@ class TritonKernels(Kernels):
         self, x: Tensor, update: Tensor, scale: Tensor, shift: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor]:
         return norm(self.target, x, update, scale, shift, eps)
+
+    def rounds_inputs(self, weight: Weight) -> bool:
+        return self.fp8_activations and weights.FORMATS[weight.format].fp8_inputs and weight.data.numel() > 0
+
+    def norm_for(
+        self, reader: Weight, x: Tensor, update: Tensor | None, scale: Tensor, shift: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        return norm(self.target, x, update, scale, shift, eps, reader if self.rounds_inputs(reader) else None)
+
+    def mlp(self, x: Tensor, up: Weight, down: Weight, activation: Activation) -> Tensor:
+        if self.target.cautious or not (len(x) and self.rounds_inputs(up) and self.rounds_inputs(down)):
+            return super().mlp(x, up, down, activation)
+        return fp8_mlp(self.target, x, up, down, activation, self._fast_accumulation)
 
     def norm_heads(
         self, qkv: Tensor, heads: Heads, query_scale: Tensor, key_scale: Tensor, eps: float, *, values: bool = False
@@ -184,8 +199,8 @@ class TritonKernels(Kernels):
         return torch.empty(shape, dtype=stored.raw_dtype or stored.dtype, device=self.device)
 
 
-def _is_on(variable: str) -> bool:
-    setting = os.environ.get(variable) or "1"
+def _is_on(variable: str, default: str = "1") -> bool:
+    setting = os.environ.get(variable) or default
     if setting not in ("0", "1"):
         raise ConfigError(f"{variable} must be 0 or 1, not {setting!r}")
     return setting == "1"

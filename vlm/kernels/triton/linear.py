@@ -11,9 +11,10 @@ from torch.nn import functional
 
 from vlm.architecture import Activation
 from vlm.kernels.interface import Weight
-from vlm.kernels.triton.epilogue import activate, epilogue
+from vlm.kernels.triton import scaled_mm
+from vlm.kernels.triton.epilogue import activate, epilogue, epilogue_to_fp8
 from vlm.kernels.triton.four_bit import level_table, reordered, unpack
-from vlm.kernels.triton.fp8 import from_fp8, quantize_per_token
+from vlm.kernels.triton.fp8 import Rounded, from_fp8, quantize_per_token
 from vlm.kernels.triton.routing import Routes, find_tile
 from vlm.kernels.triton.target import Target
 from vlm.kernels.triton.weights import BLOCK_COLUMNS, FORMATS, TABLE_FIELDS
@@ -34,43 +35,69 @@ def linear(
     fp8_activations: bool,
     activation: Activation | None = None,
     residual: Tensor | None = None,
+    fast_accumulation: bool = False,
 ) -> Tensor:
     """As `Kernels.linear`: picks cuBLAS or `matmul`, and fuses the epilogue as far as that allows."""
-    x, residual = x.contiguous(), None if residual is None else residual.contiguous()
-    stored, activated = FORMATS[weight.format], activation is not None or weight.gated
+    x, stored = x.contiguous(), FORMATS[weight.format]
+    residual = None if residual is None else residual.contiguous()
     if not (x.numel() and weight.out_features):
         y = x.new_zeros(len(x), _weight_rows(weight))
         y = y if weight.bias is None else y.add_(weight.bias)
     elif not stored.quantized:
         y = functional.linear(x, weight.data, weight.bias)
-    elif stored.fp8_inputs and fp8_activations and _suits_scaled_mm(x, weight):
-        assert weight.scales is not None
-        values, scales = quantize_per_token(target, x)
-        y = torch._scaled_mm(values, weight.data.T, scales, weight.scales.view(1, -1), weight.bias, out_dtype=x.dtype)
+    elif stored.fp8_inputs and fp8_activations:
+        return _fp8_linear(
+            target, quantize_per_token(target, x, weight), weight, activation, residual, fast_accumulation
+        )
     else:
-        return matmul(target, x, weight, fp8_activations, activation, residual)
-    if not activated and residual is None:
+        return matmul(target, x, weight, False, activation, residual)
+    return _finish(target, y, weight, activation, residual)
+
+
+def fp8_mlp(
+    target: Target,
+    x: Tensor,
+    up: Weight,
+    down: Weight,
+    activation: Activation,
+    fast_accumulation: bool,
+) -> Tensor:
+    """As `Kernels.mlp`, for two FP8 matrices whose inputs are rounded. No size is zero."""
+    inputs = quantize_per_token(target, x.contiguous(), up)
+    if scaled_mm.suits(target, inputs, up):
+        parts = scaled_mm.multiply(inputs, up, fast_accumulation)[None]
+    else:
+        parts = _launch(target, inputs, up, activation)
+    if parts.dim() == 2:  # the product has applied the gate itself, but none of its programs sees a whole row
+        inner = quantize_per_token(target, parts, down)
+    else:
+        inner = epilogue_to_fp8(target, parts, x.dtype, activation, up.gated, down)
+    return _fp8_linear(target, inner, down, None, None, fast_accumulation)
+
+
+def _fp8_linear(
+    target: Target, x: Rounded, weight: Weight, activation: Activation | None, residual: Tensor | None, fast: bool
+) -> Tensor:
+    if scaled_mm.suits(target, x, weight):
+        return _finish(target, scaled_mm.multiply(x, weight, fast), weight, activation, residual)
+    return matmul(target, x, weight, True, activation, residual)
+
+
+def _finish(
+    target: Target, y: Tensor, weight: Weight, activation: Activation | None, residual: Tensor | None
+) -> Tensor:
+    if activation is None and not weight.gated and residual is None:
         return y
-    return epilogue(target, y[None], x.dtype, activation, weight.gated, residual)
+    return epilogue(target, y[None], y.dtype, activation, weight.gated, residual)
 
 
 def _weight_rows(weight: Weight) -> int:
     return weight.out_features * (2 if weight.gated else 1)
 
 
-def _suits_scaled_mm(x: Tensor, weight: Weight) -> bool:
-    """Whether `torch._scaled_mm` takes this product. With row scales, only its bfloat16 output exists on every GPU."""
-    return (
-        not weight.group_size
-        and len(x) > _MEDIUM_BATCH
-        and all(size % 16 == 0 for size in weight.data.shape)
-        and (x.dtype == torch.bfloat16 or x.is_cpu)
-    )
-
-
 def matmul(
     target: Target,
-    x: Tensor,
+    x: Tensor | Rounded,
     weight: Weight,
     fp8_activations: bool,
     activation: Activation | None = None,
@@ -83,9 +110,26 @@ def matmul(
     With `routes` it is a grouped product: each (token, choice) pair is multiplied by its own expert, whose matrix is
     in `table` and is stored as `weight` is. The result has a row for each pair, and `x` one for each pair or token.
     """
+    if isinstance(x, Tensor) and fp8_activations and FORMATS[weight.format].fp8_inputs:
+        x = quantize_per_token(target, x)
+    out = _launch(target, x, weight, activation, residual, routes, table)
+    # Splits are summed in a second pass, as atomic additions would round in an order that varies.
+    return out if out.dim() == 2 else epilogue(target, out, x.dtype, activation, weight.gated, residual)
+
+
+def _launch(
+    target: Target,
+    x: Tensor | Rounded,
+    weight: Weight,
+    activation: Activation | None,
+    residual: Tensor | None = None,
+    routes: Routes | None = None,
+    table: Tensor | None = None,
+) -> Tensor:
+    """The result of `matmul`, or if the product is split, the parts that `epilogue` takes."""
     dtype, x_scales, data, stored = x.dtype, None, weight.data, FORMATS[weight.format]
-    if stored.fp8_inputs and fp8_activations:
-        x, x_scales = quantize_per_token(target, x)
+    if isinstance(x, Rounded):
+        x, x_scales = x.values, x.copies
     elif stored.raw_dtype:
         data = data.view(stored.raw_dtype)
     elif weight.order is not None:
@@ -152,8 +196,7 @@ def matmul(
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    # Splits are summed in a second pass, as atomic additions would round in an order that varies.
-    return out if unsplit else epilogue(target, out, dtype, activation, weight.gated, residual)
+    return out
 
 
 @dataclass(frozen=True)

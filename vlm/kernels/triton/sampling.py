@@ -10,12 +10,14 @@ import triton.language as tl
 from torch import Tensor
 
 from vlm.kernels.interface import Draw
+from vlm.kernels.triton.logit_rules import load_float
 from vlm.kernels.triton.target import Target
 
 _CHUNK = 4096  # logits for each program, so that one row alone spreads over many processors
 # A row of settings: the key's two halves and top-k as integers, then the bits of temperature, top-p and min-p.
 _FIELDS = tl.constexpr(6)
-_WAYS = tl.constexpr(8)  # parts that each pass of the search cuts its interval into
+_LANES = 2048
+_PIVOTS = tl.constexpr(8)  # in each round of the search
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
@@ -26,16 +28,24 @@ def sample(target: Target, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         return logits.argmax(1)
     logits, settings = logits.contiguous(), _settings(draws, width, logits.device)
     row_maxima, chunks = logits.amax(1), triton.cdiv(width, _CHUNK)
-    cutoffs = torch.full_like(row_maxima, torch.inf)
     if any(draw.temperature and (0 < draw.top_k < width or draw.top_p < 1) for draw in draws):
-        _find_cutoffs[(rows,)](
-            logits, settings, row_maxima, cutoffs, width, BLOCK=2048, num_warps=512 // target.warp_size
-        )
+        cutoffs = find_cutoffs(target, logits, settings, row_maxima)
+    else:
+        cutoffs = torch.full_like(row_maxima, torch.inf)
     scores, tokens = row_maxima.new_empty(rows, chunks), row_maxima.new_empty(rows, chunks, dtype=torch.int64)
     _best_of_chunks[(rows, chunks)](
         logits, settings, row_maxima, cutoffs, scores, tokens, width, BLOCK=_CHUNK, num_warps=8
     )
     return tokens.gather(1, scores.argmax(1, keepdim=True))[:, 0]
+
+
+def find_cutoffs(target: Target, logits: Tensor, settings: Tensor, row_maxima: Tensor) -> Tensor:
+    """How far under each row's largest logit its last kept logit may lie, after top-k and top-p."""
+    cutoffs, lists = torch.empty_like(row_maxima), torch.empty_like(logits)
+    _find_cutoffs[(len(logits),)](
+        logits, settings, row_maxima, cutoffs, lists, logits.shape[1], LANES=_LANES, num_warps=512 // target.warp_size
+    )
+    return cutoffs
 
 
 def _settings(draws: Sequence[Draw], width: int, device: torch.device) -> Tensor:
@@ -51,51 +61,89 @@ def _settings(draws: Sequence[Draw], width: int, device: torch.device) -> Tensor
 
 
 @triton.jit
-def _load_float(pointer):
-    return tl.load(pointer).to(tl.float32, bitcast=True)
+def _find_cutoffs(logits, settings, row_maxima, cutoffs, lists, width, LANES: tl.constexpr):
+    """Gaps under the largest logit are never negative, so they are compared by their bits.
 
-
-@triton.jit
-def _find_cutoffs(logits, settings, row_maxima, cutoffs, width, BLOCK: tl.constexpr):
-    """How far under a row's largest logit its last kept logit may lie, after top-k and top-p."""
+    A list of logits is a matrix with a column for each lane, and the length of each column. So a lane can drop some of
+    its own without knowing of the others.
+    """
     row = tl.program_id(0).to(tl.int64)
     logits += row * width
+    lists += row * width
     settings += row * _FIELDS
-    top_k, temperature, top_p = tl.load(settings + 2), _load_float(settings + 3), _load_float(settings + 4)
+    top_k, temperature, top_p = tl.load(settings + 2), load_float(settings + 3), load_float(settings + 4)
     if temperature > 0:
-        row_max = tl.load(row_maxima + row)
+        row_max, lengths = tl.load(row_maxima + row), (width + LANES - 1 - tl.arange(0, LANES)) // LANES
         cutoff = tl.full((), _INFINITY_BITS, tl.int32)
         if top_k > 0:
-            cutoff = _search(logits, width, row_max, temperature, cutoff, top_k.to(tl.float32), False, BLOCK)
+            cutoff = _search(logits, lengths, lists, row_max, temperature, cutoff, top_k.to(tl.float32), False)
         if top_p < 1:
-            cutoff = _search(logits, width, row_max, temperature, cutoff, top_p, True, BLOCK)
+            if top_k > 0:
+                lengths = _keep(logits, lengths, lists, row_max, -1, cutoff + 1)
+                logits = lists
+            cutoff = _search(logits, lengths, lists, row_max, temperature, cutoff, top_p, True)
         tl.store(cutoffs + row, cutoff.to(tl.float32, bitcast=True))
 
 
 @triton.jit
-def _search(logits, width, row_max, temperature, high, goal, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
-    """The least gap under `row_max` that takes in `goal` tokens, or that share of the probability within `high`.
+def _search(source, lengths, rest, row_max, temperature, high, goal, BY_MASS: tl.constexpr):
+    """The least gap up to `high` that takes in `goal` of the listed logits, or that share of their probability.
 
-    Gaps are never negative, so their bits order as integers, and eleven passes find the exact one.
+    A quickselect: each round weighs a few random pivots, and moves the logits between two of them to `rest`. So only
+    the first round, which makes two passes, reads the whole list.
     """
-    low = tl.zeros((), tl.int32)
-    first = tl.full((), 1, tl.int1)
-    while low < high:
-        step = (high - low) // _WAYS + 1
-        bounds = low + tl.minimum((tl.arange(0, _WAYS) + 1) * step - 1, high - low)
-        sums = tl.zeros((_WAYS, BLOCK), tl.float32)
-        for start in tl.range(0, width, BLOCK, num_stages=3):
-            tokens = start + tl.arange(0, BLOCK)[None, :]
-            gaps = tl.abs(row_max - tl.load(logits + tokens, tokens < width, float("-inf")))
-            weights = tl.exp(-gaps / temperature) if BY_MASS else 1.0
-            sums += tl.where(gaps.to(tl.int32, bitcast=True) <= bounds[:, None], weights, 0.0)
+    LANES: tl.constexpr = lengths.shape[0]
+    lane, low, rounds = tl.arange(0, LANES), tl.full((), -1, tl.int32), tl.zeros((), tl.int32)
+    depth = tl.max(lengths)
+    while depth > 0:
+        pivots = _pivots(source, lengths, row_max, rounds)
+        sums, whole = tl.zeros((_PIVOTS, LANES), tl.float32), tl.zeros((LANES,), tl.float32)
+        for level in tl.range(0, depth, num_stages=3):
+            gaps = tl.abs(row_max - tl.load(source + level * LANES + lane, level < lengths, float("-inf")))
+            within = gaps.to(tl.int32, bitcast=True)[None, :] <= pivots[:, None]
+            if BY_MASS:
+                weights = tl.exp(-gaps / temperature)
+                whole += weights
+                sums += tl.where(within, weights[None, :], 0.0)
+            else:
+                sums += within.to(tl.float32)
         totals = tl.sum(sums, 1)
         if BY_MASS:
-            goal = tl.where(first, goal * tl.max(totals), goal)
-            first = tl.full((), 0, tl.int1)
-        enough = (totals >= goal) | (bounds == high)
-        low, high = tl.max(tl.where(enough, low, bounds + 1)), tl.min(tl.where(enough, bounds, high))
+            goal = tl.where(rounds == 0, goal * tl.sum(whole), goal)
+        enough = (totals >= goal) | (pivots >= high)
+        low, high = tl.max(tl.where(enough, low, pivots)), tl.min(tl.where(enough, tl.minimum(pivots, high), high))
+        goal -= tl.max(tl.where(enough, 0.0, totals))
+        lengths = _keep(source, lengths, rest, row_max, low, high)
+        source, depth, rounds = rest, tl.max(lengths), rounds + 1
     return high
+
+
+@triton.jit
+def _pivots(source, lengths, row_max, seed):
+    """The gaps of a few random logits of the list. A group of lanes that has none gives infinity."""
+    LANES: tl.constexpr = lengths.shape[0]
+    lane = tl.arange(0, LANES)
+    random = (_mix((seed * LANES + lane + 1).to(tl.uint32)) >> 2).to(tl.int32)
+    picked = tl.load(source + random % tl.maximum(lengths, 1) * LANES + lane, lengths > 0, 0.0)
+    gaps = tl.where(lengths > 0, tl.abs(row_max - picked).to(tl.int32, bitcast=True), _INFINITY_BITS)
+    tickets = (tl.where(lengths > 0, random + 1, 0).to(tl.int64) << 32) | gaps.to(tl.int64)
+    return tl.max(tl.reshape(tickets, (LANES // _PIVOTS, _PIVOTS)), 0).to(tl.int32)
+
+
+@triton.jit
+def _keep(source, lengths, out, row_max, low, high):
+    """List in `out`, which may be `source`, the logits whose gaps lie strictly between two. Returns its lengths."""
+    LANES: tl.constexpr = lengths.shape[0]
+    lane, kept = tl.arange(0, LANES), tl.zeros_like(lengths)
+    tl.debug_barrier()  # the compiler may give a lane's loads and its stores to different threads
+    for level in tl.range(0, tl.max(lengths), num_stages=3):
+        logit = tl.load(source + level * LANES + lane, level < lengths, 0.0)
+        gaps = tl.abs(row_max - logit).to(tl.int32, bitcast=True)
+        wanted = (level < lengths) & (gaps > low) & (gaps < high)
+        tl.store(out + kept * LANES + lane, logit, wanted)
+        kept += wanted.to(tl.int32)
+    tl.debug_barrier()
+    return kept
 
 
 @triton.jit
@@ -122,11 +170,11 @@ def _best_of_chunks(logits, settings, row_maxima, cutoffs, best_scores, best_tok
     settings += row * _FIELDS
     tokens = chunk * BLOCK + tl.arange(0, BLOCK)
     scores = tl.load(logits + row * width + tokens, tokens < width, float("-inf"))
-    temperature = _load_float(settings + 3)
+    temperature = load_float(settings + 3)
     if temperature > 0:
         gaps = tl.load(row_maxima + row) - scores
         scaled = -gaps / temperature
-        kept = (gaps <= tl.load(cutoffs + row)) & (tl.exp(scaled) >= _load_float(settings + 5))
+        kept = (gaps <= tl.load(cutoffs + row)) & (tl.exp(scaled) >= load_float(settings + 5))
         scores = tl.where(kept, scaled + _gumbel(tokens, settings), float("-inf"))
     best = tl.max(scores)
     place = row * tl.num_programs(1) + chunk
