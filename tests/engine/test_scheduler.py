@@ -71,6 +71,7 @@ def simulate(seed, kinds):
         "batch_rows": rng.randint(1, 8),
         "step_tokens": rng.choice([1, 3, 8, 64]),
         "step_pixels": rng.choice([1, 6, 50]),
+        "tower_layers": rng.choice([0, 3, 8]),
         "encoder_rows": rng.choice([0, 6, 12, 100]),
         "blocks": rng.choice([32, 48, 200]) // block_size,
         "idle_blocks": rng.choice([0, 3, 1000]),
@@ -108,8 +109,9 @@ def simulate(seed, kinds):
         assert sequence.tokens[sequence.prompt_length :] == true_reply(sequence)
     assert scheduler.usage == 0
     assert scheduler.encodings.referenced_rows == 0
+    assert not worker.in_tower
     cached = sum(sequence.num_cached_tokens for sequence in sequences)
-    return scheduler.preemptions, cached, len(aborted), accepted, rejected
+    return scheduler.preemptions, cached, len(aborted), accepted, rejected, worker.pauses, worker.dropped
 
 
 @pytest.mark.parametrize(
@@ -129,7 +131,8 @@ def test_any_traffic_is_answered_truly_and_leaves_everything_free(first_seed, ki
     for seed in range(first_seed, first_seed + 100):
         print("seed", seed)
         events.append(simulate(seed, kinds))
-    assert all(sum(counts) > 50 for counts in zip(*events, strict=True))
+    *common, dropped_passes = map(sum, zip(*events, strict=True))
+    assert min(common) > 50 and dropped_passes > 10
 
 
 @pytest.mark.parametrize(
@@ -165,6 +168,29 @@ def test_a_stream_moves_in_every_step_while_tiles_are_encoded_one_by_one():
     steps = [run_step(scheduler) for _ in range(9)]
     assert all(stream in step.sampling for step in steps)
     assert [len(step.plan.encode) for step in steps] == [1] * 5 + [0] * 4
+
+
+@pytest.mark.parametrize(("pixels", "layers"), [(4, [0]), (8, [4, 4, 0]), (16, [1] * 11 + [0]), (60, [1] * 11 + [0])])
+def test_a_step_takes_as_many_layers_of_a_large_tile_as_the_budget_pays_for(pixels, layers):
+    scheduler = make_scheduler(tower_layers=12, attention_pixels=4)
+    scheduler.add(stream := make_sequence([1, 2], reply=50))
+    scheduler.add(make_sequence([1, (0, pixels)], arrival=1))
+    steps = [run_step(scheduler) for _ in range(14)]
+    assert all(stream in step.sampling for step in steps)
+    assert [step.plan.pause_after for step in steps if step.plan.encodes] == layers
+
+
+def test_a_shared_pass_lasts_until_its_last_sequence_leaves():
+    scheduler = make_scheduler(tower_layers=12)
+    first, second = (make_sequence([arrival] * 4 + [(0, 50)], arrival) for arrival in range(2))
+    scheduler.add(first)
+    scheduler.add(second)
+    [tile] = run_step(scheduler).plan.encode
+    scheduler.finish(first)
+    assert run_step(scheduler).plan.resume
+    scheduler.finish(second)
+    plan = run_step(scheduler).plan
+    assert (plan.evict, plan.encodes, scheduler.schedule()) == ([tile.key], False, None)
 
 
 @pytest.mark.parametrize("stages", [2, 3])

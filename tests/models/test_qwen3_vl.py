@@ -197,8 +197,9 @@ def test_the_comparison_notices(model, oracle, monkeypatch, fault):
     positions, axes, load = qwen3_vl.Qwen3VL.positions, qwen3_vl.interleaved_axes, qwen3_vl.Qwen3VL.load_encoder
 
     def with_swapped_levels(family, loader):
-        encode = load(family, loader)
-        return lambda tiles: [rows.unflatten(1, (4, -1))[:, [0, 1, 3, 2]].flatten(1) for rows in encode(tiles)]
+        encoder = load(family, loader)
+        encoder._mergers[1:3] = encoder._mergers[2:0:-1]
+        return encoder
 
     faults = {
         "one axis": (qwen3_vl.Qwen3VL, "positions", lambda *_: None),

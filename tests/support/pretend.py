@@ -53,6 +53,7 @@ class PretendWorker:
         self.budgets = budgets
         self.kv, self.tables, self.encodings, self.last = {}, {}, {}, {}
         self.window_kv, self.window_tables, self.states = {}, {}, {}
+        self.in_tower, self.layers_done, self.pauses, self.dropped = [], 0, 0, 0
 
     def run(self, plan):
         budgets, size = self.budgets, self.budgets["block_size"]
@@ -68,12 +69,7 @@ class PretendWorker:
         for batch_row, first, blocks in plan.new_window_blocks:
             assert max(blocks) < budgets["window_blocks"]
             self.window_tables[batch_row].update(enumerate(blocks, first))
-        for key in plan.evict:
-            del self.encodings[key]
-        for tile in plan.encode:
-            assert tile.key not in self.encodings
-            self.encodings[tile.key] = [(int.from_bytes(tile.key), row) for row in range(tile.width)]
-        assert len(self.encodings) <= 1 or sum(map(len, self.encodings.values())) <= budgets["encoder_rows"]
+        self.encode(plan)
 
         inputs = list(plan.token_ids)
         for part in plan.features:
@@ -108,6 +104,32 @@ class PretendWorker:
                 self.last[batch_row] = None if row in plan.drafts else tokens[-1]
                 sampled.append(tokens)
         return sampled
+
+    def encode(self, plan):
+        for key in plan.evict:
+            if key in [tile.key for tile in self.in_tower]:
+                self.in_tower, self.dropped = [], self.dropped + 1
+            else:
+                del self.encodings[key]
+        assert not plan.encode or not (self.in_tower or plan.resume)
+        assert not plan.resume or self.in_tower
+        if plan.encode:
+            assert not any(tile.key in self.encodings for tile in plan.encode)
+            self.in_tower, self.layers_done = plan.encode, 0
+        sizes = [*map(len, self.encodings.values()), *(tile.width for tile in self.in_tower)]
+        assert len(sizes) <= 1 or sum(sizes) <= self.budgets["encoder_rows"]
+        if not plan.encodes:
+            return
+        left = self.budgets.get("tower_layers", 0) - self.layers_done
+        layers, pixels = plan.pause_after or left, sum(tile.width for tile in self.in_tower)
+        assert layers <= 1 or layers * pixels <= self.budgets["step_pixels"] * self.budgets["tower_layers"]
+        if plan.pause_after:
+            assert layers < left and len(self.in_tower) == 1
+            self.layers_done, self.pauses = self.layers_done + layers, self.pauses + 1
+        else:
+            for tile in self.in_tower:
+                self.encodings[tile.key] = [(int.from_bytes(tile.key), row) for row in range(tile.width)]
+            self.in_tower = []
 
     def attend_in_window(self, table, context, start):
         size = self.budgets["block_size"]

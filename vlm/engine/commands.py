@@ -127,6 +127,7 @@ class StepPlan(msgspec.Struct, tag=True):
     """One run of the model. It has a row for each sequence: `counts[row]` tokens, from position `starts[row]`.
 
     A row of the plan is an index in these lists. A batch row is the sequence's lasting place in the workers' tables.
+    A plan with no rows only advances or ends a pass of the tower.
     """
 
     batch_rows: list[int] = []
@@ -145,10 +146,16 @@ class StepPlan(msgspec.Struct, tag=True):
     state_reads: list[int] = []
     state_writes: list[int] = []
 
-    evict: list[bytes] = []  # keys of tile encodings to drop, before `encode`
-    encode: list[Tile] = []
+    evict: list[bytes] = []  # keys of tile encodings to drop, before `encode`; that of a paused pass ends it
+    encode: list[Tile] = []  # start a pass of the tower
+    resume: bool = False  # go on with the paused pass
+    pause_after: int = 0  # layers of the pass to run in this step; 0 runs it to its end
     features: list[Features] = []
     timed: bool = False  # whether `EncodeTimes` are wanted
+
+    @property
+    def encodes(self) -> bool:
+        return self.resume or bool(self.encode)
 
     @property
     def decodes(self) -> bool:

@@ -23,6 +23,7 @@ from vlm.media.geometry import Slots
 from vlm.models.config import Config, Json, require
 from vlm.prompt import Tile
 from vlm.tokenizer.base import TokenizerClass
+from vlm.vision.encoder import Encoder
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,9 +33,6 @@ if TYPE_CHECKING:
     from vlm.parallel.loader import Loader
     from vlm.text.positions import Positions
     from vlm.text.state import Layer
-
-# Tower and projector: for each tile, one row of the decoder's `feature_width` for each of its prompt positions.
-Encoder = Callable[[Sequence[Tile]], Sequence["Tensor"]]
 
 
 class PlacedTile(NamedTuple):

@@ -13,9 +13,10 @@ from vlm.config import Positive
 from vlm.errors import ConfigError, RequestError
 from vlm.media.gemma_geometry import SquareWithCrops
 from vlm.models.config import Json, MultimodalConfig, require
-from vlm.models.family import Encoder, Family, ReferenceImages, VisionFamily
+from vlm.models.family import Family, ReferenceImages, VisionFamily
 from vlm.models.idefics3 import SiglipConfig
 from vlm.tokenizer.base import TokenizerClass
+from vlm.vision.encoder import Encoder
 
 if TYPE_CHECKING:
     from torch import Tensor

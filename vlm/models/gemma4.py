@@ -14,9 +14,10 @@ from vlm.config import Positive, VideoSampling
 from vlm.errors import ConfigError
 from vlm.media.gemma_geometry import TOKEN_BUDGETS, StampedFrames, TokenBudget
 from vlm.models.config import Config, Json, MultimodalConfig, RopeConfig, require
-from vlm.models.family import Encoder, Family, ReferenceImages, VideoConfig, VisionFamily
+from vlm.models.family import Family, ReferenceImages, VideoConfig, VisionFamily
 from vlm.prompt import Tile
 from vlm.tokenizer.base import TokenizerClass
+from vlm.vision.encoder import Encoder, Pass, ProjectedTower
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -140,12 +141,12 @@ class _Gemma4(VisionFamily):
     def feature_rows(self, tile: Tile) -> int:
         return tile.width * tile.height // self._token_edge**2
 
-    def _projected(self, loader: Loader, features: Callable[[Sequence[Tile]], Tensor]) -> Encoder:
+    def _projected(self, loader: Loader, features: Callable[[Sequence[Tile]], Pass[Tensor]]) -> Encoder:
         from vlm.vision.gemma4 import Projector
 
         names = "embedding_projection", "multimodal_embedder.embedding_projection"
         projector = Projector(loader.at("model.embed_vision").at(*names), self.tower, self.decoder.width)
-        return lambda tiles: projector(features(tiles)).split([*map(self.feature_rows, tiles)])
+        return ProjectedTower(features, lambda x, _: projector(x), self.feature_rows)
 
     @classmethod
     def reference_images(

@@ -11,8 +11,9 @@ from vlm.checkpoint.spec import ModelSpec
 from vlm.config import Positive
 from vlm.media.geometry import SquareTiles
 from vlm.models.config import Config, Json, MultimodalConfig, require
-from vlm.models.family import Encoder, Family, ReferenceImages, VisionFamily
+from vlm.models.family import Family, ReferenceImages, VisionFamily
 from vlm.tokenizer.base import TokenizerClass
+from vlm.vision.encoder import Encoder
 
 if TYPE_CHECKING:
     from vlm.parallel.loader import Loader

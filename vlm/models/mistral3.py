@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import Positive
 from vlm.models.config import Json, MultimodalConfig
-from vlm.models.family import Encoder, Family
+from vlm.models.family import Family
 from vlm.models.pixtral import Pixtral, PixtralVisionConfig
 from vlm.prompt import Tile
+from vlm.vision.encoder import Encoder, ProjectedTower
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from vlm.parallel.loader import Loader
 
 # A config that leaves a part out means Mistral Small 3.1's.
@@ -62,11 +60,7 @@ class Mistral3(Pixtral):
 
         tower, projector = self._load_tower(loader), self._load_projector(loader)
         merger = PatchMerger(loader.at(*self.projector_names), self.tower, self._merge, self.decoder.norm_eps)
-
-        def encode(tiles: Sequence[Tile]) -> Sequence[Tensor]:
-            return projector(merger(tower(tiles), tiles)).split([self.feature_rows(tile) for tile in tiles])
-
-        return encode
+        return ProjectedTower(tower, lambda x, tiles: projector(merger(x, tiles)), self.feature_rows)
 
     def feature_rows(self, tile: Tile) -> int:
         return (tile.height // self._token_edge) * (tile.width // self._token_edge)

@@ -13,8 +13,9 @@ from vlm.config import Positive
 from vlm.errors import ConfigError
 from vlm.media.geometry import ImageGeometry, MistralPatchRows, PatchRows
 from vlm.models.config import Json, MultimodalConfig, RopeConfig, require
-from vlm.models.family import Encoder, Family, ReferenceImages, VisionFamily, expand_placeholders
+from vlm.models.family import Family, ReferenceImages, VisionFamily, expand_placeholders
 from vlm.tokenizer.base import TokenizerClass
+from vlm.vision.encoder import Encoder, ProjectedTower
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -103,7 +104,7 @@ class Pixtral(VisionFamily):
 
     def load_encoder(self, loader: Loader) -> Encoder:
         tower, projector = self._load_tower(loader), self._load_projector(loader)
-        return lambda tiles: projector(tower(tiles)).split([self.tower.patches(tile) for tile in tiles])
+        return ProjectedTower(tower, lambda x, _: projector(x), self.tower.patches)
 
     def _load_tower(self, loader: Loader) -> PixtralTower:
         from vlm.vision.pixtral import PixtralTower

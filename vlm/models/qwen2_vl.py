@@ -13,7 +13,7 @@ from vlm.config import Positive, VideoSampling
 from vlm.errors import ConfigError
 from vlm.media.video_geometry import FrameGrid
 from vlm.models.config import Json
-from vlm.models.family import Encoder, Family, ReferenceImages
+from vlm.models.family import Family, ReferenceImages
 from vlm.models.qwen import Qwen2, Qwen2Config
 from vlm.models.qwen_vl import (
     QwenVideoConfig,
@@ -23,6 +23,7 @@ from vlm.models.qwen_vl import (
     processed_videos,
     reference_video_processor,
 )
+from vlm.vision.encoder import Encoder
 
 if TYPE_CHECKING:
     from vlm.parallel.loader import Loader

@@ -14,7 +14,7 @@ from vlm.config import Positive, VideoSampling
 from vlm.errors import ConfigError
 from vlm.media.video_geometry import FrameGroups, VideoGeometry
 from vlm.models.config import Json, require
-from vlm.models.family import Encoder, Family, ReferenceImages
+from vlm.models.family import Family, ReferenceImages
 from vlm.models.qwen import ExpertsConfig, Qwen3, Qwen3WithExperts, QwenConfig
 from vlm.models.qwen_vl import (
     QwenVideoConfig,
@@ -24,6 +24,7 @@ from vlm.models.qwen_vl import (
     processed_videos,
     reference_video_processor,
 )
+from vlm.vision.encoder import Encoder
 
 if TYPE_CHECKING:
     from vlm.parallel.loader import Loader

@@ -63,7 +63,7 @@ _HISTOGRAMS = {
     "request_max_num_generation_tokens": (_TOKENS, "The length of each finished request's longest choice."),
     "image_fetch_time_seconds": (_SHORT, "Reading one image from its URL."),
     "image_decode_time_seconds": (_SHORT, "Decoding and resizing one image."),
-    "image_encode_time_seconds": (_SHORT, "One pass of the vision encoder, over a step's tiles."),
+    "image_encode_time_seconds": (_SHORT, "One pass of the vision encoder, without its pauses."),
 }
 
 

@@ -16,6 +16,7 @@ from vlm.parallel.partition import HeadShard, scaled
 from vlm.prompt import Tile
 from vlm.text.rotary import frequencies
 from vlm.text.sandwich import Sandwich
+from vlm.vision.encoder import Pass
 from vlm.vision.vit import Patches, average_squares
 
 _LAYER_NORM_EPS = 1e-5  # PyTorch's default, which the config cannot change
@@ -50,7 +51,7 @@ class Gemma4Tower:
         names = ("std_bias", "std_scale") if options.standardized else ()
         self._statistics = [loader.keep(loader.read(name, (width,)), torch.float32) for name in names]
 
-    def __call__(self, tiles: Sequence[Tile]) -> Tensor:
+    def __call__(self, tiles: Sequence[Tile]) -> Pass[Tensor]:
         grids = [self._config.grid(tile) for tile in tiles]
         lengths = [rows * columns for rows, columns in grids]
         xs, ys = _coordinates(grids, self._kernels.device)
@@ -61,6 +62,7 @@ class Gemma4Tower:
         residual = Residual(self._kernels.linear(pixels, self._projection, residual=positions))
         for block in self._blocks:
             residual = block(residual, lengths, rotation)
+            yield
         images = zip(residual.total().split(lengths), grids, strict=True)
         pooled = torch.cat([average_squares(image, columns, self._pool) for image, (_, columns) in images])
         pooled *= self._config.width**0.5
@@ -84,7 +86,8 @@ class PatchEmbedder:
             for name, size, scale in (("patch_ln1", inputs, 1), ("patch_ln2", width, _SHRINK), ("pos_norm", width, 1))
         ]
 
-    def __call__(self, tiles: Sequence[Tile]) -> Tensor:
+    def __call__(self, tiles: Sequence[Tile]) -> Pass[Tensor]:
+        yield from ()  # it has no layers to pause after
         before, after, with_position = self._norms
         xs, ys = _coordinates([self._config.grid(tile) for tile in tiles], self._kernels.device)
         pixels = self._patches.normalised(tiles).to(self._kernels.activation_dtype)

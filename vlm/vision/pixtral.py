@@ -11,6 +11,7 @@ from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual, RowParall
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 from vlm.text.rotary import frequencies
+from vlm.vision.encoder import Pass
 from vlm.vision.vit import Block, PatchEmbedding
 
 
@@ -22,13 +23,14 @@ class PixtralTower:
         self.norm = _norm(loader.at("ln_pre"), config)
         self.blocks = [_block(loader.at(f"transformer.layers.{index}"), config) for index in range(config.layers)]
 
-    def __call__(self, tiles: Sequence[Tile]) -> Tensor:
+    def __call__(self, tiles: Sequence[Tile]) -> Pass[Tensor]:
         grids = [self._config.grid(tile) for tile in tiles]
         angles = torch.cat([self._angles(*grid) for grid in grids])
         rotation = Rotation(angles.cos(), angles.sin())
         residual = Residual(self.norm(self.patches(tiles)))
         for block in self.blocks:
             residual = block(residual, [rows * columns for rows, columns in grids], rotation)
+            yield
         return residual.total()
 
     def _angles(self, rows: int, columns: int) -> Tensor:

@@ -13,6 +13,7 @@ from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 from vlm.text.rotary import frequencies
+from vlm.vision.encoder import Encoder, Pass
 from vlm.vision.vit import Block, PatchEmbedding
 
 
@@ -49,7 +50,7 @@ class PatchOrder:
         return Rotation(angles.cos(), angles.sin())
 
 
-class Qwen2Encoder:
+class Qwen2Encoder(Encoder):
     def __init__(
         self,
         loader: Loader,
@@ -73,13 +74,14 @@ class Qwen2Encoder:
         self._joined = joined = config.width * merge**2
         self._mlp = MLP(loader.at("merger.mlp"), ("0", "2"), (joined, joined, output_width), "gelu", bias=True)
 
-    def __call__(self, tiles: Sequence[Tile]) -> Sequence[Tensor]:
+    def start(self, tiles: Sequence[Tile]) -> Pass[Sequence[Tensor]]:
         grids = [self._config.grid(tile) for tile in tiles]
         order = PatchOrder(grids, self._merge, self._window, self._frequencies.device)
         residual, rotation = Residual(self._patches(tiles)[order.patches]), order.rotation(self._frequencies)
         for index, each in enumerate(self._blocks):
             lengths = order.tile_lengths if index in self._whole_blocks else order.window_lengths
             residual = each(residual, lengths, rotation)
+            yield
         x = residual.total()
         if x.dtype == torch.float16:  # which Qwen2.5-VL-3B's last block overflows on large images
             x.clamp_(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)

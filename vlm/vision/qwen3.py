@@ -1,6 +1,6 @@
 """Qwen3-VL's tower: images of any shape, with learned and rotary positions, read out after several blocks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -12,6 +12,7 @@ from vlm.parallel.layers import MLP, Norm, Residual
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 from vlm.text.rotary import frequencies
+from vlm.vision.encoder import Encoder, Pass
 from vlm.vision.qwen2 import PatchOrder, block
 from vlm.vision.vit import PatchEmbedding
 
@@ -30,18 +31,22 @@ class Qwen3Tower:
         self.positions = loader.keep(table).view(side, side, -1)
         self.blocks = [block(loader.at(f"blocks.{i}"), config, _MLP_NAMES, centred=True) for i in range(config.layers)]
 
-    def __call__(self, tiles: Sequence[Tile], taps: Sequence[int]) -> Iterator[Tensor]:
-        """The outputs of the blocks in `taps`, then that of the last."""
+    def __call__(
+        self, tiles: Sequence[Tile], taps: Sequence[int], readers: Sequence[Callable[[Tensor], Tensor]]
+    ) -> Pass[list[Tensor]]:
+        """The outputs of the blocks in `taps`, then that of the last, each through one of `readers`."""
         grids = [self.config.grid(tile) for tile in tiles]
         order = PatchOrder(grids, self.merge, None, self._frequencies.device)
         x = self.patches(tiles, residual=torch.cat([self._learned(*grid) for grid in grids]))
         residual, rotation = Residual(x[order.patches]), order.rotation(self._frequencies)
         del x
+        outputs: list[Tensor] = []
         for index, each in enumerate(self.blocks):
             residual = each(residual, order.tile_lengths, rotation)
             if index in taps:
-                yield residual.total()
-        yield residual.total()
+                outputs.append(readers[len(outputs)](residual.total()))
+            yield
+        return [*outputs, readers[-1](residual.total())]
 
     def _learned(self, rows: int, columns: int) -> Tensor:
         table = self.positions.float().permute(2, 0, 1)[None]
@@ -49,7 +54,7 @@ class Qwen3Tower:
         return stretched[0].flatten(1).T.to(self.positions.dtype).contiguous()
 
 
-class DeepStackEncoder:
+class DeepStackEncoder(Encoder):
     """A token's row is the tower's merged output, then that of each block in `taps`, for the decoder's first layers."""
 
     def __init__(self, tower: Qwen3Tower, loader: Loader, taps: Sequence[int], output_width: int) -> None:
@@ -58,9 +63,9 @@ class DeepStackEncoder:
         self._mergers = [merger(loader.at(f"deepstack_merger_list.{i}"), joined_norm=True) for i in range(len(taps))]
         self._mergers.append(merger(loader.at("merger"), joined_norm=False))
 
-    def __call__(self, tiles: Sequence[Tile]) -> Sequence[Tensor]:
+    def start(self, tiles: Sequence[Tile]) -> Pass[Sequence[Tensor]]:
         tower = self._tower
-        *levels, final = (merger(x) for merger, x in zip(self._mergers, tower(tiles, self._taps), strict=True))
+        *levels, final = yield from tower(tiles, self._taps, self._mergers)
         return torch.cat([final, *levels], 1).split([tower.config.patches(tile) // tower.merge**2 for tile in tiles])
 
 

@@ -38,6 +38,9 @@ class Budgets:
     step_scores: int = sys.maxsize  # prompt tokens whose logprobs one step may compute
     step_admissions: int = _STEP_ADMISSIONS
     tile_pixels: int = sys.maxsize  # of the largest tile that the ranks have the memory to encode
+    tower_layers: int = 0
+    attention_pixels: int = sys.maxsize  # of a tile whose attention costs as much as its products
+    tower_copies: int = 1  # that share `step_pixels`
     window: int = 0  # of the layers that give blocks back
     window_blocks: int = 0
     states: int = 0  # slots of recurrent state
@@ -47,6 +50,11 @@ class Budgets:
     @property
     def pools(self) -> Pools:
         return Pools(self.blocks, self.window_blocks, self.states)
+
+    def step_layers(self, pixels: int) -> int:
+        """How many layers over a tile of this size cost as much as a whole pass over one that just fits the budget."""
+        fits, attention = self.step_pixels // self.tower_copies, self.attention_pixels
+        return max(1, self.tower_layers * fits * (fits + attention) // (pixels * (pixels + attention)))
 
 
 def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) -> tuple[Budgets, int]:
@@ -78,7 +86,7 @@ def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) ->
         block_bytes = max(1, *(report.block_bytes for report in reports))
         blocks = min(blocks, all_rows_full, max(one_context, _CPU_POOL_BYTES // block_bytes))
 
-    pools = sizer.pools(blocks, sequences)
+    pools, tower = sizer.pools(blocks, sequences), family.tower if isinstance(family, VisionFamily) else None
     budgets = Budgets(
         batch_rows=most_running(config.max_num_seqs, pools),
         step_tokens=step_tokens,
@@ -91,6 +99,9 @@ def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) ->
         stages=config.pipeline_parallel_size,
         step_scores=step_scores(config, family),
         tile_pixels=_tile_pixels(family, ranks) if on_cpu else sys.maxsize,  # a GPU's warm-up encodes the largest
+        tower_layers=tower.layers if tower else 0,
+        attention_pixels=(2 * tower.width + tower.mlp_width) * tower.patch_edge**2 if tower else 0,
+        tower_copies=tower_copies(config),
         window=decoder.window or 0,
         window_blocks=pools.window_blocks,
         states=pools.states,
@@ -103,12 +114,15 @@ def choose_budgets(config: EngineConfig, family: Family, ranks: list[Loaded]) ->
 def step_budgets(config: EngineConfig, family: Family, *, on_cpu: bool) -> tuple[int, int]:
     """The tokens and the pixels of one step."""
     tokens, patches = (512, 1024) if on_cpu else (8192, 16384)
-    if config.mm_encoder_tp_mode == "data":
-        patches *= config.tensor_parallel_size  # a tile for each rank
+    patches *= tower_copies(config)  # a tile for each
     if on_cpu and config.pipeline_parallel_size > 1:
         tokens = 96  # still near peak on a CPU, and short enough that stages overlap in prefill
     patch_pixels = family.tower.patch_edge**2 if isinstance(family, VisionFamily) else 0
     return config.max_num_batched_tokens or tokens, patches * patch_pixels
+
+
+def tower_copies(config: EngineConfig) -> int:
+    return config.tensor_parallel_size if config.mm_encoder_tp_mode == "data" else 1
 
 
 def decode_rows(config: EngineConfig) -> int:

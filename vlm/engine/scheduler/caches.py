@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 
 class BlockPool:
@@ -85,6 +86,15 @@ class BlockPool:
         return block
 
 
+@dataclass
+class PausedPass:
+    """A tile that is encoded over several steps."""
+
+    key: bytes
+    layers_left: int
+    step_layers: int
+
+
 class EncoderCache:
     """The tile encodings that the workers hold, with reference counts. Sizes are in rows of encoder output.
 
@@ -99,9 +109,22 @@ class EncoderCache:
         self._stored_rows = 0
         self.referenced_rows = 0
         self.uses = self.misses = 0
+        self.paused: PausedPass | None = None  # its tile has its room here, but cannot be read yet
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._rows
+
+    def is_unfinished(self, key: bytes | None) -> bool:
+        return self.paused is not None and self.paused.key == key
+
+    def drop_unwanted_pass(self) -> list[bytes]:
+        """Forget the paused pass if no sequence waits for it any more, and return its key."""
+        if self.paused is None or (key := self.paused.key) not in self._idle:
+            return []
+        del self._idle[key]
+        self._stored_rows -= self._rows.pop(key)
+        self.paused = None
+        return [key]
 
     def has_room(self, rows: int) -> bool:
         return self.referenced_rows == 0 or self.referenced_rows + rows <= self._capacity

@@ -65,7 +65,7 @@ class Scheduler:
             self._schedule_waiting(builder)
             if self._propose and (sequences := builder.decoding):
                 self._schedule_drafts(builder, self._propose(sequences, builder.tokens_left))
-        if step := builder.build():
+        if step := builder.build(self._running):
             for cache in self._hybrid:
                 cache.fill(step)
         elif self.preemptions > preemptions:
@@ -98,6 +98,7 @@ class Scheduler:
         sequence.finished = True
         if sequence.batch_row >= 0:
             self._running.remove(sequence)
+            self._release_tile(sequence)  # at once, as there may be no later step to end its pass
             if sequence.steps_in_flight == 0:
                 self._release(sequence)
             return
@@ -301,7 +302,11 @@ class Scheduler:
         self.pool.release(sequence.blocks)
         for cache in self._hybrid:
             cache.release(sequence)
-        if sequence.held_tile is not None:
-            self.encodings.release(sequence.held_tile)
+        self._release_tile(sequence)
         self._free_batch_rows.append(sequence.batch_row)
         sequence.release()
+
+    def _release_tile(self, sequence: Sequence) -> None:
+        if sequence.held_tile is not None:
+            self.encodings.release(sequence.held_tile)
+            sequence.held_tile = None

@@ -59,7 +59,7 @@ class Sequence:
     num_published_blocks: int = 0  # those that were offered to the prefix cache, or came from it
     num_known_blocks: int = 0  # cached when it was admitted; some are computed again if a hybrid cache missed
     block_hashes: list[bytes] = field(default_factory=list)
-    held_tile: bytes | None = None  # a tile whose slots are partly scheduled, so its encoding must stay cached
+    held_tile: bytes | None = None  # one that it waits for, or whose slots are partly scheduled; it must stay cached
 
     # These are reported with the first token.
     first_admitted_at: float | None = None  # by time.monotonic

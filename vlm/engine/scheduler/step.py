@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from vlm.engine.commands import LAST_SAMPLED, Features, NewSequence, Scoring, StepPlan, has_penalties, repeat_window
 from vlm.engine.scheduler.budgets import Budgets
-from vlm.engine.scheduler.caches import EncoderCache
+from vlm.engine.scheduler.caches import EncoderCache, PausedPass
 from vlm.engine.scheduler.sequence import Sequence
 from vlm.models.family import PlacedTile
 from vlm.prompt import ImageSpan
@@ -28,7 +28,7 @@ class StepBuilder:
         self._sampling: list[Sequence] = []
         self.tokens_left = budgets.step_tokens
         self._pixels_left, self._scores_left = budgets.step_pixels, budgets.step_scores
-        self._encodings = encodings
+        self._budgets, self._encodings = budgets, encodings
         self._encoder_full = False
         self._whole_images, self._over_budget = budgets.bidirectional_tokens > 0, False
         self._finished_tiles: list[bytes] = []  # those whose last slot is in this step
@@ -75,11 +75,21 @@ class StepBuilder:
             plan.token_ids[row + 1 : row + 1] = draft
             plan.counts[row] += len(draft)
 
-    def build(self) -> Step | None:
+    def build(self, running: list[Sequence]) -> Step | None:
+        plan, encodings = self._plan, self._encodings
         # Workers take plans in order, so a later plan may evict what this one reads.
         for key in self._finished_tiles:
-            self._encodings.release(key)
-        return Step(self._plan, self._sequences, self._sampling) if self._sequences else None
+            encodings.release(key)
+        plan.evict += encodings.drop_unwanted_pass()
+        # A stream whose token is still in flight would wait for these layers, and then for those of its own step.
+        if (paused := encodings.paused) and (plan.encode or self._sequences or not any(s.num_pending for s in running)):
+            plan.resume = not plan.encode
+            paused.layers_left -= paused.step_layers
+            if paused.layers_left > 0:
+                plan.pause_after = paused.step_layers
+            else:
+                encodings.paused = None
+        return Step(plan, self._sequences, self._sampling) if self._sequences or plan.encodes or plan.evict else None
 
     def _add_blocks(self, sequence: Sequence) -> None:
         """Tell the workers of the sequence's new blocks, and of the sequence itself if it has just been admitted."""
@@ -97,13 +107,17 @@ class StepBuilder:
 
     def _add_prompt_chunk(self, sequence: Sequence, start: int, count: int) -> int:
         """Add the images and the prompt logprobs of up to `count` tokens. Returns how many the budgets allow."""
+        if self._encodings.is_unfinished(sequence.held_tile):
+            return 0
         top = sequence.request.params.prompt_logprobs if sequence.needs_prompt_logprobs else None
         if top is not None:
             count = max(0, min(count, self._scores_left))
+        allowed = count
         if count and self._whole_images:
             count = self._outside_image(sequence, start, start + count) - start
         if count:
             count = self._add_images(sequence, start, start + count) - start
+        self._over_budget |= count > allowed  # not by an image that must wait, or it would block the one it waits for
         if count and top is not None:
             plan, next_tokens = self._plan, sequence.tokens[start + 1 : start + count + 1]
             plan.scorings.append(Scoring(len(plan.batch_rows), len(plan.token_ids), next_tokens, top))
@@ -120,17 +134,19 @@ class StepBuilder:
             return stop
         if span.slots[0] > start or self._over_budget:
             return span.slots[0]
-        self._over_budget = True
         return span.slots[-1] + 1
 
     def _add_images(self, sequence: Sequence, start: int, stop: int) -> int:
         """Add features for the image slots in [start, stop). Returns `stop`, or less if a tile must wait."""
-        for span in sequence.spans_between(start, stop):
+        for index, span in enumerate(sequence.spans_between(start, stop)):
             key = span.tile.key
             if key not in self._encodings and not self._add_tile(span):
                 return max(start, span.slots[0])
             if sequence.held_tile is None:
                 self._encodings.acquire(key)
+            if self._encodings.is_unfinished(key):
+                sequence.held_tile = key
+                return span.slots[0] if index else start  # text alone is not worth a pass over the decoder's weights
             first, last = bisect_left(span.slots, start), bisect_left(span.slots, stop)
             if last > first:
                 offset = len(self._plan.token_ids) - start
@@ -141,15 +157,19 @@ class StepBuilder:
         return stop
 
     def _add_tile(self, span: ImageSpan) -> bool:
-        """Have this step encode the span's tile. False if the pixel budget or the encoder cache is full."""
-        tile, rows = span.tile, len(span.slots)
+        """Have this step encode the span's tile, or begin to. False if the tower or the encoder cache is full."""
+        tile, rows, encodings = span.tile, len(span.slots), self._encodings
         pixels = tile.width * tile.height
-        # A step's first tile always fits the budget, or a large one would wait for ever.
-        over_budget = bool(self._plan.encode) and pixels > self._pixels_left
-        if self._encoder_full or over_budget or not self._encodings.has_room(rows):
+        step_layers, layers = self._budgets.step_layers(pixels), self._budgets.tower_layers
+        pauses = step_layers < layers
+        # A step's first tile always starts, or a large one would wait for ever. One that pauses has the tower alone.
+        busy = encodings.paused or (self._plan.encode and (pauses or pixels > self._pixels_left))
+        if self._encoder_full or busy or not encodings.has_room(rows):
             self._encoder_full = True  # later sequences may not overtake this one
             return False
         self._pixels_left -= pixels
-        self._plan.evict += self._encodings.add(tile.key, rows)
+        self._plan.evict += encodings.add(tile.key, rows)
         self._plan.encode.append(tile)
+        if pauses:
+            encodings.paused = PausedPass(tile.key, layers, step_layers)
         return True

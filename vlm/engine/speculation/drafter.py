@@ -41,7 +41,7 @@ class Drafter:
 
     def record(self, step: Step, sampled: list[list[int]], seconds: float) -> None:
         """Learn from a step that has ended."""
-        if step.plan.decodes:
+        if step.sequences and step.plan.decodes and not step.plan.encodes:
             self._costs.record(len(step.sequences), len(step.plan.token_ids), seconds)
         else:
             self._costs.skip()

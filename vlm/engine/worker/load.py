@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import repeat
 from pathlib import Path
 
 import msgspec
@@ -20,12 +21,13 @@ from vlm.engine.commands import RankReport
 from vlm.kernels import Kernels
 from vlm.models import family_of
 from vlm.models.dummy import DummyTensors
-from vlm.models.family import Encoder, Family, VisionFamily
+from vlm.models.family import Family, VisionFamily
 from vlm.parallel.group import Group
 from vlm.parallel.loader import Loader, TensorSource
 from vlm.parallel.partition import HeadShard, assign_by_cost, stage_layers
 from vlm.prompt import Tile
 from vlm.text.decoder import PAGED, RECURRENT, WINDOWED, Decoder
+from vlm.vision.encoder import Encoder, Pass
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def load_shard(
         tower_group = Group() if config.mm_encoder_tp_mode == "data" else group
         encode = family.load_encoder(replace(loader.unquantized("fp8").in_eight_bits(), group=tower_group))
         if tower_group.size < group.size:
-            encode = _data_parallel_encoder(encode, kernels, group, family)
+            encode = _DataParallelEncoder(encode, kernels, group, family)
         count = family.tower.head_count
         tower_heads = len(HeadShard.of(count, count, tower_group.size, tower_group.rank).query)
     heads = HeadShard.of(family.decoder.heads.query, family.decoder.heads.kv, group.size, group.rank)
@@ -97,22 +99,31 @@ def _layers_by_stage(config: EngineConfig, family: Family) -> list[range]:
     return [*stages, range(last.start, decoder.layers)]
 
 
-def _data_parallel_encoder(whole: Encoder, kernels: Kernels, group: Group, family: VisionFamily) -> Encoder:
+class _DataParallelEncoder(Encoder):
     """Each rank encodes some of the tiles with its own copy of the tower, and every rank gets all the rows."""
-    width = family.decoder.feature_width
 
-    def encode(tiles: Sequence[Tile]) -> Sequence[Tensor]:
+    def __init__(self, whole: Encoder, kernels: Kernels, group: Group, family: VisionFamily) -> None:
+        self._whole, self._kernels, self._group, self._family = whole, kernels, group, family
+
+    def capture(self) -> None:
+        self._whole.capture()
+
+    def start(self, tiles: Sequence[Tile]) -> Pass[Sequence[Tensor]]:
+        kernels, group, family = self._kernels, self._group, self._family
         mine = assign_by_cost([tile.width * tile.height for tile in tiles], group.size)[group.rank]
-        encodings = dict(zip(mine, whole([tiles[index] for index in mine]) if mine else (), strict=True))
+        encodings: Sequence[Tensor] = ()
+        if mine:
+            encodings = yield from self._whole.start([tiles[index] for index in mine])
+        else:  # it must reach the sum in the same step as the others
+            yield from repeat(None, family.tower.layers)
         counts = [family.feature_rows(tile) for tile in tiles]  # asking the others would make a GPU's host wait
-        rows = torch.zeros(sum(counts), width, dtype=kernels.activation_dtype, device=kernels.device)
+        shape = sum(counts), family.decoder.feature_width
+        rows = torch.zeros(shape, dtype=kernels.activation_dtype, device=kernels.device)
         parts = rows.split(counts)
-        for index, encoding in encodings.items():
+        for index, encoding in zip(mine, encodings, strict=True):
             parts[index].copy_(encoding)
         group.sum(rows)
         return parts
-
-    return encode
 
 
 @contextmanager

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
+from msgspec.structs import replace
 from PIL import Image
 
 from vlm.config import EngineConfig
 from vlm.engine.commands import NO_STATE, Features, NewSequence, Sample, Scoring, StepPlan
-from vlm.engine.scheduler.budgets import HUGE_EDGE, most_logprobs, step_budgets, step_scores, tile_rows
+from vlm.engine.scheduler.budgets import HUGE_EDGE, most_logprobs, step_budgets, step_scores, tile_rows, tower_copies
 from vlm.models.family import Family, VisionFamily
 from vlm.sampling_params import SamplingParams
 
@@ -25,7 +26,11 @@ def warmup_steps(config: EngineConfig, family: Family, length: int) -> Iterator[
     plan = _plan(config, tokens, min(tokens, config.max_num_seqs), length, costly)
     plan.scorings = [Scoring(0, 0, [0] * min(tokens, step_scores(config, family) + whole_image), top)]
     _add_tiles(plan, config, family, edge, pixels)
-    yield plan, Sample({row: [b"\xff" * -(-family.decoder.vocab_size // 8)] for row in plan.sampling_rows})
+    sample = Sample({row: [b"\xff" * -(-family.decoder.vocab_size // 8)] for row in plan.sampling_rows})
+    yield plan, sample
+    if paused := _beside_a_paused_pass(plan, family, pixels // tower_copies(config)):
+        yield paused, sample
+        plan = replace(plan, encode=plan.encode + paused.encode)  # for the next step to evict
     while tokens := tokens // 2:
         previous, plan = plan, _plan(config, tokens, -(-tokens // length), length, _GREEDY)
         plan.evict = list({tile.key for tile in previous.encode})
@@ -47,6 +52,15 @@ def _plan(config: EngineConfig, tokens: int, rows: int, length: int, params: Sam
         plan.new_sequences.append(NewSequence(batch_row, params, 0, 0, count, [0]))
         plan.new_blocks.append((batch_row, 0, [0] * -(-count // config.block_size)))
     return plan
+
+
+def _beside_a_paused_pass(plan: StepPlan, family: Family, pixels: int) -> StepPlan | None:
+    """The same step while the tower holds the activations of the plan's tile, if one so large would be paused."""
+    if not (plan.encode and isinstance(family, VisionFamily) and family.tower.layers > 1):
+        return None
+    if (tile := plan.encode[0]).width * tile.height <= pixels:
+        return None
+    return replace(plan, encode=[replace(tile, key=b"paused")], pause_after=family.tower.layers - 1)
 
 
 def _largest_edge(config: EngineConfig, family: Family, length: int) -> int:

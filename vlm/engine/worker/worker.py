@@ -3,11 +3,10 @@
 import queue
 import threading
 import time
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -26,15 +25,17 @@ from vlm.engine.commands import (
 )
 from vlm.engine.executor.child import crash
 from vlm.engine.executor.ipc import Channel
-from vlm.engine.scheduler.budgets import decode_rows, longest_length
+from vlm.engine.scheduler.budgets import decode_rows, longest_length, step_budgets
 from vlm.engine.worker import device
+from vlm.engine.worker.encodings import Encodings
 from vlm.engine.worker.inputs import DecodeInputs, InputBuilder, StepInputs
 from vlm.engine.worker.load import load_shard, open_weights
 from vlm.engine.worker.meter import WorkMeter
 from vlm.engine.worker.runner import Runner
-from vlm.engine.worker.sampler import PendingResult, RowLogprobs, SampledRow, Sampler, pack_logprobs, sampled_rows
+from vlm.engine.worker.sampler import PendingResult, RowLogprobs, Sampler, pack_logprobs, sampled_rows
 from vlm.engine.worker.warmup import warmup_steps
 from vlm.kernels import select_kernels
+from vlm.kernels.logit_rules import SampledRow
 from vlm.kernels.staging import stage
 from vlm.media.memory import return_freed_memory
 from vlm.models import family_of
@@ -64,19 +65,24 @@ class Worker:
         self._device = device.claim_device(config, placement)
         self.on_gpu = self._device.type != "cpu"
         used_by_others = device.used_bytes(self._device)
-        self._encoder_timer = DeviceTimer(self._device)
         sizes = config.tensor_parallel_size, config.pipeline_parallel_size
         self._mesh = Mesh(command.rank, *sizes, placement.rendezvous, self._device)
         self._group = self._mesh.group
         self._kernels = kernels = select_kernels(self._device, getattr(torch, spec.dtype), config.kernels)
         with open_weights(config, spec, show_progress=command.rank == placement.device_index == 0) as checkpoint:
             shard = load_shard(config, spec, checkpoint, kernels, self._group, self._mesh.stage)
-        self._decoder, self._encode = shard.decoder, shard.encode
+        self._decoder, self._encodings = shard.decoder, Encodings(shard.encode, kernels, leads=self._group.leads)
         # The layers of this stage and of later ones that have image features added to their output.
         self._image_layers = max(0, shard.decoder.config.image_layers - shard.report.layers[0])
         return_freed_memory()
-        if self.on_gpu:  # with pools of one block, to see what is left beside the graphs and the largest step
-            self.allocate(Allocate(Pools(1, 1, 1), longest_length(config, self._family)))
+        if self.on_gpu:
+            one_block = Allocate(Pools(1, 1, 1), longest_length(config, self._family))
+            self._config = msgspec.structs.replace(config, enforce_eager=True)  # the check comes before any graph
+            kernels.self_check(lambda: self.allocate(one_block), self._group.max)
+            self._config = config
+            if shard.encode and not config.enforce_eager:
+                shard.encode.capture()
+            self.allocate(one_block)  # to see what is left beside the graphs and the largest step
         free_bytes = device.free_bytes(config, self._device, placement.local_ranks, used_by_others)
         return Loaded(shard.report, self._device.type, kernels.describe(), free_bytes, checkpoint.unread)
 
@@ -86,8 +92,7 @@ class Worker:
         """Make the pools and the tables of batch rows, in place of any earlier ones. A GPU then warms up."""
         config, spec = self._config, self._spec
         table_shape = decode_rows(config), -(-command.max_model_len // config.block_size)
-        self._sampler = Sampler(self._kernels, spec)
-        self._encodings: dict[bytes, Tensor] = {}
+        self._sampler = Sampler(self._kernels, spec, config.max_num_seqs)
         self._input_builder = InputBuilder(self._family, self._decoder, self._device, config.block_size, table_shape)
         if self.on_gpu:
             vars(self).pop("_runner", None)  # with its graphs
@@ -98,6 +103,7 @@ class Worker:
             pools=command.pools,
             block_size=config.block_size,
             table_shape=table_shape,
+            step_tokens=step_budgets(config, self._family, on_cpu=not self.on_gpu)[0],
             first_stage=self._mesh.is_first,
             alone=config.ranks == 1,
             eager=config.enforce_eager,
@@ -114,31 +120,20 @@ class Worker:
     def execute(self, plan: StepPlan) -> EncodeTimes | None:
         """Run this stage's layers on the plan. The last stage keeps the logits for `sample`."""
         self._plan = plan
-        self._step = step = self._input_builder.build(plan, native=self._runner.native is not None)
-        if isinstance(step, DecodeInputs):
-            self._decode_natively(step)
-            return None
         if self._mesh.is_first:
-            self._update_encodings(plan)
-            if plan.encode:
-                self._kernels.release_large_scratch()
-            hidden, features = self._merge_images(plan, step) if plan.features else (None, None)
+            self._encodings.update(plan)
+        if plan.batch_rows:
+            self._run_decoder(plan)
         else:
-            hidden, features = self._receive_from_previous_stage(step)
-        output = self._runner(step, hidden, features)
-        if self._mesh.is_last:
-            self._compute_logits(plan, step, output)
-        else:
-            self._send_to_next_stage(output, features)
-        return EncodeTimes(seconds) if plan.timed and (seconds := self._encoder_timer.take()) else None
+            self._wait_for_first_stage()
+        return EncodeTimes(seconds) if plan.timed and (seconds := self._encodings.timer.take()) else None
 
     @torch.inference_mode()
     def sample(self, command: Sample) -> PendingResult | None:
         """Choose tokens. Only the group's leader does, and has a result, so that ranks cannot disagree."""
-        plan, step = self._plan, self._step
+        plan = self._plan
         if self._group.leads:
-            for new_sequence in plan.new_sequences:
-                self._sampler.add_sequence(new_sequence)
+            self._sampler.add_sequences(plan.new_sequences)
         rows: list[SampledRow] = []
         logprobs: list[RowLogprobs] = []
         if plan.sampling_rows and self._logits is not None:
@@ -149,7 +144,7 @@ class Worker:
             tokens = torch.zeros(count, dtype=torch.int64, device=self._device)
         if plan.sampling_rows:
             self._group.broadcast(tokens)
-            if isinstance(step, StepInputs):
+            if isinstance(step := self._step, StepInputs):
                 self._runner.last_sampled[step.sampling_batch_rows] = tokens  # never read after a row's drafts
             elif self._runner.native:
                 self._runner.native.remember(step, tokens.tolist())
@@ -161,6 +156,21 @@ class Worker:
         vars(self).clear()
         torch.cuda.empty_cache()
 
+    def _run_decoder(self, plan: StepPlan) -> None:
+        self._step = step = self._input_builder.build(plan, native=self._runner.native is not None)
+        if isinstance(step, DecodeInputs):
+            self._decode_natively(step)
+            return
+        if self._mesh.is_first:
+            hidden, features = self._merge_images(plan, step) if plan.features else (None, None)
+        else:
+            hidden, features = self._receive_from_previous_stage(step)
+        output = self._runner(step, hidden, features)
+        if self._mesh.is_last:
+            self._compute_logits(plan, step, output)
+        else:
+            self._send_to_next_stage(output, features)
+
     def _decode_natively(self, step: DecodeInputs) -> None:
         assert self._runner.native
         hidden = None if self._mesh.is_first else self._decoder.from_rows(self._receive_rows(len(step.plan.token_ids)))
@@ -170,15 +180,13 @@ class Worker:
         elif output is not None:
             self._mesh.send_to_next_stage(output)
 
-    def _update_encodings(self, plan: StepPlan) -> None:
-        for key in plan.evict:
-            del self._encodings[key]
-        if plan.encode:
-            assert self._encode
-            with self._encoder_timer.measure() if plan.timed and self._group.leads else nullcontext():
-                encodings = self._encode(plan.encode)
-            for tile, encoding in zip(plan.encode, encodings, strict=True):
-                self._encodings[tile.key] = encoding.clone()  # a view would keep its batch-mates alive
+    def _wait_for_first_stage(self) -> None:
+        """In a step with no rows. If it ended at once, the driver would queue a whole pass ahead of any new request."""
+        if not self._mesh.is_first:
+            self._receive_rows(1)
+        if not self._mesh.is_last:
+            row = torch.zeros(1, self._decoder.row_width, dtype=self._kernels.activation_dtype, device=self._device)
+            self._mesh.send_to_next_stage(row)
 
     def _merge_images(self, plan: StepPlan, step: StepInputs) -> tuple[Hidden, LayerFeatures | None]:
         """Embed the tokens, with tile encodings in the image slots. Also returns any features for later layers."""
@@ -220,36 +228,6 @@ class Worker:
             if logits is not None:
                 scores.append(pack_logprobs(logits, next_tokens, scoring.top))
         return scores
-
-
-class DeviceTimer:
-    """Times work on a device without waiting for it."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._on_gpu = device.type == "cuda"
-        self._pending: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque()
-        self._seconds: list[float] = []
-
-    @contextmanager
-    def measure(self) -> Iterator[None]:
-        if self._on_gpu:
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            start.record()
-            yield
-            end.record()
-            self._pending.append((start, end))
-        else:
-            began = time.perf_counter()
-            yield
-            self._seconds.append(time.perf_counter() - began)
-
-    def take(self) -> list[float]:
-        """The seconds of each measured block that the device has finished since the last call."""
-        while self._pending and self._pending[0][1].query():
-            start, end = self._pending.popleft()
-            self._seconds.append(start.elapsed_time(end) / 1000)
-        seconds, self._seconds = self._seconds, []
-        return seconds
 
 
 Incoming = Command

@@ -14,6 +14,8 @@ from vlm.architecture import Heads
 from vlm.kernels.triton.flash import attend_tile, load_queries, score_scale, store_output, tiling
 from vlm.kernels.triton.target import Target
 
+_IN_GRAPHS: set[Tensor] = set()  # work lists whose addresses CUDA graphs hold, which must outlive their cache
+
 
 def attend_packed(
     target: Target,
@@ -29,6 +31,8 @@ def attend_packed(
         return
     tiles = tiling(target, qkv.dtype, heads.size, "packed")
     work = _work_list(tuple(lengths), skipped, tiles["ROWS"], qkv.device)
+    if qkv.is_cuda and torch.cuda.is_current_stream_capturing():
+        _IN_GRAPHS.add(work)
     _packed_attention[(work.shape[0], heads.query)](
         qkv, out, work, QUERY=heads.query, KV=heads.kv, SCALE=score_scale(heads.size, scale), **tiles
     )
