@@ -2,18 +2,22 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
 
 import pytest
 import torch
 from triton.runtime.errors import OutOfResources
 
+from benchmarks import gpu_cases
 from tests.gpu.test_engine import assert_triton_equals_reference
 from tests.support import checkpoints
 from tests.support.matrices import FOUR_BIT_FORMS, TOLERANCES, assert_near, random_matrix, reference_kernels
+from vlm import LLM
 from vlm.engine.worker.worker import Worker
 from vlm.errors import EngineError
-from vlm.kernels import Heads, graphs
-from vlm.kernels.triton import kernels as backend
+from vlm.kernels import DeltaHeads, DeltaRule, Draw, Experts, Heads, StateBatch, graphs
 from vlm.kernels.triton import linear, paged_attention, sdpa
 from vlm.kernels.triton.check import probes
 from vlm.kernels.triton.check.fallback import FallbackKernels
@@ -91,7 +95,7 @@ class Product:
 )
 def test_a_faulty_product_is_replaced(device, monkeypatch, caplog, fault, cause, remedy):
     product = Product(device)
-    product.kernels.target = backend.replace(product.kernels.target, shared_bytes=100_000)
+    product.kernels.target = replace(product.kernels.target, shared_bytes=100_000)
     Faulty(monkeypatch, linear, "_matmul", fault)
     with pytest.raises((AssertionError, RuntimeError, OutOfResources)):
         product.assert_right()
@@ -228,6 +232,110 @@ def starts_as_on_a_gpu(monkeypatch):
     if not torch.cuda.is_available():
         monkeypatch.setattr(Worker, "on_gpu", on_gpu, raising=False)
     return captures
+
+
+def spoiled(index):
+    """The launch is right, and then some of one of its tensors is not."""
+
+    def fault(launch, arguments, options):
+        launch(*arguments, **options)
+        arguments[index].view(-1)[1::7] *= -1
+
+    return fault
+
+
+def calls(kernels):
+    """A tiny call of each operation, which leaves out most of what its probe covers."""
+    heads, ones = Heads(2, 1, 16), partial(torch.ones, device=kernels.device)
+    x, scale, angles = ones(1, 64).half(), ones(64).half(), gpu_cases.rotation(kernels, 1, 16)
+    batch, _ = gpu_cases.paged_batch(kernels.device, [1], [1])
+    cache, delta = kernels.new_kv_cache(1, 16, heads, ones(2, 1)), DeltaHeads(1, 1, 16, 16, 4)
+    rule = DeltaRule(delta, ones(4, 48), ones(1), ones(1), ones(16), 1e-6)
+    states = StateBatch(*(torch.tensor(part, device=kernels.device).int() for part in ([0, 1], [-1], [0])))
+    up, down = ([kernels.pack(random_matrix("float", rows, 64, F16), gated=rows > 64)] * 2 for rows in (128, 64))
+    fp8 = kernels.pack(random_matrix("fp8", 64, 64, F16))
+    return {
+        "norm": lambda: kernels.norm(x, scale, scale, 1e-5),
+        "add_norm": lambda: kernels.add_norm(x, x.clone(), scale, None, 1e-5),
+        "norm_heads": lambda: kernels.norm_heads(x, heads, scale[:16], scale[:16], 1e-5),
+        "add": lambda: kernels.add(x, x, 0.5),
+        "gate": lambda: kernels.gate(x, x[:, :1], "sigmoid"),
+        "soft_cap": lambda: kernels.soft_cap(x.float(), 3),
+        "lookup": lambda: kernels.lookup(kernels.pack(random_matrix("int4", 8, 64, F16)), ones(1).long()),
+        "linear": lambda: kernels.linear(x, up[0], activation="silu"),
+        "norm_for": lambda: kernels.norm_for(fp8, x, None, scale, None, 1e-5),
+        "mlp": lambda: kernels.mlp(x, fp8, fp8, "gelu"),
+        "experts": lambda: kernels.experts(x, x[:, :2], Experts(up, down), 2, "silu", x),
+        "packed_attention": lambda: kernels.packed_attention(x, heads, [1], angles),
+        "paged_attention": lambda: kernels.paged_attention(x, heads, angles, cache, batch, None),
+        "delta_rule": lambda: kernels.delta_rule(x, x[:, :2], rule, ones(1, delta.state_size), states),
+        "logit_rules": lambda: kernels.logit_rules(1, 64, [5]),
+        "sample": lambda: kernels.sample(x.float(), [Draw(0, 0, 1, 0, 0)]),
+    }
+
+
+# For each operation, one of its kernels and the argument that it writes.
+OUTPUTS = {
+    **dict.fromkeys(("norm", "add_norm"), ("norm._norm", "out")),
+    "norm_heads": ("rotary._norm_heads", "qkv"),
+    **dict.fromkeys(("add", "gate", "soft_cap"), ("elementwise._elementwise", "out")),
+    "lookup": ("four_bit._lookup", "out"),
+    "linear": ("epilogue._epilogue", "out"),
+    "norm_for": ("norm._norm", "scales"),
+    "mlp": ("fp8._quantize_per_token", "scales"),
+    "experts": ("routing._top_k_softmax", "weights"),
+    "packed_attention": ("packed_attention._packed_attention", "out"),
+    "paged_attention": ("paged_attention._prefill_attention", "out"),
+    "delta_rule": ("delta_rule._recur", "states"),
+    "logit_rules": ("logit_rules._adjust", "logits"),
+    "sample": ("sampling._best_of_chunks", "best_tokens"),
+}
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        pytest.param(name, marks=[] if name in ("norm", "logit_rules") else pytest.mark.families)
+        for name in probes.PROBES
+    ],
+)
+def test_each_probe_passes_a_sound_kernel_and_catches_a_faulty_one(device, monkeypatch, operation):
+    kernels = TritonKernels(device, F16)
+    if operation in ("norm_for", "mlp") and not kernels.fp8_activations:
+        pytest.skip("this GPU has no FP8")
+    kernels.self_check(calls(kernels)[operation], alone)
+    assert "instead" not in kernels.describe()
+
+    kernels, (kernel, output) = TritonKernels(device, F16), OUTPUTS[operation]
+    module, name = import_module(f"vlm.kernels.triton.{kernel.partition('.')[0]}"), kernel.partition(".")[2]
+    Faulty(monkeypatch, module, name, spoiled(getattr(module, name).arg_names.index(output)))
+    kernels.self_check(calls(kernels)[operation], alone)
+    assert "PyTorch's operation for" in kernels.describe()
+    assert kernels.fits_graphs == (operation not in ("paged_attention", "experts", "delta_rule"))
+
+
+def test_every_operation_with_a_kernel_has_a_probe():
+    others = {"describe", "self_check", "pack", "packed_bytes", "capture", "rounds_inputs"}
+    methods = {name for name, value in vars(TritonKernels).items() if callable(value) and not name.startswith("_")}
+    assert methods - others == set(probes.PROBES)
+
+
+@pytest.mark.families
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "gemma4_small"])
+def test_sound_kernels_pass_at_the_start_of_an_engine(device, saved, monkeypatch, starts_as_on_a_gpu, family):
+    monkeypatch.setenv("VLM_KERNEL_FALLBACK", "0")
+    monkeypatch.setattr(Worker, "allocate", stop_at_second_call(Worker.allocate))
+    options = {"max_num_seqs": 2, "max_num_batched_tokens": 4, "max_model_len": 128, "max_image_edge": 64}
+    with pytest.raises(Exception, match="the check is over"):
+        LLM(saved(family), device=device.type, kernels="triton", dtype="float16", enforce_eager=True, **options)
+
+
+def stop_at_second_call(allocate):
+    def once(worker, command):
+        assert not hasattr(worker, "_runner"), "the check is over"
+        return allocate(worker, command)
+
+    return once
 
 
 def test_an_engine_with_faulty_attention_answers_rightly_without_graphs(

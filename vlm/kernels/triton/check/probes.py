@@ -23,6 +23,7 @@ from vlm.kernels.interface import (
     StateBatch,
     Weight,
 )
+from vlm.kernels.logit_rules import SampledRow, SequenceRules
 from vlm.kernels.triton import sdpa
 
 ROWS = (5, 37, 133)  # one for each tile of a product, and none of them whole
@@ -63,7 +64,7 @@ class Inputs:
 
     def attended(self, tokens: int, width: int, heads: Heads, scale: float | None) -> Tensor:
         """Queries, keys and values whose scores pick a few keys, since an even mean would hide a wrong one."""
-        qkv = self.normal(tokens, width)
+        qkv = self.normal(tokens, width, dtype=torch.bfloat16).to(self.kernels.activation_dtype)  # see `rotation`
         qkv[:, : heads.widths[0]] *= 2 / (1 if scale is None else scale * heads.size**0.5)
         return qkv
 
@@ -97,6 +98,18 @@ def _linear(
         )
 
     yield torch.cat([product(rows) for rows in ROWS])
+
+
+def _norm_for(inputs: Inputs, reader: Weight, *arguments: Any) -> Results:
+    total, normed = inputs.kernels.norm_for(reader, *map(inputs.like, arguments))
+    yield from (total, normed)
+    if rounded := vars(normed).get("rounded"):
+        normed = rounded.values.float() * rounded.copies[:, : len(normed)].mean(0)[:, None]
+    yield normed.float()
+
+
+def _mlp(inputs: Inputs, x: Tensor, up: Weight, down: Weight, activation: Activation) -> Results:
+    yield torch.cat([inputs.kernels.mlp(inputs.powers(rows, up.in_features), up, down, activation) for rows in ROWS])
 
 
 def _experts(
@@ -176,6 +189,21 @@ def _delta_rule(
     yield torch.cat(outputs)
 
 
+def _logit_rules(inputs: Inputs, batch_rows: int, vocab_size: int, suppressed: Sequence[int]) -> Results:
+    """A step with a draft, and one that reads what it counted."""
+    rules = inputs.kernels.logit_rules(2, vocab_size, suppressed)
+    a, b, c, d = (vocab_size * part // 5 for part in range(1, 5))
+    penalised = SequenceRules(1, {a: 2.5}, [d], 6, [a, b, c, c, b], 2, 1.5, 0.5, 0.25, 2.0, 2, [c, b])
+    rules.add([SequenceRules(0, {}, [], 0, [], 3), penalised])
+    mask = b"\xb7" * -(-vocab_size // 8)
+    for position, drafts in (5, [a]), (7, []):
+        sampled = [SampledRow(0, 0, position, [], [mask], [[c]]), SampledRow(1, 1, position, drafts, [], [])]
+        logits = inputs.normal(2 + len(drafts), vocab_size, dtype=torch.float32)
+        rules.adjust(logits, sampled)
+        rules.count(inputs.indices([b, a, d][: len(logits)], torch.int64), sampled)
+        yield logits.clamp(min=-20).masked_fill(logits.isneginf(), -30)
+
+
 def _sample(inputs: Inputs, logits: Tensor, draws: Sequence[Draw]) -> Results:
     filters = [(0, 0, 1, 0), (1, 0, 1, 0), (4, 5, 1, 0), (1, 0, 0.5, 0), (2, 0, 1, 0.3), (1.5, 50, 0.7, 0.01)]
     draws = [Draw(*settings, key=0x123456789 * (row + 1)) for row, settings in enumerate(filters)]
@@ -186,9 +214,12 @@ PROBES: dict[str, Callable[..., Results]] = {
     **{name: _row_by_row(name) for name in ("norm", "add_norm", "norm_heads", "add", "gate", "soft_cap")},
     "lookup": _lookup,
     "linear": _linear,
+    "norm_for": _norm_for,
+    "mlp": _mlp,
     "experts": _experts,
     "packed_attention": _packed_attention,
     "paged_attention": _paged_attention,
     "delta_rule": _delta_rule,
+    "logit_rules": _logit_rules,
     "sample": _sample,
 }

@@ -42,14 +42,16 @@ _WORDS = {
     Choice.CAUTIOUS: "the smallest tile",
     Choice.PYTORCH: "PyTorch's operation",
 }
-_TILED = ("packed_attention", "paged_attention", "linear", "experts")
-_BY_FORMAT = ("lookup", "linear", "experts")
+_TILED = ("packed_attention", "paged_attention", "linear", "mlp", "experts")
+_BY_FORMAT = ("lookup", "linear", "mlp", "experts")
+_NORMS = ("add_norm", "norm_for")  # they go with `norm`, since ranks may call different ones for one layer
 Unit = tuple[str, str]  # an operation, and its weights' format if it has any
 _UNITS = [(operation, format) for operation in PROBES for format in (FORMATS if operation in _BY_FORMAT else [""])]
 
 
 @dataclass
 class _Call:
+    operation: str
     unit: Unit
     arguments: list[Any]
     options: dict[str, Any]
@@ -78,7 +80,8 @@ class Selection:
                         self._settle(unit)
         finally:
             self._calls.clear()
-            self._route(self._replaced, [operation for (operation, _), choice in self._chosen.items() if choice])
+            replaced = {operation for (operation, _), choice in self._chosen.items() if choice}
+            self._route(self._replaced, [name for name in PROBES if _unit(name, ())[0] in replaced])
 
     @property
     def allows_graphs(self) -> bool:
@@ -103,7 +106,7 @@ class Selection:
         )
         if key not in self._calls and not _is_empty(arguments):
             self._calls[key] = _Call(
-                unit, [_shape_of(a) for a in arguments], {n: _shape_of(o) for n, o in options.items()}
+                operation, unit, [_shape_of(a) for a in arguments], {n: _shape_of(o) for n, o in options.items()}
             )
             self._settle(unit)
         while True:
@@ -130,14 +133,14 @@ class Selection:
         def results(choice: Choice) -> list[Tensor]:
             # By default the reference could pick the very fused attention that it is to judge.
             with sdpa_kernel(SDPBackend.MATH) if choice == Choice.PYTORCH else nullcontext():
-                return list(PROBES[call.unit[0]](Inputs(self._choices[choice]), *call.arguments, **call.options))
+                return list(PROBES[call.operation](Inputs(self._choices[choice]), *call.arguments, **call.options))
 
         expected = results(Choice.PYTORCH)
         try:
             error = max(map(relative_error, results(choice), expected))
         except Exception as failure:
             return _explain(failure)
-        return None if error <= _tolerance(call.unit, self._kernels.dtype) else f"is off by {error:.0%}"
+        return None if error <= _tolerance(call, self._kernels.dtype) else f"is off by {error:.0%}"
 
     def _give_up(self, unit: Unit, fault: str) -> None:
         if not self._may_fall_back:
@@ -172,15 +175,19 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     known = expected.isfinite().all(0)  # random inputs may overflow float16
     actual, expected = (part.float().where(known, 0) for part in (actual, expected))
     sizes = expected.abs().amax(0)
-    errors = (actual - expected).abs() / sizes.maximum(sizes.median()).clamp(min=1e-6)
+    errors = (actual - expected).abs() / sizes.maximum(sizes.mean()).clamp(min=1e-6)
     return float(errors.nan_to_num(torch.inf, torch.inf).max())
 
 
-def _tolerance(unit: Unit, dtype: torch.dtype) -> float:
-    """Far above rounding, and far below a wrong tile. The reference does not round what FP8 experts pass on."""
-    if unit == ("experts", "fp8"):
+def _tolerance(call: _Call, dtype: torch.dtype) -> float:
+    """Far above rounding, and far below a wrong tile. The reference does not round activations to FP8."""
+    if call.operation == "logit_rules":
+        return 1e-4
+    if call.operation == "norm_for":
+        return 0.08
+    if call.unit in (("mlp", "fp8"), ("experts", "fp8")):
         return 0.2
-    return 0.06 if dtype == torch.bfloat16 or unit[1] == "fp8" else 0.015
+    return 0.06 if dtype == torch.bfloat16 or call.unit[1] == "fp8" else 0.015
 
 
 def _explain(error: Exception) -> str:
@@ -198,13 +205,13 @@ def _unit(operation: str, arguments: tuple[Any, ...]) -> Unit:
     for argument in arguments if operation in _BY_FORMAT else ():
         if isinstance(argument, Weight | Experts):
             return operation, (argument if isinstance(argument, Weight) else argument.up[0]).format
-    return operation, ""
+    return "norm" if operation in _NORMS else operation, ""
 
 
 def _is_empty(arguments: tuple[Any, ...]) -> bool:
     """Whether the rank has no part in this layer."""
     first = arguments[0]
-    return not (first.out_features if isinstance(first, Weight) else first.numel())
+    return not (first.out_features if isinstance(first, Weight) else first.numel() if isinstance(first, Tensor) else 1)
 
 
 def _shape_of(value: Any) -> Any:
