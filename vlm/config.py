@@ -223,7 +223,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         _help("fetch media from these hosts alone, even private ones; by default, from any public host"),
     ] = None
     allowed_local_media_path: Annotated[str | None, _help("the folder that file: URLs may name media in")] = None
-    mm_processor_cache_gb: Annotated[Gibibytes, _help("GiB of resized images to keep; 0 keeps none")] = 0.05
+    mm_processor_cache_gb: Annotated[
+        Gibibytes | None, _help("GiB of resized images to keep; 0.05 on a CPU, up to 4 with a GPU, and 0 keeps none")
+    ] = None
     mm_encoder_cache_gb: Annotated[
         Gibibytes | None, _help("GiB of encoded images to keep on each rank; 0.03 on a CPU, 1 on a GPU")
     ] = None
@@ -325,6 +327,12 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def max_videos(self) -> int:
         return 0 if self.language_model_only else _media_limit(self.limit_mm_per_prompt, "video")
+
+    def image_cache_bytes(self, allowance: int = 0) -> int:
+        """`allowance` is the engine's `Limits.image_allowance`."""
+        if self.mm_processor_cache_gb is None:
+            return max(int(0.05 * 2**30), allowance)
+        return int(self.mm_processor_cache_gb * 2**30)
 
     @property
     def video_sampling(self) -> VideoSampling:

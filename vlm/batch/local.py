@@ -48,7 +48,9 @@ class LocalBackend:
         self._config = msgspec.structs.replace(self._config, reasoning_parser=OFF)
 
     def __enter__(self) -> Self:
-        self._llm = ServingLLM(image_throttle=_PixelThrottle(), **msgspec.structs.asdict(self._config))
+        throttle = _PixelThrottle()
+        self._llm = ServingLLM(image_throttle=throttle, **msgspec.structs.asdict(self._config))
+        throttle.allowance = self._llm.image_allowance
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -115,13 +117,14 @@ class _PixelThrottle(ImageThrottle):
 
     def __init__(self) -> None:
         self._loading = asyncio.Semaphore(_ROWS_LOADING_AT_ONCE)
+        self.allowance = 0  # a GPU's host may have room for more than MAX_PIXEL_BYTES
         self._pixel_bytes = 0
         self._released = asyncio.Event()
 
     @asynccontextmanager
     async def admit(self) -> AsyncIterator[None]:
         async with self._loading:
-            while self._pixel_bytes >= MAX_PIXEL_BYTES:
+            while self._pixel_bytes >= max(MAX_PIXEL_BYTES, self.allowance):
                 self._released.clear()
                 await self._released.wait()
             yield

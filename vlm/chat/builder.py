@@ -92,6 +92,10 @@ class PromptBuilder:
         except RequestError as error:
             raise ConfigError(str(error)) from None
 
+    def size_image_cache(self, capacity_bytes: int) -> None:
+        """Its default depends on the device, which is known only once the engine has loaded."""
+        self._media.loader.size_cache(capacity_bytes)
+
     def render(self, given: PromptInput, limit: ContextLimit | None = None) -> RenderedPrompt:
         """Check the input's fields, and apply the chat template to a conversation. `limit` bounds its text."""
         return self._render_chat(given, limit) if isinstance(given, ChatInput) else self._render_raw(given, limit)

@@ -16,7 +16,7 @@ from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
 from vlm.engine.executor.ipc import Child
 from vlm.engine.forks import FORKED, in_forks
-from vlm.engine.messages import Limits, LoadModel, Message, StartRanks, Updates
+from vlm.engine.messages import Limits, LoadModel, Message, Request, StartRanks, Updates
 from vlm.errors import EngineError, VLMError
 
 _log = logging.getLogger("vlm")
@@ -153,11 +153,14 @@ class EngineProcess:
     def load(self, config: EngineConfig, spec: ModelSpec) -> None:
         self.start_ranks(config)
         self._label = f"Replica {self._replica}: " if config.data_parallel_size > 1 else ""
-        self._child.timeout = config.rank_timeout
+        self._config, self._child.timeout = config, config.rank_timeout
         self._outbox.put(LoadModel(spec))
 
     def wait_ready(self) -> Limits:
+        from vlm.engine.sent_tiles import SentTiles
+
         limits: Limits = self._receive()
+        self._tiles = SentTiles.of_replica(self._config, limits)
         _log.info("%s%s", self._label, limits.summary)
         return limits
 
@@ -189,7 +192,8 @@ class EngineProcess:
         """Send from a thread, because a full socket would block the caller."""
         try:
             while (message := self._outbox.get()) is not None:
-                self._child.send(message)
+                self._child.send(self._tiles.strip(message) if isinstance(message, Request) else message)
+                del message  # with its pixels
         except Exception as error:  # whatever ends this thread, no request may be left waiting
             self._error = self._error or EngineError(f"cannot write to the engine: {type(error).__name__}: {error}")
             self._child.kill()

@@ -21,6 +21,7 @@ from vlm.engine.executor.child import crash, importing
 from vlm.engine.executor.executor import Executor, StepFuture, start_executor
 from vlm.engine.executor.ipc import Channel
 from vlm.engine.grammars import GrammarCompiler
+from vlm.engine.host import available_memory, image_allowance
 from vlm.engine.matcher import Matcher
 from vlm.engine.messages import (
     EnableStats,
@@ -41,6 +42,7 @@ from vlm.engine.scheduler.budgets import choose_budgets, decode_rows
 from vlm.engine.scheduler.scheduler import Scheduler
 from vlm.engine.scheduler.sequence import Sequence
 from vlm.engine.scheduler.step import Step
+from vlm.engine.sent_tiles import SentTiles
 from vlm.engine.speculation.drafter import Drafter
 from vlm.engine.thinking import Thinker
 from vlm.errors import EngineError
@@ -66,8 +68,14 @@ class Engine:
         except BaseException:
             executor.close()
             raise
-        weight_bytes = [rank.report.weight_bytes for rank in ranks]
-        self.limits = Limits(length, budgets.blocks, weight_bytes, summary(config, spec, ranks, budgets, length))
+        self.limits = Limits(
+            max_model_len=length,
+            kv_blocks=budgets.blocks,
+            weight_bytes=[rank.report.weight_bytes for rank in ranks],
+            summary=summary(config, spec, ranks, budgets, length),
+            tokens_in_flight=budgets.step_tokens * executor.max_in_flight,
+            image_allowance=0 if ranks[0].device_type == "cpu" else image_allowance(available_memory()),
+        )
         stall = EngineError(f"a step stalled: it made no progress for {config.rank_timeout:g} s (rank_timeout)")
         self._watchdog = Watchdog(config.rank_timeout, executor.made_progress, partial(executor.fail, stall))
         self.drafter = Drafter(Speculation.of(config.speculative_config), decode_rows(config))
@@ -192,6 +200,8 @@ class Engine:
         """The tokens that may come next, and those that would repeat an n-gram. The model runs meanwhile."""
         command = Sample()
         for index, sequence in enumerate(step.sampling):
+            if sequence.thinker is None and sequence.matcher is None and sequence.ngram_bans is None:
+                continue
             drafts = step.plan.drafts.get(index, [])
             steered = sequence.thinker is not None and sequence.thinker.may_steer(
                 sequence.num_pending - 1 + len(drafts)
@@ -222,6 +232,10 @@ class Engine:
         for scoring, logprobs in zip(step.plan.scorings, result.prompt_logprobs, strict=True):
             step.sequences[scoring.row].prompt_logprobs.extend(logprobs)
         for index, (sequence, tokens) in enumerate(zip(step.sampling, result.token_ids, strict=True)):
+            if len(tokens) == 1 and index not in result.logprobs:  # the usual case, at half the cost
+                if not sequence.finished:
+                    self._report_token(sequence, len(sequence.tokens) - 1, None)
+                continue
             first, token_logprobs = len(sequence.tokens) - len(tokens), result.logprobs.get(index)
             for offset in range(len(tokens)):
                 if not sequence.finished:  # by an abort, an earlier step, or an earlier token of this step
@@ -303,11 +317,17 @@ def serve(inbox: queue.SimpleQueue[Any], channel: Channel) -> None:
     engine = Engine(start.config, load.spec, executor, start.replica)
     gc.freeze()  # the model too lasts as long as the process
     channel.send(engine.limits)
+    tiles = SentTiles.of_replica(start.config, engine.limits)
+
+    def handle_next() -> None:
+        message = inbox.get()
+        engine.handle(tiles.restore(message) if isinstance(message, Request) else message)
+
     while True:
         if not engine.busy:
-            engine.handle(inbox.get())
+            handle_next()
         while not inbox.empty():
-            engine.handle(inbox.get())
+            handle_next()
         # Even with no work, as an abort may have changed the stats.
         updates = engine.step()
         if updates.tokens or updates.failures or updates.stats:

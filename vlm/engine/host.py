@@ -28,6 +28,11 @@ def available_memory() -> float:
     return available
 
 
+def image_allowance(available_bytes: float) -> int:
+    """What a GPU's host gives each store of resized images. A power of two, so that it seldom differs between runs."""
+    return min(2**32, 1 << int(math.log2(max(1, available_bytes / 16))))
+
+
 def _own_cgroups(root: Path) -> list[Path]:
     """This process's version 2 group and those above it, any of which may set a limit."""
     paths = [Path(line[3:].lstrip("/")) for line in _text(Path("/proc/self/cgroup")).splitlines() if line[:3] == "0::"]

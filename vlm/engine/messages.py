@@ -60,7 +60,7 @@ class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
     top_logprobs: list[float]
 
 
-class Update(msgspec.Struct, array_like=True):
+class Update(msgspec.Struct, array_like=True, gc=False):
     """One more token of one choice. A token that ends the reply is included."""
 
     id: str
@@ -123,6 +123,8 @@ class Limits(msgspec.Struct, frozen=True, tag=True):
     kv_blocks: int
     weight_bytes: list[int]  # for each rank
     summary: str  # for the start-up log
+    tokens_in_flight: int  # the most that its unfinished steps hold together
+    image_allowance: int  # bytes of the host's memory that each store of resized images may grow to; 0 on a CPU
 
 
 UNSALTED = bytes(32)

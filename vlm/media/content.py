@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote_to_bytes
 
@@ -99,7 +100,7 @@ def _unquoted(text: str, start: int) -> Iterator[bytes]:
         end = start + _PIECE
         if (escape := text.rfind("%", end - 2, end)) >= 0:
             end = escape
-        yield unquote_to_bytes(text[start:end])
+        yield unquote_to_bytes(piece) if "%" in (piece := text[start:end]) else piece.encode()
         start = end
 
 
@@ -107,6 +108,10 @@ def _from_base64(pieces: Iterator[bytes]) -> Iterator[bytes]:
     """Takes either alphabet, white space anywhere, and any amount of padding at the end."""
     left, ended = b"", False
     for piece in pieces:
+        if not (left or ended or b"=" in piece):
+            with suppress(binascii.Error):  # most pieces need no cleaning
+                yield binascii.a2b_base64(piece, strict_mode=True)
+                continue
         digits, padding, rest = piece.translate(_STANDARD_BASE64, delete=b" \t\r\n\f").partition(b"=")
         if rest.strip(b"=") or (ended and digits):
             raise binascii.Error

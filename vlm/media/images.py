@@ -7,7 +7,6 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -46,7 +45,8 @@ _TURN_UPRIGHT = {
 }
 
 # A caller may put one lazily opened image in many requests, and Pillow reads its file without a lock.
-_lazy_load = threading.Lock()
+# Each image takes one of these by its address, so that different ones seldom wait for each other.
+_lazy_load_locks = [threading.Lock() for _ in range(251)]
 
 
 class LazyImage:
@@ -54,25 +54,35 @@ class LazyImage:
 
     def __init__(self, source: object, param: str) -> None:
         self._param = param
+        # Not `cached_property`, which in Python 3.11 has one lock for all images.
+        self._key: bytes | None = None
+        self._size: tuple[int, int] | None = None
         self._is_pil = isinstance(source, Image.Image)
         with self._as_request_errors():
             self._source = _checked_source(source)
+        self.pil = self._source if isinstance(self._source, Image.Image) else None  # also for an array
 
-    @cached_property
+    @property
     def key(self) -> bytes:
         """Equal keys mean equal pixels."""
-        source = self._source
-        with self._as_request_errors():
-            if isinstance(source, str | bytes):
-                return key_of(source)
-            return self.process(lambda image: b"%dx%d" % image.size + hashlib.sha256(image.tobytes()).digest())
+        if self._key is None:
+            with self._as_request_errors():
+                source = self._source
+                self._key = key_of(source) if isinstance(source, str | bytes) else self.process(_key_of_pixels)
+        return self._key
 
-    @cached_property
+    def set_key(self, decoded: Image.Image) -> None:
+        """Spare `key` from decoding a PIL image again."""
+        self._key = _key_of_pixels(decoded)
+
+    @property
     def size(self) -> tuple[int, int]:
         """The upright width and height, from the header."""
-        with self._as_request_errors():
-            image, orientation = self._open()
-        return (image.height, image.width) if orientation >= 5 else image.size
+        if self._size is None:
+            with self._as_request_errors():
+                image, orientation = self._open()
+            self._size = (image.height, image.width) if orientation >= 5 else image.size
+        return self._size
 
     def process(self, function: Callable[[Image.Image], T]) -> T:
         """Apply `function` to the decoded image, once the pixel budget allows. Its result should be small."""
@@ -84,7 +94,7 @@ class LazyImage:
         with self._as_request_errors():
             image, orientation = self._open()
             if self._is_pil:
-                with _lazy_load:
+                with _lazy_load_locks[id(image) % len(_lazy_load_locks)]:
                     image.load()
             image.load()
             image = _to_rgb(image)
@@ -147,6 +157,20 @@ def held_bytes(source: object) -> int:
     return getattr(source, "nbytes", len(source) if isinstance(source, Sized) else 0)
 
 
+def _key_of_pixels(image: Image.Image) -> bytes:
+    digest = hashlib.sha256()
+    for _, band in _bands(image):
+        digest.update(band.tobytes())
+    return b"%dx%d" % image.size + digest.digest()
+
+
+def _bands(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """The image in strips, each after its top row. Pillow holds the GIL while it copies pixels."""
+    rows = _BAND_PIXELS // image.width
+    for top in range(0, image.height, rows):
+        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
 def _checked_source(source: object) -> str | bytes | Image.Image:
     if isinstance(source, Image.Image):
         if source.format == "TIFF" and getattr(source, "is_animated", False) and source.tell() == 0:
@@ -205,9 +229,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 def _on_white(image: Image.Image) -> Image.Image:
     """Band by band: the whole image at once would be copied three more times, with the GIL held."""
     flat = Image.new("RGB", image.size, None)
-    rows = _BAND_PIXELS // image.width
-    for top in range(0, image.height, rows):
-        band = image.crop((0, top, image.width, min(top + rows, image.height)))
+    for top, band in _bands(image):
         band = (band.convert("LA") if band.mode == "La" else band).convert("RGBA")
         flat.paste(Image.alpha_composite(Image.new("RGBA", band.size, "white"), band).convert("RGB"), (0, top))
     return flat

@@ -2,9 +2,10 @@
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from vlm.config import EngineConfig
@@ -16,10 +17,12 @@ from vlm.media.geometry import SETTINGS_PARAM, ImageGeometry, TokenLayout
 from vlm.media.images import SMALL_PIXELS, LazyImage
 from vlm.media.pages import PageSelection, counted_pages, selected
 from vlm.media.sources import Fetched, UrlReader, needs_fetching
-from vlm.media.steps import Steps, Work
+from vlm.media.steps import Job, Steps, Work
 from vlm.media.video import MAX_SAMPLED_FRAMES, LazyVideo, Sample, is_video, too_many_frames
 from vlm.media.video_geometry import VideoGeometry
 from vlm.prompt import Tile
+
+_Opened = tuple[LazyImage | Page, ImageGeometry] | tuple[LazyVideo, Sample]
 
 
 class ImageInput(NamedTuple):
@@ -35,13 +38,17 @@ class ImageLoader:
 
     def __init__(self, config: EngineConfig, geometry: ImageGeometry | None) -> None:
         """`geometry` is the checkpoint's under `max_image_edge`. The engine reserves memory for its largest tile."""
-        self._cache = TileCache(int(config.mm_processor_cache_gb * 2**30))
+        self.size_cache(config.image_cache_bytes())
         self._geometry = geometry
         try:
             self._geometry = self.geometry_for(config.mm_processor_kwargs, more_tiles=config.max_image_edge is None)
         except RequestError as error:
             raise ConfigError(str(error)) from None
         self._urls = UrlReader(config)
+
+    def size_cache(self, capacity_bytes: int) -> None:
+        """Begin with an empty cache of this size."""
+        self._cache = TileCache(capacity_bytes)
 
     def geometry_for(self, settings: object, more_tiles: bool = False) -> ImageGeometry | None:
         """The geometry under a request's `mm_processor_kwargs`. None for a text model."""
@@ -91,7 +98,7 @@ class RequestImages:
         self._inputs = inputs
         self._cache = cache
         self._stop_events = stop_events
-        self._opened: list[tuple[LazyImage | Page, ImageGeometry] | tuple[LazyVideo, Sample]] = []
+        self._opened: list[_Opened] = []
         self._documents: list[Document] = []
 
     @property
@@ -123,22 +130,35 @@ class RequestImages:
         return layouts
 
     def decode(self) -> Steps[list[list[Tile]]]:
-        """The tiles of each image."""
-        decoded = []
-        for opened in self._opened:
+        """The tiles of each image. Those that are not cached are decoded side by side, and equal ones once."""
+        identities = [self._identity(index) for index in range(len(self._opened))]
+        tiles: dict[Hashable, list[Tile]] = {}
+        jobs: dict[Hashable, Job] = {}
+
+        def load(identity: Hashable, opened: _Opened) -> None:
+            self._check_wanted()
             match opened:
                 case LazyVideo() as video, Sample() as sample:
-                    yield from self._next_step(Work.PARSER)
-                    tiles, seconds = self._cache.video_tiles(video, sample)
+                    tiles[identity], seconds = self._cache.video_tiles(video, sample)
                 case image, geometry:
-                    if not self._cache.holds(image, geometry):
-                        by_size = Work.HEAVY if math.prod(image.size) > SMALL_PIXELS else Work.LIGHT
-                        yield from self._next_step(Work.PARSER if isinstance(image, Page) else by_size)
-                    tiles, seconds = self._cache.tiles(image, geometry)
-            decoded.append(tiles)
+                    tiles[identity], seconds = self._cache.tiles(image, geometry)
             if seconds is not None:
                 self.decode_seconds.append(seconds)
-        return decoded
+
+        for identity, opened in zip(identities, self._opened, strict=True):
+            match opened:
+                case LazyVideo(), _:
+                    work = Work.PARSER
+                case image, geometry:
+                    if entry := self._cache.peek(image, geometry):
+                        tiles[identity] = entry.tiles
+                        continue
+                    by_size = Work.HEAVY if math.prod(image.size) > SMALL_PIXELS else Work.LIGHT
+                    work = Work.PARSER if isinstance(image, Page) else by_size
+            jobs.setdefault(identity, Job(work, partial(load, identity, opened)))
+        if jobs:
+            yield list(jobs.values())
+        return [tiles[identity] for identity in identities]
 
     def text_layer(self) -> Steps[str]:
         """The text that the PDFs carry for the pages that are shown."""
@@ -147,6 +167,15 @@ class RequestImages:
             yield from self._next_step(Work.PARSER)
             text = f"{text} {document.text_layer(MAX_TEXT_LENGTH - len(text))}".strip()
         return text
+
+    def _identity(self, index: int) -> Hashable:
+        """Equal for images of this request that are known to have the same tiles."""
+        image, sizing = self._opened[index]
+        if not self._cache.capacity_bytes:  # nothing is hashed
+            return index
+        if isinstance(image, LazyVideo):
+            return image.key, image.geometry
+        return id(image.pil) if isinstance(image, LazyImage) and image.pil else image.key, sizing
 
     def _open_video(self, given: ImageInput, geometry: VideoGeometry) -> Steps[TokenLayout]:
         yield from self._next_step(Work.PARSER)
@@ -185,6 +214,9 @@ class RequestImages:
 
     def _next_step(self, work: Work) -> Steps[None]:
         yield work
+        self._check_wanted()
+
+    def _check_wanted(self) -> None:
         if self._is_stopped():
             raise CancelledError
 

@@ -11,7 +11,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from vlm.errors import RequestError, VLMError
-from vlm.media.steps import run_steps
 from vlm.outputs import RequestOutput
 from vlm.sdk.frontend import Frontend, RequestOptions
 from vlm.sdk.shared_engine import FinishedQueue, SharedEngine
@@ -21,9 +20,9 @@ if TYPE_CHECKING:
     from vlm.sdk.generation import Generation
     from vlm.sdk.processor import RenderedRequest
 
-# No more requests are submitted while those in the engine hold this much of images.
+# No more requests are submitted while those in the engine hold this much of images, or a GPU host's allowance.
 MAX_PIXEL_BYTES_IN_FLIGHT = 2**29
-PREPARED_AHEAD = 2 * IMAGE_THREADS
+PREPARED_AHEAD = IMAGE_THREADS + min(IMAGE_THREADS, 4)
 # How far an iterator reads past its oldest open row, in multiples of what the engine is given at once.
 WINDOW_BATCHES = 8
 
@@ -54,6 +53,7 @@ class Feeder:
     """Feeds one call's rows to the engine, and yields their results.
 
     Which rows share a step depends on the inputs alone, never on timing, so a call on one replica can be repeated.
+    So it steps whenever the engine has enough prompts waiting, not whenever the next row happens to be unprepared.
     """
 
     def __init__(self, frontend: Frontend, engine: SharedEngine, rows: Iterable[PendingRequest | RequestError]) -> None:
@@ -61,6 +61,7 @@ class Feeder:
         self._engine = engine
         self._rows = iter(rows)
         self._max_running = 2 * frontend.config.max_num_seqs * frontend.config.data_parallel_size
+        self._max_held_bytes = max(MAX_PIXEL_BYTES_IN_FLIGHT, frontend.limits.image_allowance)
         self._rows_read = 0
         self._read_limit: int | None = None
         self._input_error: Exception | None = None
@@ -71,6 +72,8 @@ class Feeder:
             deque()
         )
         self._running: dict[str, _RunningRow] = {}  # by engine id
+        self._unstarted: dict[str, Generation] = {}  # those of them that have no token yet, oldest first
+        self._least_unstarted = 2
         self._held_bytes = 0
         self._finished: FinishedQueue = deque()
 
@@ -95,10 +98,10 @@ class Feeder:
                 self._engine.check_open()
                 if self._finished:
                     yield from self._collect_next()
-                elif self._has_capacity() and self._read_ahead():
+                elif self._has_capacity() and self._read_ahead() and not self._has_backlog():
                     yield from self._submit_next()
                 elif self._running:
-                    self._engine.wait(self._finished)
+                    self._step()
                 elif self._input_error:
                     raise self._input_error
                 else:
@@ -109,7 +112,22 @@ class Feeder:
             self._waiters.shutdown(wait=False, cancel_futures=True)
 
     def _has_capacity(self) -> bool:
-        return len(self._running) < self._max_running and self._held_bytes < MAX_PIXEL_BYTES_IN_FLIGHT
+        return len(self._running) < self._max_running and self._held_bytes < self._max_held_bytes
+
+    def _has_backlog(self) -> bool:
+        """Whether the waiting prompts fill the next steps. Replicas step by themselves, and take all that is ready."""
+        if self._frontend.config.data_parallel_size > 1 or len(self._unstarted) < self._least_unstarted:
+            return False
+        tokens = [generation.prompt_tokens for generation in self._unstarted.values()]
+        return sum(tokens[1:]) >= self._frontend.limits.tokens_in_flight  # the first may be nearly done
+
+    def _step(self) -> None:
+        self._engine.step_for(self._finished)
+        if self._unstarted:
+            waiting = {id_: generation for id_, generation in self._unstarted.items() if not generation.started}
+            # Cached tokens cost nothing, so a step can start many more prompts than their lengths suggest.
+            self._least_unstarted = max(self._least_unstarted, 4 * (len(self._unstarted) - len(waiting)))
+            self._unstarted = waiting
 
     def _read_ahead(self) -> bool:
         """Start to prepare the next few rows while the engine runs. False if none is left to submit."""
@@ -130,13 +148,13 @@ class Feeder:
     def _prepare(self, row: PendingRequest) -> "Generation":
         """Compile, fetch the images, and tokenize: the blocking form of `AsyncLLM._prepare`."""
         frontend, request = self._frontend, row.request
+        check = partial(check_wanted, self._cancelled, self._engine.check_open)
         if request.needs_grammar:
-            check = partial(check_wanted, self._cancelled, self._engine.check_open)
             request = frontend.threads.grammars.submit(frontend.processor.with_grammar, request, check).result()
         with frontend.builder.load_images(request.prompt, self._cancelled) as images:
             images.fetched.result()
             steps = frontend.processor.new_generation(request, row.options, images)
-            return frontend.threads.images.submit(run_steps, steps).result()
+            return frontend.threads.run_blocking(steps, check)
 
     def _submit_next(self) -> list[tuple[int, Result]]:
         """Submit the oldest prepared row. If it is refused, return its error."""
@@ -151,6 +169,7 @@ class Feeder:
             raise error
         running = _RunningRow(index, future.result(), row if self._frontend.config.data_parallel_size > 1 else None)
         self._running[running.generation.engine_id] = running
+        self._unstarted[running.generation.engine_id] = running.generation
         self._held_bytes += running.held_bytes
         self._engine.submit(running.generation, self._finished)
         return []
@@ -161,6 +180,7 @@ class Feeder:
         if isinstance(failure, VLMError):
             raise failure
         row = self._running.pop(engine_id)
+        self._unstarted.pop(engine_id, None)
         self._held_bytes -= row.held_bytes
         if failure is None:
             return [(row.index, row.generation.snapshot())]

@@ -68,7 +68,9 @@ class Frontend:
             if while_loading:
                 while_loading()
 
-            self.max_model_len = self.engine.wait_ready().max_model_len
+            self.limits = self.engine.wait_ready()
+            self.max_model_len = self.limits.max_model_len
+            self.builder.size_image_cache(config.image_cache_bytes(self.limits.image_allowance))
             self.processor = InputProcessor(config, spec, self.builder, self.max_model_len)
             self._resources = resources.pop_all()
         self.threads = Threads()

@@ -36,6 +36,7 @@ class Generation:
         self._constraint = constraint
         self._prompt_param = prompt_param
         self.engine_id = request.id
+        self.prompt_tokens = len(request.prompt.token_ids)
         self.pixel_bytes = sum(len(span.tile.pixels) for span in request.prompt.spans)
         self._request: Request | None = request
         self._detokenizers = detokenizers
@@ -58,6 +59,11 @@ class Generation:
             RequestMetrics(arrival_time),
         )
         self._output.image_tokens = list(tokenized.image_tokens)
+
+    @property
+    def started(self) -> bool:
+        """Whether any choice has a token."""
+        return self._output.metrics.first_token_time is not None
 
     @property
     def finished(self) -> bool:

@@ -58,6 +58,10 @@ class ServingLLM(AsyncLLM):
         config = self._frontend.config
         return config.max_num_seqs * config.data_parallel_size
 
+    @property
+    def image_allowance(self) -> int:
+        return self._frontend.limits.image_allowance
+
     def is_markup(self, text: str) -> bool:
         """Whether `text` is a special token that a reply may hold, such as a layout tag, and not an end token."""
         token_id = self.tokenizer.added_tokens.get(text)

@@ -42,12 +42,11 @@ class SharedEngine:
             self._running[generation.engine_id] = _Running(generation, finished)
             generation.submit(self._engine.send)
 
-    def wait(self, finished: FinishedQueue) -> None:
-        """Step until `finished` holds a request. One that reports to it must be running."""
-        while not finished:
-            with self._exclusive():
-                if not finished:  # another thread may have stepped while this one waited for its turn
-                    self._step()
+    def step_for(self, finished: FinishedQueue) -> None:
+        """Step once, unless `finished` holds a request. One that reports to it must be running."""
+        with self._exclusive():
+            if not finished:  # another thread may have stepped while this one waited for its turn
+                self._step()
 
     def abort_soon(self, engine_ids: Iterable[str]) -> None:
         """Abort these requests now if the engine is free, or else when it next is.

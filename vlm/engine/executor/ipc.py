@@ -15,6 +15,8 @@ from vlm.engine.forks import close_in_forks
 from vlm.errors import ConfigError, EngineError
 
 _LENGTH = struct.Struct("<Q")
+_LARGE_BYTES = 2**18  # more than a reader buffers
+_encoder = msgspec.msgpack.Encoder()
 # Importing and loading can hold a child's interpreter, and so its heartbeat, for long.
 _STARTING_SECONDS = 300
 
@@ -39,12 +41,14 @@ class Channel:
         self._sending = threading.Lock()
 
     def send(self, message: msgspec.Struct) -> None:
-        body = msgspec.msgpack.encode(message)
+        framed = bytearray(_LENGTH.size)
+        _encoder.encode_into(message, framed, _LENGTH.size)
+        _LENGTH.pack_into(framed, 0, len(framed) - _LENGTH.size)
         # A closed peer shows up in receive(), along with any Crash that says why.
         with self._sending, contextlib.suppress(OSError):
-            self._connection.sendall(_LENGTH.pack(len(body)) + body)
+            self._connection.sendall(framed)
 
-    def receive(self) -> bytes:
+    def receive(self) -> bytes | bytearray:
         """The next message, or EOFError, or the socket's TimeoutError."""
         return self._read(*_LENGTH.unpack(self._read(_LENGTH.size)))
 
@@ -54,15 +58,26 @@ class Channel:
         self._reader.close()
         self._connection.close()
 
-    def _read(self, size: int) -> bytes:
+    def _read(self, size: int) -> bytes | bytearray:
         try:
-            data = self._reader.read(size)
+            data = self._reader.read(size) if size < _LARGE_BYTES else self._read_large(size)
         except TimeoutError:
             raise
         except (OSError, ValueError):
             raise EOFError from None
         if len(data) < size:
             raise EOFError
+        return data
+
+    def _read_large(self, size: int) -> bytearray:
+        """In one call where the socket blocks. After each call this thread takes the GIL from the step loop."""
+        data = bytearray(size)
+        with memoryview(data) as view:
+            filled = self._reader.readinto1(view[:_LARGE_BYTES])  # empties the reader's buffer
+            while filled < size:
+                if not (count := self._connection.recv_into(view[filled:], 0, socket.MSG_WAITALL)):
+                    raise EOFError
+                filled += count
         return data
 
 
