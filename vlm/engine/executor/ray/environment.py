@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 # Ranks must agree on these, so the engine's values replace a node's.
-_IMPOSED = ("OMP_", "VLM_FP8_")
+_IMPOSED = ("OMP_", "VLM_FP8_", "VLM_KERNEL_FALLBACK")
 # A node may need its own network card, mirror or token, so these only fill in what it has not set.
 _OFFERED = ("HF_", "HUGGING_FACE_HUB_TOKEN", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_OFFLINE", "NCCL_", "TORCH_NCCL_")
 _PATHS = ("_HOME", "_CACHE", "_PATH")
