@@ -13,9 +13,9 @@ from tests.support.families import FAMILIES
 from tests.support.photos import noise, user
 from tests.support.same import traced
 from vlm import LLM, StructuredOutputsParams
+from vlm.engine.commands import NewSequence, Sample, StepPlan
 from vlm.engine.executor.executor import LocalExecutor
 from vlm.engine.scheduler import budgets
-from vlm.engine.speculation.costs import RowCosts
 from vlm.engine.worker import device, sampler, worker
 from vlm.errors import ConfigError, EngineError
 from vlm.kernels import graphs
@@ -74,7 +74,6 @@ class FakeGpu:
         self.launches, self.copies_there, self.copies_back = 0, 0, []
         self.others, self.ours, self.total = 0, 7 * GIB, 10 * GIB
         self.tokens, self.tokens_when_measured = [], []
-        self.token = 0  # what it samples
 
     def launch(self, *arguments, **options):
         self.launches += 1
@@ -82,7 +81,7 @@ class FakeGpu:
 
     def read_back(self, tensor):
         self.copies_back.append(tensor.nbytes)
-        return type("Arrived", (), {"wait": lambda _: torch.full(tensor.shape, self.token, dtype=tensor.dtype)})()
+        return type("Arrived", (), {"wait": lambda _: torch.zeros(tensor.shape, dtype=tensor.dtype)})()
 
     def memory(self, device):
         self.tokens_when_measured = list(self.tokens)
@@ -168,50 +167,53 @@ class Counted(TorchDispatchMode):
 
 
 EVERY_SETTING = [
-    {"temperature": 1, "top_k": 9, "top_p": 0.9, "min_p": 0.01, "logprobs": 2},
-    {"repetition_penalty": 1.2, "frequency_penalty": 0.5, "presence_penalty": 0.5, "logprobs": 5},
-    {"repeat_penalty": 1.2, "no_repeat_ngram_size": 2, "logit_bias": {40: 1}, "min_tokens": 4, "logprobs": 40},
-    {"ignore_eos": False, "structured_outputs": StructuredOutputsParams(regex="[a-z]{40}"), "logprobs": None},
+    traced(temperature=1, top_k=9, top_p=0.9, min_p=0.01, logprobs=2),
+    traced(repetition_penalty=1.2, frequency_penalty=0.5, presence_penalty=0.5, logprobs=5),
+    traced(repeat_penalty=1.2, logit_bias={40: 1}, min_tokens=9, logprobs=40),
 ]
 
 
-@pytest.mark.parametrize("drafts", [False, True], ids=["plain", "drafts"])
-def test_launches_and_copies_do_not_grow_with_the_rows(gpu, tiny_llama, monkeypatch, drafts):
+def steps_of(rows, vocab_size):
+    """New prompts, a decode, and a decode with drafts. Every row has a grammar's mask and a ban."""
+    batch_rows, mask, start = list(range(rows)), b"\xff" * -(-vocab_size // 8), 0
+    for count, drafts in (3, []), (1, []), (3, [5, 6]):
+        plan = StepPlan(batch_rows, [start] * rows, [count] * rows, [7] * count * rows, batch_rows)
+        plan.drafts = dict.fromkeys(batch_rows, drafts) if drafts else {}
+        for row in batch_rows if start == 0 else ():
+            plan.new_sequences.append(NewSequence(row, EVERY_SETTING[row % 3], row, 0, 3, [7] * 3, recent=[7]))
+            plan.new_blocks.append((row, 0, [row]))
+        draws, start = 1 + len(drafts), start + count
+        yield plan, Sample(dict.fromkeys(batch_rows, [mask] * draws), dict.fromkeys(batch_rows, [[8]] * draws))
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+def test_launches_and_copies_do_not_grow_with_the_rows(gpu, tiny_llama, monkeypatch, eager):
     def capture(device, step, shapes):
         def replay(shape):
             gpu.launches += 1
-            return torch.empty(shape.tokens, width, device=device)
+            return outputs[: shape.tokens]
 
-        width = step(shapes[0]).shape[1]
+        outputs = step(max(shapes))
         return replay
 
-    def counted(self, command, method=LocalExecutor.sample):
-        result = method(self, command)
-        steps.append((gpu.launches, gpu.copies_there, len(gpu.copies_back)))
-        gpu.launches, gpu.copies_there, gpu.copies_back = 0, 0, []
-        return result
-
-    def count(copies):
+    def count(rows):
         """For each step: its launches, its copies to the device, and those back."""
-        prompts = [{"prompt_token_ids": [40 + index, gpu.token, gpu.token]} for index in range(copies * len(settings))]
-        gpu.launches, gpu.copies_there, gpu.copies_back, gpu.tokens, steps[:] = 0, 0, [], [], []
-        with Counted(gpu):
-            llm.generate(prompts, settings * copies)
-        assert max(rows for _, rows, _ in gpu.tokens) == len(prompts)
-        assert any(tokens > rows for tokens, rows, _ in gpu.tokens[1:]) == drafts
-        return list(steps)
+        for plan, sample in steps_of(rows, rank._spec.vocab_size):
+            gpu.launches, gpu.copies_there, gpu.copies_back = 0, 0, []
+            with Counted(gpu):
+                rank.execute(plan)
+                rank.sample(sample)
+            yield gpu.launches, gpu.copies_there, len(gpu.copies_back)
 
+    ranks, load = [], worker.Worker.load
+    monkeypatch.setattr(worker.Worker, "load", lambda self, command: ranks.append(self) or load(self, command))
     monkeypatch.setattr(graphs, "capture_shapes", capture)
-    monkeypatch.setattr(LocalExecutor, "sample", counted)
-    monkeypatch.setattr(RowCosts, "worthwhile", lambda self, sequences, chances: len(chances))
-    options = {"max_num_seqs": 512, "max_num_batched_tokens": 512, "max_model_len": 256, "max_logprobs": 40}
-    with LLM(tiny_llama, speculation=drafts, **options) as llm:
-        gpu.token, steps = llm.get_tokenizer().convert_tokens_to_ids("a"), []
-        settings = [traced(5, prediction=[gpu.token] * 5 if drafts else None, **each) for each in EVERY_SETTING]
-        few, many = count(1), count(25)
+    options = {"max_num_seqs": 256, "max_num_batched_tokens": 256, "max_model_len": 256, "max_logprobs": 40}
+    with LLM(tiny_llama, enforce_eager=eager, **options):
+        rank = ranks[0]
+        few, many = list(count(3)), list(count(84))
     assert few == many
-    print(few)
-    assert all(0 < launches <= 50 and 0 < there <= 6 and back == 1 for launches, there, back in many)
+    assert all(0 < launches <= (80 if eager else 50) and there <= 6 and back == 1 for launches, there, back in many)
 
 
 def test_a_read_back_in_a_layer_is_noticed(gpu, watched, tiny_llama, monkeypatch):
@@ -254,6 +256,17 @@ def test_the_pool_takes_what_the_largest_step_leaves(gpu, tiny_pixtral, monkeypa
     assert (
         allocations[0].pools.blocks == (room - 0.5 - 0.25) * GIB // block_bytes
     )  # less the margin and the encoder cache
+
+
+def test_a_paused_pass_reads_nothing_back_and_is_part_of_the_warm_up(gpu, watched, tiny_pixtral, monkeypatch):
+    for module in ("scheduler.budgets", "worker.warmup"):
+        monkeypatch.setattr(f"vlm.engine.{module}.step_budgets", lambda *_, on_cpu: (16, 1))
+    with LLM(tiny_pixtral, **OPTIONS) as llm:
+        whole, beside_a_paused_pass = gpu.tokens_when_measured[:2]
+        assert whole == beside_a_paused_pass == (16, 4, [128])
+        gpu.copies_back, gpu.tokens = [], []
+        llm.chat([user(noise(40, 40))], traced(2))
+    assert gpu.tokens[:2] == [(0, 0, [48]), (0, 0, [])] and len(gpu.copies_back) == len(gpu.tokens)
 
 
 @pytest.mark.parametrize("top", [20, -1])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.families import full_only
 from tests.support.matrices import reference_kernels, triton_kernels
 from vlm.kernels.logit_rules import SampledRow, SequenceRules
 
@@ -50,7 +51,7 @@ def random_step(rng, positions):
     return rows, torch.tensor(tokens)
 
 
-@pytest.mark.parametrize(("seed", "suppressed"), [(0, []), (1, [7, 2050])])
+@pytest.mark.parametrize(("seed", "suppressed"), [(0, [7, 2050]), full_only(1, []), full_only(2, [])])
 def test_steps_of_sequences_that_come_and_go(device, seed, suppressed):
     ours = triton_kernels(device, torch.float32).logit_rules(ROWS, WIDTH, suppressed)
     reference = reference_kernels().logit_rules(ROWS, WIDTH, suppressed)

@@ -16,7 +16,7 @@ from vlm.kernels.triton.target import Target
 _CHUNK = 4096  # logits for each program, so that one row alone spreads over many processors
 # A row of settings: the key's two halves and top-k as integers, then the bits of temperature, top-p and min-p.
 _FIELDS = tl.constexpr(6)
-_LANES = 2048
+_LANES = 1024
 _PIVOTS = tl.constexpr(8)  # in each round of the search
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 
@@ -98,7 +98,7 @@ def _search(source, lengths, rest, row_max, temperature, high, goal, BY_MASS: tl
     while depth > 0:
         pivots = _pivots(source, lengths, row_max, rounds)
         sums, whole = tl.zeros((_PIVOTS, LANES), tl.float32), tl.zeros((LANES,), tl.float32)
-        for level in tl.range(0, depth, num_stages=3):
+        for level in tl.range(0, depth, num_stages=5):
             gaps = tl.abs(row_max - tl.load(source + level * LANES + lane, level < lengths, float("-inf")))
             within = gaps.to(tl.int32, bitcast=True)[None, :] <= pivots[:, None]
             if BY_MASS:
@@ -136,7 +136,7 @@ def _keep(source, lengths, out, row_max, low, high):
     LANES: tl.constexpr = lengths.shape[0]
     lane, kept = tl.arange(0, LANES), tl.zeros_like(lengths)
     tl.debug_barrier()  # the compiler may give a lane's loads and its stores to different threads
-    for level in tl.range(0, tl.max(lengths), num_stages=3):
+    for level in tl.range(0, tl.max(lengths), num_stages=5):
         logit = tl.load(source + level * LANES + lane, level < lengths, 0.0)
         gaps = tl.abs(row_max - logit).to(tl.int32, bitcast=True)
         wanted = (level < lengths) & (gaps > low) & (gaps < high)
