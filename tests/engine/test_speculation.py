@@ -168,6 +168,16 @@ def test_markup_is_drafted_around_numbers_that_never_repeat():
     assert lookup.guess(15).tokens == [1, 2, 3]
 
 
+def test_a_large_batch_takes_turns_to_search_and_keeps_drafting_what_copies(tiny_pixtral, monkeypatch):
+    searches, catch_up = [], ContextLookup.catch_up
+    monkeypatch.setattr(ContextLookup, "catch_up", lambda *a, **k: (searches.append(1), catch_up(*a, **k)))
+    free = [traced(40, temperature=100, seed=seed, logprobs=None) for seed in range(63)]
+    with LLM(tiny_pixtral) as llm:
+        *_, copier = llm.generate([PROMPT] * 64, [*free, traced(40, logit_bias={60: 100})])
+        assert sum(engine_of(llm).drafter.accepted) > 20
+    assert copier.outputs[0].token_ids == [60] * 40 and len(searches) < 64 * 40 / 2
+
+
 def test_a_predicted_token_counts_once(llm):
     [choice] = llm.generate(PROMPT, traced(30, logit_bias={60: 100}, prediction=[60] * 5))[0].outputs
     assert (choice.accepted_prediction_tokens, choice.rejected_prediction_tokens) == (5, 0)

@@ -1,10 +1,16 @@
 """Chooses each decode step's drafts, and counts what becomes of them."""
 
+import itertools
+
 from vlm.config import Speculation
 from vlm.engine.scheduler.sequence import Sequence
 from vlm.engine.scheduler.step import Step
 from vlm.engine.speculation.costs import RowCosts
 from vlm.engine.speculation.lookup import ContextLookup, Guess, PredictionLookup, as_text
+
+_ALL_SEARCHED = 32  # up to this many sequences, each is searched in every step
+_SEARCHED_IN_TURN = 8  # in a larger step, beside those whose last guess was at least this likely
+_COPYING_CHANCE = 0.3
 
 
 class Drafter:
@@ -12,6 +18,8 @@ class Drafter:
         """`max_rows` bounds the tokens of a step that has drafts."""
         self._settings, self._max_rows = settings, max_rows
         self._costs = RowCosts(max_rows)
+        self._turns = itertools.count()
+        self._copying: set[int] = set()  # batch rows
         self.drafts = self.draft_tokens = 0
         self.accepted = [0] * settings.num_speculative_tokens  # by position in the draft
 
@@ -29,7 +37,7 @@ class Drafter:
         if room <= 0 or len(sequences) > (self._settings.disable_by_batch_size or self._max_rows):
             return {}
         limit = min(room, self._settings.num_speculative_tokens)
-        guesses = {row: guess for row, sequence in enumerate(sequences) if (guess := _guess(sequence, limit))}
+        guesses = self._guesses(sequences, limit)
         # Chances fall along each guess, so the likeliest tokens of all are the beginnings of guesses.
         ranked = sorted(((chance, row) for row, guess in guesses.items() for chance in guess.chances), reverse=True)
         count = self._costs.worthwhile(len(sequences), [chance for chance, _ in ranked[:room]])
@@ -38,6 +46,25 @@ class Drafter:
             draft = drafts.setdefault(row, [])
             draft.append(guesses[row].tokens[len(draft)])
         return drafts
+
+    def _guesses(self, sequences: list[Sequence], limit: int) -> dict[int, Guess]:
+        """A search costs more than all else that the driver does for a row, so in a large batch they take turns."""
+        if len(sequences) <= _ALL_SEARCHED:
+            return {row: guess for row, sequence in enumerate(sequences) if (guess := _guess(sequence, limit))}
+        guesses, copying, turn = {}, self._copying, next(self._turns)
+        stride = -(-len(sequences) // _SEARCHED_IN_TURN)
+        for row, sequence in enumerate(sequences):
+            if not (sequence.batch_row in copying or sequence.prediction or sequence.matcher):
+                if (row + turn) % stride:
+                    continue
+                assert sequence.context
+                sequence.context.catch_up(sequence.tokens, most_learned=1)
+            if guess := _guess(sequence, limit):
+                guesses[row] = guess
+        self._copying = {
+            sequences[row].batch_row for row, guess in guesses.items() if guess.chances[0] >= _COPYING_CHANCE
+        }
+        return guesses
 
     def record(self, step: Step, sampled: list[list[int]], seconds: float) -> None:
         """Learn from a step that has ended."""

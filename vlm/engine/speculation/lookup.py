@@ -97,11 +97,12 @@ class ContextLookup(_Lookup):
         super().__init__(prompt, [0.05, 0.15, 0.3, 0.55, 0.75, 0.9])
         self._lengths = lengths
 
-    def catch_up(self, tokens: list[int]) -> None:
-        """Take in those of the sequence's tokens that are new."""
+    def catch_up(self, tokens: list[int], most_learned: int = _MOST_LEARNED) -> None:
+        """Take in those of the sequence's tokens that are new, and learn from the last of them."""
         new = as_text(tokens[len(self._text) :])
-        if len(new) > _MOST_LEARNED:
-            self._text, self._at, new = self._text + new[:-_MOST_LEARNED], -1, new[-_MOST_LEARNED:]
+        if len(new) > most_learned:
+            self._text, self._at, new = self._text + new[:-most_learned], -1, new[-most_learned:]
+            self._recent = _NO_TOKEN * 2 + self._text[-2:]
         self._text += new
         for known, character in enumerate(new, len(self._text) - len(new) + 1):
             if not self._follow(character):
