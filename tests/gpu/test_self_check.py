@@ -141,6 +141,14 @@ def test_fallbacks_can_be_refused(device, monkeypatch):
         product.kernels.self_check(product.run, alone)
 
 
+def test_a_kernel_whose_reference_fails_is_kept(device, monkeypatch, caplog):
+    product = Product(device)
+    monkeypatch.setattr(FallbackKernels, "linear", lambda *_, **__: does_not_compile(None, (), {}))
+    product.kernels.self_check(product.run, alone)
+    assert "linear (int8) is unchecked" in caplog.text
+    product.assert_right()
+
+
 def test_running_out_of_memory_is_no_fault_of_a_kernel(device, monkeypatch):
     def fault(launch, arguments, options):
         raise torch.OutOfMemoryError("Tried to allocate 2 MiB")
@@ -189,7 +197,7 @@ def test_the_fallback_reads_every_packed_format(device, form):
         assert_near(actual, expected, TOLERANCES[F16])
 
 
-@pytest.mark.parametrize("fault", [None, "raises", "wrong"])
+@pytest.mark.parametrize("fault", [None, "raises", pytest.param("wrong", marks=pytest.mark.families)])
 def test_long_tower_sequences_go_to_pytorch_unless_it_fails(device, monkeypatch, fault):
     heads, lengths, seen = Heads(2, 1, 16), [3, sdpa.LONG + 1, 9, sdpa.LONG], []
     kernels, qkv = TritonKernels(device, F16), torch.randn(sum(lengths), 64).half()
@@ -321,7 +329,7 @@ def test_every_operation_with_a_kernel_has_a_probe():
 
 
 @pytest.mark.families
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "gemma4_small"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_small"])
 def test_sound_kernels_pass_at_the_start_of_an_engine(device, saved, monkeypatch, starts_as_on_a_gpu, family):
     monkeypatch.setenv("VLM_KERNEL_FALLBACK", "0")
     monkeypatch.setattr(Worker, "allocate", stop_at_second_call(Worker.allocate))

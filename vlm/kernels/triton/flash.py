@@ -37,7 +37,8 @@ def tiling(target: Target, dtype: torch.dtype, size: int, kind: Kind, fp8: bool 
         else:
             break
     arguments = {"SIZE": size, "MAIN": main, "REST": rest, "ROWS": rows, "KEYS": keys}
-    arguments["num_warps"] = 4 if kind == "decode" or target.cautious else 256 // target.warp_size
+    few_sums = (kind == "decode" or target.cautious) and main + rest <= 256
+    arguments["num_warps"] = 4 if few_sums else 256 // target.warp_size
     # Triton divides the stages between a load from the block table and the loads that depend on it.
     arguments["num_stages"] = buffers if kind == "packed" else 2 * buffers - 1
     if target.arch == 90 and kind == "packed" and dtype.itemsize == 2 and main + rest <= 80:

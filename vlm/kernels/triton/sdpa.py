@@ -36,14 +36,16 @@ class FusedAttention:
         taken = frozenset(length for length in set(lengths) if self._takes(heads, length))
         if not taken:
             return taken
-        by_head = qkv.view(1, len(qkv), -1, heads.size).transpose(1, 2)
-        outputs = out.view(1, len(out), -1, heads.size).transpose(1, 2)
         with sdpa_kernel(self._backend):
             for start, length in zip(accumulate(lengths, initial=0), lengths, strict=False):
                 if length in taken:
-                    q, k, v = by_head.narrow(2, start, length).split([heads.query, heads.kv, heads.kv], 1)
+                    # Sliced first: cuDNN's plan also depends on the strides, which must not vary with the batch.
+                    fused, output = (
+                        rows[start : start + length].view(1, length, -1, heads.size) for rows in (qkv, out)
+                    )
+                    q, k, v = fused.transpose(1, 2).split([heads.query, heads.kv, heads.kv], 1)
                     y = functional.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=heads.query > heads.kv)
-                    outputs.narrow(2, start, length).copy_(y)
+                    output.copy_(y.transpose(1, 2))
         return taken
 
     def _takes(self, heads: Heads, length: int) -> bool:

@@ -100,14 +100,11 @@ class Selection:
         return getattr(self._choices[self._chosen[_unit(operation, arguments)]], operation)(*arguments, **options)
 
     def _checked(self, operation: str, *arguments: Any, **options: Any) -> Any:
-        unit, key = (
-            _unit(operation, arguments),
-            (operation, *options, *map(_signature, [*arguments, *options.values()])),
-        )
+        unit = _unit(operation, arguments)
+        key = operation, *options, *map(_signature, [*arguments, *options.values()])
         if key not in self._calls and not _is_empty(arguments):
-            self._calls[key] = _Call(
-                operation, unit, [_shape_of(a) for a in arguments], {n: _shape_of(o) for n, o in options.items()}
-            )
+            named = {name: _shape_of(value) for name, value in options.items()}
+            self._calls[key] = _Call(operation, unit, list(map(_shape_of, arguments)), named)
             self._settle(unit)
         while True:
             try:
@@ -135,7 +132,13 @@ class Selection:
             with sdpa_kernel(SDPBackend.MATH) if choice == Choice.PYTORCH else nullcontext():
                 return list(PROBES[call.operation](Inputs(self._choices[choice]), *call.arguments, **call.options))
 
-        expected = results(Choice.PYTORCH)
+        try:
+            expected = results(Choice.PYTORCH)
+        except Exception as failure:  # which says nothing against the kernel
+            if not self._may_fall_back:
+                raise
+            _log.warning("The kernel for %s is unchecked, as its reference %s.", _name(call.unit), _explain(failure))
+            return None
         try:
             error = max(map(relative_error, results(choice), expected))
         except Exception as failure:
