@@ -213,6 +213,7 @@ def test_launches_and_copies_do_not_grow_with_the_rows(gpu, tiny_llama, monkeypa
         rank = ranks[0]
         few, many = list(count(3)), list(count(84))
     assert few == many
+    assert eager or many[1][0] <= 37  # as docs/gpu.md says
     assert all(0 < launches <= (80 if eager else 50) and there <= 6 and back == 1 for launches, there, back in many)
 
 
