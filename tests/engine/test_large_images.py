@@ -43,7 +43,7 @@ def deep(tiny_pixtral, tmp_path_factory):
 
 def with_budget(pixels, model, **options):
     """With 1 pixel each step takes one layer."""
-    with mock.patch("vlm.engine.scheduler.budgets.step_budgets", lambda *_, on_cpu: (512, pixels)):
+    with mock.patch("vlm.engine.scheduler.budgets.step_budgets", lambda *_, on_cpu: (4096, pixels)):
         return LLM(model, speculation=False, **options)
 
 
@@ -87,9 +87,8 @@ def test_a_stream_ends_while_a_large_image_is_encoded(deep):
     with LLM(deep, device="cpu", max_num_batched_tokens=4096, speculation=False) as llm:
         stream, image = llm.chat(chats, settings)
     assert stream.metrics.finished_time < image.metrics.first_token_time
-    with mock.patch("vlm.engine.scheduler.budgets.step_budgets", lambda *_, on_cpu: (4096, 2**30)):
-        with LLM(deep, device="cpu", speculation=False) as llm:
-            in_one_pass = llm.chat(chats, settings)
+    with with_budget(2**30, deep, device="cpu") as llm:
+        in_one_pass = llm.chat(chats, settings)
     assert in_one_pass[0].metrics.finished_time > in_one_pass[1].metrics.first_token_time
     assert_equal([stream, image], in_one_pass)
 

@@ -1,5 +1,7 @@
 """A tower of fixed tiles gives the same rows from its graphs. Without a GPU the graphs' padded shapes run eagerly."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -26,7 +28,7 @@ def test_any_number_of_tiles(tiny_idefics3, saved, monkeypatch, family):
 
     monkeypatch.setattr(kernels, "capture", capture)
     model = family_of(resolve_model(EngineConfig(model=folder)))
-    with Checkpoint(folder, show_progress=False) as checkpoint:
+    with Checkpoint(Path(folder), show_progress=False) as checkpoint:
         eager, captured = (model.load_encoder(Loader(checkpoint, kernels, Group())) for _ in range(2))
     captured.capture()
     counts = [8, 3, 1, 9, 5, 2, 7, 8]  # more shapes than attention caches work lists for
