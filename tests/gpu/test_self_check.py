@@ -18,6 +18,7 @@ from vlm import LLM
 from vlm.engine.worker.worker import Worker
 from vlm.errors import EngineError
 from vlm.kernels import DeltaHeads, DeltaRule, Draw, Experts, Heads, StateBatch, graphs
+from vlm.kernels.triton import kernels as backend
 from vlm.kernels.triton import linear, paged_attention, sdpa
 from vlm.kernels.triton.check import probes
 from vlm.kernels.triton.check.fallback import FallbackKernels
@@ -329,21 +330,35 @@ def test_every_operation_with_a_kernel_has_a_probe():
 
 
 @pytest.mark.families
-@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_small"])
-def test_sound_kernels_pass_at_the_start_of_an_engine(device, saved, monkeypatch, starts_as_on_a_gpu, family):
+def test_a_layer_with_a_window_an_image_and_a_shared_cache_passes(device, monkeypatch):
     monkeypatch.setenv("VLM_KERNEL_FALLBACK", "0")
-    monkeypatch.setattr(Worker, "allocate", stop_at_second_call(Worker.allocate))
-    options = {"max_num_seqs": 2, "max_num_batched_tokens": 4, "max_model_len": 128, "max_image_edge": 64}
-    with pytest.raises(Exception, match="the check is over"):
-        LLM(saved(family), device=device.type, kernels="triton", dtype="float16", enforce_eager=True, **options)
+    kernels, heads = TritonKernels(device, F16), Heads(2, 1, 16)
+    batch, _ = gpu_cases.paged_batch(device, [1], [1])
+    cache, batch = kernels.new_kv_cache(1, 16, heads), replace(batch, last_visible=batch.context_lengths - 1)
+    cache.keys.zero_()
+    cache.values.zero_()
+    arguments = gpu_cases.random(kernels, 1, 32), heads, gpu_cases.rotation(kernels, 1, 8), cache, batch, 512
+    kernels.self_check(lambda: kernels.paged_attention(*arguments, scale=1, bidirectional=True, read_only=True), alone)
+    assert kernels.fits_graphs
 
 
-def stop_at_second_call(allocate):
-    def once(worker, command):
+@pytest.mark.families
+@pytest.mark.parametrize("family", ["gemma3", "gemma4_small", "gemma4_moe", "qwen2_5_vl", "qwen3_vl", "qwen3_5_moe"])
+def test_every_call_of_a_family_can_be_probed(device, saved, monkeypatch, starts_as_on_a_gpu, family):
+    """Under the interpreter it would take minutes, so there the reference stands in for the kernels."""
+    monkeypatch.setenv("VLM_KERNEL_FALLBACK", "0")
+    if device.type == "cpu":
+        monkeypatch.setattr(backend, "copy", lambda kernels: FallbackKernels(device, kernels.dtype))
+    allocate = Worker.allocate
+
+    def only_once(worker, command):
         assert not hasattr(worker, "_runner"), "the check is over"
         return allocate(worker, command)
 
-    return once
+    monkeypatch.setattr(Worker, "allocate", only_once)
+    options = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "max_model_len": 128, "max_image_edge": 64}
+    with pytest.raises(Exception, match="the check is over"):
+        LLM(saved(family), device=device.type, kernels="triton", dtype="float32", enforce_eager=True, **options)
 
 
 def test_an_engine_with_faulty_attention_answers_rightly_without_graphs(
