@@ -4,6 +4,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 DEMO_PHOTO := .venv/demo/skimage/data/chelsea.png
 # Tests share the cores, so their threads must not spin while they wait. They start many processes, so keep bytecode.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+TRITON_VERSIONS ?= 3.6.0 3.7.1 3.8.0
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 # The GPU targets install nothing, so that they also run on a machine's own Python: make test-gpu PYTHON=python3
 GPU_PYTHON := PYTHONPATH="$(CURDIR):$$PYTHONPATH" HF_HUB_OFFLINE=1 \
@@ -11,7 +12,7 @@ GPU_PYTHON := PYTHONPATH="$(CURDIR):$$PYTHONPATH" HF_HUB_OFFLINE=1 \
 # These pretend to have a GPU, and learn nothing from a real one.
 GPU_STAND_INS := $(foreach name,compile devices static_decode,--ignore tests/gpu/test_$(name).py)
 
-.PHONY: install demo check-pins test test-fast test-families test-gpu bench-gpu asan-library test-asan full-size soak isolation fuzz lint format
+.PHONY: install demo check-pins test test-fast test-families test-gpu bench-gpu compile-gpu asan-library test-asan full-size soak isolation fuzz lint format
 
 install: .venv/installed
 
@@ -65,6 +66,14 @@ test-gpu:
 
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu_bench
+
+# Every kernel, for each version of Triton and each GPU. It needs no GPU, and resumes from Triton's cache.
+compile-gpu: install
+	status=0; for version in $(TRITON_VERSIONS); do \
+		test -d build/triton-$$version || \
+			$(BIN)/python -m pip install --quiet --no-deps --target build/triton-$$version triton==$$version || exit; \
+		PYTHONPATH=build/triton-$$version $(BIN)/python -m benchmarks.gpu_compile || status=1; \
+	done; exit $$status
 
 # Only the instruction sets that this CPU runs.
 asan-library: install

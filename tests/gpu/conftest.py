@@ -15,6 +15,12 @@ def device():
 
 
 @pytest.fixture(autouse=True)
+def _no_fallback(monkeypatch):
+    """An engine would otherwise replace a faulty kernel, and pass."""
+    monkeypatch.setenv("VLM_KERNEL_FALLBACK", "0")
+
+
+@pytest.fixture(autouse=True)
 def _faster_interpreter(monkeypatch):
     """Skip two chores that take over half of the interpreter's time and change no result."""
     if torch.cuda.is_available():

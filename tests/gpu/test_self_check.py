@@ -28,7 +28,7 @@ F16 = torch.float16
 
 
 @pytest.fixture(autouse=True)
-def _small_probes(monkeypatch):
+def _small_probes(monkeypatch, _no_fallback):
     monkeypatch.setenv("VLM_KERNEL_FALLBACK", "1")
     if not torch.cuda.is_available():  # the interpreter takes its time over each tile
         monkeypatch.setattr(probes, "CONTEXT", 24)

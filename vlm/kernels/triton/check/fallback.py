@@ -41,7 +41,7 @@ class FallbackKernels(ReferenceKernels):
         y = self.gate(y[:, width:] if weight.gated else y.new_ones(()), y[:, :width], activation)
         return y if residual is None else y + residual
 
-    def paged_attention(  # type: ignore[override]
+    def paged_attention(
         self, qkv: Tensor, heads: Heads, rotation: Rotation, cache: KVCache, *rest: Any, **options: Any
     ) -> Tensor:
         shape = cache.blocks * cache.block_size, heads.kv, heads.size
