@@ -47,10 +47,12 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "documents": Workload("New 1680x2240 JPEGs", requests=48, clients=16, tokens=128, pages=48),
+    # Steps that take no time hold one row each. These share their steps, as on a GPU.
+    "paced-documents": Workload("New JPEGs, a step every 20 ms", 48, 48, tokens=128, pages=48, step_seconds=0.02),
     "seen": Workload("Four such JPEGs, asked about again", requests=96, clients=16, tokens=128, pages=4),
     "streams": Workload("256 streams", requests=256, clients=256, tokens=400),
-    # An engine that outruns the HTTP process lets it write several tokens at once. A GPU's steps would not.
-    "paced": Workload("256 streams, a step every 20 ms", requests=256, clients=256, tokens=200, step_seconds=0.02),
+    # An engine that outruns the HTTP process lets it write several tokens at once. A GPU would not.
+    "paced-streams": Workload("256 streams, a step every 20 ms", 256, 256, tokens=200, step_seconds=0.02),
 }
 
 

@@ -25,6 +25,7 @@ def refusals(tmp_path, monkeypatch):
         return REPLY
 
     class Engine:
+        image_allowance = 0
         error = None
 
         def __init__(self, **_):

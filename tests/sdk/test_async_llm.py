@@ -125,6 +125,7 @@ def test_large_images_take_turns_and_a_small_one_waits_for_none(llm, monkeypatch
     monkeypatch.setattr(LazyImage, "decode", held_decode)
     monkeypatch.setattr(loader, "SMALL_PIXELS", 16 * 16)
     monkeypatch.setattr(llm._frontend.threads, "large_images", thread := ThreadPoolExecutor(1))
+    monkeypatch.setattr("vlm.sdk.threads.IMAGE_THREADS", 1)
 
     def ask(width, count):
         images = (data_url(noise(width, 15, seed)) for seed in range(count))

@@ -148,7 +148,9 @@ def _serve(args: argparse.Namespace) -> None:
             root = config.lora_module.path if config.lora_module else config.model
             app = create_app(llm, names, root, server_options, http.server().registry)
             gc.freeze()  # a full collection holds the event loop, so it should not walk all that the start has made
-            keep_little_freed_memory()
+            # A GPU's host with memory to spare reuses it: page faults are a third of a large JPEG's decoding.
+            if llm.image_allowance < 2**29:
+                keep_little_freed_memory()
             http.serve(app, llm)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
@@ -170,12 +170,11 @@ class RequestImages:
 
     def _identity(self, index: int) -> Hashable:
         """Equal for images of this request that are known to have the same tiles."""
-        image, sizing = self._opened[index]
         if not self._cache.capacity_bytes:  # nothing is hashed
             return index
-        if isinstance(image, LazyVideo):
-            return image.key, image.geometry
-        return id(image.pil) if isinstance(image, LazyImage) and image.pil else image.key, sizing
+        image, sizing = self._opened[index]
+        content = id(image.pil) if isinstance(image, LazyImage) and image.pil else image.key
+        return content, cast(Hashable, image.geometry if isinstance(image, LazyVideo) else sizing)
 
     def _open_video(self, given: ImageInput, geometry: VideoGeometry) -> Steps[TokenLayout]:
         yield from self._next_step(Work.PARSER)
