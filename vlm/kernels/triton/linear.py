@@ -129,7 +129,7 @@ def _launch(
     """The result of `matmul`, or if the product is split, the parts that `epilogue` takes."""
     dtype, x_scales, data, stored = x.dtype, None, weight.data, FORMATS[weight.format]
     if isinstance(x, Rounded):
-        x, x_scales = x.values, x.copies
+        x_scales, x = x.copies, x.values
     elif stored.raw_dtype:
         data = data.view(stored.raw_dtype)
     elif weight.order is not None:

@@ -47,7 +47,8 @@ class BatchedRules:
 
     def adjust(self, logits: Tensor, sampled: Sequence[SampledRow]) -> None:
         assert logits.is_contiguous() and logits.shape[1] == self._shape[2]
-        integers, penalties, masks, counts = [], [], [], False
+        masks: list[bytes] = []
+        integers, penalties, counts = [], [], False
         for row in sampled:
             rules = self._rules[row.batch_row]
             if not (_uses(rules, row.position) or row.masks or self._suppressed is not None):
