@@ -9,6 +9,7 @@ from tests.support import checkpoints
 from tests.support.drafts import engine_of, predicting
 from tests.support.families import FAMILIES, full_only, takes_images
 from tests.support.photos import noise, user
+from tests.support.quantized import EVERYTHING, save_quantized
 from tests.support.same import traced
 from vlm import LLM
 from vlm.kernels.cpu import choose_isa
@@ -24,8 +25,10 @@ FORMATS = {
     "float16": {"dtype": "float16"},
     "int8": {"dtype": "bfloat16", "quantization": "int8"},
     "fp8": {"dtype": "bfloat16", "quantization": "fp8"},
+    "int4": {"dtype": "bfloat16", "quantization": "int4"},
     "fp8 cache": {"dtype": "bfloat16", "kv_cache_dtype": "fp8"},
 }
+STORED = {"gptq desc_act": "float16", "nvfp4": "bfloat16", "awq": "float32", "w8a8": "bfloat16"}  # and their dtypes
 ALONE = {"enable_prefix_caching": False, "mm_encoder_cache_gb": 0, "max_num_seqs": 1, "speculation": False}
 SETTINGS = [
     traced(20, prompt_logprobs=2),
@@ -86,16 +89,24 @@ def bits(outputs):
     ("family", "format"),
     [
         *(("pixtral", format) for format in FORMATS),
+        ("idefics3", "gptq desc_act"),
+        *(full_only(family, format) for family in ("pixtral", "mixtral") for format in STORED),
         *(("idefics3", format) for format in ("bfloat16", "int8")),
         *((family, "bfloat16") for family in (*SAMPLE, "mixtral", "window")),
-        *(full_only(family, format) for family in FAMILIES for format in ("float32", "int8", "fp8")),
+        *(full_only(family, format) for family in FAMILIES for format in ("float32", "int8", "fp8", "int4")),
         *(full_only(family, "bfloat16") for family in FAMILIES if family not in SAMPLE),
     ],
 )
-def test_cache_hits_chunks_batch_mates_preemption_threads_and_drafts(relatives, saved, set_threads, family, format):
+def test_cache_hits_chunks_batch_mates_preemption_threads_and_drafts(
+    relatives, saved, set_threads, tmp_path, family, format
+):
     rng, model = random.Random(f"{family} {format}"), relatives.get(family) or saved(family)
+    if format in STORED:
+        model, _ = save_quantized(model, tmp_path, format, EVERYTHING)
     chats = conversations(rng, takes_images(model))
-    common = {"device": "cpu", "kernels": "native", "max_model_len": LONGEST} | FORMATS[format]
+    common = {"device": "cpu", "kernels": "native", "max_model_len": LONGEST} | (
+        FORMATS.get(format) or {"dtype": STORED[format]}
+    )
     set_threads(1)
     with LLM(model, **common, **ALONE, enforce_eager=True) as llm:
         alone = llm.chat(chats, SETTINGS)
