@@ -9,7 +9,9 @@
 namespace vlm {
 namespace {
 
-constexpr Int kStripPanels = 8;  // whose sums wait in the L2 cache from one slab to the next
+constexpr Int kBlockRows = 256;   // fewer would ask for weights faster than the L3 cache gives them
+constexpr Int kSlabTiles = 20;
+constexpr Int kStripPanels = 16;  // whose sums wait in the L2 cache from one slab to the next
 constexpr Int kBandRows = 2 * kAmxRows, kBandFloats = kBandRows * kPanelWidth;
 constexpr Int kWidenAhead = 2, kWidenRing = 8;  // in tiles
 
@@ -26,17 +28,8 @@ Prefetcher<MemoryPage> prefetcher(const void* from, Int bytes) {
   return {{reinterpret_cast<uintptr_t>(from) - before}, bytes ? ceil_div(before + bytes, kPageBytes) : 0, kPageBytes};
 }
 
-// A large matrix comes from memory, where a small one stays in the L3 cache. So it takes taller blocks of rows, which
-// read it less often, and then needs shorter slabs for the rows to fit the L2 cache.
-struct Blocking {
-  Int rows, slab_tiles;
-};
-
-template <class W>
-Blocking blocking(const Matrix& matrix) {
-  const bool large = panel_count(matrix) * panel_steps<W>(matrix) * kPanelWidth * sizeof(W) > 8 << 20;
-  return large ? Blocking{256, 32} : Blocking{96, 96};
-}
+// A short slab stays in the L1 cache. But only a panel's last slab hides the epilogue, so two are worse than one.
+Int slab_count(Int tiles) { return tiles <= 2 * kSlabTiles ? 1 : ceil_div(tiles, kSlabTiles); }
 
 template <class W>
 class Task {
@@ -48,7 +41,7 @@ class Task {
         inputs(inputs),
         rows(rows),
         tiles{0, inputs.stride / kAmxSteps},
-        slabs(std::max<Int>(1, ceil_div(tiles.size(), blocking<W>(op.matrix).slab_tiles))),
+        slabs(slab_count(tiles.size())),
         bands(ceil_div(rows.size(), kBandRows)),
         grouped(op.matrix.group_size),
         streams(streams) {
@@ -213,10 +206,12 @@ template <class W>
 void share_blocks(const Linear& op, Worker& worker, Range panels, bool streams) {
   const Inputs<W> inputs = prepare<W>(op, worker);
   const Range bands{0, ceil_div(op.rows, kBandRows)};
-  const Int blocks = ceil_div(op.rows, blocking<W>(op.matrix).rows), threads = worker.team.size;
+  const Int blocks = ceil_div(op.rows, kBlockRows), threads = worker.team.size;
   // A few rows are bound by memory, which likes long streams. More are bound by arithmetic, which likes even shares.
   const Int tasks = threads == 1 ? 1 : threads * std::min<Int>(bands.size(), 8);
-  const Int strips = std::min(ceil_div(tasks, blocks), panels.size());
+  // But each task reads its block's inputs again, so it should have a strip's worth of panels.
+  const Int most = std::max(ceil_div(2 * threads, blocks), panels.size() / kStripPanels);
+  const Int strips = std::min({ceil_div(tasks, blocks), most, panels.size()});
   worker.share(blocks * strips, [&](Int task) {
     const Range block = bands.part(task % blocks, blocks);
     const Range rows{block.first * kBandRows, std::min(op.rows, block.end * kBandRows)};
@@ -229,16 +224,18 @@ void share_blocks(const Linear& op, Worker& worker, Range panels, bool streams) 
 template <class W>
 void multiply_on_amx(const Linear& op, Worker& worker, Range panels) {
   const Matrix& matrix = op.matrix;
-  const Int block_rows = blocking<W>(matrix).rows, blocks = ceil_div(op.rows, block_rows);
+  const Range bands{0, ceil_div(op.rows, kBandRows)};
+  const Int threads = worker.team.size, blocks = ceil_div(op.rows, kBlockRows);
   // A result that no L2 cache could keep is written past the caches, which saves reading each line first.
   const bool aligned = (reinterpret_cast<uintptr_t>(op.out) | 4 * matrix.out_features) % kCacheLine == 0;
-  const bool streams = aligned && !op.residual && 4 * op.rows * matrix.out_features > worker.team.size << 21;
-  if (blocks < 4 * worker.team.size) return share_blocks<W>(op, worker, panels, streams);
+  const bool streams = aligned && !op.residual && 4 * op.rows * matrix.out_features > threads << 21;
+  if (blocks < 2 * threads) return share_blocks<W>(op, worker, panels, streams);
   // With blocks to spare, one thread rounds a block and multiplies it, so the rounded rows never leave its cache.
-  worker.share(blocks, [&](Int block) {
-    const Int first = block * block_rows, skipped = first * matrix.out_features;
+  worker.share(round_up(blocks, threads), [&](Int task) {
+    const Range block = bands.part(task, round_up(blocks, threads));
+    const Int first = block.first * kBandRows, skipped = first * matrix.out_features;
     Linear part = op;
-    part.rows = std::min(block_rows, op.rows - first);
+    part.rows = std::min(op.rows, block.end * kBandRows) - first;
     part.x += first * matrix.in_features, part.out += skipped, part.residual += op.residual ? skipped : 0;
     static thread_local Buffer rounded;
     Team alone{1, rounded.reserve(rounded_floats<W>(matrix, part.rows))};

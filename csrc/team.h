@@ -1,7 +1,11 @@
 // How threads share the work of one call.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <atomic>
+#include <cstdlib>
+#include <memory>
 #include <thread>
 #include <vector>
 
@@ -62,20 +66,34 @@ class Worker {
 class Buffer {
  public:
   float* reserve(Int floats) {
-    const size_t needed = ceil_div(floats * sizeof(float), kCacheLine);
-    if (lines.size() < needed) lines = std::vector<Line>(needed);
-    return reinterpret_cast<float*>(lines.data());
+    if (size < floats * sizeof(float)) {
+      // On ordinary pages, which fall in the L2 cache's sets at random, a large buffer evicts itself.
+      const size_t alignment = floats * sizeof(float) > kHugePage / 8 ? kHugePage : kCacheLine;
+      release_above(0);
+      const size_t bytes = round_up(floats * sizeof(float), alignment);
+      data.reset(static_cast<float*>(std::aligned_alloc(alignment, bytes)));
+      if (!data) throw std::bad_alloc();
+      size = bytes;
+#ifdef MADV_HUGEPAGE
+      if (alignment == kHugePage) madvise(data.get(), size, MADV_HUGEPAGE);
+#endif
+      std::memset(data.get(), 0, size);
+    }
+    return data.get();
   }
 
   void release_above(size_t bytes) {
-    if (lines.size() * kCacheLine > bytes) lines = std::vector<Line>();
+    if (size > bytes) data.reset(), size = 0;
   }
 
  private:
-  struct alignas(kCacheLine) Line {
-    float floats[kCacheLine / sizeof(float)];
+  static constexpr size_t kHugePage = 2 << 20;
+
+  struct Free {
+    void operator()(float* memory) const { std::free(memory); }
   };
-  std::vector<Line> lines;
+  std::unique_ptr<float, Free> data;
+  size_t size = 0;
 };
 
 // The calling thread's own memory, valid until it next asks.
