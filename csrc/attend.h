@@ -34,7 +34,8 @@ struct Piece {
   Int partials = -1;  // where in the workspace each chunk's results go, if other pieces have other chunks
 };
 
-// A partial result is the weighted sum of values, a vector that adds up to the weights' sum, and the largest score.
+// A partial result is the weighted sum of values, a vector that adds up to the weights' sum, and the score that
+// was subtracted from all.
 inline Int partial_size(const Attention& a) { return padded_size(a) + 2 * kLanes; }
 
 // Finite, so that a chunk that is hidden from a query gives it zeros and not NaN.
@@ -49,6 +50,10 @@ inline void clear_partials(const Attention& a, float* partials, Int count) {
 inline void merge_partials(const Attention& a, float* totals, const float* partials, Int count) {
   const Int stride = partial_size(a), top = stride - kLanes;
   for (; count > 0; --count, totals += stride, partials += stride) {
+    if (totals[top] == partials[top]) {  // the same sums, sooner
+      for (Int d = 0; d < top; d += kLanes) store(totals + d, load(totals + d) + load(partials + d));
+      continue;
+    }
     const Vec before = load(totals + top), now = load(partials + top), decay = exp2(-abs(before - now));
     const Vec kept = before < now ? decay : splat(1), added = before < now ? splat(1) : decay;
     for (Int d = 0; d < top; d += kLanes) store(totals + d, fma(load(totals + d), kept, load(partials + d) * added));
@@ -87,6 +92,7 @@ template <class Input>
   for (Int row = 0; row < rows; ++row) {
     float* x = scores + row * kScoreStride;
     const int32_t first = seen[row].first - positions.first, end = seen[row].end - positions.first;
+    for (Int i = 0; kOnAmx<Input> && i < count; i += kLanes) store(x + i, load(x + i) * (1 / kFixedPoint));
     const auto hide = [&](Int i) {
       const Ints at = Ints(lane_numbers()) + int32_t(i);
       store(x + i, ((first <= at) & (at < end)) ? load(x + i) : splat(-kInfinity));
@@ -118,11 +124,49 @@ template <class Input>
   }
 }
 
-// Scores are kept in base 2, which saves a multiplication in each exponential.
+// Weights for a softmax that subtracts no largest score. So it needs only one pass, which takes each square of scores
+// while the tiles multiply the next. They are good for the rows whose sums turn out to be `moderate`.
+template <int RowTiles, class T>
+[[gnu::noinline]] void score_and_raise(const Attention& a, const BFloat16x2* queries, Int rows, const PageList<T>& keys,
+                                       Int first, const Range* seen, float* weights) {
+  alignas(kCacheLine) float squares[2][2 * kAmxRows * kPair];
+  const Int pace = ceil_div(rows, padded_size(a) / kPair);
+  const auto raise = [&](Int key, Int row, Int end) __attribute__((always_inline)) {
+    const float* scores = squares[key / kPair % 2];
+    VLM_UNROLL_FOUR for (; row < end; ++row) {
+      const float* x = scores + row * kPair;
+      write(weights + row * kScoreStride + key / 2, fixed_exp2(load(x), load(x + kLanes)));
+    }
+  };
+  for (Int key = 0; key < keys.keys; key += kPair) {
+    score_on_amx<RowTiles>(a, queries, keys, key, [&](Int step) __attribute__((always_inline)) {
+      if (key) raise(key - kPair, step * pace, std::min(rows, (step + 1) * pace));
+    });
+    AmxSums<BFloat16x2, RowTiles>::store(squares[key / kPair % 2], kPair);
+  }
+  raise(keys.keys - kPair, 0, rows);
+  if (seen[rows - 1].first <= first && first + keys.keys <= seen[0].end) return;
+  for (Int row = 0; row < rows; ++row) {
+    float* x = weights + row * kScoreStride;
+    const int32_t from = seen[row].first - first, end = seen[row].end - first;
+    const auto hide = [&](Int i) {
+      const Ints at = 2 * Ints(lane_numbers()) + int32_t(i);
+      const auto shown = [&](Ints key) { return Bits((from <= key) & (key < end)); };
+      write(x + i / 2, read<Bits>(x + i / 2) & ((shown(at) & 0xFFFF) | shown(at + 1) << 16));
+    };
+    for (Int i = 0; i < std::min<Int>(from, keys.keys); i += kPair) hide(i);
+    for (Int i = std::max(0, end) / kPair * kPair; i < keys.keys; i += kPair) hide(i);
+  }
+}
+
+// Whether no weight that counts has left float32's range, or will be taken for zero by `merge_partials`.
+inline bool moderate(float mass) { return 0x1p-64f < mass && mass < 0x1p64f; }
+
+// Scores are kept in base 2, and on AMX in units of fixed point, which saves a multiplication in each exponential.
 template <class Input>
 void read_queries(const Attention& a, const Piece& piece, float factor, Input* queries, Range* seen) {
-  const float scale = float(kLog2E * a.scale) * factor;
-  const Int size = padded_size(a), token_bytes = 4 * fused_width(a);
+  const float scale = float(kLog2E * a.scale) * factor * (kOnAmx<Input> ? kFixedPoint : 1);
+  const Int size = padded_size(a), stride = query_stride<Input>(a), token_bytes = 4 * fused_width(a);
   each_query(a, piece, [&](Int i, Int token, Int head) {
     seen[i] = piece.visible.of(token);
     const float* from = fused_head(a, a.starts[piece.sequence] + token, head);
@@ -133,9 +177,9 @@ void read_queries(const Attention& a, const Piece& piece, float factor, Input* q
         pair[v] = load(from + d + v * kLanes, a.head_size - d - v * kLanes) * scale;
       }
       if constexpr (std::is_same_v<Input, float>) {
-        store_pair(queries + i * size + d, pair);
+        store_pair(queries + i * stride + d, pair);
       } else {
-        write(queries + i * size + d / 2, join_rounded(pair[0], pair[1]));
+        write(queries + i * stride + d / 2, join_rounded(pair[0], pair[1]));
       }
     }
   });
@@ -210,14 +254,34 @@ void attend(const Attention& a, const Piece& piece, const Context& context, floa
         const Int skipped = (positions.first - listed.first) / kPageKeys;
         return PageList<T>{pages[side] + skipped, positions.size(), ahead};
       };
-      score(a, queries + first * size, height, list(kKeys), scores);
-      soften<Input>(scores, height, positions, seen + first, partials + size, stride);
-      if (!std::exchange(has_values, true)) {
-        context.pages(kValues, listed, spare[kValues], pages[kValues]);
-        if (kOnAmx<Input>) join_pages(pages[kValues], listed.size() / kPageKeys, spare[kValues], page_size(a));
+      const auto weigh_values = [&] {
+        if (!std::exchange(has_values, true)) {
+          context.pages(kValues, listed, spare[kValues], pages[kValues]);
+          if (kOnAmx<Input>) join_pages(pages[kValues], listed.size() / kPageKeys, spare[kValues], page_size(a));
+        }
+        weigh(a, reinterpret_cast<const Input*>(scores), height, list(kValues), partials, stride);
+      };
+      const Input* band = queries + first * query_stride<Input>(a);
+      bool merged[kBand] = {};
+      float* band_totals = totals + first * stride;
+      const auto merge = [&](Int row) { merge_partials(a, band_totals + row * stride, partials + row * stride, 1); };
+      // Each row chooses by its own sum between the quick softmax and the safe one, so its band changes no bit.
+      if constexpr (kOnAmx<Input>) {
+        with_constant<2>(ceil_div(height, kAmxRows), [&](auto tiles) {
+          score_and_raise<tiles.value>(a, band, height, list(kKeys), positions.first, seen + first, scores);
+        });
+        weigh_values();
+        for (Int row = 0; row < height; ++row) {
+          store(partials + row * stride + size + kLanes, Vec{});
+          if ((merged[row] = moderate(partials[row * stride + size]))) merge(row);
+        }
+        if (std::count(merged, merged + height, true) == height) continue;
       }
-      weigh(a, reinterpret_cast<const Input*>(scores), height, list(kValues), partials, stride);
-      merge_partials(a, totals + first * stride, partials, height);
+      score(a, band, height, list(kKeys), scores);
+      soften<Input>(scores, height, positions, seen + first, partials + size, stride);
+      weigh_values();
+      for (Int row = 0; row < height; ++row)
+        if (!merged[row]) merge(row);
     }
   }
   if (!divided) write_results(a, piece, totals, context.factor(kValues));

@@ -8,6 +8,8 @@ namespace {
 constexpr Int kQueryStep = 96;  // whole bands of either size
 constexpr Int kMostPieceQueries = 1056;  // with heads of up to 128; fewer of wider ones fit the L2 cache
 constexpr Int kFewQueries = 32;  // with no more, threads may divide a context instead
+constexpr Int kPagePair = 2 * kPageKeys;
+constexpr Int kMostWindowTokens = 96;  // whose rows fit the L2 cache
 
 void rotate(const Attention& a, Int token) {
   if (a.query_gain) {
@@ -20,6 +22,7 @@ void rotate(const Attention& a, Int token) {
     float* x = fused_head(a, token, head);
     for (Int i = 0; i < half; i += kLanes) {
       const Int left = half - i;
+      for (const Int at : {i, half + i}) prefetch<kL2>(x + at, 4 * fused_width(a));
       const Vec cos = load(a.cos + token * half + i, left), sin = load(a.sin + token * half + i, left);
       const Vec first = load(x + i, left), second = load(x + half + i, left);
       store(x + i, fma(first, cos, -second * sin), left);
@@ -53,6 +56,34 @@ void write_cache(const PagedAttention& op, Int token) {
       }
     }
   }
+}
+
+// Whether this token and those after it fill a page of the cache, in order.
+bool fills_page(const PagedAttention& op, Int token) {
+  if (token < 0 || token + kPageKeys > op.attention.tokens || op.slots[token] % kPageKeys) return false;
+  for (Int key = 1; key < kPageKeys; ++key)
+    if (op.slots[token + key] != op.slots[token] + key) return false;
+  return true;
+}
+
+// Rotates a token and caches it. Where tokens fill a page, the first does it for all, in whole vectors.
+template <class T>
+void rotate_and_cache(const PagedAttention& op, Int token) {
+  Attention a = op.attention;
+  if constexpr (std::is_same_v<T, float> || std::is_same_v<T, BFloat16>) {
+    if (const Int key = op.slots[token] % kPageKeys; !a.only_queries && fills_page(op, token - key)) {
+      if (key) return;
+      const int32_t page[] = {int32_t(token), int32_t(token + kPageKeys)};
+      a.starts = page;
+      for (Int row = page[0]; row < page[1]; ++row) rotate(a, row);
+      for (const Side side : {kKeys, kValues})
+        for (Int head = 0; head < a.kv_heads; ++head)
+          FusedContext<T>{a, 0, head}.copy_page(side, 0, cache_page<T>(op, side, head, op.slots[token]));
+      return;
+    }
+  }
+  rotate(a, token);
+  if (!a.only_queries) write_cache<T>(op, token);
 }
 
 Range chunks_seen(const Attention& a, const Visibility& visible, Range queries) {
@@ -111,10 +142,7 @@ struct Division {
 template <class Input, class T>
 void attend_paged(const PagedAttention& op, Worker& worker) {
   const Attention& a = op.attention;
-  worker.share(a.tokens, a.tokens > 64 ? kPageKeys : 4, [&](Int token) {
-    rotate(a, token);
-    if (!a.only_queries) write_cache<T>(op, token);
-  });
+  worker.share(a.tokens, a.tokens > 64 ? kPageKeys : 4, [&](Int token) { rotate_and_cache<T>(op, token); });
   const Division division(op, worker.team.size);
   worker.share(division.pieces.size(), [&](Int task) {
     const Piece& piece = division.pieces[task];
@@ -130,24 +158,86 @@ void attend_paged(const PagedAttention& op, Worker& worker) {
   });
 }
 
+// How a tower's sequences are divided. A short one, such as a window, is one task, which reads its rows from memory
+// once. A long one is rotated in a pass of its own. Products in bfloat16 are so fast that each piece cannot afford to
+// copy its keys and values into pages, so that pass does it for all.
+struct Tower {
+  struct Step {
+    Int sequence, first;
+  };
+
+  std::vector<Step> steps;  // of two pages, in the long sequences
+  std::vector<Piece> pieces;
+  std::vector<Int> whole, copied_at;
+  Int floats = 0;
+
+  Tower(const Attention& a, Int threads) {
+    for (Int sequence = 0; sequence < a.sequences; ++sequence) {
+      const Int length = token_count(a, sequence);
+      copied_at.push_back(floats);
+      if (length <= kMostWindowTokens && a.sequences >= 4 * threads) {
+        if (length) whole.push_back(sequence);
+      } else if (length) {
+        for (Int first = 0; first < length; first += kPagePair) steps.push_back({sequence, first});
+        divide_queries(a, sequence, {0, length, length, length}, threads, pieces);
+        if (a.rounded) floats += a.kv_heads * round_up(length, kPagePair) * padded_size(a);
+      }
+    }
+    // Threads then read the same pages at the same time.
+    std::stable_sort(pieces.begin(), pieces.end(), [](const Piece& x, const Piece& y) {
+      return std::pair(x.sequence, x.head) < std::pair(y.sequence, y.head);
+    });
+  }
+};
+
+template <class Input, class T>
+void attend_packed(const Attention& a, Worker& worker) {
+  constexpr bool kCopies = std::is_same_v<T, BFloat16>;
+  const Tower tower(a, worker.team.size);
+  const auto copied = [&](Int sequence, Int head) {
+    const Int length = round_up(token_count(a, sequence), kPagePair);
+    float* data = worker.team.workspace + tower.copied_at[sequence] + head * length * padded_size(a);
+    return CopiedContext<T>{reinterpret_cast<T*>(data), length, page_size(a)};
+  };
+  const auto rotate_rows = [&](Int sequence, Range tokens) {
+    for (Int token = tokens.first; token < std::min(tokens.end, token_count(a, sequence)); ++token)
+      if (a.cos) rotate(a, a.starts[sequence] + token);
+  };
+  worker.share(tower.steps.size(), [&](Int task) {
+    const auto [sequence, first] = tower.steps[task];
+    rotate_rows(sequence, {first, first + kPagePair});
+    for (Int page = first; kCopies && page < first + kPagePair; page += kPageKeys)
+      for (const Side side : {kKeys, kValues})
+        for (Int head = 0; head < a.kv_heads; ++head)
+          FusedContext<T>{a, sequence, head}.copy_page(side, page, copied(sequence, head).page(side, page));
+  });
+  worker.share(tower.pieces.size(), [&](Int task) {
+    const Piece& piece = tower.pieces[task];
+    if constexpr (kCopies) {
+      attend<Input>(a, piece, copied(piece.sequence, piece.head), nullptr);
+    } else {
+      attend<Input>(a, piece, FusedContext<T>{a, piece.sequence, piece.head}, nullptr);
+    }
+  });
+  worker.share(tower.whole.size(), [&](Int task) {
+    const Int sequence = tower.whole[task], length = token_count(a, sequence);
+    rotate_rows(sequence, {0, length});
+    for (Int head = 0; head < a.kv_heads; ++head) {
+      const Piece piece{sequence, head, {0, length * group_size(a)}, {0, 1}, {0, length, length, length}};
+      attend<Input>(a, piece, FusedContext<T>{a, sequence, head}, nullptr);
+    }
+  });
+}
+
 }  // namespace
 
+Int workspace(const PackedAttention& op, Int threads) { return Tower(op.attention, threads).floats; }
+
 void run(const PackedAttention& op, Worker& worker) {
-  const Attention& a = op.attention;
-  if (a.cos) worker.share(a.tokens, 16, [&](Int token) { rotate(a, token); });
-  std::vector<Piece> pieces;
-  for (Int sequence = 0; sequence < a.sequences; ++sequence) {
-    const Int length = token_count(a, sequence);
-    if (length) divide_queries(a, sequence, {0, length, length, length}, worker.team.size, pieces);
+  if constexpr (kBFloat16Dot) {
+    if (op.attention.rounded) return attend_packed<BFloat16x2, BFloat16>(op.attention, worker);
   }
-  worker.share(pieces.size(), [&](Int task) {
-    const Piece& piece = pieces[task];
-    if constexpr (kBFloat16Dot) {
-      if (a.rounded)
-        return attend<BFloat16x2>(a, piece, FusedContext<BFloat16>{a, piece.sequence, piece.head}, nullptr);
-    }
-    attend<float>(a, piece, FusedContext<float>{a, piece.sequence, piece.head}, nullptr);
-  });
+  attend_packed<float, float>(op.attention, worker);
 }
 
 const char* check(const PagedAttention& op) {

@@ -1,7 +1,7 @@
-// Elementary functions of vectors, good to float32 rounding.
+// Elementary functions of vectors, good to float32 rounding unless they say otherwise.
 #pragma once
 
-#include "vec.h"
+#include "dot.h"
 
 namespace vlm {
 
@@ -32,6 +32,35 @@ VLM_INLINE Vec rough_exp2(Vec x) {
 #else
   return exp2(x);
 #endif
+}
+
+constexpr float kFixedPoint = -256;
+
+// exp2(x / kFixedPoint) of two vectors, as bfloat16, one after the other. The RMS error is 0.22%, and the worst 0.7%.
+// Results stop at 2^-125, and from 2^127 they mean nothing. A NaN gives one of the largest, hence the negative factor.
+// It uses integers because a core's second multiplier rests while tiles are multiplied.
+VLM_INLINE Words fixed_exp2(Vec first, Vec second) {
+#ifdef __AVX512BW__
+  const Register packed = _mm512_packs_epi32(_mm512_cvtps_epi32(first), _mm512_cvtps_epi32(second));
+  Shorts x = Shorts(shuffle<[](int lane) { return lane % 4 * 2 + lane / 4; }>(packed, packed));
+#else
+  Shorts x;
+  for (int i = 0; i < kPair; ++i) {
+    const float each = (i < kLanes ? first : second)[i % kLanes];
+    x[i] = each > -32768 && each < 0x1p31f ? int16_t(__builtin_rintf(std::min(each, 32767.0f))) : -32768;
+  }
+#endif
+  x = x < 32000 ? x : 32000;
+  // Read as a float's bits, a fixed-point number joins the powers of two by straight lines. These are their excess.
+  static constexpr uint16_t excess[32] = {1,  4,  6,  9,  11, 13, 15, 16, 18, 19, 20, 20, 21, 21, 21, 22,
+                                          21, 21, 21, 20, 19, 18, 17, 16, 14, 13, 11, 9, 7, 5, 3, 1};
+#ifdef __AVX512BW__
+  const Words bias = Words(_mm512_permutexvar_epi16(Register(x >> 3), Register((127 << 8) - read<Words>(excess))));
+#else
+  Words bias;
+  for (int i = 0; i < kPair; ++i) bias[i] = (127 << 8) - excess[x[i] >> 3 & 31];
+#endif
+  return (bias - Words(x)) >> 1;
 }
 
 // x * sigmoid(gate)

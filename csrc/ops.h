@@ -34,6 +34,7 @@ inline const char* check_starts(const int32_t* starts, Int sequences, Int tokens
 // How many floats the threads need to pass between them.
 Int workspace(const Linear&, Int threads);
 Int workspace(const Experts&, Int threads);
+Int workspace(const PackedAttention&, Int threads);
 Int workspace(const PagedAttention&, Int threads);
 Int workspace(const auto&, Int) { return 0; }
 

@@ -15,6 +15,12 @@ constexpr Int kScoreStride = kChunkKeys + 16;         // an odd number of lines,
 template <class Input>
 constexpr bool kOnAmx = kAmx && std::is_same_v<Input, BFloat16x2>;
 
+// On AMX it is an odd number of lines too.
+template <class Input>
+Int query_stride(const Attention& a) {
+  return kOnAmx<Input> ? padded_size(a) / 2 | kLanes : padded_size(a);
+}
+
 struct Listed {
   const void* const* list;
 
@@ -102,49 +108,81 @@ VLM_INLINE void each_tile(Int rows, Int columns, auto body) {
   rows <= 3 ? cover.template operator()<3, 2>() : cover.template operator()<kTileRows, kTileVectors / 2>();
 }
 
-// Writes rows of scores, kScoreStride apart. Queries are `padded_size` apart.
+// Leaves the scores of two pages in the tiles of sums. Calls between(step) for the vector units' work.
+template <int RowTiles, class T>
+VLM_INLINE void score_on_amx(const Attention& a, const BFloat16x2* queries, const PageList<T>& keys, Int first,
+                             auto between) {
+  const AmxSums<BFloat16x2, RowTiles> sums;
+  const T* const* pages = keys.pages + first / kPageKeys;
+  const Int apart = reinterpret_cast<intptr_t>(pages[1]) - reinterpret_cast<intptr_t>(pages[0]);
+  const Int size = padded_size(a), row_bytes = 4 * query_stride<BFloat16x2>(a);
+  sums.zero();
+  for (Int d = 0; d < size; d += kPair) {
+    sums.template add<kL1, kL2>({queries + d / 2, kAmxRows * row_bytes, row_bytes},
+                                {pages[0] + d * kPageKeys, apart, kCacheLine});
+    keys.ahead.after(2 * kPageKeys * kPair / kWorkElements);
+    between(d / kPair);
+  }
+}
+
+// Writes rows of scores, kScoreStride apart.
 template <class Input, class T>
 void score(const Attention& a, const Input* queries, Int rows, const PageList<T>& keys, float* scores) {
-  const Int size = padded_size(a), head_size = a.head_size;
+  const Int stride = query_stride<Input>(a), head_size = a.head_size;
   if constexpr (kOnAmx<Input>) {
     with_constant<2>(ceil_div(rows, kAmxRows), [&](auto height) {
-      const AmxSums<Input, height.value> sums;
-      for (Int page = 0; page < keys.keys / kPageKeys; page += 2) {
-        const Int apart =
-            reinterpret_cast<intptr_t>(keys.pages[page + 1]) - reinterpret_cast<intptr_t>(keys.pages[page]);
-        sums.zero();
-        for (Int d = 0; d < size; d += kPair) {
-          sums.template add<kL1, kL2>({queries + d / 2, 4 * kAmxRows * size, 4 * size},
-                                      {keys.pages[page] + d * kPageKeys, apart, kCacheLine});
-          keys.ahead.after(2 * kPageKeys * kPair / kWorkElements);
-        }
-        sums.store(scores + page * kPageKeys, kScoreStride);
+      for (Int key = 0; key < keys.keys; key += kPair) {
+        score_on_amx<height.value>(a, queries, keys, key, [](Int) {});
+        AmxSums<Input, height.value>::store(scores + key, kScoreStride);
       }
     });
   } else {
     each_tile(rows, keys.keys, [&](Int row, auto height, Int key, auto vectors) {
-      score_tile<height.value, vectors.value>(queries + row * size, size, head_size, keys, key,
+      score_tile<height.value, vectors.value>(queries + row * stride, stride, head_size, keys, key,
                                               scores + row * kScoreStride);
     });
   }
 }
 
-// Writes each row's weighted sum of values. On AMX, each odd page must follow the even one before it in memory.
+// Writes each row's weighted sum of values. On AMX, a vector that adds up to the weights' sum follows that, and each
+// odd page must follow the even one before it in memory.
 template <class Input, class T>
 void weigh(const Attention& a, const Input* weights, Int rows, const PageList<T>& values, float* out, Int out_stride) {
   const Int size = padded_size(a);
   if constexpr (kOnAmx<Input>) {
     with_constant<2>(ceil_div(rows, kAmxRows), [&](auto height) {
+      const Bits shares = interleave_rounded(splat(1.0f / kLanes), splat(1.0f / kLanes));
       const AmxSums<Input, height.value> sums;
-      for (Int d = 0; d < size; d += kPair) {
+      const auto tiles_at = [&](Int page) {
+        return TilePair{weights + page * kPageKeys / 2, 4 * kAmxRows * kScoreStride, 4 * kScoreStride};
+      };
+      const Int pages = values.keys / kPageKeys, columns = round_up(a.head_size, kLanes);
+      for (Int d = 0; d + kPair <= columns; d += kPair) {
         sums.zero();
-        for (Int page = 0; page < values.keys / kPageKeys; page += 2) {
-          sums.template add<kL1, kL2>({weights + page * kPageKeys / 2, 4 * kAmxRows * kScoreStride, 4 * kScoreStride},
-                                      {values.pages[page] + 2 * d, kCacheLine, 4 * size});
+        for (Int page = 0; page < pages; page += 2) {
+          sums.template add<kL1, kL2>(tiles_at(page), {values.pages[page] + 2 * d, kCacheLine, 4 * size});
           values.ahead.after(2 * kPageKeys * kPair / kWorkElements);
         }
         sums.store(out + d, out_stride);
       }
+      // The last pair of tiles is the head's odd vector, if it has one, and the weights' sum.
+      const bool odd = columns < size;
+      sums.zero();
+      load_tile<7>(&shares, 0);
+      for (Int page = 0; page < pages; page += 2) {
+        const TilePair x = tiles_at(page);
+        load_tile<4>(x.first, x.stride), multiply_tiles<Input, 1, 4, 7>();
+        if (height == 2) load_tile<5>(x.second(), x.stride), multiply_tiles<Input, 3, 5, 7>();
+        if (!odd) continue;
+        load_tile<6, kL2>(values.pages[page] + 2 * (size - kPair), 4 * size), multiply_tiles<Input, 0, 4, 6>();
+        if (height == 2) multiply_tiles<Input, 2, 5, 6>();
+        values.ahead.after(2 * kPageKeys * kPair / kWorkElements);
+      }
+      float* lower = out + kAmxRows * out_stride;
+      store_tile<1>(out + size, 4 * out_stride);
+      if (height == 2) store_tile<3>(lower + size, 4 * out_stride);
+      if (odd) store_tile<0>(out + size - kPair, 4 * out_stride);
+      if (odd && height == 2) store_tile<2>(lower + size - kPair, 4 * out_stride);
     });
   } else {
     // Heads of 72 and 80, which many towers have, fill five of AVX-512's vectors. The sixth is left as it is.

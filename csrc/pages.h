@@ -65,14 +65,18 @@ struct FusedContext {
 
   void pages(Side side, Range positions, T* spare, const T** list) const {
     for (Int first = positions.first; first < positions.end; first += kPageKeys, spare += page_size(a)) {
-      const float* rows[kPageKeys];
-      const Int present = token_count(a, sequence) - first, size = padded_size(a);
-      for (Int key = 0; key < kPageKeys; ++key)
-        rows[key] = fused_head(a, a.starts[sequence] + first + std::min(key, present - 1), side, head);
-      const auto at = [&](Int key, Int d) { return key < present ? load(rows[key] + d, a.head_size - d) : Vec{}; };
-      side == kKeys ? copy_keys(at, size, spare) : copy_values(at, size, spare);
+      copy_page(side, first, spare);
       *list++ = spare;
     }
+  }
+
+  void copy_page(Side side, Int first, T* to) const {
+    const float* rows[kPageKeys];
+    const Int present = token_count(a, sequence) - first, size = padded_size(a);
+    for (Int key = 0; key < kPageKeys; ++key)
+      rows[key] = fused_head(a, a.starts[sequence] + first + std::min(key, present - 1), side, head);
+    const auto at = [&](Int key, Int d) { return key < present ? load(rows[key] + d, a.head_size - d) : Vec{}; };
+    side == kKeys ? copy_keys(at, size, to) : copy_values(at, size, to);
   }
 
  private:
@@ -101,6 +105,30 @@ struct FusedContext {
         }
       }
     }
+  }
+};
+
+// The pages of a FusedContext, copied beforehand: keys, then values. `length` is a whole number of pairs of pages.
+template <class T>
+struct CopiedContext {
+  using Element = T;
+
+  T* data;
+  Int length, page_elements;
+
+  T* page(Side side, Int position) const { return data + (side * length + position) / kPageKeys * page_elements; }
+
+  float factor(Side) const { return 1; }
+
+  Int source_bytes() const { return 2 * page_elements * sizeof(T); }
+
+  const void** sources(Side side, Range positions, const void** list) const {
+    for (Int first = positions.first; first < positions.end; first += 2 * kPageKeys) *list++ = page(side, first);
+    return list;
+  }
+
+  void pages(Side side, Range positions, T*, const T** list) const {
+    for (Int first = positions.first; first < positions.end; first += kPageKeys) *list++ = page(side, first);
   }
 };
 

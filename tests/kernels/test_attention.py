@@ -101,7 +101,7 @@ def check_steps(request, native, reference, rounds, reference_results):
 
 @pytest.mark.parametrize("heads", HEADS, ids=str)
 def test_packed_attention_matches_the_reference(native, reference, rounds, reference_results, heads):
-    for lengths, rotated in [([1], True), ([5, 1, 17], False), ([97, 0, 403], True)]:
+    for lengths, rotated in [([1], True), ([5, 1, 17], False), ([97, 0, 403], True), ([64, 0, 130, 96, 7], True)]:
         qkv = torch.randn(sum(lengths), sum(heads.widths))
         rotation = random_rotation(len(qkv), heads) if rotated else None
         key = "packed", native.dtype, heads, *lengths
@@ -151,6 +151,42 @@ def test_scores_far_apart_do_not_overflow(native, reference):
         unrotated = Rotation(torch.ones(count, 8), torch.zeros(count, 8))
         actual, expected = (sequences.step([count], qkv, unrotated) for sequences in both)
         assert_close(actual, expected, atol=1e-5, rtol=1e-5)
+
+
+def test_queries_whose_scores_are_huge_mix_with_others(native, reference, rounds):
+    """On AMX a query takes one of two softmaxes in each chunk, by the size of its scores there."""
+    heads, length = Heads(2, 1, 64), 700
+    qkv = torch.randn(length, sum(heads.widths)).bfloat16().float()
+    # The first element shifts a query's scores, more in some chunks than in others, to both sides of the limit.
+    qkv[:, 0] = qkv[:, 64] = torch.tensor([0, 8, -8, 43, -48, 64, -64, 512, -512])[torch.arange(length) % 9]
+    qkv[:, 128] = torch.tensor([7.5, 8, 7.75])[torch.arange(length) // 256]
+    rotation = Rotation(torch.ones(length, 32), torch.zeros(length, 32))
+
+    def attended(kernels, counts):
+        sequences = Sequences(kernels, heads, 16, [length])
+        parts = zip(qkv.split(counts), rotation.cos.split(counts), rotation.sin.split(counts), strict=True)
+        return torch.cat([sequences.step([len(x)], x, Rotation(cos, sin)) for x, cos, sin in parts])
+
+    whole = attended(native, [length])
+    assert_close(whole, attended(reference, [length]), atol=2**-4 if rounds else 1e-3, rtol=0)
+    assert torch.equal(whole, attended(native, [5, 600, *[1] * 95]))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_key_that_is_not_finite_spoils_the_result(native, value):
+    qkv = torch.rand(40, 3 * 64) + 1
+    qkv[17, 64] = value
+    assert native.packed_attention(qkv, Heads(1, 1, 64), [40], None).isnan().all()
+
+
+def test_no_bit_of_a_window_depends_on_the_others_or_on_threads(native):
+    heads, lengths = Heads(2, 2, 80), [64, 16, 96, 200, 64, 4, 64, 32]
+    qkv, rotation = random_inputs(sum(lengths), heads)
+    together = native.packed_attention(qkv.clone(), heads, lengths, rotation)
+    torch.set_num_threads(2)
+    parts = (each.split(lengths) for each in (qkv, rotation.cos, rotation.sin, together))
+    for x, cos, sin, expected in zip(*parts, strict=True):
+        assert torch.equal(native.packed_attention(x.clone(), heads, [len(x)], Rotation(cos, sin)), expected)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
