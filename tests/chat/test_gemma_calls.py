@@ -225,6 +225,19 @@ def test_text_beside_the_last_calls_leaves_the_turn_open():
     assert text.endswith("<tool_response|>")
 
 
+@pytest.mark.parametrize("thinks", [True, False])
+def test_a_template_may_open_the_next_thought_after_a_result(thinks):
+    """As the later published ones do. The reply then has no opener of its own."""
+    opens = "{% if messages[-1].role == 'tool' and enable_thinking %}{{ '<|channel>thought\\n' }}{% endif %}"
+    call = {"role": "assistant", "reasoning": "First f.", "tool_calls": [{"id": "a", "function": {"name": "f"}}]}
+    turns = [HI, call, {"role": "tool", "tool_call_id": "a", "content": "ok"}]
+    renderer = TemplateRenderer(GEMMA4_TEMPLATE + opens, TOKENIZER)
+    rendered, _ = render([tool()], messages=turns, renderer=renderer, thinks=thinks)
+    assert "<|channel>thought\nFirst f.\n<channel|><|tool_call>" in rendered.text
+    assert rendered.text.endswith("<tool_response|>" + thinks * "<|channel>thought\n")
+    assert rendered.thinking.opened == thinks
+
+
 def test_the_syntax_is_refused_for_a_model_without_its_tokens():
     plain = HFTokenizer(new_tokenizer(others=()).backend_tokenizer, {})
     with pytest.raises(RequestError, match="needs the token"):

@@ -20,12 +20,16 @@ from vlm.verify.measures import normalised
 
 @pytest.mark.parametrize("step", [14, 28])
 def test_pixels_and_token_counts_are_the_processors(saved, tmp_path, step):
+    """The published files name PixtralProcessor, which would resize in steps of 28, but are loaded with this class."""
     folder = edited(saved("lighton_ocr"), tmp_path / "model")
     images = transformers.PixtralImageProcessorPil(size={"longest_edge": 154}, patch_size=step)
     images.save_pretrained(folder)
     tokens = {"image_token": "<|image_pad|>", "image_break_token": "<|video_pad|>", "image_end_token": "<|vision_end|>"}
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=tokens)
-    processor = transformers.LightOnOcrProcessor(images, tokenizer)
+    tokenizer.save_pretrained(folder)
+    published = {"processor_class": "PixtralProcessor", "patch_size": 14, "spatial_merge_size": 2}
+    (folder / "processor_config.json").write_text(json.dumps(published | {"image_processor": images.to_dict()}))
+    processor = transformers.LightOnOcrProcessor.from_pretrained(folder)
     family = family_of(resolve_model(EngineConfig(model=str(folder))))
     for size in [(28, 28), (29, 43), (154, 154), *np.random.default_rng(0).integers(50, 400, (20, 2)).tolist()]:
         geometry, batch = family.geometry(None), processor(images=[noise(*size)], text="<|image_pad|>")
