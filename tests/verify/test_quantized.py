@@ -4,7 +4,9 @@ import sys
 
 import pytest
 
+from tests.support import checkpoints
 from tests.support.families import FAMILIES, full_only
+from tests.support.fp8 import edited
 from tests.support.quantized import DECODER, EVERYTHING, FORMATS, save_quantized
 from tests.verify.test_faults import with_rows_moved
 from vlm.cli import main
@@ -60,6 +62,19 @@ def test_gptq_is_checked_against_a_dequantized_copy(verify, tiny_llama, tmp_path
 )
 def test_int4(verify, tiny_idefics3, flags):
     assert verify(tiny_idefics3, "--quantization", "int4", *SMALL, *flags.split())["first_difference"] is None
+
+
+@pytest.mark.families
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("llama", {"mlp_bias": True}), ("phi3", {"pad_token_id": 0}), ("mixtral", {})], ids=str
+)
+def test_int4_of_weights_in_bfloat16(verify, tmp_path, kind, settings):
+    def narrow(tensors):
+        tensors.update({name: tensor.bfloat16() for name, tensor in tensors.items()})
+
+    model = edited(checkpoints.save_text_model(tmp_path / "wide", kind, **settings), tmp_path / "narrow", narrow)
+    flags = "--quantization", "int4", "--kernels", "reference", "--dtype", "float32"
+    assert verify(model, *flags)["first_difference"] is None
 
 
 @pytest.mark.families

@@ -1,6 +1,6 @@
 """Rounds the reference's weights as `--quantization` rounds the engine's, so that only a fault sets the two apart.
 
-Which matrices are rounded, and where ranks cut them, is stated again here, since the loader is being checked.
+Which matrices are rounded, how MLPs are balanced and where ranks cut is stated again here, as the loader is under test.
 """
 
 import re
@@ -16,6 +16,7 @@ from vlm.engine.worker.load import open_weights
 from vlm.errors import VLMError
 from vlm.kernels import FP8, FP8_LARGEST, QuantizedMatrix, select_kernels
 from vlm.models import family_of
+from vlm.parallel.loader import TensorSource
 from vlm.parallel.partition import HeadShard, scaled, share
 from vlm.verify.measures import on_native_kernels
 
@@ -25,7 +26,7 @@ _NEVER_ROUNDED = re.compile(
 )
 _DECODER = r"^model\.((language|text)_model\.)?"
 _DECODER_LAYER = re.compile(_DECODER + r"layers\.")
-_IN_FOUR_BITS = re.compile(_DECODER + r"(layers\.|embed_tokens|per_layer)")
+_IN_FOUR_BITS = re.compile(_DECODER + r"(layers\.(?!\d+\.self_attn\.(q|k|v|qkv)_proj)|embed_tokens|per_layer)")
 _MLP_CUT = 16  # ranks divide an MLP in multiples of this many columns
 _MOST_FOUR_BIT_ERROR = 0.5  # of a matrix's norm. Normal weights lose 0.1, and garbled ones 1 or more.
 
@@ -37,14 +38,15 @@ def round_weights(model: Any, config: EngineConfig, spec: ModelSpec) -> str | No
         return None
     four_bits = _FourBits(model, config, spec) if spec.rounding == "int4" else None
     for name, parameter in _matrices(model):
+        weight = original = parameter.data
         if four_bits and four_bits.takes(name):
-            weight = four_bits.rounded(name, parameter.data.flatten(0, -2))
+            weight = four_bits.rounded(name, original.flatten(0, -2))
         elif spec.rounding == "fp8" and _DECODER_LAYER.match(name):
-            weight = _in_eight_bits(name, parameter.data.float(), "fp8")
+            weight = _in_eight_bits(name, original.float(), "fp8")
         elif spec.rounding != "fp8" and not native:
-            weight = _in_eight_bits(name, parameter.data.float(), "int8")
-        else:
-            continue
+            weight = _in_eight_bits(name, original.float(), "int8")
+        if four_bits and (rows := four_bits.output_gates(name)) is not None:
+            weight = weight.index_copy(0, rows, four_bits.rounded(name, original[rows]).to(weight.dtype))
         parameter.data = weight.to(parameter.dtype).reshape(parameter.shape)
     if not four_bits:
         return f"The reference's weights are rounded to {spec.rounding} too."
@@ -76,11 +78,24 @@ class _FourBits:
         self._kernels = select_kernels(torch.device("cpu"), torch.float32, choice)
         with open_weights(config, spec, show_progress=False) as source:
             self._tied = family.decoder.tied and not any(name in source for name in family.head_names)
+            body = next(name for name in family.body_names if name in source)
+            for name, module in model.named_modules():
+                if _DECODER_LAYER.match(name) and isinstance(getattr(module, "down_proj", None), torch.nn.Linear):
+                    _balance(module, source, re.sub(_DECODER, f"{body}.", name))
         if not self._tied:
             untie_head(model)
 
     def takes(self, name: str) -> bool:
         return bool(_IN_FOUR_BITS.match(name)) and not (self._tied and name.endswith(".embed_tokens.weight"))
+
+    def output_gates(self, name: str) -> Tensor | None:
+        """Where each head of queries is stored with a gate, the gates' rows. They are in four bits."""
+        if not (_DECODER_LAYER.match(name) and name.endswith(".q_proj.weight")):
+            return None
+        attention = self._model.get_submodule(name.removesuffix(".q_proj.weight"))
+        if (rows := attention.q_proj.out_features) == attention.o_proj.in_features:
+            return None
+        return torch.arange(rows).view(self._heads.query, 2, -1)[:, 1].flatten()
 
     def rounded(self, name: str, matrix: Tensor) -> Tensor:
         out, rows = torch.empty_like(matrix), torch.arange(len(matrix))
@@ -108,6 +123,26 @@ class _FourBits:
             return [range(width)]
         shards = (HeadShard.of(heads, key_heads, self._ranks, rank) for rank in range(self._ranks))
         return [scaled(shard.query, width // heads) for shard in shards]
+
+
+def _balance(mlp: Any, source: TensorSource, prefix: str) -> None:
+    """Move each neuron's size from its row of `up` to its column of `down`, in the types that the engine does it in."""
+
+    def as_stored(name: str) -> Tensor:
+        weight: Tensor = mlp.get_submodule(name).weight.data
+        return weight.to(source.read(f"{prefix}.{name}.weight", None).dtype)
+
+    names = ["gate_up_proj"] if hasattr(mlp, "gate_up_proj") else ["gate_proj", "up_proj"]
+    gate, up = torch.cat([as_stored(name) for name in names]).chunk(2)
+    sizes = gate.norm(dim=1).float() * up.norm(dim=1).float()
+    if 0 < (usual := sizes[:64].median()) < torch.inf:
+        scales, last = (sizes / usual).sqrt().clamp(1 / 4, 16).to(up.dtype), mlp.get_submodule(names[-1])
+        last.weight.data = torch.cat([last.weight.data[: -len(up)], (up / scales[:, None]).to(last.weight.dtype)])
+        if last.bias is not None:
+            last.bias.data = torch.cat(
+                [last.bias.data[: -len(up)], last.bias.data[-len(up) :] / scales.to(last.bias.dtype)]
+            )
+        mlp.down_proj.weight.data = (as_stored("down_proj") * scales).to(mlp.down_proj.weight.dtype)
 
 
 def _in_eight_bits(name: str, weight: Tensor, format: str) -> Tensor:
