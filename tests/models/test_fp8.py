@@ -134,6 +134,7 @@ def test_mixtral_with_an_fp8_cache_too(mixtral, ranks):
         (["k_scale", "v_scale"], (0.004, 0.003), {}),
         (["k_scale", "v_scale"], (0.004, 0.003), {"kernels": "reference"}),
         (["k_proj.output_scale", "v_proj.output_scale"], (0.004, 0.003), {}),
+        (["k_proj.k_scale", "v_proj.v_scale"], (0.004, 0.003), {}),
         (["kv_scale"], (0.003, 0.003), {}),
         slow(["k_scale", "v_scale"], ([0.004, 0.002], [0.001, 0.003]), {"tensor_parallel_size": 3}),
     ],

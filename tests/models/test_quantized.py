@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import checkpoints, qwen
+from tests.support import checkpoints, fp8, qwen
 from tests.support.families import FAMILIES, full_only, takes_images
 from tests.support.fp8 import edited
 from tests.support.mistral import save_mistral_layout
@@ -232,6 +232,28 @@ def test_settings_in_a_file_of_their_own(awkward, tmp_path, format, file, settin
     folder = edited(source, tmp_path / "model", quantization_config=None)
     (folder / file).write_text(json.dumps(settings, indent=2), "utf-8-sig", newline="\r\n")
     oracle.check(reply(folder, quantization=flag), TEXT)
+
+
+def test_modelopts_mixed_precision(tiny_llama, tmp_path):
+    """NVFP4 in the MLPs and FP8 in attention."""
+    tensors, layers = load_file(Path(tiny_llama) / "model.safetensors"), {}
+    packed, wide, _ = quantize(tensors, "modelopt", r"\.mlp\.")
+    for name in [name for name in tensors if ".self_attn." in name]:
+        packed[name], scale, wide[name] = fp8.quantized(tensors[name], tensors[name].shape)
+        packed[f"{name}_scale"], layers[name.removesuffix(".weight")] = scale.view(()), {"quant_algo": "FP8"}
+    layers |= {f"model.layers.{index}.mlp": {"quant_algo": "NVFP4", "group_size": 16} for index in range(3)}
+    config = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    folder = edited(tiny_llama, tmp_path / "mixed", lambda each: each.update(packed), quantization_config=config)
+    Oracle(edited(tiny_llama, tmp_path / "wide", lambda each: each.update(wide))).check(reply(folder), TEXT)
+    assert planned_bytes(folder, load_format="dummy") == planned_bytes(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.families
+@pytest.mark.parametrize("kernels", ["native", "triton"])
+def test_each_expert_has_its_own_order_and_some_are_left_wide(saved, tmp_path, kernels):
+    folder, wide = save_quantized(saved("qwen3_moe"), tmp_path, "gptq desc_act", r"experts\.[^1]")
+    Oracle(wide).check(reply(folder, kernels=kernels, tensor_parallel_size=2 if kernels == "native" else 1), TEXT)
 
 
 def test_autogptqs_zero_biases_and_missing_index(awkward, tmp_path):

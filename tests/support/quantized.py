@@ -5,6 +5,7 @@ copies come from its converters. GPTQ is written here as gptqmodel does.
 """
 
 import re
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -73,7 +74,7 @@ def quantize(tensors, format, modules=DECODER):
         for module, matrix in parts.items() or [(name.removesuffix(".weight"), tensor)]:
             is_matrix = matrix.dim() == 2 and (bool(parts) or name.endswith(".weight"))
             if is_matrix and re.search(modules, module):
-                stored, matrix = _quantize_matrix(matrix, chosen)
+                stored, matrix = _quantize_matrix(matrix, chosen, zlib.crc32(module.rpartition(".")[0].encode()))
                 packed |= {f"{module}.{leaf}": each.contiguous() for leaf, each in stored.items()}
             else:
                 packed[f"{module}.weight" if parts else name] = matrix.clone()
@@ -101,7 +102,7 @@ def _expert_modules(name, stack):
     }
 
 
-def _quantize_matrix(matrix, chosen):
+def _quantize_matrix(matrix, chosen, seed):
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
     from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
@@ -109,8 +110,8 @@ def _quantize_matrix(matrix, chosen):
     args, (rows, width) = QuantizationArgs(**chosen.weights), matrix.shape
     scheme = QuantizationScheme(targets=["Linear"], weights=args)
     library = BaseCompressor.get_value_from_registry(chosen.layout)
-    # Modules that read one input have one order. The library has dropped activation order, so it gets sorted columns.
-    generator = torch.Generator().manual_seed(width)
+    # Siblings that read one input have one order. The library has dropped activation order, so it gets sorted columns.
+    generator = torch.Generator().manual_seed(seed)
     order = torch.randperm(width, generator=generator) if chosen.act_order else torch.arange(width)
     # It also wants whole groups.
     padded = torch.nn.functional.pad(matrix.float()[:, order], (0, -width % (args.group_size or 1)))
