@@ -207,16 +207,16 @@ def in_whole_groups(matrix: QuantizedMatrix, sizes: Sequence[int]) -> tuple[Quan
     if matrix.column_groups is None and not matrix.group_offset and matrix.group_size in sizes:
         return matrix, None
     groups, sources = matrix.groups().sort(stable=True)
-    kept, counts = groups.unique_consecutive(return_counts=True)
+    kept, runs, counts = groups.unique_consecutive(return_inverse=True, return_counts=True)
     group_bytes = matrix.scales.dtype.itemsize + (matrix.zeros is not None)
     options = [matrix.group_size] if matrix.unrounded else sizes
     size = min(options, key=lambda size: int((-(-counts // size)).sum()) * (size // 2 + group_bytes))
     pieces = -(-counts // size)
     padding = pieces * size - counts
-    places = torch.arange(len(groups), device="cpu") + (padding.cumsum(0) - padding).repeat_interleave(counts)
+    places = torch.arange(len(groups), device="cpu") + (padding.cumsum(0) - padding)[runs]
     order = torch.full((int(places[-1]) + 1 if len(places) else 0,), -1, device="cpu")
     order[places] = sources
-    kept = kept.repeat_interleave(pieces)
+    kept = torch.from_numpy(kept.numpy().repeat(pieces.numpy()))  # torch would wake its threads for this
     zeros = None if matrix.zeros is None else _picked(matrix.zeros, kept, axis=1)
     scales = _picked(matrix.scales, kept, axis=1)
     matrix = replace(matrix, scales=scales, zeros=zeros, group_size=size, group_offset=0, column_groups=None)
