@@ -256,6 +256,15 @@ def test_each_expert_has_its_own_order_and_some_are_left_wide(saved, tmp_path, k
     Oracle(wide).check(reply(folder, kernels=kernels, tensor_parallel_size=2 if kernels == "native" else 1), TEXT)
 
 
+def test_a_header_that_leaves_the_tensors_unaligned(awkward, tmp_path):
+    source, oracle = awkward("awq")
+    file = edited(source, tmp_path / "model") / "model.safetensors"
+    content = file.read_bytes()
+    length = int.from_bytes(content[:8], "little")
+    file.write_bytes((length + 1).to_bytes(8, "little") + content[8 : 8 + length] + b" " + content[8 + length :])
+    oracle.check(reply(file.parent), TEXT)
+
+
 def test_autogptqs_zero_biases_and_missing_index(awkward, tmp_path):
     def change(tensors):
         for name in [name for name in tensors if name.endswith(".g_idx")]:

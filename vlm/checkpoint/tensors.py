@@ -57,6 +57,7 @@ class Checkpoint(StoredTensors):
         )
         refuse_cut_off(folder, self.entries.values())
         self._folder = folder
+        self._checked: set[str] = set()
         console = Console(stderr=True)
         self._progress = Progress(console=console, transient=True, disable=not (show_progress and console.is_terminal))
         self._task = self._progress.add_task("Loading weights", total=len(self.unread))
@@ -71,13 +72,24 @@ class Checkpoint(StoredTensors):
 
     def read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
         unread = len(self.unread)
-        super().read(name, shape)
+        like = super().read(name, shape)
         self._progress.advance(self._task, unread - len(self.unread))
         entry = self.entries[name]
         path = self._folder / entry.file
         try:
-            # A mapping for each tensor: the pages read leave memory with it, so loading never holds two copies.
-            with safe_open(path, "pt") as file:
-                return file.get_tensor(entry.name)
-        except (SafetensorError, OSError) as error:
+            if entry.file not in self._checked:
+                with safe_open(path, "pt"):  # which checks that the header's offsets fit its shapes and the file
+                    self._checked.add(entry.file)
+            return _mapped(path, entry.end, like)
+        except (SafetensorError, OSError, RuntimeError) as error:
             raise ConfigError(f"cannot read the tensor {entry.name} from {path}: {error}") from None
+
+
+def _mapped(path: Path, end: int, like: Tensor) -> Tensor:
+    """A mapping for each tensor: the pages read leave memory with it, so loading never holds two copies.
+
+    safetensors would parse the whole header each time, and quantized experts put tens of thousands of tensors in one.
+    """
+    start = end - like.nbytes
+    raw = torch.from_file(str(path), shared=False, size=end, dtype=torch.uint8)[start:]
+    return (raw.clone() if start % like.element_size() else raw).view(like.dtype).view(like.shape)
