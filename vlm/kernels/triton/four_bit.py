@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """Unpacks 4-bit weights in registers, for products and for lookups. `weights.py` describes how they are stored.
 
 A word of codes becomes four registers of two 16-bit floats each, as tensor cores take them, with no conversion
