@@ -32,7 +32,7 @@ _NVFP4_BLOCK = 1, 16
 def stated_quantization(settings: Json, folder: Path) -> Json | None:
     """The config's `quantization_config`, with its `quant_method`. Older quantizers keep it in a file of their own."""
     places = (settings, "quantization_config"), (settings.get("text_config") or {}, "quantization_config")
-    stated = next((part[key] for part, key in (*places, (settings, "compression_config")) if part.get(key)), {})
+    stated: Any = next((part[key] for part, key in (*places, (settings, "compression_config")) if part.get(key)), {})
     if not isinstance(stated, dict):
         raise ConfigError(f"the quantization_config must be an object, not {stated!r}")
     stated = stated and _with_method(stated, "")
