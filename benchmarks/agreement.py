@@ -29,6 +29,7 @@ QUESTION = "Describe this image in detail."
 OUR_FORMATS: dict[str, dict[str, str]] = {
     "default": {},
     "int8": {"quantization": "int8"},
+    "int4": {"quantization": "int4"},
     "fp8": {"quantization": "fp8"},
     "fp8-cache": {"kv_cache_dtype": "fp8"},
 }
@@ -56,7 +57,7 @@ def examples(tokens: int) -> Iterator[Example]:
         yield Example(photo, list(output.prompt_token_ids), list(output.outputs[0].token_ids))
 
 
-def our_logits(cases: Sequence[Example], **options: str) -> Tensor:
+def our_logits(cases: Sequence[Example], model: str = MODEL, edge: int = EDGE, **options: str) -> Tensor:
     """Stands in for the sampler, which sees all the logits and decides the next input."""
     rows, forced = [], (token for case in cases for token in case.reply)
 
@@ -64,7 +65,7 @@ def our_logits(cases: Sequence[Example], **options: str) -> Tensor:
         rows.append(logits.clone())
         return torch.tensor([next(forced)])
 
-    llm = LLM(MODEL, device="cpu", kernels="native", max_image_edge=EDGE, speculation=False, **options)
+    llm = LLM(model, device="cpu", kernels="native", max_image_edge=edge, speculation=False, **options)
     with llm, mock.patch.object(CpuKernels, "sample", side_effect=sample):
         for case in cases:
             llm.chat(conversation(case.photo), SamplingParams(max_tokens=len(case.reply), ignore_eos=True), False)

@@ -1,6 +1,10 @@
-"""Pixtral-12B in FP8 with dummy weights: a server at TP 4, then the tower alone on full-size images. Linux only.
+"""Pixtral-12B with dummy weights. Linux only.
 
-python benchmarks/full_size.py [server] [tower]
+    python benchmarks/full_size.py [server] [tower] [int4]
+
+server  FP8 at TP 4
+tower   the tower alone, on full-size images
+int4    `--quantization int4` on one rank: peak memory over loading and an image chat, then decode against bandwidth
 """
 
 import base64
@@ -15,9 +19,11 @@ import numpy as np
 import openai
 import pixtral_12b
 import torch
+from bandwidth import print_share, weight_bytes
 from footprint import field, print_peaks, serving
 from PIL import Image
 
+from vlm.bench import WORKLOADS, Load, Pictures, Server, run_round
 from vlm.config import EngineConfig
 from vlm.kernels import select_kernels
 from vlm.models import family_of, resolve_model
@@ -27,6 +33,7 @@ from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 
 FLAGS = "--max-num-seqs 30 --max-model-len 30000 --limit-mm-per-prompt image=5 --tensor-parallel-size 4"
+INT4_FLAGS = "--quantization int4 --max-model-len 4096"
 REPLY_TOKENS = 16
 
 
@@ -61,6 +68,21 @@ def server(folder: str) -> None:
         print_peaks(pid, "after the request")
 
 
+def int4(folder: str) -> None:
+    sizes = weight_bytes(EngineConfig(model=folder, load_format="dummy", quantization="int4"))
+    start = time.perf_counter()
+    with serving(folder, *INT4_FLAGS.split(), "--load-format", "dummy", "--no-speculation") as (pid, url):
+        print(f"Ready in {time.perf_counter() - start:.0f} s, with {sizes.held / 1e6:.0f} MB of weights")
+        print_peaks(pid, "once ready")
+        client = Server.connect(url)
+        chat = run_round(client, WORKLOADS["new-image"], Load(REPLY_TOKENS, Pictures((1024, 512))))
+        print(
+            f"A 1024x512 photo, {chat.prompt_tokens} prompt tokens: first token in {chat.time_to_first_token_s:.0f} s"
+        )
+        print_peaks(pid, "after the chat")
+        print_share(client, sizes.step, tokens=8, rounds=5)
+
+
 @torch.inference_mode()
 def tower(folder: str) -> None:
     spec = resolve_model(EngineConfig(model=folder, load_format="dummy"))
@@ -78,6 +100,7 @@ def tower(folder: str) -> None:
 
 
 if __name__ == "__main__":
+    parts = {"server": server, "tower": tower, "int4": int4}
     with tempfile.TemporaryDirectory() as temporary:
-        for part in sys.argv[1:] or ["server", "tower"]:
-            {"server": server, "tower": tower}[part](pixtral_12b.save(Path(temporary), fp8=True))
+        for part in sys.argv[1:] or parts:
+            parts[part](pixtral_12b.save(Path(temporary), fp8=part != "int4"))
