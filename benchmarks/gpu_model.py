@@ -24,8 +24,8 @@ from vlm.prompt import Tile
 
 # By image size: vLLM 0.7.2's published requests per second on one H100, in bf16 and FP8.
 VLLM = {(1680, 2240): (2.6, 3.4), (640, 480): (4.0, 5.4), (480, 360): (4.7, 6.3)}
-# In the decoder's layers, and in the head.
-BYTES_PER_WEIGHT = {"bf16": (2, 2), "fp8": (1, 2), "int4": (0.5 + 2 / INT4_GROUP, 1)}
+# In qkv, in the rest of the decoder's layers, and in the head.
+BYTES_PER_WEIGHT = {"bf16": (2, 2, 2), "fp8": (1, 1, 2), "int4": (1, 0.5 + 2 / INT4_GROUP, 1)}
 
 
 @dataclass(frozen=True)
@@ -105,8 +105,8 @@ def _single_stream(llm: LLM, device: torch.device, load: Load, limits: list[Limi
 
     step = (seconds(8, 1 + load.reply_tokens) - seconds(8, 1)) / load.reply_tokens
     # So short a context adds almost nothing to the bytes read.
-    in_layers, in_head = BYTES_PER_WEIGHT[form]
-    rate = (weights * in_layers + in_head * width * text["vocab_size"]) / step
+    (in_qkv, in_rest, in_head), qkv = BYTES_PER_WEIGHT[form], layers * width * (queries + 2 * keys)
+    rate = (in_qkv * qkv + in_rest * (weights - qkv) + in_head * width * text["vocab_size"]) / step
     _row(f"{_label(form)} decode, one stream", f"{1 / step:.1f} tokens/s; {_shares(rate, limits, 'bandwidth')}", "80%")
 
     # FP8 units have twice the peak, so their operations count half.
