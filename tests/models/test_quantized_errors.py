@@ -7,10 +7,11 @@ from functools import cache
 import pytest
 import torch
 
-from tests.support.fp8 import edited
+from tests.support.fp8 import edited, save_fp8_method
 from tests.support.quantized import save_quantized
 from vlm import LLM, ConfigError
 from vlm.config import EngineConfig
+from vlm.kernels.cpu import choose_isa
 from vlm.models.discovery import resolve_settings
 
 DOWN = "model.layers.0.mlp.down_proj."
@@ -176,3 +177,39 @@ def test_the_option_must_agree_with_the_checkpoint(settings_of, config, agreeing
         else:
             with pytest.raises(ConfigError, match=f"quantization is {asked}, but .* is (already in|not quantized)"):
                 settings_of(config, quantization=asked)
+
+
+def held_bytes(folder, **options):
+    with LLM(folder, **options) as llm:
+        return llm._frontend.engine.engine.limits.weight_bytes[0]
+
+
+@pytest.mark.skipif(not choose_isa(), reason="needs the native kernels")
+def test_int8_rounds_what_an_older_modelopt_checkpoint_left_wide(tiny_llama, tmp_path):
+    source, _ = save_fp8_method(tiny_llama, tmp_path, lambda shape: shape, "weight_scale")
+    folder = edited(source, tmp_path / "older", quantization_config=None)
+    unnamed = held_bytes(folder, quantization="int8")
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    assert unnamed == held_bytes(folder, quantization="int8") < held_bytes(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [("quantize_config.json", GPTQ), ("quantize_config.json", GPTQ | {"bits": 8}), ("quant_config.json", AWQ)],
+)
+def test_a_packers_file_that_is_left_beside_floats_does_not_count(tiny_llama, tmp_path, file, settings):
+    folder = edited(tiny_llama, tmp_path / "merged")
+    (folder / file).write_text(json.dumps(settings))
+    for asked in (None, "int8", "int4"):
+        assert resolve_settings(EngineConfig(model=str(folder), quantization=asked)).rounding == asked
+
+
+def test_another_tools_file_does_not_hide_the_config(stored, tmp_path):
+    folder = edited(stored("awq"), tmp_path / "model")
+    (folder / "quant_config.json").write_text('{"calibration": "c4"}')
+    assert resolve_settings(EngineConfig(model=str(folder))).quantization.method == "awq"
+
+
+def test_weights_that_are_pruned_but_stored_dense_are_not_quantized(tiny_llama, tmp_path):
+    folder = edited(tiny_llama, tmp_path / "model", compression_config={"sparsity_config": {"format": "dense"}})
+    assert resolve_settings(EngineConfig(model=str(folder), quantization="int8")).rounding == "int8"

@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal
 
-from vlm.checkpoint.files import read_json
+from vlm.checkpoint.files import has_weights, read_json, weight_files
+from vlm.checkpoint.headers import file_entries
+from vlm.checkpoint.spec import CheckpointFormat
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError
 from vlm.parallel.schemes import Block, Quantization, Scheme
 
 Json = dict[str, Any]
-_SIDE_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+_PACKERS_FILES = ("quantize_config.json", "quant_config.json")  # GPTQ's and AWQ's
+_SIDE_FILES = (*_PACKERS_FILES, "hf_quant_config.json")
 _MODELOPT: dict[str, Literal["fp8", "fp4"]] = {
     "FP8": "fp8",
     "FP8_PER_CHANNEL_PER_TOKEN": "fp8",
@@ -29,28 +32,43 @@ _COMPRESSED = {
 _NVFP4_BLOCK = 1, 16
 
 
-def stated_quantization(settings: Json, folder: Path) -> Json | None:
+def own_quantization(settings: Json) -> Any:
+    """The `quantization_config` of the whole model or of its decoder, as it is stored."""
+    return settings.get("quantization_config") or (settings.get("text_config") or {}).get("quantization_config")
+
+
+def stated_quantization(settings: Json, folder: Path, weights_format: CheckpointFormat) -> Json | None:
     """The config's `quantization_config`, with its `quant_method`. Older quantizers keep it in a file of their own."""
-    places = (settings, "quantization_config"), (settings.get("text_config") or {}, "quantization_config")
-    stated: Any = next((part[key] for part, key in (*places, (settings, "compression_config")) if part.get(key)), {})
+    stated: Any = own_quantization(settings) or settings.get("compression_config") or {}
     if not isinstance(stated, dict):
         raise ConfigError(f"the quantization_config must be an object, not {stated!r}")
-    stated = stated and _with_method(stated, "")
+    if stated and not (stated := _with_method(stated, "")):
+        raise ConfigError(f"the quantization_config has no quant_method; these are: {', '.join(_METHODS)}")
     for name in _SIDE_FILES:
-        if beside := read_json(folder / name):
-            beside = _with_method(beside, name)
-            if not stated or stated["quant_method"] == beside["quant_method"]:
-                return beside | stated
+        # A folder of merged or dequantized weights often keeps the files of the one that it was made from.
+        if not (folder / name).is_file() or (name in _PACKERS_FILES and _has_only_floats(folder, weights_format)):
+            continue
+        beside = _with_method(read_json(folder / name), name)
+        if beside and (not stated or stated["quant_method"] == beside["quant_method"]):
+            return beside | stated
     return stated or None
 
 
-def _with_method(stated: Json, file: str) -> Json:
+def _has_only_floats(folder: Path, weights_format: CheckpointFormat) -> bool:
+    """False until the weights are here."""
+    entries = (entry for file in weight_files(folder, weights_format) for entry in file_entries(folder, file))
+    return has_weights(folder, weights_format) and all(entry.kind.startswith(("F", "BF")) for entry in entries)
+
+
+def _with_method(stated: Json, file: str) -> Json | None:
+    """None if nothing tells the method. Packed tensors are then refused by their names."""
     if isinstance(inner := stated.get("quantization"), dict):  # ModelOpt's own layout
         stated = {"quant_method": "modelopt"} | stated | inner
     marks = {"quant_algo": "modelopt", "config_groups": "compressed-tensors", "w_bit": "awq", "desc_act": "gptq"}
+    marks["sparsity_config"] = "compressed-tensors"
     guesses = [method for key, method in marks.items() if key in stated] + ["gptq"] * (file == "quantize_config.json")
-    if not (method := stated.get("quant_method") or next(iter(guesses), None)):
-        raise ConfigError(f"{file or 'the quantization_config'} has no quant_method; these are: {', '.join(_METHODS)}")
+    if not stated or not (method := stated.get("quant_method") or next(iter(guesses), None)):
+        return None
     method = str(method).lower()
     spellings = {"compressed_tensors": "compressed-tensors", "modelopt_fp4": "modelopt"}
     return stated | {"quant_method": spellings.get(method, method)}
@@ -216,13 +234,20 @@ def _group_block(size: Any) -> Block | None:
     return None if size in (None, 0, -1) else _block((1, size))
 
 
-def rounding(config: EngineConfig, quantization: Quantization) -> Literal["int8", "fp8", "int4"] | None:
-    """The format that weights are rounded to as they load. In a quantized checkpoint, what was left wide stays wide."""
+def rounding(
+    config: EngineConfig, quantization: Quantization, *, in_config: bool
+) -> Literal["int8", "fp8", "int4"] | None:
+    """The format that weights are rounded to as they load. In a quantized checkpoint, what was left wide stays wide.
+
+    The exception is int8 on an older FP8 checkpoint, one with no `quantization_config` `in_config`.
+    """
     asked, method = config.quantization, quantization.method
     formats = {scheme.format for scheme in quantization.schemes}
     if asked is None:
         return None
     if not formats and (asked == "int8" or asked == "fp8" or asked == "int4"):
+        return asked
+    if asked == "int8" and formats == {"fp8"} and not in_config:
         return asked
     if not method:
         raise ConfigError(

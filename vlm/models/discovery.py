@@ -24,7 +24,7 @@ from vlm.checkpoint.files import (
 )
 from vlm.checkpoint.headers import file_entries, stored_entries
 from vlm.checkpoint.mistral import translate
-from vlm.checkpoint.quantization import read_quantization, rounding, stated_quantization
+from vlm.checkpoint.quantization import own_quantization, read_quantization, rounding, stated_quantization
 from vlm.checkpoint.spec import AdapterSpec, CheckpointFormat, ModelSpec
 from vlm.config import EngineConfig
 from vlm.errors import ConfigError, RequestError
@@ -132,7 +132,8 @@ def _spec(config: EngineConfig, folder: Path, weights_format: CheckpointFormat, 
     else:
         eos_ids = _eos_token_ids(tokenizer_folder, generation, settings)
 
-    if stated := stated_quantization(settings, folder):
+    in_config = bool(own_quantization(settings))
+    if stated := stated_quantization(settings, folder, weights_format):
         settings = settings | {"quantization_config": stated}
     if stated and adapter:
         raise ConfigError(
@@ -153,7 +154,7 @@ def _spec(config: EngineConfig, folder: Path, weights_format: CheckpointFormat, 
         **_generation_fields(config, generation),
         "max_model_len": _given_length(config),
         "quantization": quantization,
-        "rounding": rounding(config, quantization),
+        "rounding": rounding(config, quantization, in_config=in_config),
         "weights_format": weights_format,
         "mistral_tokenizer": tokenizer,
         "adapter": adapter_spec,
@@ -277,7 +278,7 @@ def _filled_config(stored: dict[str, Any], origin: str) -> dict[str, Any]:
 def _processor_config(folders: list[Path], part: str, own_file: str | None = None) -> dict[str, Any]:
     """The settings of one part of the processor, from the first place where transformers would find them."""
     own = (
-        read_json(folder / "processor_config.json").get(part) or (own_file and read_json(folder / own_file))
+        read_json(folder / "processor_config.json").get(part) or (read_json(folder / own_file) if own_file else {})
         for folder in folders
     )
     shared = (read_json(folder / "preprocessor_config.json") for folder in folders)
