@@ -71,7 +71,7 @@ def peer_reply(url: str, photo: Image.Image, forced: Sequence[int] = ()) -> tupl
     photo.save(file, "PNG")
     image = {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
     content = [{"type": "image_url", "image_url": image}, {"type": "text", "text": QUESTION}]
-    body = {"messages": [{"role": "user", "content": content}], "temperature": 0, "ignore_eos": True}
+    body = {"messages": [{"role": "user", "content": content}], "temperature": 0, "ignore_eos": not forced}
     body |= {"max_tokens": TOKENS, "logprobs": True, "top_logprobs": LIKELIEST, "cache_prompt": False}
     if forced:
         body["grammar"] = "root ::= " + " ".join(f"<[{token}]>" for token in forced)
