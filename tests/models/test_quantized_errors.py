@@ -191,6 +191,7 @@ def test_int8_rounds_what_an_older_modelopt_checkpoint_left_wide(tiny_llama, tmp
     unnamed = held_bytes(folder, quantization="int8")
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
     assert unnamed == held_bytes(folder, quantization="int8") < held_bytes(folder)
+    assert resolve_settings(EngineConfig(model=str(folder), quantization="fp8")).rounding == "fp8"
 
 
 @pytest.mark.parametrize(

@@ -239,7 +239,7 @@ def rounding(
 ) -> Literal["int8", "fp8", "int4"] | None:
     """The format that weights are rounded to as they load. In a quantized checkpoint, what was left wide stays wide.
 
-    The exception is int8 on an older FP8 checkpoint, one with no `quantization_config` `in_config`.
+    The exceptions are int8 and fp8 on an older FP8 checkpoint, one with no `quantization_config` `in_config`.
     """
     asked, method = config.quantization, quantization.method
     formats = {scheme.format for scheme in quantization.schemes}
@@ -247,7 +247,7 @@ def rounding(
         return None
     if not formats and (asked == "int8" or asked == "fp8" or asked == "int4"):
         return asked
-    if asked == "int8" and formats == {"fp8"} and not in_config:
+    if (asked == "int8" or asked == "fp8") and formats == {"fp8"} and not in_config:
         return asked
     if not method:
         raise ConfigError(
