@@ -7,10 +7,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --
 TRITON_VERSIONS ?= 3.6.0 3.7.1 3.8.0
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 # The GPU targets install nothing, so that they also run on a machine's own Python: make test-gpu PYTHON=python3
-GPU_PYTHON := PYTHONPATH="$(CURDIR):$$PYTHONPATH" HF_HUB_OFFLINE=1 \
-	$(or $(and $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))
-# These pretend to have a GPU, and learn nothing from a real one.
-GPU_STAND_INS := $(foreach name,compile devices static_decode,--ignore tests/gpu/test_$(name).py)
+GPU_PYTHON := $(or $(and $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))
 
 .PHONY: install demo check-pins test test-fast test-families test-gpu bench-gpu compile-gpu asan-library test-asan full-size soak isolation fuzz lint format
 
@@ -57,15 +54,11 @@ test-fast: install
 test-families: install
 	$(PYTEST) --dist load -q -m families tests/models tests/engine tests/adapters tests/gpu tests/verify
 
-# Kernel tests spend their time compiling, so they share the GPU if pytest-xdist is there. The rest need it whole.
 test-gpu:
-	$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no CUDA device"); import triton'
-	$(GPU_PYTHON) -m pytest -q tests/gpu -m 'not gpu' $(GPU_STAND_INS) \
-		$$($(GPU_PYTHON) -c 'import xdist; print("-n auto --maxprocesses 8")' 2>/dev/null); \
-		kernels=$$?; $(GPU_PYTHON) -m pytest -q tests/gpu -m gpu $(GPU_STAND_INS) && exit $$kernels
+	$(GPU_PYTHON) scripts/gpu.py tests $(GPU_FLAGS)
 
 bench-gpu:
-	$(GPU_PYTHON) -m benchmarks.gpu_bench
+	$(GPU_PYTHON) scripts/gpu.py benchmarks $(GPU_FLAGS)
 
 # Every kernel, for each version of Triton and each GPU. It needs no GPU, and resumes from Triton's cache.
 compile-gpu: install

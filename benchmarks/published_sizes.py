@@ -45,11 +45,12 @@ def _qwen2_vl(parameters: int, text: dict, tower_inner: int | None = None) -> Si
     return Size(config, parameters, {"min_pixels": 3136, "max_pixels": 12845056, "patch_size": 14, "merge_size": 2})
 
 
-def _qwen3_vl_moe(parameters: int, text: dict) -> Size:
+def _qwen3_vl(parameters: int, text: dict) -> Size:
+    kind = "qwen3_vl_moe" if "num_experts" in text else "qwen3_vl"
     rope = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [24, 20, 20]}
     text = text | {"rope_scaling": rope, "rope_theta": 5e6, "max_position_embeddings": 262144}
     vision = {"out_hidden_size": text["hidden_size"]}
-    return Size({"model_type": "qwen3_vl_moe", "text_config": text, "vision_config": vision}, parameters, _QWEN3_IMAGES)
+    return Size({"model_type": kind, "text_config": text, "vision_config": vision}, parameters, _QWEN3_IMAGES)
 
 
 def _qwen3_5(
@@ -129,8 +130,9 @@ SIZES = {
     "Qwen2.5-VL-7B": _qwen2_vl(8_292_166_656, _decoder(3584, 18944, 28, 28, 4), 3420),
     "Qwen2.5-VL-32B": _qwen2_vl(33_452_718_336, _decoder(5120, 27648, 64, 40, 8), 3456),
     "Qwen2.5-VL-72B": _qwen2_vl(73_410_777_344, _decoder(8192, 29568, 80, 64, 8), 3456),
-    "Qwen3-VL-30B-A3B": _qwen3_vl_moe(31_070_754_032, _QWEN3_30B),
-    "Qwen3-VL-235B-A22B": _qwen3_vl_moe(235_670_022_896, _QWEN3_235B),
+    "Qwen3-VL-8B": _qwen3_vl(8_767_123_696, _decoder(4096, 12288, 36, 32, 8)),
+    "Qwen3-VL-30B-A3B": _qwen3_vl(31_070_754_032, _QWEN3_30B),
+    "Qwen3-VL-235B-A22B": _qwen3_vl(235_670_022_896, _QWEN3_235B),
     "Qwen3.5-0.8B": _qwen3_5(852_985_920, _decoder(1024, 3584, 24, 8, 2), 16, tower=(12, 768, 3072, 12)),
     "Qwen3.5-2B": _qwen3_5(2_213_241_664, _decoder(2048, 6144, 24, 8, 2), 16, tower=(24, 1024, 4096, 16)),
     "Qwen3.5-4B": _qwen3_5(4_539_265_536, _decoder(2560, 9216, 32, 16, 4), 32, tower=(24, 1024, 4096, 16)),

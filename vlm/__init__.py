@@ -43,7 +43,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Import on first use, so that a process which needs one submodule, as a worker does, pays for no other."""
     if name == "__version__":
-        return import_module("importlib.metadata").version("vlm-engine")
+        return _version()
     if name in ("BatchSummary", "run_batch"):
         return getattr(import_module("vlm.batch.api"), name)
     if name in __all__:
@@ -51,6 +51,18 @@ def __getattr__(name: str) -> Any:
             if exported := getattr(import_module(f"vlm.{module}"), name, None):
                 return exported
     raise AttributeError(f"module 'vlm' has no attribute {name!r}")
+
+
+def _version() -> str:
+    import tomllib
+    from importlib import metadata
+    from pathlib import Path
+
+    try:
+        return metadata.version("vlm-engine")
+    except metadata.PackageNotFoundError:  # a checkout that was never installed
+        project = Path(__file__).parents[1] / "pyproject.toml"
+        return tomllib.loads(project.read_text(encoding="utf-8"))["project"]["version"]
 
 
 def __dir__() -> list[str]:

@@ -1,12 +1,17 @@
-"""Triton against the reference kernels at Pixtral-12B's sizes, which the interpreter is too slow for."""
+"""Triton against the reference kernels at published sizes.
+
+The interpreter is too slow for those, so a rehearsal has short contexts and tiny models, in float16.
+"""
 
 from operator import methodcaller
 
 import pytest
 import torch
 
-from benchmarks import gpu_cases, pixtral_12b
+from benchmarks import dummy_models, gpu_cases
+from benchmarks.dummy_models import PIXTRAL
 from benchmarks.gpu_cases import BLOCK_SIZE, CASES, HEADS, paged_batch, random, rotation
+from benchmarks.gpu_timing import dtype_on
 from tests.support.photos import noise, user
 from tests.support.same import assert_all_same, traced
 from vlm import LLM
@@ -16,6 +21,10 @@ pytestmark = pytest.mark.gpu
 
 # These read a cache that nothing has written, or draw tokens; they have tests of their own.
 COMPARABLE = [name for name in CASES if not name.startswith(("attention decode", "attention prefill", "sample"))]
+ON_GPU = torch.cuda.is_available()
+NARROW = "bfloat16" if ON_GPU else "float16"
+WITH_EXPERTS = {"Qwen3-VL-30B-A3B": "fp8", "Qwen3.5-35B-A3B": "gptq", "gemma-4-26B-A4B": "awq"}  # and a form of each
+DENSE = [name for name in dummy_models.NAMES if name not in (PIXTRAL, *WITH_EXPERTS)]
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +40,7 @@ def assert_back_ends_agree(device, run, tolerance):
     results = []
     for choice in ("triton", "reference"):
         torch.manual_seed(0)
-        result = run(select_kernels(device, torch.bfloat16, choice))
+        result = run(select_kernels(device, dtype_on(device), choice))
         results.append(result if isinstance(result, tuple) else (result,))
     for ours, theirs in zip(*results, strict=True):
         assert ((ours.float() - theirs).norm(dim=1) / theirs.float().norm(dim=1)).max() < tolerance
@@ -50,10 +59,12 @@ def test_paged_attention_past_32_bit_offsets(device, fp8, window):
     first_block = 2**31 // (BLOCK_SIZE * HEADS.kv * HEADS.size)
     # A prefill, a mixed step, then a decode; the longest context stays in one block, so the tables stay the same.
     steps = [[9000, 1, 700, 33], [1, 300, 1, 17], [1, 1, 1, 1]]
+    if not ON_GPU:
+        first_block, steps = 3, [[20, 1], [1, 1]]
 
     def run(kernels):
         scales = torch.full((2, HEADS.kv), 0.5, device=device) if fp8 else None
-        cache, contexts, outputs = None, [0] * 4, []
+        cache, contexts, outputs = None, [0] * len(steps[0]), []
         for queries in steps:
             contexts = [before + more for before, more in zip(contexts, queries, strict=True)]
             low, blocks = paged_batch(device, queries, contexts)
@@ -67,31 +78,56 @@ def test_paged_attention_past_32_bit_offsets(device, fp8, window):
     assert_back_ends_agree(device, run, 0.04 if fp8 else 0.02)
 
 
-def both_engines(folder, fp8, ask, **flags):
-    """Two layers each of tower and decoder: random layers amplify rounding, and more would test no other shape."""
-    config = pixtral_12b.resized({"num_hidden_layers": 2}, {"num_hidden_layers": 2})
-    model = pixtral_12b.save(folder, fp8=fp8, config=config)
-    options = {"load_format": "dummy", "max_model_len": 8192, "max_num_seqs": 8, "kv_cache_memory_bytes": 2**28}
+def both_engines(folder, name, form, ask, dtype=NARROW):
+    options = dummy_models.save(folder, name, form, "shallow" if ON_GPU else "tiny") | {"dtype": dtype}
+    options |= {"max_model_len": 8192, "max_num_seqs": 8, "kv_cache_memory_bytes": 2**30 if ON_GPU else 2**27}
+    # The reference holds all of an image's attention scores, so none is larger than Pixtral's.
+    options["max_image_edge"] = 1024 if ON_GPU else 32
     for kernels in ("triton", "reference"):
-        with LLM(model, kernels=kernels, **options, **flags) as llm:
+        with LLM(kernels=kernels, **options) as llm:
             yield ask(llm)
+        torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize("quantization", [None, "int4"])
-def test_pixtral_in_bf16(tmp_path, quantization):
-    conversations = [[user(noise(*size), "What is this?")] for size in ((1680, 2240), (640, 480), (480, 360))]
-    ask = methodcaller("chat", conversations, traced(max_tokens=8))
-    ours, theirs = both_engines(tmp_path, False, ask, quantization=quantization)
-    assert_all_same(ours, theirs, "bfloat16")
+def assert_same_replies(folder, name, form, dtype=NARROW):
+    sizes = [(1680, 2240), (640, 480), (480, 360)] if ON_GPU else [(48, 36)]
+    conversations = [[user(noise(*size), "What is this?")] for size in sizes]
+    ask = methodcaller("chat", conversations, traced(max_tokens=8 if ON_GPU else 2))
+    assert_all_same(*both_engines(folder, name, form, ask, dtype), dtype)
 
 
-def test_pixtral_in_fp8(tmp_path):
-    tokens = list(range(2000, 2600))
+def assert_near_on_average(folder, name, form):
+    """For where a last bit may flip the rounding of an FP8 input, or the choice of an expert."""
+    tokens = list(range(2000, 2600) if ON_GPU else range(1000, 1020))
 
     def logprobs(llm):
         [output] = llm.generate({"prompt_token_ids": tokens}, traced(max_tokens=1, prompt_logprobs=0))
         return torch.tensor([at[token].logprob for token, at in zip(tokens, output.prompt_logprobs, strict=True) if at])
 
-    ours, theirs = both_engines(tmp_path, True, logprobs)
+    ours, theirs = both_engines(folder, name, form, logprobs)
     # Unrelated logprobs would differ by more than their spread.
     assert (ours - theirs).abs().mean() < 0.3 * theirs.std()
+
+
+@pytest.mark.parametrize("form", ["bf16", "int4", "awq", "gptq", "nvfp4"])
+def test_pixtral(tmp_path, form):
+    assert_same_replies(tmp_path, PIXTRAL, form)
+
+
+def test_pixtral_in_fp8(tmp_path):
+    assert_near_on_average(tmp_path, PIXTRAL, "fp8")
+
+
+@pytest.mark.parametrize(("name", "form"), [*((name, "bf16") for name in DENSE), ("Qwen3-VL-8B", "awq")])
+def test_a_dense_family(tmp_path, name, form):
+    assert_same_replies(tmp_path, name, form)
+
+
+@pytest.mark.parametrize("name", WITH_EXPERTS)
+def test_a_family_with_experts_in_float32(tmp_path, name):
+    assert_same_replies(tmp_path, name, "bf16", "float32")
+
+
+@pytest.mark.parametrize(("name", "form"), [*((name, "bf16") for name in WITH_EXPERTS), *WITH_EXPERTS.items()])
+def test_a_family_with_experts(tmp_path, name, form):
+    assert_near_on_average(tmp_path, name, form)

@@ -2,11 +2,12 @@
 
 import numpy as np
 from PIL import Image
-from skimage import data
 
 
 def photo(name):
     """One of astronaut, camera, chelsea, coffee, coins, page, rocket and others in `skimage.data`."""
+    from skimage import data  # the GPU tests run without it
+
     return Image.fromarray(getattr(data, name)()).convert("RGB")
 
 
