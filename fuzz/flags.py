@@ -1,6 +1,6 @@
 """Any command line or config file is either understood or refused with a ConfigError.
 
-python fuzz/flags.py -max_total_time=60
+python -m fuzz.flags -max_total_time=60
 """
 
 import contextlib

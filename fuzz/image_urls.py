@@ -1,6 +1,6 @@
 """Fuzz the parsers of image URLs. Nothing is looked up, dialled or opened.
 
-pip install atheris && python fuzz/image_urls.py -max_total_time=60
+python -m fuzz.image_urls -max_total_time=60
 """
 
 import base64

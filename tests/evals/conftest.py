@@ -43,7 +43,7 @@ class Scripted:
 def model(monkeypatch):
     scripted = Scripted()
     monkeypatch.setattr("vlm.batch.local.LocalBackend", lambda **_: scripted)
-    monkeypatch.setattr("vlm.evals.run.time", SimpleNamespace(perf_counter=lambda: scripted.now))
+    monkeypatch.setattr("vlm.evals.job.time", SimpleNamespace(perf_counter=lambda: scripted.now))
     return scripted
 
 

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from vlm.config import Positive
 from vlm.errors import ConfigError
 
-_Count = Annotated[int, msgspec.Meta(gt=0)]
-_Positive = Annotated[float, msgspec.Meta(gt=0)]
+_PositiveFloat = Annotated[float, msgspec.Meta(gt=0)]
 _USUAL_CONTEXT = 128_000
 
 
@@ -18,19 +18,19 @@ class _Strict(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _Vision(_Strict):
-    hidden_size: _Count
-    intermediate_size: _Count
-    num_hidden_layers: _Count
-    num_attention_heads: _Count
-    image_size: _Count
-    patch_size: _Count
-    max_image_size: _Count | None = None
+    hidden_size: Positive
+    intermediate_size: Positive
+    num_hidden_layers: Positive
+    num_attention_heads: Positive
+    image_size: Positive
+    patch_size: Positive
+    max_image_size: Positive | None = None
     num_channels: Literal[3] = 3
-    rope_theta: _Positive = 1e4
+    rope_theta: _PositiveFloat = 1e4
     adapter_bias: bool = True
     add_pre_mm_projector_layer_norm: bool = False
     mm_projector_id: Literal["", "patch_merge"] = ""
-    spatial_merge_size: _Count = 1
+    spatial_merge_size: Positive = 1
     # The tokenizer decides these.
     image_token_id: int = 10
     image_break_token_id: int = 12
@@ -38,46 +38,46 @@ class _Vision(_Strict):
 
 
 class _Yarn(_Strict):
-    original_max_position_embeddings: _Count
-    factor: _Positive
-    beta: _Positive = 32.0
-    alpha: _Positive = 1.0
+    original_max_position_embeddings: Positive
+    factor: _PositiveFloat
+    beta: _PositiveFloat = 32.0
+    alpha: _PositiveFloat = 1.0
     apply_scale: bool = True
 
 
 class _QueryGrowth(_Strict):
-    original_max_position_embeddings: _Count
+    original_max_position_embeddings: Positive
     beta: float
 
 
 class _Experts(_Strict):
-    num_experts: _Count
-    num_experts_per_tok: _Count
+    num_experts: Positive
+    num_experts_per_tok: Positive
 
 
 class _Quantization(_Strict):
     qformat_weight: Literal["fp8_e4m3"]
     qscheme_weight: str = ""  # the shape of a stored scale says the same
-    block_size_out: _Count | None = None
-    block_size_in: _Count | None = None
+    block_size_out: Positive | None = None
+    block_size_in: Positive | None = None
     # Activations are never rounded.
     qscheme_act: str = ""
     qdynamic_act: bool = False
 
 
 class _Params(_Strict):
-    dim: _Count
-    n_layers: _Count
-    hidden_dim: _Count
-    n_heads: _Count
-    vocab_size: _Count
-    norm_eps: _Positive
-    n_kv_heads: _Count | None = None
-    head_dim: _Count | None = None
-    rope_theta: _Positive | None = None
-    sliding_window: _Count | list[_Count | None] | None = None
-    max_position_embeddings: _Count | None = None
-    max_seq_len: _Count | None = None
+    dim: Positive
+    n_layers: Positive
+    hidden_dim: Positive
+    n_heads: Positive
+    vocab_size: Positive
+    norm_eps: _PositiveFloat
+    n_kv_heads: Positive | None = None
+    head_dim: Positive | None = None
+    rope_theta: _PositiveFloat | None = None
+    sliding_window: Positive | list[Positive | None] | None = None
+    max_position_embeddings: Positive | None = None
+    max_seq_len: Positive | None = None
     max_batch_size: int = 0
     tied_embeddings: bool = False
     activation: str = "silu"

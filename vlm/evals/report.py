@@ -4,9 +4,9 @@ import json
 import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from typing import Any
 
+import vlm
 from vlm.evals.benchmarks import SPLIT_SIZES, discipline_of
 from vlm.evals.dataset import Question
 from vlm.evals.prompts import find_protocol
@@ -39,7 +39,7 @@ def make_report(run: Run, protocol: str | None = None, seed: int = 0) -> dict[st
         "by_discipline": _score_by(judged, lambda question: discipline_of(question.subject)),
         "by_subject": _score_by(judged, lambda question: question.subject),
         **usage(records),
-        "settings": run.settings | scoring | {"scored_by_version": version("vlm-engine")},
+        "settings": run.settings | scoring | {"scored_by_version": vlm.__version__},
     }
 
 

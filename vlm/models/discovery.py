@@ -22,23 +22,21 @@ from vlm.checkpoint.files import (
     read_json,
     weight_files,
 )
+from vlm.checkpoint.generation import eos_token_ids, generation_fields
 from vlm.checkpoint.headers import file_entries, stored_entries
 from vlm.checkpoint.mistral import translate
 from vlm.checkpoint.quantization import own_quantization, read_quantization, rounding, stated_quantization
 from vlm.checkpoint.spec import AdapterSpec, CheckpointFormat, ModelSpec
 from vlm.config import EngineConfig
-from vlm.errors import ConfigError, RequestError
+from vlm.errors import ConfigError
 from vlm.models.config import overridden
 from vlm.models.family import VisionFamily
 from vlm.models.registry import family_of, filled_config
-from vlm.sampling_params import SamplingParams
 from vlm.tokenizer.mistral import ImageSizes, tokenizer_facts
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _WIDE_DTYPES = {"F32": "float32", "F16": "float16"}
-_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "no_repeat_ngram_size")
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model*", "tekken.json", "vocab.json")
-_OVERRIDABLE = (*_SAMPLING_KEYS, "presence_penalty", "frequency_penalty", "max_new_tokens")
 
 
 def resolve_model(config: EngineConfig) -> ModelSpec:
@@ -126,11 +124,11 @@ def _spec(config: EngineConfig, folder: Path, weights_format: CheckpointFormat, 
     if tokenizer := _mistral_tokenizer(config, tokenizer_folder, own_template):
         facts = tokenizer_facts(tokenizer_folder / tokenizer)
         # params.json names no end token, and a family's default is only a guess.
-        eos_ids = [*_eos_token_ids(tokenizer_folder, generation, {} if source == "mistral" else settings), facts.end_id]
+        eos_ids = [*eos_token_ids(tokenizer_folder, generation, {} if source == "mistral" else settings), facts.end_id]
         if facts.images and text is not settings:
             image_config |= _mistral_image_config(facts.images)
     else:
-        eos_ids = _eos_token_ids(tokenizer_folder, generation, settings)
+        eos_ids = eos_token_ids(tokenizer_folder, generation, settings)
 
     in_config = bool(own_quantization(settings))
     if stated := stated_quantization(settings, folder, weights_format):
@@ -151,7 +149,7 @@ def _spec(config: EngineConfig, folder: Path, weights_format: CheckpointFormat, 
         "vocab_size": text["vocab_size"],
         "stop_token_ids": [token for token in dict.fromkeys(eos_ids) if 0 <= token < text["vocab_size"]],
         "suppressed_token_ids": generation.get("suppress_tokens") or [],
-        **_generation_fields(config, generation),
+        **generation_fields(config, generation),
         "max_model_len": _given_length(config),
         "quantization": quantization,
         "rounding": rounding(config, quantization, in_config=in_config),
@@ -290,52 +288,3 @@ def _mistral_image_config(sizes: ImageSizes) -> dict[str, Any]:
     """mistral-common sizes images by what the tokenizer's file says."""
     token_edge = sizes.image_patch_size * sizes.spatial_merge_size
     return {"size": {"longest_edge": sizes.max_image_size}, "token_edge": token_edge}
-
-
-def _eos_token_ids(folder: Path, generation: dict[str, Any], settings: dict[str, Any]) -> list[int]:
-    """The generation config's, else the whole model's, else its decoder's, and the tokenizer's own end token."""
-    if (listed := settings.get("eos_token_id")) is None:
-        listed = (settings.get("text_config") or {}).get("eos_token_id")
-    listed = generation.get("eos_token_id", listed)
-    ids = [] if listed is None else listed if isinstance(listed, list) else [listed]
-    tokenizer = read_json(folder / "tokenizer_config.json")
-    end = tokenizer.get("eos_token")
-    end = end.get("content") if isinstance(end, dict) else end
-    if end and "added_tokens_decoder" not in tokenizer:  # which transformers 5 does not save
-        return [*ids, *(token.id for token in _added_tokens(folder) if token.content == end)]
-    added = tokenizer.get("added_tokens_decoder", {})
-    return [*ids, *(int(index) for index, token in added.items() if token.get("content") == end)]
-
-
-class _AddedToken(msgspec.Struct):
-    id: int
-    content: str
-
-
-class _TokenizerFile(msgspec.Struct):
-    added_tokens: list[_AddedToken] = []
-
-
-def _added_tokens(folder: Path) -> list[_AddedToken]:
-    try:
-        return msgspec.json.decode((folder / "tokenizer.json").read_bytes(), type=_TokenizerFile).added_tokens
-    except (OSError, msgspec.DecodeError):  # loading the tokenizer will say what is wrong
-        return []
-
-
-def _generation_fields(config: EngineConfig, stored: dict[str, Any]) -> dict[str, Any]:
-    """The spec's fields that come from generation_config.json and its override."""
-    defaults = {name: stored[name] for name in _SAMPLING_KEYS if stored.get(name) is not None}
-    given = dict(config.override_generation_config or {})
-    for name in given.keys() - set(_OVERRIDABLE):
-        raise ConfigError(f"override_generation_config cannot set {name!r}; it can set {', '.join(_OVERRIDABLE)}")
-    cap = given.pop("max_new_tokens", None)
-    if cap is not None and (type(cap) is not int or not 1 <= cap < 2**63):
-        raise ConfigError(f"in override_generation_config, max_new_tokens must be 1 or more, not {cap!r}")
-    defaults = (defaults if config.generation_config == "auto" else {}) | given
-    try:
-        SamplingParams(**defaults)
-    except RequestError as error:
-        origin = "override_generation_config" if error.param in given else "generation_config.json"
-        raise ConfigError(f"in {origin}, {error}") from None
-    return {"sampling_defaults": defaults, "max_new_tokens": cap}

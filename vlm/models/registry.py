@@ -54,7 +54,7 @@ TEXT_FAMILIES: dict[str, type[TextFamily]] = {
     "qwen3_5_text": Qwen35Text,
     "qwen3_5_moe_text": Qwen35MoeText,
 }
-# These are served only behind a tower, as every text family may be.
+# Any text family may stand behind a tower. These cannot stand alone.
 _DECODERS_ONLY: dict[str, type[TextFamily]] = {
     "qwen2_vl_text": Qwen2VLText,
     "qwen2_5_vl_text": Qwen2VLText,

@@ -4,16 +4,16 @@ import json
 import math
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
 from vlm.checkpoint.files import read_json
+from vlm.config import Positive
 from vlm.errors import ConfigError
 
 CONFIG_FILE = "adapter_config.json"
 
-_Rank = Annotated[int, msgspec.Meta(gt=0)]
 # These matter only in training, or choose the modules, which the stored tensors name too. Any other option that is
 # set may change the answers, so it is refused.
 _NO_EFFECT = {
@@ -37,9 +37,9 @@ class AdapterConfig(msgspec.Struct, frozen=True):
     base_model_name_or_path: str = ""
     revision: str | None = None
     peft_version: str = ""
-    r: _Rank = 8
+    r: Positive = 8
     lora_alpha: float = 8
-    rank_pattern: dict[str, _Rank] = {}
+    rank_pattern: dict[str, Positive] = {}
     alpha_pattern: dict[str, float] = {}
     use_rslora: bool = False
     use_dora: bool = False

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import vlm
 from vlm.batch.tables.output import write_csv
 from vlm.errors import ConfigError
 from vlm.evals.compare import changed_settings, count_same_replies, format_comparison, side_counts
@@ -27,7 +27,7 @@ def make_report(run: TableRun, metric: str | None = None) -> dict[str, Any]:
     scored = [record for record in run.records if record.question.answers]
     scores = {name: _scores(name, scored) for name in METRICS}
     metrics = {name: _summary(name, scores[name]) for name in METRICS}
-    scoring = {"metric": metric, "scorer_version": SCORER_VERSION, "scored_by_version": version("vlm-engine")}
+    scoring = {"metric": metric, "scorer_version": SCORER_VERSION, "scored_by_version": vlm.__version__}
     return {
         "format": "vlm-eval-table-report",
         "format_version": FORMAT_VERSION,

@@ -10,8 +10,8 @@ import msgspec
 from vlm.batch.rows import ROWS_VERSION, Outcome, Row
 from vlm.errors import ConfigError
 from vlm.evals.benchmarks import TABLE
+from vlm.evals.job import REPORT_FILE, TimedBackend, ask, replacing, to_records, write_json
 from vlm.evals.results import RESULTS_FILE, Run, load_run, write_run
-from vlm.evals.run import REPORT_FILE, TimedBackend, ask, replacing, to_records, write_json
 from vlm.evals.table.columns import TableOptions
 from vlm.evals.table.questions import QuestionTable
 from vlm.evals.table.report import TableRun, make_report, write_scores
