@@ -13,6 +13,7 @@ import torch
 from benchmarks import dummy_models, gpu_kernels, gpu_model
 from benchmarks.dummy_models import PIXTRAL
 from benchmarks.gpu_timing import limits_of
+from benchmarks.interpreter import patch_interpreter
 
 # Each fits in 80 GB.
 ENGINES = {
@@ -40,6 +41,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.smoke:
         os.environ["TRITON_INTERPRET"] = "1"
+        patch_interpreter()
         device, load, batch, context = torch.device("cpu"), SMOKE, 4, 16
         print("SMOKE RUN on Triton's interpreter, at tiny sizes: every number below is meaningless.")
     elif torch.cuda.is_available():

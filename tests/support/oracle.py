@@ -44,6 +44,6 @@ class Oracle:
             name = "cache" if "cache" in first else "past_key_values"  # a GPU machine's transformers may be older
             arguments, decoder = {name: first[name]}, self.model.get_decoder()
             if getattr(decoder, "hidden_size_per_layer_input", 0):
-                arguments["per_layer_inputs"] = decoder.get_per_layer_inputs(torch.tensor([reply]))
+                arguments["per_layer_inputs"] = decoder.get_per_layer_inputs(torch.tensor([reply]), None)
             logits.append(self.model(inputs_embeds=embedded, **arguments).logits[0])
         return torch.cat(logits).log_softmax(1)

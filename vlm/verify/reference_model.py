@@ -95,7 +95,9 @@ class ReferenceModel:
         def recording(encode: Any, *arguments: Any, **options: Any) -> Any:
             output = encode(*arguments, **options)
             levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-            self.image_embeddings = torch.cat([torch.cat(list(images)) for images in levels], 1).float()
+            # transformers 5.17 does not split the deep-stack features by image.
+            joined = [level if torch.is_tensor(level) and level.ndim == 2 else torch.cat([*level]) for level in levels]
+            self.image_embeddings = torch.cat(joined, 1).float()
             return output
 
         for name in ("get_image_features", "get_video_features"):
