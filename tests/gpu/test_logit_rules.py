@@ -8,6 +8,7 @@ import torch
 
 from tests.support.families import full_only
 from tests.support.matrices import reference_kernels, triton_kernels
+from vlm.kernels import select_kernels
 from vlm.kernels.logit_rules import SampledRow, SequenceRules
 
 ROWS, WIDTH = 5, 2100
@@ -70,3 +71,15 @@ def test_steps_of_sequences_that_come_and_go(device, seed, suppressed):
             each.count(tokens.to(logits.device), rows)
         read = [row.first + offset for row in rows for offset in range(1 + len(row.drafts))]
         torch.testing.assert_close(actual.cpu()[read], expected[read], rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("back_end", ["triton", "reference"])
+def test_masks_of_unequal_lengths(device, back_end):
+    """For a vocabulary of whole words, llguidance's mask has one more, and a thinking budget's has not."""
+    kernels = select_kernels(device, torch.float32, back_end)
+    rules, allowed = kernels.logit_rules(3, 64, []), [5, 63, 18]
+    rules.add([SequenceRules(row, {}, [], 0, [], 1) for row in range(3)])
+    masks = [(1 << token).to_bytes(size, "little") for token, size in zip(allowed, (12, 8, 12), strict=True)]
+    logits = torch.zeros(3, 64, device=device)
+    rules.adjust(logits, [SampledRow(row, row, 1, [], [mask], []) for row, mask in enumerate(masks)])
+    assert logits.isfinite().nonzero()[:, 1].tolist() == allowed

@@ -1,6 +1,6 @@
 """What changes logits before a draw: biases, penalties, `min_tokens`, grammar masks and bans. In plain PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple, Protocol
@@ -44,7 +44,7 @@ class SampledRow(NamedTuple):
     first: int  # row of the logits
     position: int  # of its next token
     drafts: Sequence[int]  # those that may be accepted
-    masks: Sequence[bytes]
+    masks: Sequence[bytes]  # a bit for each token, then any amount of padding
     bans: Sequence[Sequence[int]]
 
 
@@ -162,6 +162,13 @@ def _weakened(logits: Tensor, penalty: float) -> Tensor:
     return torch.where(logits > 0, logits / penalty, logits * penalty)
 
 
+def stack_masks(masks: Collection[bytes], width: int) -> np.ndarray:
+    """A row of bytes for each mask, without its padding: a grammar's may be a word longer than a thinking budget's."""
+    size = -(-width // 8)
+    joined = bytearray().join(memoryview(mask)[:size] for mask in masks)
+    return np.frombuffer(joined, np.uint8).reshape(len(masks), size)
+
+
 def _apply_masks(logits: Tensor, masks: dict[int, bytes]) -> None:
     """Set the logits of the tokens that each row's grammar forbids to -inf."""
     width = logits.shape[1]
@@ -171,10 +178,10 @@ def _apply_masks(logits: Tensor, masks: dict[int, bytes]) -> None:
             ceilings = _CEILINGS.take(np.frombuffer(mask, np.uint8), axis=0).ravel()
             np.fmin(rows[row], ceilings[:width], out=rows[row])
     else:  # the bits of all rows cross to the device packed, in one copy
-        packed = to_device(torch.frombuffer(bytearray().join(masks.values()), dtype=torch.uint8), logits.device)
-        bits = packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
+        packed = to_device(torch.from_numpy(stack_masks(masks.values(), width)), logits.device)
+        bits = packed[..., None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
         masked = stage(list(masks), torch.int64, logits.device)
-        logits[masked] = logits[masked].masked_fill_(bits.view(len(masks), -1)[:, :width] == 0, -torch.inf)
+        logits[masked] = logits[masked].masked_fill_(bits.flatten(1)[:, :width] == 0, -torch.inf)
 
 
 def apply_bans(logits: Tensor, sampled: Sequence[SampledRow]) -> None:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm.kernels.logit_rules import BANNED, SampledRow, SequenceRules, apply_bans
+from vlm.kernels.logit_rules import BANNED, SampledRow, SequenceRules, apply_bans, stack_masks
 from vlm.kernels.staging import stage_together
 
 _CHUNK = 2048  # logits for each program
@@ -64,11 +64,11 @@ class BatchedRules:
         self._counted = None
         if integers:
             fields = np.hstack([np.array(integers, np.int32), np.array(penalties, np.float32).view(np.int32)])
-            bits = np.frombuffer(bytearray().join(masks) or bytearray(1), np.uint8)
-            settings, packed = stage_together([fields, bits], self._device)
             width = self._shape[2]
+            bits = stack_masks(masks, width) if masks else np.zeros((1, 1), np.uint8)
+            settings, packed = stage_together([fields, bits], self._device)
             _adjust[(len(fields), triton.cdiv(width, _CHUNK))](
-                logits, settings, self._allocated(), packed, self._suppressed, width, len(bits) // max(1, len(masks)),
+                logits, settings, self._allocated(), packed, self._suppressed, width, bits.shape[1],
                 BLOCK=_CHUNK, num_warps=8,
             )  # fmt: skip
             self._counted = settings if counts else None
