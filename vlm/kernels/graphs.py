@@ -3,13 +3,25 @@
 import gc
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from vlm.errors import EngineError
+
 # A longer step keeps a GPU busy while the host launches the next, and its graph would hold more memory.
 _MOST_CHUNK_TOKENS = 2048
+# Before this version, PyTorch's allocator and generator stay in a capture that CUDA refuses to end.
+_SURVIVES_BROKEN_CAPTURES = torch.__version__ >= "2.13"
+
+
+class CaptureError(EngineError):
+    """A step that runs eagerly could not be captured. If that was `harmless`, the process can go on without graphs."""
+
+    def __init__(self, cause: BaseException, *, harmless: bool) -> None:
+        super().__init__(f"{type(cause).__name__}: {cause}".partition("\n")[0])
+        self.harmless = harmless
 
 
 class Shape(NamedTuple):
@@ -50,7 +62,8 @@ def capture_shapes(
 ) -> Callable[[Shape], Tensor]:
     """A faster `step` for just these shapes. Its results differ only in their rows: at most one for each token.
 
-    A result is valid until the next call. On a CPU the step runs without graphs.
+    A result is valid until the next call. On a CPU the step runs without graphs. After a CaptureError no shape has
+    a graph: destroying one can free the cuBLAS workspace that the others use.
     """
     return _Graphs(device, step, shapes) if device.type == "cuda" else step
 
@@ -69,17 +82,27 @@ class _Graphs:
                 # Compiling, and cuBLAS's and NCCL's first use of a stream, cannot be captured.
                 output = outputs[: len(step(shape))]
                 torch.cuda.synchronize(device)
-                graph = torch.cuda.CUDAGraph()
-                # NCCL's watchdog thread queries events, which the default mode would take for an error.
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    output.copy_(step(shape))
-                finally:
-                    graph.capture_end()
-                self._graphs[shape] = graph, output
+                self._graphs[shape] = self._record(shape, output, pool), output
         torch.cuda.current_stream(device).wait_stream(stream)
 
     def __call__(self, shape: Shape) -> Tensor:
         graph, output = self._graphs[shape]
         graph.replay()
         return output
+
+    def _record(self, shape: Shape, output: Tensor, pool: Any) -> torch.cuda.CUDAGraph:
+        graph, ended = torch.cuda.CUDAGraph(), False
+        try:
+            # NCCL's watchdog thread queries events, which the default mode would take for an error.
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                output.copy_(self._step(shape))
+            finally:
+                graph.capture_end()
+                ended = True
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            cause = error if ended else error.__context__ or error  # the end fails only because the step did
+            raise CaptureError(cause, harmless=ended or _SURVIVES_BROKEN_CAPTURES) from error
+        return graph

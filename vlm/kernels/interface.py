@@ -159,6 +159,11 @@ class Kernels(ABC):
     adds_in_norm = False  # whether adding the residual is cheaper in `add_norm` than in `linear`
     fits_graphs = False  # whether its launches depend only on shapes, so that a CUDA graph can hold a step
 
+    @property
+    def may_fall_back(self) -> bool:
+        """Whether something slower may replace a kernel or a graph that fails at start-up."""
+        return True
+
     @abstractmethod
     def describe(self) -> str:
         """A few words for the start-up log."""

@@ -44,8 +44,8 @@ def explain_out_of_memory() -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         raise ConfigError(
             "the GPU has too little free memory for the weights, the KV cache and the largest step. `vlm plan` shows "
-            "what fits; try a larger tensor_parallel_size, quantization fp8, or a smaller max_num_batched_tokens, "
-            f"max_num_seqs or KV cache. PyTorch says: {error}"
+            "what fits; try a larger tensor_parallel_size, quantization fp8, enforce_eager, or a smaller "
+            f"max_num_batched_tokens, max_num_seqs or KV cache. PyTorch says: {error}"
         ) from None
 
 

@@ -1,5 +1,6 @@
 """One rank: its share of the weights, its KV cache and its tile encodings. It carries out the driver's commands."""
 
+import logging
 import queue
 import threading
 import time
@@ -34,7 +35,9 @@ from vlm.engine.worker.meter import WorkMeter
 from vlm.engine.worker.runner import Runner
 from vlm.engine.worker.sampler import PendingResult, RowLogprobs, Sampler, pack_logprobs, sampled_rows
 from vlm.engine.worker.warmup import warmup_steps
+from vlm.errors import EngineError
 from vlm.kernels import select_kernels
+from vlm.kernels.graphs import CaptureError
 from vlm.kernels.logit_rules import SampledRow
 from vlm.kernels.staging import stage
 from vlm.media.memory import return_freed_memory
@@ -81,7 +84,10 @@ class Worker:
             kernels.self_check(lambda: self.allocate(one_block), self._group.max)
             self._config = config
             if shard.encode and not config.enforce_eager:
-                shard.encode.capture()
+                try:
+                    shard.encode.capture()
+                except CaptureError as error:
+                    self._do_without_graphs("the tower", error)
             self.allocate(one_block)  # to see what is left beside the graphs and the largest step
         free_bytes = device.free_bytes(config, self._device, placement.local_ranks, used_by_others)
         return Loaded(shard.report, self._device.type, kernels.describe(), free_bytes, checkpoint.unread)
@@ -94,20 +100,13 @@ class Worker:
         table_shape = decode_rows(config), -(-command.max_model_len // config.block_size)
         self._sampler = Sampler(self._kernels, spec, config.max_num_seqs)
         self._input_builder = InputBuilder(self._family, self._decoder, self._device, config.block_size, table_shape)
-        if self.on_gpu:
-            vars(self).pop("_runner", None)  # with its graphs
-            device.release_gpu_scratch()
-        self._runner = Runner(
-            self._decoder,
-            self._kernels,
-            pools=command.pools,
-            block_size=config.block_size,
-            table_shape=table_shape,
-            step_tokens=step_budgets(config, self._family, on_cpu=not self.on_gpu)[0],
-            first_stage=self._mesh.is_first,
-            alone=config.ranks == 1,
-            eager=config.enforce_eager,
-        )
+        try:
+            self._replace_runner(command.pools, table_shape)
+        except CaptureError as error:
+            self._do_without_graphs("the decoder", error)
+            self._config = msgspec.structs.replace(config, enforce_eager=True)
+        if self._config is not config:  # only now, as the error held on to the pools
+            self._replace_runner(command.pools, table_shape)
         if self.on_gpu:
             for plan, sample in warmup_steps(config, self._family, command.max_model_len):
                 self.execute(plan)
@@ -155,6 +154,30 @@ class Worker:
         """Free the weights and the caches now, whoever still refers to the worker."""
         vars(self).clear()
         torch.cuda.empty_cache()
+
+    def _replace_runner(self, pools: Pools, table_shape: tuple[int, int]) -> None:
+        config = self._config
+        if self.on_gpu:
+            vars(self).pop("_runner", None)  # with its graphs
+            device.release_gpu_scratch()
+        self._runner = Runner(
+            self._decoder,
+            self._kernels,
+            pools=pools,
+            block_size=config.block_size,
+            table_shape=table_shape,
+            step_tokens=step_budgets(config, self._family, on_cpu=not self.on_gpu)[0],
+            first_stage=self._mesh.is_first,
+            alone=config.ranks == 1,
+            eager=config.enforce_eager,
+        )
+
+    def _do_without_graphs(self, part: str, error: CaptureError) -> None:
+        """Log the failure, or stop. Other ranks of a group would go on capturing, and wait for this one's sums."""
+        failure = f"CUDA graphs of {part} could not be captured ({error})"
+        if not (error.harmless and self._group.size == 1 and self._kernels.may_fall_back):
+            raise EngineError(f"{failure}; start with --enforce-eager (enforce_eager=True)") from error
+        logging.getLogger("vlm").warning("%s. It runs eagerly instead, which is slower.", failure)
 
     def _run_decoder(self, plan: StepPlan) -> None:
         self._step = step = self._input_builder.build(plan, native=self._runner.native is not None)

@@ -58,6 +58,10 @@ class TritonKernels(Kernels):
         if device.type == "cuda" and dtype == torch.float32:
             torch.set_float32_matmul_precision("highest")  # the host program may have allowed TF32
 
+    @property
+    def may_fall_back(self) -> bool:
+        return _is_on("VLM_KERNEL_FALLBACK")
+
     def describe(self) -> str:
         name = f"Triton on {self.device}" if self.device.type == "cuda" else "Triton's interpreter"
         return f"{name} (instead of what failed its check: {', '.join(self._replaced)})" if self._replaced else name
@@ -72,7 +76,7 @@ class TritonKernels(Kernels):
             Choice.CAUTIOUS: self._without_sdpa(replace(self.target, cautious=True)),
             Choice.PYTORCH: FallbackKernels(self.device, self.dtype),
         }
-        selection = Selection(self, choices, may_fall_back=_is_on("VLM_KERNEL_FALLBACK"))
+        selection = Selection(self, choices, may_fall_back=self.may_fall_back)
         selection.check(run, largest)
         self.fits_graphs, self._replaced = selection.allows_graphs, selection.describe()
 
