@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import AutoConfig
 from triton.runtime.jit import KernelInterface
 
 from tests.support.checkpoints import save_text_model
@@ -13,7 +14,7 @@ from tests.support.families import FAMILIES
 from tests.support.photos import noise, user
 from tests.support.same import traced
 from vlm import LLM, StructuredOutputsParams
-from vlm.engine.commands import NewSequence, Sample, StepPlan
+from vlm.engine.commands import NewSequence, Sample, Scoring, StepPlan
 from vlm.engine.executor.executor import LocalExecutor
 from vlm.engine.scheduler import budgets
 from vlm.engine.worker import device, sampler, worker
@@ -71,7 +72,7 @@ class FakeGpu:
     """What the pretended GPU has done, and the memory that it reports."""
 
     def __init__(self):
-        self.launches, self.copies_there, self.copies_back = 0, 0, []
+        self.launches, self.copies_there, self.copies_back, self.replayed = 0, 0, [], []
         self.others, self.ours, self.total = 0, 7 * GIB, 10 * GIB
         self.tokens, self.tokens_when_measured = [], []
 
@@ -186,35 +187,63 @@ def steps_of(rows, vocab_size):
         yield plan, Sample(dict.fromkeys(batch_rows, [mask] * draws), dict.fromkeys(batch_rows, [[8]] * draws))
 
 
-@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
-def test_launches_and_copies_do_not_grow_with_the_rows(gpu, tiny_llama, monkeypatch, eager):
+@pytest.fixture
+def count(gpu, monkeypatch):
+    """Runs a step on the engine's rank. Gives its launches, its copies to the device, and those back."""
+
     def capture(device, step, shapes):
         def replay(shape):
+            assert shape in shapes
             gpu.launches += 1
+            gpu.replayed.append(shape)
             return outputs[: shape.tokens]
 
         outputs = step(max(shapes))
         return replay
 
-    def count(rows):
-        """For each step: its launches, its copies to the device, and those back."""
-        for plan, sample in steps_of(rows, rank._spec.vocab_size):
-            gpu.launches, gpu.copies_there, gpu.copies_back = 0, 0, []
-            with Counted(gpu):
-                rank.execute(plan)
-                rank.sample(sample)
-            yield gpu.launches, gpu.copies_there, len(gpu.copies_back)
+    def run(plan, sample):
+        gpu.launches, gpu.copies_there, gpu.copies_back = 0, 0, []
+        with Counted(gpu):
+            ranks[0].execute(plan)
+            ranks[0].sample(sample)
+        return gpu.launches, gpu.copies_there, len(gpu.copies_back)
 
     ranks, load = [], worker.Worker.load
     monkeypatch.setattr(worker.Worker, "load", lambda self, command: ranks.append(self) or load(self, command))
     monkeypatch.setattr(graphs, "capture_shapes", capture)
-    options = {"max_num_seqs": 256, "max_num_batched_tokens": 256, "max_model_len": 256, "max_logprobs": 40}
-    with LLM(tiny_llama, enforce_eager=eager, **options):
-        rank = ranks[0]
-        few, many = list(count(3)), list(count(84))
+    return run
+
+
+MANY_ROWS = {"max_num_seqs": 256, "max_num_batched_tokens": 256, "max_model_len": 256, "max_logprobs": 40}
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+def test_launches_and_copies_do_not_grow_with_the_rows(gpu, count, tiny_llama, eager):
+    vocab_size = AutoConfig.from_pretrained(tiny_llama).vocab_size
+    with LLM(tiny_llama, enforce_eager=eager, **MANY_ROWS):
+        gpu.replayed = []
+        few, many = ([count(*step) for step in steps_of(rows, vocab_size)] for rows in (3, 84))
     assert few == many
+    # The prompts, the decode and the drafts each replay one graph.
+    assert gpu.replayed == ([] if eager else [(16, 8), (4, 4), (16, 16), (256, 255), (96, 96), (256, 256)])
     assert eager or many[1][0] <= 37  # as docs/gpu.md says
     assert all(0 < launches <= (80 if eager else 50) and there <= 6 and back == 1 for launches, there, back in many)
+
+
+def test_prompt_logprobs_take_their_launches_for_each_64_tokens_of_a_prompt(count, tiny_llama):
+    def step(*lengths):
+        rows = list(range(len(lengths)))
+        plan = StepPlan(rows, [0] * len(rows), list(lengths), [7] * sum(lengths), rows)
+        for row, length in enumerate(lengths):
+            plan.new_sequences.append(NewSequence(row, traced(), row, 0, length, []))
+            plan.new_blocks.append((row, 0, [0] * -(-length // 16)))
+            plan.scorings.append(Scoring(row, sum(lengths[:row]), [7] * (length - 1), 2))
+        return count(plan, Sample())
+
+    with LLM(tiny_llama, **MANY_ROWS):
+        assert step(3) == step(65)
+        assert step(66) == step(129) == step(3, 3)
+        assert step(3)[0] < step(66)[0] and step(66)[2] == 1
 
 
 def test_a_read_back_in_a_layer_is_noticed(gpu, watched, tiny_llama, monkeypatch):

@@ -323,6 +323,13 @@ def test_each_probe_passes_a_sound_kernel_and_catches_a_faulty_one(device, monke
     assert kernels.fits_graphs == (operation not in ("paged_attention", "experts", "delta_rule"))
 
 
+def test_a_cap_that_does_nothing_is_caught(device, monkeypatch):
+    kernels = TritonKernels(device, F16)
+    monkeypatch.setattr(backend, "elementwise", lambda target, operation, x, *_, **__: x)
+    kernels.self_check(lambda: kernels.soft_cap(torch.ones(1, 64, device=device), 30), alone)
+    assert "PyTorch's operation for soft_cap" in kernels.describe()
+
+
 def test_every_operation_with_a_kernel_has_a_probe():
     others = {"describe", "self_check", "pack", "packed_bytes", "capture", "rounds_inputs"}
     methods = {name for name, value in vars(TritonKernels).items() if callable(value) and not name.startswith("_")}

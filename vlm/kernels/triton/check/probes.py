@@ -84,6 +84,10 @@ def _row_by_row(operation: str) -> Callable[..., Results]:
     return probe
 
 
+def _soft_cap(inputs: Inputs, x: Tensor, cap: float) -> Results:
+    yield inputs.kernels.soft_cap(inputs.like(x) * cap, cap)  # far under the cap, doing nothing would pass
+
+
 def _lookup(inputs: Inputs, weight: Weight, rows: Tensor) -> Results:
     yield inputs.kernels.lookup(weight, inputs.integers(weight.out_features, _FEW_ROWS)).T
 
@@ -211,7 +215,8 @@ def _sample(inputs: Inputs, logits: Tensor, draws: Sequence[Draw]) -> Results:
 
 
 PROBES: dict[str, Callable[..., Results]] = {
-    **{name: _row_by_row(name) for name in ("norm", "add_norm", "norm_heads", "add", "gate", "soft_cap")},
+    **{name: _row_by_row(name) for name in ("norm", "add_norm", "norm_heads", "add", "gate")},
+    "soft_cap": _soft_cap,
     "lookup": _lookup,
     "linear": _linear,
     "norm_for": _norm_for,
