@@ -23,7 +23,7 @@ ENGINES = {
     "qwen2-vl": ("Qwen2-VL-7B", "bf16"),
     "qwen2.5-vl": ("Qwen2.5-VL-7B", "bf16"),
     "qwen3.5": ("Qwen3.5-9B", "bf16"),
-    "qwen3.5-experts": ("Qwen3.5-35B-A3B", "gptq"),
+    "qwen3.5-experts": ("Qwen3.5-35B-A3B", "awq"),
     "gemma3": ("gemma-3-12b", "bf16"),
     "gemma4": ("gemma-4-E4B", "bf16"),
     "gemma4-experts": ("gemma-4-26B-A4B", "bf16"),

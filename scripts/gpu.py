@@ -71,14 +71,14 @@ PARTS: dict[str, Tests | Benchmark] = {
     "kernels": Tests(
         "each kernel against the reference",
         _KERNELS,
-        sample="test_norm or test_elementwise or test_delta_rule or test_lookup or pass_of_its_own",
+        sample="test_norm or test_elementwise or test_delta_rule or test_lookup or (a_norm_rounds and not 70)",
     ),
     "pixtral-fp8": Benchmark("the same in FP8, and as a multiple of bfloat16"),
     "sizes": Tests(
         "each kernel, and two layers of Pixtral-12B in each format, at their real sizes",
         _SIZES,
         "not family",
-        "(operation and 37 and (norm or elementwise) and not normal4) or offsets or pixtral",
+        "(operation and 37 and (norm or elementwise) and not normal4) or offsets or (pixtral and (bf16 or fp8 or gptq))",
         gib=24,
     ),
     "qwen": Tests(
@@ -106,7 +106,7 @@ PARTS: dict[str, Tests | Benchmark] = {
     "lighton-ocr": Benchmark("LightOnOCR-2-1B"),
     "qwen2.5-vl": Benchmark("Qwen2.5-VL-7B"),
     "qwen2-vl": Benchmark("Qwen2-VL-7B"),
-    "qwen3.5-experts": Benchmark("Qwen3.5-35B-A3B as a GPTQ checkpoint"),
+    "qwen3.5-experts": Benchmark("Qwen3.5-35B-A3B as an AWQ checkpoint"),
     "gemma4-experts": Benchmark("gemma-4-26B-A4B"),
     "pixtral-nvfp4": Benchmark("Pixtral-12B as an NVFP4 checkpoint"),
     "pixtral-int4": Benchmark("Pixtral-12B with --quantization int4"),
@@ -124,7 +124,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--out", type=Path, help="where results go (default: build/gpu, or build/gpu-rehearsal)")
     parser.add_argument("--minutes", type=float, default=9, help="stop a part after this long (default: 9)")
     parser.add_argument("--rehearse", action="store_true", help="with no GPU: a sample of each part, at tiny sizes")
-    parser.add_argument("-k", metavar="EXPRESSION", help="only the tests that match, as in pytest")
+    parser.add_argument("-k", metavar="EXPRESSION", help="as in pytest; it replaces a rehearsal's sample")
     args = parser.parse_args()
     if unknown := set(args.parts) - {*PARTS, *GROUPS}:
         parser.error(f"no such part: {min(unknown)}; choose from {', '.join([*GROUPS, *PARTS])}")
@@ -243,8 +243,8 @@ def run(command: list[str], environment: dict[str, str], log: Path, seconds: flo
 
 def main() -> None:
     args = parse_arguments()
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the running part is stopped too
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # the parts of a background job would ignore it
+    for stop in (signal.SIGINT, signal.SIGTERM):  # exit in order, so that the running part is stopped too
+        signal.signal(stop, lambda number, _: sys.exit(128 + number))
     with tempfile.TemporaryDirectory() as unpacked:
         if args.wheels:
             unpack(args.wheels, unpacked)
@@ -266,8 +266,10 @@ def main() -> None:
         for name in args.parts:
             note(f"{name}: started")
             start, command = time.monotonic(), command_of(name, args, machine["gib"])
-            outcome, last = run(command, environment, args.out / f"{name}.log", 60 * args.minutes)
-            counts = f" ({last})" if last and isinstance(PARTS[name], Tests) else ""
+            # Tests share the cores, so their threads must not spin while they wait.
+            own = {"OMP_WAIT_POLICY": "passive"} if (is_tests := isinstance(PARTS[name], Tests)) else {}
+            outcome, last = run(command, own | environment, args.out / f"{name}.log", 60 * args.minutes)
+            counts = f" ({last})" if last and is_tests else ""
             note(f"{name}: {outcome} after {time.monotonic() - start:.0f} s{counts}")
             failed += [name] * (outcome != "ok")
     print(f"The results are in {args.out}")

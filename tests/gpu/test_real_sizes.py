@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import dummy_models, gpu_cases
 from benchmarks.dummy_models import PIXTRAL
-from benchmarks.gpu_cases import BLOCK_SIZE, CASES, HEADS, paged_batch, random, rotation
+from benchmarks.gpu_cases import BLOCK_SIZE, CASES, HEADS, paged_batch, rotation
 from benchmarks.gpu_timing import dtype_on
 from tests.support.photos import noise, user
 from tests.support.same import assert_all_same, traced
@@ -35,6 +35,11 @@ def free_memory():
     torch.cuda.empty_cache()
 
 
+def random(kernels, *shape, dtype=None):
+    """The same numbers for both back ends, though on a CPU the reference keeps activations in float32."""
+    return torch.randn(shape, device=kernels.device).to(dtype or kernels.dtype).to(dtype or kernels.activation_dtype)
+
+
 def assert_back_ends_agree(device, run, tolerance):
     """By each row's relative error, so that one bad row cannot hide among thousands."""
     results = []
@@ -43,12 +48,14 @@ def assert_back_ends_agree(device, run, tolerance):
         result = run(select_kernels(device, dtype_on(device), choice))
         results.append(result if isinstance(result, tuple) else (result,))
     for ours, theirs in zip(*results, strict=True):
-        assert ((ours.float() - theirs).norm(dim=1) / theirs.float().norm(dim=1)).max() < tolerance
+        error = ((ours.float() - theirs).norm(dim=1) / theirs.float().norm(dim=1)).max().item()
+        assert error < tolerance
 
 
 @pytest.mark.parametrize("tokens", [1, 37, 4500])
 @pytest.mark.parametrize("name", COMPARABLE)
-def test_an_operation(device, name, tokens):
+def test_an_operation(device, monkeypatch, name, tokens):
+    monkeypatch.setattr(gpu_cases, "random", random)
     # FP8 products round their inputs to three bits of mantissa, and the reference does not.
     tolerance = 0.1 if "fp8" in name else 0.02
     assert_back_ends_agree(device, lambda kernels: CASES[name].prepare(kernels, tokens)(), tolerance)
