@@ -2,11 +2,13 @@
 
 import asyncio
 import io
+import tarfile
 import threading
 import time
+from signal import SIGINT, raise_signal
 
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 from tests.support.photos import noise, user
 from vlm import LLM, RequestError, SamplingParams
@@ -115,3 +117,69 @@ def test_prompts_that_are_mostly_cached_still_fill_the_batch(llm, steps):
     prompts = [{"prompt_token_ids": [20] * 160 + [21 + index]} for index in range(60)]
     llm.generate(prompts, SamplingParams(temperature=0, max_tokens=6, ignore_eos=True))
     assert max(map(len, steps)) >= 50
+
+
+def test_images_that_were_opened_from_one_archive_are_read_in_turn(llm):
+    class SlowFile(io.BytesIO):
+        def read(self, size=-1):
+            time.sleep(0.01)  # between the archive's seek and its read
+            return super().read(size)
+
+    files = [png(200 + index) for index in range(4)]
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
+        for index, file in enumerate(files):
+            member = tarfile.TarInfo(f"{index}.png")
+            member.size = len(file)
+            archive.addfile(member, io.BytesIO(file))
+    with tarfile.open(fileobj=SlowFile(packed.getvalue())) as archive:
+        images = [Image.open(archive.extractfile(member)) for member in archive]
+        llm.chat([user(*images)], GREEDY)
+    assert [image.tobytes() for image in images] == [Image.open(io.BytesIO(file)).tobytes() for file in files]
+
+
+def test_one_turned_photo_is_upright_in_all_the_rows_that_share_it(llm, monkeypatch):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    noise(96, 32, 0).save(file := io.BytesIO(), "PNG", exif=exif)
+    [upright] = llm.chat([user(file.getvalue())], GREEDY)
+    load = Image.Exif.load
+    monkeypatch.setattr(Image.Exif, "load", lambda *given: (time.sleep(0.1), load(*given))[1])
+    outputs = llm.chat([[user(Image.open(file))]] * 3, GREEDY)
+    assert [output.prompt_token_ids for output in outputs] == [upright.prompt_token_ids] * 3
+
+
+def test_a_file_that_hangs_on_every_page_leaves_parsers_for_another(monkeypatch):
+    monkeypatch.setattr("vlm.sdk.threads.IMAGE_THREADS", 16)  # as on a large machine
+    threads, hanging, over = Threads(), threading.Event(), threading.Event()
+
+    def request(read_page, pages):
+        yield [Job(Work.PARSER, read_page)] * pages
+
+    async def main():
+        hang = request(lambda: (hanging.set(), over.wait()), 100)
+        hung = asyncio.create_task(threads.run(hang, True, lambda: None))
+        try:
+            await asyncio.to_thread(hanging.wait)
+            await asyncio.wait_for(threads.run(request(lambda: None, 3), True, lambda: None), 10)
+            assert not hung.done()
+        finally:
+            over.set()
+        await hung
+
+    asyncio.run(main())
+    threads.close()
+
+
+@pytest.mark.parametrize("ending", [RequestError, KeyboardInterrupt])
+def test_a_list_that_ends_while_it_steps_leaves_the_model_usable(llm, monkeypatch, steps, ending):
+    chats = [[user(png(300 + index), f"Question {index}")] for index in range(24)]
+    [expected] = llm.chat(chats[3], GREEDY)
+    steps.clear()
+    with monkeypatch.context() as patch, pytest.raises(ending):
+        if ending is KeyboardInterrupt:
+            step = Engine.step
+            patch.setattr(Engine, "step", lambda engine: (len(steps) == 2 and raise_signal(SIGINT), step(engine))[1])
+        llm.chat([*chats, [user(png(2)[:-4000])]], SamplingParams(max_tokens=200, ignore_eos=True))
+    assert steps
+    steps.clear()
+    assert llm.chat(chats[3], GREEDY)[0].outputs[0].token_ids == expected.outputs[0].token_ids
+    assert {len(rows) for rows in steps} == {1}  # none of the list's rows is left

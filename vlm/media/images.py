@@ -6,7 +6,7 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sized
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -44,9 +44,12 @@ _TURN_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
-# A caller may put one lazily opened image in many requests, and Pillow reads its file without a lock.
-# Each image takes one of these by its address, so that different ones seldom wait for each other.
-_lazy_load_locks = [threading.Lock() for _ in range(251)]
+# A caller may put one lazily opened image in many requests, or open many from one file, and Pillow takes no lock.
+# Each image and each file takes one of these by its address, so that different ones seldom wait for each other.
+_LOCKS = 251
+_image_locks = [threading.Lock() for _ in range(_LOCKS)]
+_file_locks = [threading.Lock() for _ in range(_LOCKS)]
+_other_files_lock = threading.Lock()  # for those that may read through a shared one, as a tar archive's members do
 
 
 class LazyImage:
@@ -94,7 +97,7 @@ class LazyImage:
         with self._as_request_errors():
             image, orientation = self._open()
             if self._is_pil:
-                with _lazy_load_locks[id(image) % len(_lazy_load_locks)]:
+                with _lock_of_image(image), _lock_of_file(image):
                     image.load()
             image.load()
             image = _to_rgb(image)
@@ -110,7 +113,8 @@ class LazyImage:
             self._source = data_url_bytes(self._source)
         image = _read_header(self._source) if isinstance(self._source, bytes) else self._source
         check_size(*image.size)
-        return image, _orientation(image)
+        with _lock_of_image(image) if self._is_pil else nullcontext():
+            return image, _orientation(image)
 
     @contextmanager
     def _as_request_errors(self) -> Iterator[None]:
@@ -155,6 +159,17 @@ def held_bytes(source: object) -> int:
     if isinstance(source, list | tuple):  # a video's frames
         return sum(map(held_bytes, source))
     return getattr(source, "nbytes", len(source) if isinstance(source, Sized) else 0)
+
+
+def _lock_of_image(image: Image.Image) -> AbstractContextManager[object]:
+    return _image_locks[id(image) % _LOCKS]
+
+
+def _lock_of_file(image: Image.Image) -> AbstractContextManager[object]:
+    if (file := getattr(image, "fp", None)) is None:  # it has been loaded, or never had one
+        return nullcontext()
+    is_plain = isinstance(getattr(file, "raw", file), io.FileIO | io.BytesIO)
+    return _file_locks[id(file) % _LOCKS] if is_plain else _other_files_lock
 
 
 def _key_of_pixels(image: Image.Image) -> bytes:

@@ -14,6 +14,7 @@ from vlm.media.steps import Job, Steps, Work
 
 # Some cores are left for the step loop and for HTTP. Past 16 threads, the parts that hold the GIL are the limit.
 IMAGE_THREADS = max(2, min(16, usable_cores() * 3 // 4))
+_PARSER_THREADS = min(16, 2 * IMAGE_THREADS)
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ class Threads:
         self.grammars = ThreadPoolExecutor(4, thread_name_prefix="vlm-grammars")
         self.images = ThreadPoolExecutor(IMAGE_THREADS, thread_name_prefix="vlm-images")
         self.large_images = ThreadPoolExecutor(IMAGE_THREADS, thread_name_prefix="vlm-large-images")
-        self.parsers = ThreadPoolExecutor(min(16, 2 * IMAGE_THREADS), thread_name_prefix="vlm-parsers")
+        self.parsers = ThreadPoolExecutor(_PARSER_THREADS, thread_name_prefix="vlm-parsers")
 
     async def run(self, steps: Steps[T], with_images: bool, check_alive: Callable[[], None]) -> T:
         """Each step joins the back of its queue, so requests take turns. None starts after a cancellation."""
@@ -97,7 +98,8 @@ def _side_by_side(jobs: Sequence[Job], submit: Callable[..., Future[None]]) -> G
     open_jobs: deque[Future[None]] = deque()
     try:
         for job in jobs:
-            if len(open_jobs) == IMAGE_THREADS:
+            # A file that hangs its parser on every page must leave some for the other requests.
+            while len(open_jobs) >= (_PARSER_THREADS // 2 if job.work is Work.PARSER else IMAGE_THREADS):
                 yield open_jobs.popleft()
             open_jobs.append(submit(*job))
         while open_jobs:
