@@ -231,11 +231,14 @@ class Engine:
         self.scheduler.retire(step, result.token_ids)
         for scoring, logprobs in zip(step.plan.scorings, result.prompt_logprobs, strict=True):
             step.sequences[scoring.row].prompt_logprobs.extend(logprobs)
+        updates, end_tokens = self._updates.tokens, self._stop_token_ids
         for index, (sequence, tokens) in enumerate(zip(step.sampling, result.token_ids, strict=True)):
-            if len(tokens) == 1 and index not in result.logprobs:  # the usual case, at half the cost
-                if not sequence.finished:
-                    self._report_token(sequence, len(sequence.tokens) - 1, None)
-                continue
+            # The usual case, at half the cost: one token from the middle of a reply.
+            if sequence.is_plain and len(tokens) == 1 and len(sequence.tokens) < sequence.max_length:
+                token = tokens[0]
+                if not (sequence.finished or token in end_tokens or token in sequence.stop_token_ids):
+                    updates.append(Update(sequence.request.id, sequence.choice, token))
+                    continue
             first, token_logprobs = len(sequence.tokens) - len(tokens), result.logprobs.get(index)
             for offset in range(len(tokens)):
                 if not sequence.finished:  # by an abort, an earlier step, or an earlier token of this step
@@ -253,6 +256,7 @@ class Engine:
             update.predicted = sequence.prediction.observe(token)
         if position == sequence.prompt_length:
             assert sequence.first_admitted_at is not None
+            sequence.is_plain = not (guide or sequence.prediction or params.repetition_detection or logprobs)
             update.cached_tokens = sequence.num_cached_tokens
             update.prefill_seconds = time.monotonic() - sequence.first_admitted_at
             if params.prompt_logprobs is not None and sequence.choice == 0:

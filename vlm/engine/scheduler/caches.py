@@ -52,9 +52,18 @@ class BlockPool:
             self._references[block] += 1
         return blocks
 
+    def allocate_one(self) -> int | None:
+        """As `allocate([], 1)`, which each decoding sequence needs every few steps."""
+        if not self.free:
+            return None
+        block = self._new_block()
+        self._references[block] += 1
+        return block
+
     def publish(self, block: int, block_hash: bytes) -> None:
         """Enter a full, computed block in the prefix cache, unless an equal one is in use."""
-        self.discard(block_hash)  # an idle one would be evicted sooner, and break the chain
+        if block_hash in self._block_of:
+            self.discard(block_hash)  # an idle one would be evicted sooner, and break the chain
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash

@@ -3,6 +3,7 @@
 import heapq
 from bisect import bisect_left, insort
 from collections.abc import Callable
+from itertools import islice
 from typing import NamedTuple
 
 from vlm.engine.scheduler.budgets import Budgets
@@ -152,8 +153,9 @@ class Scheduler:
         running, block_size, preemptions = self._running, self._budgets.block_size, self.preemptions
         # Each pipeline stage works on a different step, so the decoding sequences are spread over that many.
         pipelined, decodes_left = self._budgets.stages > 1, -(-len(running) // self._budgets.stages)
+        done = 0 if pipelined else self._schedule_first_decodes(builder)
         # Preemption shortens the list from its end while it is walked.
-        for seen, sequence in enumerate(running, 1):
+        for seen, sequence in enumerate(islice(running, done, None), done + 1):
             if builder.tokens_left == 0:
                 break
             if len(sequence.tokens) + sequence.num_pending >= sequence.max_length:
@@ -176,12 +178,35 @@ class Scheduler:
             builder.add(sequence, limit)
         return self.preemptions == preemptions
 
+    def _schedule_first_decodes(self, builder: StepBuilder) -> int:
+        """Schedule together the first running sequences that only decode, as most do. Returns where to go on."""
+        first, block_size, hybrid = self._running[: builder.tokens_left], self._budgets.block_size, self._hybrid
+        decoding = []
+        for sequence in first:
+            length, position = len(sequence.tokens) + sequence.num_pending, sequence.num_scheduled
+            if length >= sequence.max_length or sequence.num_drafts:
+                continue
+            if position != length - 1 or position < sequence.prompt_length:
+                break
+            if position == len(sequence.blocks) * block_size:
+                if (block := self.pool.allocate_one()) is None:
+                    break
+                sequence.blocks.append(block)
+            if hybrid and not self._hybrid_has_room(sequence):
+                break
+            decoding.append(sequence)
+        builder.add_decodes(decoding)
+        return bisect_left(first, decoding[-1]) + 1 if decoding else 0
+
+    def _hybrid_has_room(self, sequence: Sequence) -> bool:
+        return all(cache.extend(sequence, 1) for cache in self._hybrid)
+
     def _append_block(self, sequence: Sequence) -> bool:
         """Give the sequence one more block, preempting if need be. False if it must wait."""
-        while (block := self.pool.allocate([], 1)) is None:
+        while (block := self.pool.allocate_one()) is None:
             if not self._preempt_for(sequence):
                 return False
-        sequence.blocks.extend(block)
+        sequence.blocks.append(block)
         return True
 
     def _extend_hybrid(self, sequence: Sequence, limit: int) -> bool:

@@ -45,6 +45,7 @@ class Sequence:
     context: "ContextLookup | None" = None  # these two guess its next tokens
     prediction: "PredictionLookup | None" = None
     finished: bool = False
+    is_plain: bool = False  # from its first token, if it has no logprobs, guide, prediction or loop detector
     prompt_length: int = field(init=False)
 
     num_scheduled: int = 0  # tokens whose KV is in the cache, or will be after the steps in flight
@@ -107,6 +108,12 @@ class Sequence:
         self.num_pending += 1
         return True
 
+    def schedule_decode(self) -> None:
+        """As `schedule(1)`, for a caller that has checked that only the last token is left."""
+        self.num_scheduled += 1
+        self.steps_in_flight += 1
+        self.num_pending += 1
+
     def schedule_drafts(self, count: int) -> None:
         """Add drafts to the step that has just been given the last token."""
         assert self.num_pending and self.num_scheduled == len(self.tokens) + self.num_pending - 1
@@ -122,12 +129,12 @@ class Sequence:
         computed = self.num_computed + count
         assert self.steps_in_flight and computed <= self.num_scheduled
         if tokens:
-            rejected = 0
             if self.num_drafts and self.steps_in_flight == 1:
                 rejected, self.num_drafts = self.num_drafts - (len(tokens) - 1), 0
+                assert rejected >= 0
                 self.num_scheduled = computed = computed - rejected
             # Only the newest token lacks KV.
-            assert self.num_pending and rejected >= 0 and computed == len(self.tokens) + len(tokens) - 1
+            assert self.num_pending and computed == len(self.tokens) + len(tokens) - 1
             self.tokens += tokens
             self.num_pending -= 1
         else:

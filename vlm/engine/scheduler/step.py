@@ -58,6 +58,22 @@ class StepBuilder:
         self._sequences.append(sequence)
         self.tokens_left -= count
 
+    def add_decodes(self, sequences: list[Sequence]) -> None:
+        """As `add`, but cheaper, for sequences that are past their prompts and have one token to schedule."""
+        plan, first = self._plan, len(self._sequences)
+        plan.batch_rows += [sequence.batch_row for sequence in sequences]
+        plan.starts += [sequence.num_scheduled for sequence in sequences]
+        plan.counts += [1] * len(sequences)
+        plan.token_ids += [LAST_SAMPLED if sequence.num_pending else sequence.tokens[-1] for sequence in sequences]
+        plan.sampling_rows += range(first, first + len(sequences))
+        for sequence in sequences:
+            if sequence.num_sent_blocks < len(sequence.blocks):
+                self._add_blocks(sequence)
+            sequence.schedule_decode()
+        self._sequences += sequences
+        self._sampling += sequences
+        self.tokens_left -= len(sequences)
+
     @property
     def decoding(self) -> list[Sequence]:
         """The step's sequences if it has just the last token of each, and else none."""

@@ -37,7 +37,8 @@ class Drafter:
         if room <= 0 or len(sequences) > (self._settings.disable_by_batch_size or self._max_rows):
             return {}
         limit = min(room, self._settings.num_speculative_tokens)
-        guesses = self._guesses(sequences, limit)
+        if not (guesses := self._guesses(sequences, limit)):
+            return {}
         # Chances fall along each guess, so the likeliest tokens of all are the beginnings of guesses.
         ranked = sorted(((chance, row) for row, guess in guesses.items() for chance in guess.chances), reverse=True)
         count = self._costs.worthwhile(len(sequences), [chance for chance, _ in ranked[:room]])

@@ -99,6 +99,8 @@ class ContextLookup(_Lookup):
 
     def catch_up(self, tokens: list[int], most_learned: int = _MOST_LEARNED) -> None:
         """Take in those of the sequence's tokens that are new, and learn from the last of them."""
+        if len(tokens) == len(self._text):
+            return
         new = as_text(tokens[len(self._text) :])
         if len(new) > most_learned:
             self._text, self._at, new = self._text + new[:-most_learned], -1, new[-most_learned:]
