@@ -180,8 +180,8 @@ def _message(request: ChatRequest, choice: CompletionOutput) -> Json:
 
 
 def _delta(request: ChatRequest, delta: Delta) -> Json:
-    calls = {"tool_calls": list(map(_call_delta, delta.tool_calls))} if delta.tool_calls else {}
-    return _texts(request, delta) | calls
+    texts = _texts(request, delta)
+    return texts | {"tool_calls": list(map(_call_delta, delta.tool_calls))} if delta.tool_calls else texts
 
 
 def _texts(request: ChatRequest, source: CompletionOutput | Delta) -> Json:

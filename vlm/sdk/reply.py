@@ -138,9 +138,9 @@ class Reply:
                 self._tracker.on_token(output, delta)
             self._unread.append(delta)
             self._progressed.set()
-            if self._generation.finished:
+            if delta.finish_reason and self._generation.finished:
                 self._end()
-            elif self._bounds_backlog:
+            elif self._bounds_backlog and len(self._unread) > MAX_UNREAD_TOKENS:
                 self._end_if_behind()
 
     def _end_if_behind(self) -> None:

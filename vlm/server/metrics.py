@@ -23,6 +23,7 @@ from vlm.sdk.generation import Generation
 from vlm.sdk.serving import ServingLLM
 from vlm.server.asgi import route
 from vlm.server.record import ChoiceProgress, RequestRecord, current_request
+from vlm.server.token_metrics import TokenMetrics, TokenTally
 
 # For each field of `Stats`: its metric's name and help text.
 _GAUGES = {
@@ -52,7 +53,6 @@ _LONG = (0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 1.5, 2, 2.5, 5, 10, 15, 20,
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 _HISTOGRAMS = {
     "time_to_first_token_seconds": (_LONG, "From a request's arrival to a choice's first token."),
-    "inter_token_latency_seconds": (_SHORT, "Between two tokens of a choice."),
     "request_time_per_output_token_seconds": (_SHORT, "A choice's mean time between tokens."),
     "e2e_request_latency_seconds": (_LONG, "From a request's arrival to a choice's last token."),
     "request_queue_time_seconds": (_LONG, "From being sent to the engine to first being scheduled."),
@@ -146,7 +146,7 @@ class _Series:
     """One replica's request metrics, with their labels looked up once."""
 
     prompt_tokens: Counter
-    generation_tokens: Counter
+    tally: TokenTally
     finished: dict[str, Counter]
     cut_short: dict[str, Counter]
     histograms: dict[str, Histogram]
@@ -160,7 +160,8 @@ class _RequestMetrics:
             return Counter(f"vllm:{name}", text, (*_LABELS, *labels), registry=registry)
 
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, images and cached ones included.")
-        self._generation_tokens = counter("generation_tokens", "Tokens in replies.")
+        self._tokens = TokenMetrics(_LABELS, _SHORT)
+        registry.register(self._tokens)
         self._finished = counter("request_success", "Choices that ran to their end.", "finished_reason")
         self._cut_short = counter("request_cut_short", "Choices that were aborted or failed.", "reason")
         self._histograms = {
@@ -171,7 +172,7 @@ class _RequestMetrics:
     def series(self, model_name: str, replica: int) -> _Series:
         return _Series(
             self._prompt_tokens.labels(model_name, replica),
-            self._generation_tokens.labels(model_name, replica),
+            self._tokens.labels(model_name, replica),
             {reason: self._finished.labels(model_name, replica, reason) for reason in _FINISH_REASONS},
             {reason: self._cut_short.labels(model_name, replica, reason) for reason in _CUT_SHORT_REASONS},
             {name: family.labels(model_name, replica) for name, family in self._histograms.items()},
@@ -184,7 +185,7 @@ class _RequestTracker:
     def __init__(self, series: _Series, generation: Generation) -> None:
         output = generation.snapshot()
         self._series = series
-        self._observe_gap = series.histograms["inter_token_latency_seconds"].observe
+        self._tally = series.tally
         self._sent = time.monotonic()
         self._arrived = self._sent - max(0, time.time() - output.metrics.arrival_time)
         self._prompt_tokens = len(output.prompt_token_ids)
@@ -202,7 +203,7 @@ class _RequestTracker:
     def on_token(self, update: Update, delta: Delta) -> None:
         now, choice = time.monotonic(), self._unfinished[update.choice]
         if choice.tokens:
-            self._observe_gap(now - choice.last_token)
+            self._tally.add_gap(now - choice.last_token)
         else:
             choice.scheduled, choice.first_token = max(self._sent, now - update.prefill_seconds), now
             self._observe(time_to_first_token_seconds=now - self._arrived)
@@ -214,7 +215,7 @@ class _RequestTracker:
                 self._record.first_token, self._record.queue_seconds = now, choice.scheduled - self._sent
         choice.tokens += 1
         choice.last_token = now
-        self._series.generation_tokens.inc()
+        self._tally.tokens += 1
         if delta.finish_reason:
             del self._unfinished[update.choice]
             self._finish(choice, "stop" if delta.finish_reason == "tool_calls" else delta.finish_reason)
