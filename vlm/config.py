@@ -166,7 +166,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "native", "triton", "reference"],
         _help("auto is native on a CPU and triton on a GPU; reference is plain PyTorch"),
     ] = "auto"
-    enforce_eager: Annotated[bool, _help("never replay a captured decode step")] = False
+    enforce_eager: Annotated[bool, _help("never replay a captured step or tower")] = False
     tensor_parallel_size: Annotated[Positive, _help("ranks that share each layer of tower and decoder")] = 1
     pipeline_parallel_size: Annotated[Positive, _help("stages that each hold some of the decoder's layers")] = 1
     data_parallel_size: Annotated[Positive, _help("replicas of the model, which share out the requests")] = 1

@@ -14,7 +14,7 @@ from vlm.cli.terminal import printable
 from vlm.errors import ConfigError, VLMError
 
 COMMANDS = {
-    "serve": "serve a model over an OpenAI-compatible HTTP API",
+    "serve": "serve a model over OpenAI's and Anthropic's HTTP APIs",
     "chat": "ask a model about images, PDFs or videos, once or interactively",
     "run-batch": "answer every row of a file, folder or table, resuming where an earlier run stopped",
     "eval": "score a model on MMMU, or on your own table of questions and answers",

@@ -5,10 +5,10 @@ import json
 import logging
 import re
 from collections.abc import Callable
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import vlm
 from vlm.batch.rows import digest_of
 from vlm.cli.engine_flags import add_engine_flags, engine_options
 from vlm.cli.parser import FlagParser
@@ -20,10 +20,11 @@ from vlm.errors import ConfigError, VLMError
 from vlm.evals.benchmarks import BENCHMARKS, SPLIT_SIZES, TABLE, VARIANTS, parse_subjects
 from vlm.evals.compare import compare, comparison_text
 from vlm.evals.dataset import Dataset, Selection, find_files
+from vlm.evals.job import TimedBackend
 from vlm.evals.prompts import PROTOCOLS, find_protocol, read_template
 from vlm.evals.report import make_report, report_text
 from vlm.evals.results import Run, load_run
-from vlm.evals.run import EvalOptions, TimedBackend, evaluate
+from vlm.evals.run import EvalOptions, evaluate
 from vlm.evals.table import report as table_report
 from vlm.evals.table import run as table_run
 from vlm.evals.table.columns import TableOptions
@@ -217,7 +218,7 @@ def _local_backend(args: argparse.Namespace) -> tuple[TimedBackend, dict[str, An
 
     engine = {name: value for name, value in options.items() if name not in ("model", "hf_token")}
     images = {name: engine[name] for name in _IMAGE_OPTIONS if name in engine}
-    session_settings = {"version": version("vlm-engine"), "engine_options": engine}
+    session_settings = {"version": vlm.__version__, "engine_options": engine}
     backend = TimedBackend(LocalBackend(**options), session_settings, args.concurrency)
     [name] = EngineConfig.from_options(**options).served_names(())
     return backend, {"model": name, "images": images or "the model's defaults"}
@@ -232,7 +233,7 @@ def _remote_backend(args: argparse.Namespace) -> tuple[TimedBackend, dict[str, A
     remote = RemoteBackend(
         args.url, args.model_argument or getattr(args, "model", None), args.api_key, args.concurrency
     )
-    backend = TimedBackend(remote, {"version": version("vlm-engine"), "url": remote.url})
+    backend = TimedBackend(remote, {"version": vlm.__version__, "url": remote.url})
     return backend, {"model": backend.identity()["model"], "images": "sent unchanged; the server sizes them"}
 
 
