@@ -67,7 +67,9 @@ def collect(name: str, label: str, quick: bool) -> list[str]:
     except Exception:
         return [traceback.format_exc(limit=-4)]
     for variant, size in found.items():
-        _variants.setdefault(variant, f"{name} @{size}")
+        repeated = any((variant.name, variant.target) == (other.name, other.target) for other in _variants)
+        if not (quick and repeated and label != "sm_90"):
+            _variants.setdefault(variant, f"{name} @{size}")
     counts = Counter(variant.name for variant in found)
     late = {variant.name: (variant, size) for variant, size in others.items() if variant not in found}
     return [f"{kernel} has {count} variants" for kernel, count in counts.items() if count > MOST_VARIANTS] + [
@@ -140,7 +142,7 @@ def main() -> None:
     parser.add_argument("filter", nargs="?", default="", help=f"of: {', '.join(CASES)}")
     parser.add_argument("--target", nargs="+", choices=TARGETS)
     parser.add_argument("--jobs", type=int, default=min(8, len(os.sched_getaffinity(0))))
-    parser.add_argument("--quick", action="store_true", help="three targets, and a sample of the 4-bit variants")
+    parser.add_argument("--quick", action="store_true", help="a sample for sm_90, and each kernel once for two more")
     parser.add_argument("--cautious", action="store_true", help="the smaller tiles that follow a failed self-check")
     args = parser.parse_args()
     if os.environ.get("TRITON_INTERPRET") == "1":
