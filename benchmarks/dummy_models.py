@@ -91,6 +91,8 @@ def save(folder: Path, name: str, form: str, scale: Scale) -> dict:
     size = sized(name, scale)
     config = size.config | ({"quantization_config": FORMS[form]} if FORMS[form] else {})
     options = {"model": str(folder), "load_format": "dummy", "quantization": "int4" if form == "int4" else None}
+    # Tiny ones are for the interpreter, which has no bfloat16. Gemma 3 overflows in float16.
+    options["dtype"] = "bfloat16" if scale != "tiny" else "float32" if name.startswith("gemma-3") else "float16"
     if name == PIXTRAL:
         pixtral_12b.save(folder, fp8=False, config=config)
         return options

@@ -105,7 +105,6 @@ def report_engine(
 ) -> None:
     options = {"device": device.type, "kernels": "triton", "enable_prefix_caching": False, "speculation": False}
     options |= {"max_model_len": max(2 * load.prefill_tokens, 128), "max_image_edge": load.image_edge}
-    options["dtype"] = str(dtype_on(device)).removeprefix("torch.")
     print(f"{name} in {form}. {load.requests} requests at once, each an image and {load.question_tokens} tokens in,")
     print(f"and {load.reply_tokens} tokens out.\n{_HEADER}")
     rates = _Rates(out, device, name, form)

@@ -78,7 +78,7 @@ PARTS: dict[str, Tests | Benchmark] = {
         "each kernel, and two layers of Pixtral-12B in each format, at their real sizes",
         _SIZES,
         "not family",
-        "(operation and 37 and (norm or elementwise) and not normal4) or offsets or (pixtral and (bf16 or fp8 or gptq))",
+        "(37 and (rms or elementwise)) or own_state[3] or offsets or (pixtral and (bf16 or fp8 or gptq))",
         gib=24,
     ),
     "qwen": Tests(
@@ -87,9 +87,13 @@ PARTS: dict[str, Tests | Benchmark] = {
         "family and not gemma and not quantized",
         "reference or (graphs and qwen3_5)",
     ),
-    "gemma": Tests("tiny Gemma models against transformers", _CUDA, "family and gemma and not quantized", "reference"),
+    "gemma": Tests(
+        "tiny Gemma models against transformers", _CUDA, "family and gemma and not quantized", "reference or bfloat16"
+    ),
     "quantized": Tests("tiny models in 4 and 8 bits", _CUDA, "quantized", "lighton_ocr or (awq and not bfloat16)"),
-    "family-sizes": Tests("a few layers of each family at a published size", _SIZES, "family", "Qwen3-VL", gib=24),
+    "family-sizes": Tests(
+        "a few layers of each family at a published size", _SIZES, "family", "Qwen3-VL-8B or E4B or gemma-3", gib=24
+    ),
     "start-up": Tests(
         "the check at start-up and its replacements, experts, and the tower's graphs",
         " ".join(_WHOLE),

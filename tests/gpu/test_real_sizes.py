@@ -1,6 +1,6 @@
 """Triton against the reference kernels at published sizes.
 
-The interpreter is too slow for those, so a rehearsal has short contexts and tiny models, in float16.
+The interpreter is too slow for those, so a rehearsal has short contexts and tiny models.
 """
 
 from operator import methodcaller
@@ -19,12 +19,15 @@ from vlm.kernels import PagedBatch, select_kernels
 
 pytestmark = pytest.mark.gpu
 
-# These read a cache that nothing has written, or draw tokens; they have tests of their own.
-COMPARABLE = [name for name in CASES if not name.startswith(("attention decode", "attention prefill", "sample"))]
+# These read a cache or a state that nothing has written, or draw tokens; they have tests of their own.
+APART = "attention decode", "attention prefill", "delta rule", "sample"
+COMPARABLE = [name for name in CASES if not name.startswith(APART)]
 ON_GPU = torch.cuda.is_available()
-NARROW = "bfloat16" if ON_GPU else "float16"
+FAMILIES = [name for name in dummy_models.NAMES if name != PIXTRAL]
 WITH_EXPERTS = {"Qwen3-VL-30B-A3B": "fp8", "Qwen3.5-35B-A3B": "gptq", "gemma-4-26B-A4B": "awq"}  # and a form of each
-DENSE = [name for name in dummy_models.NAMES if name not in (PIXTRAL, *WITH_EXPERTS)]
+# In bfloat16 a last bit may change a token's experts, and Gemma's dummy logits are so large that one is worth 0.25.
+SENSITIVE = [name for name in FAMILIES if name in WITH_EXPERTS or name.startswith("gemma")]
+STEADY = [name for name in FAMILIES if name not in SENSITIVE]
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +64,18 @@ def test_an_operation(device, monkeypatch, name, tokens):
     assert_back_ends_agree(device, lambda kernels: CASES[name].prepare(kernels, tokens)(), tolerance)
 
 
+@pytest.mark.parametrize("tokens", [3, 4500])
+def test_the_delta_rule_continues_from_its_own_state(device, monkeypatch, tokens):
+    monkeypatch.setattr(gpu_cases, "random", random)
+
+    def run(kernels):
+        x, steps, rule, states, batch = gpu_cases.delta_rule(kernels, tokens).args
+        states.zero_()  # each back end has its own layout
+        return tuple(kernels.delta_rule(x.clone(), steps.clone(), rule, states, batch) for _ in range(2))
+
+    assert_back_ends_agree(device, run, 0.02)
+
+
 @pytest.mark.parametrize(("fp8", "window"), [(False, None), (True, 4096)])
 def test_paged_attention_past_32_bit_offsets(device, fp8, window):
     first_block = 2**31 // (BLOCK_SIZE * HEADS.kv * HEADS.size)
@@ -85,8 +100,8 @@ def test_paged_attention_past_32_bit_offsets(device, fp8, window):
     assert_back_ends_agree(device, run, 0.04 if fp8 else 0.02)
 
 
-def both_engines(folder, name, form, ask, dtype=NARROW):
-    options = dummy_models.save(folder, name, form, "shallow" if ON_GPU else "tiny") | {"dtype": dtype}
+def both_engines(folder, name, form, ask, **flags):
+    options = dummy_models.save(folder, name, form, "shallow" if ON_GPU else "tiny") | flags
     options |= {"max_model_len": 8192, "max_num_seqs": 8, "kv_cache_memory_bytes": 2**30 if ON_GPU else 2**27}
     # The reference holds all of an image's attention scores, so none is larger than Pixtral's.
     options["max_image_edge"] = 1024 if ON_GPU else 32
@@ -96,15 +111,16 @@ def both_engines(folder, name, form, ask, dtype=NARROW):
         torch.cuda.empty_cache()
 
 
-def assert_same_replies(folder, name, form, dtype=NARROW):
+def assert_same_replies(folder, name, form, **flags):
     sizes = [(1680, 2240), (640, 480), (480, 360)] if ON_GPU else [(48, 36)]
     conversations = [[user(noise(*size), "What is this?")] for size in sizes]
     ask = methodcaller("chat", conversations, traced(max_tokens=8 if ON_GPU else 2))
-    assert_all_same(*both_engines(folder, name, form, ask, dtype), dtype)
+    dtype = flags.get("dtype", "bfloat16" if ON_GPU else "float16")
+    assert_all_same(*both_engines(folder, name, form, ask, **flags), dtype)
 
 
 def assert_near_on_average(folder, name, form):
-    """For where a last bit may flip the rounding of an FP8 input, or the choice of an expert."""
+    """For where a last bit may move a single logprob far, as by flipping the rounding of an FP8 input."""
     tokens = list(range(2000, 2600) if ON_GPU else range(1000, 1020))
 
     def logprobs(llm):
@@ -125,16 +141,16 @@ def test_pixtral_in_fp8(tmp_path):
     assert_near_on_average(tmp_path, PIXTRAL, "fp8")
 
 
-@pytest.mark.parametrize(("name", "form"), [*((name, "bf16") for name in DENSE), ("Qwen3-VL-8B", "awq")])
-def test_a_dense_family(tmp_path, name, form):
+@pytest.mark.parametrize(("name", "form"), [*((name, "bf16") for name in STEADY), ("Qwen3-VL-8B", "awq")])
+def test_a_family(tmp_path, name, form):
     assert_same_replies(tmp_path, name, form)
 
 
-@pytest.mark.parametrize("name", WITH_EXPERTS)
-def test_a_family_with_experts_in_float32(tmp_path, name):
-    assert_same_replies(tmp_path, name, "bf16", "float32")
+@pytest.mark.parametrize("name", SENSITIVE)
+def test_a_family_in_float32(tmp_path, name):
+    assert_same_replies(tmp_path, name, "bf16", dtype="float32")
 
 
-@pytest.mark.parametrize(("name", "form"), [*((name, "bf16") for name in WITH_EXPERTS), *WITH_EXPERTS.items()])
-def test_a_family_with_experts(tmp_path, name, form):
+@pytest.mark.parametrize(("name", "form"), [*((name, "bf16") for name in SENSITIVE), *WITH_EXPERTS.items()])
+def test_a_family_on_average(tmp_path, name, form):
     assert_near_on_average(tmp_path, name, form)
