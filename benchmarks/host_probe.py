@@ -102,6 +102,8 @@ def report(listener: socket.socket, main_stage: str, other_stage: str) -> None:
 
 
 if __name__ == "__main__":
+    # An editable install would win over PYTHONPATH, and so over --source.
+    sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in type(finder).__module__]
     _, folder, module, *arguments = sys.argv
     if module == "vlm.cli":
         probe_http(folder)
