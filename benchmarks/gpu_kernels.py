@@ -146,8 +146,9 @@ def rows(kernels: Kernels, text: dict, batch: int, context: int) -> Iterator[Row
         yield norm(kernels, tokens, width)
     for tokens in (batch, context):
         yield experts(kernels, tokens, heads.widths[0], inner)
+    tower_heads = max(1, heads.query // 2)
     for size in (64, 72):
-        yield tower_attention(kernels, Heads(heads.query // 2, heads.query // 2, size), 4, context)
+        yield tower_attention(kernels, Heads(tower_heads, tower_heads, size), 4, context)
     for fp8 in (False, True):
         for sequences, decode in ((1, False), (1, True), (batch, True)):
             yield paged_attention(kernels, heads, sequences, context, decode, fp8)

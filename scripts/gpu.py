@@ -232,7 +232,7 @@ def run(command: list[str], environment: dict[str, str], log: Path, seconds: flo
     copier = threading.Thread(target=copy, daemon=True)
     copier.start()
     try:
-        outcome = "FAILED" if process.wait(seconds) else "ok"
+        outcome = f"FAILED with status {status}" if (status := process.wait(seconds)) else "ok"
     except subprocess.TimeoutExpired:
         outcome = "OUT OF TIME"
     finally:
@@ -254,6 +254,7 @@ def main() -> None:
             unpack(args.wheels, unpacked)
         paths = os.pathsep.join(filter(None, [str(ROOT), unpacked, os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+        environment["PYTHONFAULTHANDLER"] = "1"  # a crash in native code then leaves a traceback
         environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # a shared machine has many, and some change a run
         environment |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"} if args.rehearse else {}
         machine = inspect_machine(args, environment)

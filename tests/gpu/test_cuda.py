@@ -73,7 +73,7 @@ def test_a_family_gives_transformers_answer(saved, device, name, kernels):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_in_bfloat16_is_near_transformers(saved, device, name):
-    """On average: a GPU rounds activations too, and then PyTorch's own operations pass the tolerance at a rare token."""
+    """On average: with activations rounded as on a GPU, even the reference exceeds the tolerance at a rare token."""
     model, gaps = saved(name), []
     conversations, oracle = conversations_for(model), Oracle(model)
     outputs = answers(model, conversations, traced(TOKENS), device=device.type, dtype="bfloat16")
