@@ -117,12 +117,12 @@ def accuracy(peer: LlamaCpp, config: EngineConfig, count: int) -> None:
         print_accuracy(name, sum(file.stat().st_size for file in peer.files(name, "Q8_0")), exact, rounded)
 
 
-def speed(peer: LlamaCpp, config: EngineConfig, rounds: int) -> None:
+def speed(peer: LlamaCpp, config: EngineConfig, rounds: int, towers: Sequence[str]) -> None:
     with ExitStack() as stack:
         flags = "--quantization", "int4", "--max-image-edge", str(max(SIZE)), "--no-speculation"
         urls = [("vlm", stack.enter_context(serving(MODEL, *flags))[1])]
         for name in PEERS:  # with each tower, of which the faster counts
-            urls += [(name, stack.enter_context(peer.serving(name, tower))) for tower in ("Q8_0", "BF16")]
+            urls += [(name, stack.enter_context(peer.serving(name, tower))) for tower in towers]
         running = [(name, Server.connect(url)) for name, url in urls]
         for _, server in running:
             run_round(server, WORKLOADS["new-image"], Load(4))  # a first request pays for buffers and page faults
@@ -140,12 +140,13 @@ def main() -> None:
     parser.add_argument("--only", choices=("accuracy", "speed"))
     parser.add_argument("--photos", type=positive, default=len(PHOTOS), help="for accuracy (default: all ten)")
     parser.add_argument("--repeat", type=positive, default=5, help="rounds of new photos (default: 5)")
+    parser.add_argument("--towers", nargs="+", default=["Q8_0", "BF16"], help="for speed (default: Q8_0 BF16)")
     args = parser.parse_args()
     peer, config = LlamaCpp(args.program, args.folder, args.flags), EngineConfig(model=MODEL, quantization="int4")
     if args.only != "speed":
         accuracy(peer, config, args.photos)
     if args.only != "accuracy":
-        speed(peer, config, args.repeat)
+        speed(peer, config, args.repeat, args.towers)
 
 
 if __name__ == "__main__":
