@@ -158,6 +158,8 @@ def _launch(
     else:
         out = x.new_empty(splits, rows, _weight_rows(weight), dtype=torch.float32)
     levels, gain = level_table(weight.format)
+    # Left to choose for Blackwell, Triton 3.6's assembler spills a few registers to fit one more program.
+    roomy = stored.four_bit and tile.warps == 8 and isinstance(target.arch, int) and target.arch >= 100
     _matmul[(row_tiles * column_tiles, splits)](
         x,
         x_scales,
@@ -195,6 +197,7 @@ def _launch(
         DEPTH=tile.depth,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        **({"maxnreg": 128 if target.has_async_products else 255} if roomy else {}),
     )
     return out
 

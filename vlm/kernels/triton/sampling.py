@@ -68,8 +68,9 @@ def _find_cutoffs(logits, settings, row_maxima, cutoffs, lists, width, LANES: tl
     its own without knowing of the others.
     """
     row = tl.program_id(0).to(tl.int64)
-    logits += row * width
-    lists += row * width
+    # Through integers, since Triton 3.6 for AMD cannot compile a choice between two pointers that are arguments.
+    logits = (logits.to(tl.int64) + 4 * row * width).to(logits.dtype)
+    lists = (lists.to(tl.int64) + 4 * row * width).to(lists.dtype)
     settings += row * _FIELDS
     top_k, temperature, top_p = tl.load(settings + 2), load_float(settings + 3), load_float(settings + 4)
     if temperature > 0:
