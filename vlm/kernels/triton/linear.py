@@ -219,8 +219,8 @@ def _choose_tile(target: Target, rows: int, item_bytes: int, weight: Weight) -> 
         height, columns, depth, warps = _MEDIUM_BATCH, 64, 128 // item_bytes, 4
     else:
         height, columns, depth, warps = 128, 128, 128 // item_bytes, 8
-        if target.arch == 89:  # under Triton 3.8, a deeper step of FP8 spills
-            depth = min(depth, 64)
+        if target.arch == 89 and item_bytes == 1:  # under Triton 3.8, a wider tile of FP8 spills
+            columns = 64
     if FORMATS[weight.format].four_bit:
         depth = BLOCK_COLUMNS // (4 if item_bytes == 4 else 1)  # a plane, or a block
         if rows > _SMALL_BATCH and item_bytes == 2:
