@@ -207,28 +207,32 @@ def test_preemptions_are_counted(http):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_what_it_held_running_or_queued(http, stream):
-    def wait_for(scheduled, choices):
-        wait_until(
-            lambda: (total := scrape(http))(GAUGES[0]) == scheduled and scheduled + total(GAUGES[1]) == choices, 20
-        )
+    def holds(choices):
+        """A tiny model may finish a few choices at any moment, so those count too."""
+        grown = since()
+        known = grown(GAUGES[0]) + grown(GAUGES[1]) + grown("request_success_total")
+        return grown(GAUGES[0]) == 2 * MAX_SEQS and known == choices
 
     wait_idle(http)
     since = growth(http)
     with closing(connect(http, **ENDLESS, stream=stream)), closing(connect(http, **ENDLESS, stream=stream)):
-        wait_for(2 * MAX_SEQS, 128)
+        wait_until(partial(holds, 128), 20)
         with closing(connect(http, stream=stream)):
-            wait_for(2 * MAX_SEQS, 129)
-        wait_for(2 * MAX_SEQS, 128)
+            wait_until(partial(holds, 129), 20)
+        wait_until(partial(holds, 128), 20)
+        assert since()("request_cut_short_total", reason="abort") == 1
         assert 0 < scrape(http)("kv_cache_usage_perc", engine="0") <= 1
     wait_idle(http)
     grown = since()
-    assert grown("request_cut_short_total", reason="abort") == 129
+    finished = grown("request_success_total")
+    assert grown("request_cut_short_total", reason="abort") == 129 - finished > 1 + 2 * MAX_SEQS
     assert grown("generation_tokens_total") > 0
-    assert grown("request_success_total") == grown("e2e_request_latency_seconds_count") == 0
+    assert grown("e2e_request_latency_seconds_count") == finished
 
 
 def test_a_dead_replica_shows_as_down_and_empty(server, http):
     wait_idle(http)
+    since = growth(http)
     with ThreadPoolExecutor(1) as threads:
         response = threads.submit(http.post, CHAT, json=body("Go on", **ENDLESS))
         busy = wait_until(lambda: [engine for engine in "01" if scrape(http)(GAUGES[0], engine=engine)])[0]
@@ -239,4 +243,5 @@ def test_a_dead_replica_shows_as_down_and_empty(server, http):
     assert (total("engine_up", engine=busy), total("engine_up")) == (0, 1)
     assert not any(map(total, GAUGES))
     assert total("prefix_cache_queries_total", engine=busy) >= queries > 0
-    assert total("request_cut_short_total", engine=busy, reason="error") == 64
+    grown = since()
+    assert grown("request_cut_short_total", engine=busy, reason="error") == 64 - grown("request_success_total") > 0
