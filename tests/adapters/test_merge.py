@@ -244,7 +244,7 @@ def test_every_linear_layer_of_every_family(saved, tmp_path, family):
 @pytest.mark.slow
 @pytest.mark.families
 def test_the_real_smolvlm_gives_pefts_tokens(tmp_path):
-    options = {"r": 8, "use_dora": True, "modules_to_save": ["post_layernorm"], "strength": 0.004}
+    options = {"r": 8, "use_dora": True, "modules_to_save": ["post_layernorm"], "strength": 0.02}
     folder = (trained := Tuned(checkpoints.SMOLVLM, tmp_path, **options)).folder
     assert json.loads(Path(folder, "adapter_config.json").read_text())["base_model_name_or_path"] == checkpoints.SMOLVLM
     chat = [user(Image.fromarray(data.astronaut()), "Describe this image.")]
