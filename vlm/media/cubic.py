@@ -4,26 +4,26 @@ import numpy as np
 from PIL import Image
 
 _SHARPNESS = -0.75  # OpenCV's cubic; Pillow's has -0.5, and widens as it shrinks
-_BAND_VALUES = 2**16  # resized at a time, so that the floats stay in the cache
+_BAND_VALUES = 2**17  # resized at a time, so that the floats stay in the cache
 
 
 def resize_cubic(image: Image.Image, width: int, height: int) -> bytes:
     """The RGB bytes of `image` resized by INTER_CUBIC on floats, then rounded."""
     (rows, row_weights), (columns, column_weights) = _taps(image.height, height), _taps(image.width, width)
-    # Channels join the columns, which gives NumPy long inner loops.
-    columns, column_weights = (3 * columns[..., None] + np.arange(3)).reshape(4, -1), column_weights.repeat(3, 1)
-    resized = np.empty((height, 3 * width), np.uint8)
-    band_height = max(1, _BAND_VALUES // (3 * max(image.width, width)))
+    # Pixels keep Pillow's fourth byte, and channels join the columns, which gives NumPy long inner loops.
+    column_weights, resized = column_weights.repeat(4, 1), np.empty((height, 4 * width), np.uint8)
+    band_height = max(1, _BAND_VALUES // (4 * max(image.width, width)))
     for top in range(0, height, band_height):
         band = slice(top, top + band_height)
         first, last = rows[0, top], rows[-1, band][-1]
         # Only these rows are read: an array of the whole image takes two copies in fresh memory.
-        source = np.frombuffer(image.crop((0, first, image.width, last + 1)).tobytes(), np.uint8)
-        taps = source.reshape(-1, 3 * image.width)[rows[:, band] - first].astype(np.float32)
+        source = np.frombuffer(image.crop((0, first, image.width, last + 1)).tobytes("raw", "RGBX"), np.uint8)
+        taps = source.reshape(-1, 4 * image.width)[rows[:, band] - first].astype(np.float32)
         tall = np.einsum("trc,tr->rc", taps, row_weights[:, band])
-        levels = np.einsum("rtc,tc->rc", tall.take(columns, 1, mode="clip"), column_weights)
+        taps = tall.view("V16").take(columns, 1, mode="clip").view(np.float32)  # a whole pixel at a time
+        levels = np.einsum("rtc,tc->rc", taps, column_weights)
         resized[band] = np.rint(levels, out=levels).clip(0, 255, out=levels)
-    return resized.tobytes()
+    return Image.frombuffer("RGBX", (width, height), resized, "raw", "RGBX", 0, 1).tobytes("raw", "RGB")
 
 
 def _taps(source: int, target: int) -> tuple[np.ndarray, np.ndarray]:
