@@ -50,6 +50,11 @@ function(add_kernels isa base)
   install(TARGETS vlm_${isa} DESTINATION vlm/kernels/cpu)
 endfunction()
 
+add_library(vlm_resize MODULE csrc/resize.cpp)
+compile_for(vlm_resize 4 16)
+set_target_properties(vlm_resize PROPERTIES SUFFIX .so)
+install(TARGETS vlm_resize DESTINATION vlm/media)
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)

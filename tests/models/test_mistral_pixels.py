@@ -7,6 +7,7 @@ from mistral_common.tokens.tokenizers import image as reference
 from PIL import Image
 
 from tests.support.photos import noise, photo
+from vlm.media import cubic
 from vlm.media.geometry import MistralPatchRows, Slots
 
 MODELS = {"pixtral": (16, 1024, 1), "mistral3": (14, 1540, 2)}
@@ -45,3 +46,13 @@ def test_the_pixels_are_mistral_commons_rounded_to_bytes(both, name):
     expected = 255 * (normalised * reference.DATASET_STD + reference.DATASET_MEAN)
     # Half a level is the rounding, and the rest is float32. Bytes cannot hold the filter's overshoot at sharp edges.
     assert np.abs(pixels - expected.clip(0, 255)).max() < 0.501
+
+
+def test_an_install_without_a_compiler_gives_the_same_bytes(monkeypatch):
+    random = np.random.default_rng(0)
+    sizes = [(1680, 2240, 768, 1024), (1, 1, 16, 16), (40_000, 3, 1024, 16), *random.integers(1, 300, (30, 4)).tolist()]
+    cases = [(noise(*size[:2]), *size[2:]) for size in sizes]
+    assert cubic._library(), "the native library was not built"
+    native = [cubic.resize_cubic(*case) for case in cases]
+    monkeypatch.setattr(cubic, "_library", lambda: None)
+    assert [cubic.resize_cubic(*case) == each for case, each in zip(cases, native, strict=True)] == [True] * len(cases)
