@@ -4,6 +4,7 @@ It replaces the executor's steps, and reports processor time on a socket in FOLD
 """
 
 import json
+import os
 import random
 import runpy
 import socket
@@ -14,6 +15,7 @@ import time
 from collections import Counter
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -102,8 +104,9 @@ def report(listener: socket.socket, main_stage: str, other_stage: str) -> None:
 
 
 if __name__ == "__main__":
-    # An editable install would win over PYTHONPATH, and so over --source.
-    sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in type(finder).__module__]
+    # An editable install would win over --source. This checkout needs it, to find its native libraries.
+    if not Path(__file__).parents[1].samefile(os.environ["PYTHONPATH"].split(os.pathsep)[0]):
+        sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in type(finder).__module__]
     _, folder, module, *arguments = sys.argv
     if module == "vlm.cli":
         probe_http(folder)
