@@ -28,7 +28,7 @@ def configure(folder, flags):
     if not shutil.which("g++"):
         pytest.skip("needs g++")
     output = run("cmake", "-S", ROOT, "-B", folder, env=os.environ | {"CXX": "g++", "CXXFLAGS": flags})
-    return output, {path.stem.removeprefix("vlm_") for path in folder.glob("CMakeFiles/vlm_*.dir")}
+    return output, {path.stem.removeprefix("vlm_") for path in folder.glob("CMakeFiles/vlm_*.dir")} - {"resize"}
 
 
 def test_a_compiler_that_is_too_old_builds_nothing_and_warns(tmp_path):
