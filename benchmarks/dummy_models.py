@@ -1,7 +1,6 @@
 """The models of the GPU's tests and benchmark, as folders for dummy weights: whole, a few layers deep, or tiny."""
 
 import json
-import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -98,6 +97,5 @@ def save(folder: Path, name: str, form: str, scale: Scale) -> dict:
         return options
     size._replace(config=config).save(folder)
     geometry = image_geometry(resolve_model(EngineConfig(**options)), None)
-    around = "".join(each if isinstance(each, str) else each.token or "" for each in geometry.layout(640, 480))
-    save_tokenizer(folder, [geometry.placeholder, *re.findall(r"<.*?>|\[.*?\]", around)])
+    save_tokenizer(folder, geometry, (640, 480))
     return options | {"chat_template": _TEMPLATE.replace("'IMAGE'", json.dumps(geometry.placeholder))}

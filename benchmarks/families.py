@@ -33,6 +33,7 @@ from vlm import LLM, SamplingParams
 from vlm.cli.values import positive
 from vlm.config import EngineConfig
 from vlm.kernels import Weight, select_kernels
+from vlm.media.geometry import ImageGeometry
 from vlm.models import family_of, image_geometry, resolve_model
 from vlm.models.dummy import DummyTensors
 from vlm.parallel.group import Group
@@ -175,12 +176,14 @@ def picture(size: tuple[int, int]) -> Image.Image:
     return Image.fromarray(cells).resize(size, Image.Resampling.BICUBIC)
 
 
-def save_tokenizer(folder: Path, controls: list[str]) -> None:
-    """A token for each byte, and these."""
+def save_tokenizer(folder: Path, geometry: ImageGeometry | None, size: tuple[int, int]) -> None:
+    """A token for each byte, and the control tokens of an image of this size."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(controls)
+    if geometry:
+        around = "".join(each if isinstance(each, str) else each.token or "" for each in geometry.layout(*size))
+        tokenizer.add_special_tokens([geometry.placeholder, *re.findall(r"<.*?>|\[.*?\]", around)])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
 
@@ -200,11 +203,8 @@ def main() -> None:
         model = SIZES[args.size].save(Path(folder), args.layers)
         options = {"model": model, "load_format": "dummy", "device": "cpu", "quantization": args.quantization}
         config, probe = EngineConfig(**options), rate_probe()
-        geometry, controls = image_geometry(resolve_model(config), None), []
-        if geometry:
-            around = "".join(each if isinstance(each, str) else each.token or "" for each in geometry.layout(*PHOTO))
-            controls = [geometry.placeholder, *re.findall(r"<.*?>|\[.*?\]", around)]
-        save_tokenizer(Path(folder), controls)
+        geometry = image_geometry(resolve_model(config), None)
+        save_tokenizer(Path(folder), geometry, PHOTO)
         if "decode" in parts or "prefill" in parts:
             decoder(options, parts, probe, args.turns)
         if geometry and "tower" in parts:

@@ -9,7 +9,6 @@ With a published SIZE it times one image on dummy weights, first alone and then 
 import argparse
 import asyncio
 import random
-import re
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
@@ -74,8 +73,7 @@ async def whole_image(args: argparse.Namespace) -> None:
         model = SIZES[args.size].save(Path(folder), args.layers)
         options = {"load_format": "dummy", "quantization": args.quantization, "max_model_len": "auto"}
         geometry = image_geometry(resolve_model(EngineConfig(model=model, **options)), None)
-        around = "".join(each if isinstance(each, str) else each.token or "" for each in geometry.layout(width, height))
-        save_tokenizer(Path(folder), [geometry.placeholder, *re.findall(r"<.*?>|\[.*?\]", around)])
+        save_tokenizer(Path(folder), geometry, (width, height))
         pictures = Pictures((width, height))
         async with AsyncLLM(model, speculation=False, **options) as llm:
 
