@@ -8,7 +8,6 @@ import threading
 import time
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from unittest.mock import AsyncMock
 
 import pytest
 from PIL import Image
@@ -224,12 +223,12 @@ def test_a_rows_own_fault_is_its_outcome(server, reply):
     assert "priority" in server.bodies[-1]
 
 
-def test_an_outage_is_waited_out(server, monkeypatch):
-    monkeypatch.setattr(asyncio, "sleep", sleep := AsyncMock())
+def test_an_outage_is_waited_out(server):
     replies = iter([(429, "", {"Retry-After": "0.2"}), HANG_UP, refusal(503), *[refusal(500)] * 6])
-    server.reply = lambda body: next(replies, FINE)
+    arrivals = []
+    server.reply = lambda body: arrivals.append(time.monotonic()) or next(replies, FINE)
     assert answers(RemoteBackend(server.url), chat())[0].ok
-    assert next(delay for call in sleep.await_args_list if (delay := call.args[0])) > 0.2
+    assert arrivals[1] - arrivals[0] >= 0.2
     assert remote._retry_after(formatdate(time.time() + 60, usegmt=True)) == pytest.approx(60, abs=5)
     assert remote._retry_after("soon") == 0
 
