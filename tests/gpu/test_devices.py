@@ -21,6 +21,7 @@ from vlm.engine.worker import device, sampler, worker
 from vlm.errors import ConfigError, EngineError
 from vlm.kernels import graphs
 from vlm.kernels.triton.kernels import TritonKernels
+from vlm.text.decoder import Decoder
 from vlm.text.layers import DecoderLayer
 
 GPU = torch.device("meta")
@@ -187,6 +188,17 @@ def steps_of(rows, vocab_size):
         yield plan, Sample(dict.fromkeys(batch_rows, [mask] * draws), dict.fromkeys(batch_rows, [[8]] * draws))
 
 
+def scored_step(lengths, tops):
+    """Whole prompts that each want their logprobs."""
+    rows = list(range(len(lengths)))
+    plan = StepPlan(rows, [0] * len(rows), list(lengths), [7] * sum(lengths), rows)
+    for row, length in enumerate(lengths):
+        plan.new_sequences.append(NewSequence(row, EVERY_SETTING[row % 3], row, 0, length, [7] * length, recent=[7]))
+        plan.new_blocks.append((row, 0, [0] * -(-length // 16)))
+        plan.scorings.append(Scoring(row, sum(lengths[:row]), [7] * (length - 1), tops[row % len(tops)]))
+    return plan, Sample()
+
+
 @pytest.fixture
 def count(gpu, monkeypatch):
     """Runs a step on the engine's rank. Gives its launches, its copies to the device, and those back."""
@@ -230,20 +242,29 @@ def test_launches_and_copies_do_not_grow_with_the_rows(gpu, count, tiny_llama, e
     assert all(0 < launches <= (80 if eager else 50) and there <= 6 and back == 1 for launches, there, back in many)
 
 
-def test_prompt_logprobs_take_their_launches_for_each_64_tokens_of_a_prompt(count, tiny_llama):
-    def step(*lengths):
-        rows = list(range(len(lengths)))
-        plan = StepPlan(rows, [0] * len(rows), list(lengths), [7] * sum(lengths), rows)
-        for row, length in enumerate(lengths):
-            plan.new_sequences.append(NewSequence(row, traced(), row, 0, length, []))
-            plan.new_blocks.append((row, 0, [0] * -(-length // 16)))
-            plan.scorings.append(Scoring(row, sum(lengths[:row]), [7] * (length - 1), 2))
-        return count(plan, Sample())
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+def test_launches_and_copies_do_not_grow_with_the_rows_that_want_prompt_logprobs(count, tiny_llama, eager):
+    with LLM(tiny_llama, enforce_eager=eager, **MANY_ROWS):
+        few, many = count(*scored_step([3] * 3, [0, 5, 40])), count(*scored_step([3] * 84, range(41)))
+        assert few == many == count(*scored_step([80] * 3, [0, 5, 40]))
+    assert many[2] == 1
 
-    with LLM(tiny_llama, **MANY_ROWS):
-        assert step(3) == step(65)
-        assert step(66) == step(129) == step(3, 3)
-        assert step(3)[0] < step(66)[0] and step(66)[2] == 1
+
+def test_prompts_grow_a_step_only_by_pieces_of_logits_that_the_warm_up_has_held(count, tiny_llama, monkeypatch):
+    def step(*lengths):
+        return count(*scored_step([*lengths, 1, 1], [2]))  # so that each samples with every setting
+
+    rows, logits = [], Decoder.logits
+    monkeypatch.setattr(Decoder, "logits", lambda self, x: rows.append(len(x)) or logits(self, x))
+    monkeypatch.setattr(sampler, "_SCORED_LOGITS_ON_GPU", 64 * AutoConfig.from_pretrained(tiny_llama).vocab_size)
+    with LLM(tiny_llama, **MANY_ROWS | {"max_num_seqs": 32}):
+        in_warm_up = max(rows)
+        rows.clear()
+        one, two = step(3), step(66)
+        assert one == step(65) == step(*[5] * 16)
+        assert two == step(129) == step(40, 40, 51)
+    assert one[0] < two[0] and one[1:] == two[1:]
+    assert max(rows) == in_warm_up == 64
 
 
 def test_a_read_back_in_a_layer_is_noticed(gpu, watched, tiny_llama, monkeypatch):

@@ -2,8 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Iterable, Sequence
-from itertools import repeat
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vlm.checkpoint.spec import ModelSpec
-from vlm.engine.commands import NewSequence, Sample, StepPlan, StepResult, has_penalties, repeat_window
+from vlm.engine.commands import NewSequence, Sample, Scoring, StepPlan, StepResult, has_penalties, repeat_window
 from vlm.engine.messages import TokenLogprobs
 from vlm.kernels import Draw, Kernels
 from vlm.kernels.logit_rules import SampledRow, SequenceRules
@@ -19,10 +18,13 @@ from vlm.kernels.staging import Readback, stage_together
 from vlm.sampling_params import SamplingParams
 
 _LOGPROB_ROWS_ON_CPU = 8  # at a time, so that they stay in cache
+# Prompt logprobs need a row of logits for every token, so they are made in pieces. A GPU's warm-up holds a full one.
+_SCORED_ROWS_ON_CPU = 64
+_SCORED_LOGITS_ON_GPU = 2**25  # as many as 256 sequences sample from, with a vocabulary of 131,072
 _FEW_LOGPROBS = 32  # on a GPU, rows that want no more than this are not listed as far as those that do
 _GREEDY = Draw(temperature=0, top_k=0, top_p=1, min_p=0, key=0)
 
-# How many top tokens each of some rows of the logits wants, and those rows from `pack_logprobs`.
+# How many top tokens each of some rows wants, and those rows from `pack_logprobs`.
 RowLogprobs = tuple[dict[int, int], Tensor]
 
 
@@ -59,8 +61,8 @@ class Sampler:
             for offset in range(1 + len(row.drafts)):
                 draws[row.first + offset] = settings.draw(row.position + offset)
                 if (top := settings.params.logprobs) is not None:
-                    tops[row.first + offset] = self._vocab_size if top < 0 else top
-        groups = _logprob_groups(tops, logits.is_cpu) if tops else []
+                    tops[row.first + offset] = self._listed(top)
+        groups = _logprob_groups(tops, logits.is_cpu, _LOGPROB_ROWS_ON_CPU if logits.is_cpu else len(tops))
         indices = stage_together([np.array(list(group)) for group in groups], logits.device) if tops else []
         raw_logits = [logits.index_select(0, rows) for rows in indices]
         self._rules.adjust(logits, sampled)
@@ -70,6 +72,28 @@ class Sampler:
             (group, pack_logprobs(raw, tokens.index_select(0, rows), max(group.values())))
             for group, rows, raw in zip(groups, indices, raw_logits, strict=True)
         ]
+
+    def score(
+        self, scorings: Sequence[Scoring], hidden: Tensor, head: Callable[[Tensor], Tensor | None]
+    ) -> list[RowLogprobs]:
+        """The logprobs of all a step's prompts, by row of `hidden`. All ranks call `head`; the leader gets them."""
+        tops, next_tokens = {}, {}
+        for scoring in scorings:
+            for row, token in enumerate(scoring.next_tokens, scoring.first_token_index):
+                tops[row], next_tokens[row] = self._listed(scoring.top), token
+        if not tops:
+            return []
+        size = _SCORED_ROWS_ON_CPU if hidden.is_cpu else _SCORED_LOGITS_ON_GPU // self._vocab_size
+        groups = _logprob_groups(tops, hidden.is_cpu, size)
+        arrays = [np.array([list(group), [next_tokens[row] for row in group]]) for group in groups]
+        return [
+            (group, pack_logprobs(logits, tokens, max(group.values())))
+            for group, (rows, tokens) in zip(groups, stage_together(arrays, hidden.device), strict=True)
+            if (logits := head(hidden.index_select(0, rows))) is not None
+        ]
+
+    def _listed(self, top: int) -> int:
+        return self._vocab_size if top < 0 else top
 
     def _rules_of(self, new: NewSequence) -> SequenceRules:
         params = new.params
@@ -106,24 +130,26 @@ class _Settings(NamedTuple):
         return Draw(params.temperature, max(params.top_k, 0), params.top_p, params.min_p, int.from_bytes(key))
 
 
-def _logprob_groups(tops: dict[int, int], on_cpu: bool) -> list[dict[int, int]]:
-    """Divide the rows that want logprobs. A GPU has at most two groups, and a CPU small ones that want the same."""
+def _logprob_groups(tops: dict[int, int], on_cpu: bool, size: int) -> list[dict[int, int]]:
+    """Divide the rows that want logprobs into groups of up to `size`. A GPU has at most two kinds of group.
+
+    On a CPU a group's rows all want the same number, since that decides which of some tied tokens are listed.
+    """
     groups: dict[int, list[tuple[int, int]]] = {}
     for row, top in tops.items():
         groups.setdefault(top if on_cpu else top > _FEW_LOGPROBS, []).append((row, top))
-    size = _LOGPROB_ROWS_ON_CPU if on_cpu else len(tops)
     return [dict(group[at : at + size]) for group in groups.values() for at in range(0, len(group), size)]
 
 
 def pack_logprobs(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
-    """For each row, its token's rank, the `top` likeliest tokens (-1 asks for all), then the logprobs of all these.
+    """For each row, its token's rank, the `top` likeliest tokens, then the logprobs of all these.
 
     The result is int32, and holds the bits of the floats.
     """
     logprobs = logits.log_softmax(1)
     chosen = logprobs.gather(1, tokens[:, None])
     ranks = (logprobs > chosen).sum(1, keepdim=True, dtype=torch.int32) + 1
-    best = logprobs.topk(logprobs.shape[1] if top < 0 else min(top, logprobs.shape[1]))
+    best = logprobs.topk(min(top, logprobs.shape[1]))
     return torch.cat([ranks, best.indices.int(), chosen.view(torch.int32), best.values.view(torch.int32)], 1)
 
 
@@ -135,29 +161,25 @@ class PendingResult:
         tokens: Tensor,
         sampled: Sequence[SampledRow],
         logprobs: Sequence[RowLogprobs],
-        scores: Sequence[Sequence[Tensor]],
+        scorings: Sequence[Scoring],
+        scores: Sequence[RowLogprobs],
     ) -> None:
-        """`scores` has, for each of the plan's scorings, its rows from `pack_logprobs` in any number of pieces."""
-        tables = [table for _, table in logprobs] + [table for pieces in scores for table in pieces]
-        self._sampled = sampled
-        self._tokens, self._shapes = len(tokens), [table.shape for table in tables]
-        self._tops, self._pieces = [tops for tops, _ in logprobs], [len(pieces) for pieces in scores]
-        flat = torch.cat([tokens.int(), *(table.flatten() for table in tables)]) if tables else tokens
+        self._tokens, self._sampled, self._scorings = len(tokens), sampled, scorings
+        self._layouts = [[(tops, table.shape) for tops, table in groups] for groups in (logprobs, scores)]
+        tables = [table.flatten() for _, table in (*logprobs, *scores)]
+        flat = torch.cat([tokens.int(), *tables]) if tables else tokens
         self._copy = flat if flat.is_cpu else Readback(flat)
 
     def result(self) -> StepResult:
         """Waits for this step, and not for one queued behind it."""
-        flat, at, tables = self._copy if isinstance(self._copy, Tensor) else self._copy.wait(), self._tokens, []
-        tokens, result = (flat[:at] if self._shapes else flat).tolist(), StepResult()
-        for shape in self._shapes:
-            tables.append(flat.numpy()[at : at + shape.numel()].reshape(shape))
-            at += shape.numel()
-        remaining = iter(tables)
-        logprobs = {
-            row: entry
-            for tops in self._tops
-            for row, entry in zip(tops, _unpack_logprobs(next(remaining), tops.values()), strict=True)
-        }
+        flat, at = self._copy if isinstance(self._copy, Tensor) else self._copy.wait(), self._tokens
+        tokens, result = (flat[:at] if any(self._layouts) else flat).tolist(), StepResult()
+        logprobs: dict[int, TokenLogprobs] = {}
+        scores: dict[int, TokenLogprobs] = {}
+        for entries, layout in zip((logprobs, scores), self._layouts, strict=True):
+            for tops, shape in layout:
+                entries.update(_unpack_logprobs(flat.numpy()[at : at + shape.numel()].reshape(shape), tops))
+                at += shape.numel()
         for index, row in enumerate(self._sampled):
             last = row.first
             for draft in row.drafts:  # one is accepted if it is what was sampled in its place
@@ -168,13 +190,15 @@ class PendingResult:
             if row.first in logprobs:
                 result.logprobs[index] = [logprobs[kept] for kept in range(row.first, last + 1)]
         result.prompt_logprobs = [
-            [entry for _ in range(pieces) for entry in _unpack_logprobs(next(remaining))] for pieces in self._pieces
+            [scores[scoring.first_token_index + offset] for offset in range(len(scoring.next_tokens))]
+            for scoring in self._scorings
         ]
         return result
 
 
-def _unpack_logprobs(table: np.ndarray, tops: Iterable[int] | None = None) -> list[TokenLogprobs]:
-    """`tops` says how many of its top tokens each row keeps."""
+def _unpack_logprobs(table: np.ndarray, tops: dict[int, int]) -> Iterator[tuple[int, TokenLogprobs]]:
+    """Each of the rows in `tops`, with as many top tokens as it wants."""
     half = table.shape[1] // 2
-    rows = zip(table[:, :half].tolist(), table.view(np.float32)[:, half:].tolist(), tops or repeat(half), strict=False)
-    return [TokenLogprobs(floats[0], ints[0], ints[1 : 1 + top], floats[1 : 1 + top]) for ints, floats, top in rows]
+    halves = table[:, :half].tolist(), table.view(np.float32)[:, half:].tolist()
+    for (row, top), ints, floats in zip(tops.items(), *halves, strict=True):
+        yield row, TokenLogprobs(floats[0], ints[0], ints[1 : 1 + top], floats[1 : 1 + top])

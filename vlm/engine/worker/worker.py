@@ -21,7 +21,6 @@ from vlm.engine.commands import (
     Pools,
     Progress,
     Sample,
-    Scoring,
     StepPlan,
 )
 from vlm.engine.executor.child import crash
@@ -33,20 +32,17 @@ from vlm.engine.worker.inputs import DecodeInputs, InputBuilder, StepInputs
 from vlm.engine.worker.load import load_shard, open_weights
 from vlm.engine.worker.meter import WorkMeter
 from vlm.engine.worker.runner import Runner
-from vlm.engine.worker.sampler import PendingResult, RowLogprobs, Sampler, pack_logprobs, sampled_rows
+from vlm.engine.worker.sampler import PendingResult, RowLogprobs, Sampler, sampled_rows
 from vlm.engine.worker.warmup import warmup_steps
 from vlm.errors import EngineError
 from vlm.kernels import select_kernels
 from vlm.kernels.graphs import CaptureError
 from vlm.kernels.logit_rules import SampledRow
-from vlm.kernels.staging import stage
 from vlm.media.memory import return_freed_memory
 from vlm.models import family_of
 from vlm.parallel.mesh import Mesh
 from vlm.text.decoder import Hidden, LayerFeatures
 
-# Prompt logprobs need a row of logits for every token, so they are made this many at a time.
-_SCORED_ROWS = 64
 _PROGRESS_SECONDS = 0.5
 
 
@@ -57,7 +53,7 @@ class Worker:
     _plan: StepPlan
     _step: StepInputs | DecodeInputs
     _logits: Tensor | None = None
-    _scores: Sequence[list[Tensor]] = ()
+    _scores: Sequence[RowLogprobs] = ()
 
     @torch.inference_mode()
     @device.explain_out_of_memory()
@@ -148,7 +144,7 @@ class Worker:
             elif self._runner.native:
                 self._runner.native.remember(step, tokens.tolist())
         scores, self._scores, self._logits = self._scores, (), None  # the next step needs their memory
-        return PendingResult(tokens, rows, logprobs, scores) if self._group.leads else None
+        return PendingResult(tokens, rows, logprobs, plan.scorings, scores) if self._group.leads else None
 
     def close(self) -> None:
         """Free the weights and the caches now, whoever still refers to the worker."""
@@ -236,21 +232,11 @@ class Worker:
         return self._mesh.receive_from_previous_stage(rows)
 
     def _compute_logits(self, plan: StepPlan, step: StepInputs, hidden: Tensor) -> None:
-        self._scores = [self._score(scoring, hidden) for scoring in plan.scorings]
+        self._scores = self._sampler.score(plan.scorings, hidden, self._decoder.logits)
         if plan.sampling_rows:
             if len(step.sampling_tokens) < len(hidden):
                 hidden = hidden[step.sampling_tokens]
             self._logits = self._decoder.logits(hidden)
-
-    def _score(self, scoring: Scoring, hidden: Tensor) -> list[Tensor]:
-        """Prompt logprobs, packed by `pack_logprobs`. Empty on a rank that does not lead its group."""
-        scores = []
-        for start in range(0, len(scoring.next_tokens), _SCORED_ROWS):
-            next_tokens = stage(scoring.next_tokens[start : start + _SCORED_ROWS], torch.int64, self._device)
-            logits = self._decoder.logits(hidden[scoring.first_token_index + start :][: len(next_tokens)])
-            if logits is not None:
-                scores.append(pack_logprobs(logits, next_tokens, scoring.top))
-        return scores
 
 
 Incoming = Command
