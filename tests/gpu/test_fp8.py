@@ -13,10 +13,11 @@ from tests.support.matrices import (
     rounded_by_token,
     triton_kernels,
 )
-from vlm.kernels import FP8, QuantizedMatrix
-from vlm.kernels.triton import scaled_mm
+from vlm.kernels import FP8, Experts, QuantizedMatrix
+from vlm.kernels.triton import experts, scaled_mm
 from vlm.kernels.triton.epilogue import epilogue, epilogue_to_fp8
 from vlm.kernels.triton.fp8 import quantize_per_token
+from vlm.kernels.triton.linear import matmul
 
 DTYPE = NARROW_DTYPES[-1]  # on a GPU, the one that cuBLAS takes
 
@@ -73,6 +74,23 @@ def test_a_gate_rounds_as_a_pass_of_its_own_would(kernels, launched, rows, width
     actual = kernels.mlp(x, up, down, "silu")
     assert launched.count("_quantize_per_token") == passes  # one is for `x`
     assert torch.equal(actual, kernels.linear(kernels.linear(x, up, activation="silu"), down))
+
+
+@pytest.mark.parametrize(("width", "passes"), [(2048, 1), (32, 2)], ids=["split", "gated in the product"])
+def test_the_gate_of_experts_rounds_as_a_pass_of_its_own_would(kernels, launched, monkeypatch, width, passes):
+    ups = [fp8_weight(kernels, 96, width, gated=True) for _ in range(3)]
+    downs = [fp8_weight(kernels, width, 48) for _ in range(3)]
+    x, scores = (torch.randn(2, columns).to(kernels.device, DTYPE) for columns in (width, 3))
+    inputs = x, scores, Experts(ups, downs), 2, "silu", None
+    actual = kernels.experts(*inputs)
+    assert launched.count("_quantize_per_token") == passes  # one is for `x`
+
+    def unfused(target, x, up, activation, routes, table):
+        return matmul(target, x, up, True, activation, routes=routes, table=table)
+
+    monkeypatch.setattr(experts, "matmul_to_fp8", unfused)
+    assert torch.equal(actual, kernels.experts(*inputs))
+    assert launched.count("_quantize_per_token") == passes + 2
 
 
 def test_a_gated_row_wider_than_a_block_is_rounded_by_its_largest(kernels):

@@ -18,8 +18,8 @@ from vlm import LLM
 from vlm.engine.worker.worker import Worker
 from vlm.errors import EngineError
 from vlm.kernels import DeltaHeads, DeltaRule, Draw, Experts, Heads, StateBatch, graphs
+from vlm.kernels.triton import epilogue, linear, paged_attention, sdpa
 from vlm.kernels.triton import kernels as backend
-from vlm.kernels.triton import linear, paged_attention, sdpa
 from vlm.kernels.triton.check import probes
 from vlm.kernels.triton.check.fallback import FallbackKernels
 from vlm.kernels.triton.kernels import TritonKernels
@@ -321,6 +321,18 @@ def test_each_probe_passes_a_sound_kernel_and_catches_a_faulty_one(device, monke
     kernels.self_check(calls(kernels)[operation], alone)
     assert "PyTorch's operation for" in kernels.describe()
     assert kernels.fits_graphs == (operation not in ("paged_attention", "experts", "delta_rule"))
+
+
+def test_a_faulty_rounding_in_split_experts_is_caught(device, monkeypatch):
+    kernels, x = TritonKernels(device, F16), torch.ones(1, 2048, device=device).half()
+    if not kernels.fp8_activations:
+        pytest.skip("this GPU has no FP8")
+    monkeypatch.setattr(probes, "ROWS", (2,))
+    up = kernels.pack(random_matrix("fp8", 64, 2048, F16), gated=True)
+    down = kernels.pack(random_matrix("fp8", 2048, 32, F16))
+    Faulty(monkeypatch, epilogue, "_epilogue_to_fp8", spoiled(epilogue._epilogue_to_fp8.arg_names.index("scales")))
+    kernels.self_check(lambda: kernels.experts(x, x[:, :2], Experts([up] * 2, [down] * 2), 1, "silu", None), alone)
+    assert "the smallest tile for experts (fp8)" in kernels.describe()
 
 
 def test_a_cap_that_does_nothing_is_caught(device, monkeypatch):

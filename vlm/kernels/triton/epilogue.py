@@ -40,10 +40,10 @@ def epilogue(
 
 
 def epilogue_to_fp8(
-    target: Target, parts: Tensor, dtype: torch.dtype, activation: Activation | None, gated: bool, reader: Weight
+    target: Target, parts: Tensor, dtype: torch.dtype, activation: Activation | None, gated: bool, reader: Weight | None
 ) -> Rounded:
     """As `epilogue` and then `quantize_per_token`, without writing what lies between them. No size is zero."""
-    count, rows, width = len(parts), parts.shape[1], reader.in_features
+    count, rows, width = len(parts), parts.shape[1], parts.shape[2] // (2 if gated else 1)
     out = Rounded.empty(rows, width, dtype, parts.device, reader)
     height, block, warps = row_tile(target, width, 16384)
     _epilogue_to_fp8[(triton.cdiv(rows, height),)](

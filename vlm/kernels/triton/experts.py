@@ -9,10 +9,11 @@ from torch import Tensor
 from vlm.architecture import Activation
 from vlm.kernels.interface import Experts, Weight
 from vlm.kernels.triton.epilogue import epilogue
-from vlm.kernels.triton.linear import linear, matmul
+from vlm.kernels.triton.fp8 import Rounded, quantize_per_token
+from vlm.kernels.triton.linear import linear, matmul, matmul_to_fp8
 from vlm.kernels.triton.routing import route
 from vlm.kernels.triton.target import Target
-from vlm.kernels.triton.weights import address_table
+from vlm.kernels.triton.weights import FORMATS, address_table
 
 # Address tables are copied from the host on first use, which must therefore come before any graph capture.
 _TABLES: WeakKeyDictionary[Experts, list[tuple[Weight, Tensor]] | None] = WeakKeyDictionary()
@@ -34,7 +35,11 @@ def fused_experts(
     routes = route(scores, chosen, experts.gains)
     if tables := _address_tables(experts):
         (up, up_table), (down, down_table) = tables
-        inner = matmul(target, x, up, fp8_activations, activation, routes=routes, table=up_table)
+        inner: Tensor | Rounded
+        if fp8_activations and not target.cautious and all(FORMATS[side.format].fp8_inputs for side in (up, down)):
+            inner = matmul_to_fp8(target, quantize_per_token(target, x), up, activation, routes, up_table)
+        else:
+            inner = matmul(target, x, up, fp8_activations, activation, routes=routes, table=up_table)
         y = matmul(target, inner, down, fp8_activations, routes=routes, table=down_table)
     else:  # every expert takes every token
         inners = (linear(target, x, up, fp8_activations, activation) for up in experts.up)

@@ -66,12 +66,9 @@ def fp8_mlp(
     inputs = quantize_per_token(target, x.contiguous(), up)
     if scaled_mm.suits(target, inputs, up):
         parts = scaled_mm.multiply(inputs, up, fast_accumulation)[None]
-    else:
-        parts = _launch(target, inputs, up, activation)
-    if parts.dim() == 2:  # the product has applied the gate itself, but none of its programs sees a whole row
-        inner = quantize_per_token(target, parts, down)
-    else:
         inner = epilogue_to_fp8(target, parts, x.dtype, activation, up.gated, down)
+    else:
+        inner = matmul_to_fp8(target, inputs, up, activation, reader=down)
     return _fp8_linear(target, inner, down, None, None, fast_accumulation)
 
 
@@ -115,6 +112,22 @@ def matmul(
     out = _launch(target, x, weight, activation, residual, routes, table)
     # Splits are summed in a second pass, as atomic additions would round in an order that varies.
     return out if out.dim() == 2 else epilogue(target, out, x.dtype, activation, weight.gated, residual)
+
+
+def matmul_to_fp8(
+    target: Target,
+    x: Rounded,
+    weight: Weight,
+    activation: Activation,
+    routes: Routes | None = None,
+    table: Tensor | None = None,
+    reader: Weight | None = None,
+) -> Rounded:
+    """As `matmul` and then `quantize_per_token`. One pass follows the product, whether or not that is split."""
+    out = _launch(target, x, weight, activation, None, routes, table)
+    if out.dim() == 2:  # the product has applied the gate itself, but none of its programs sees a whole row
+        return quantize_per_token(target, out, reader)
+    return epilogue_to_fp8(target, out, x.dtype, activation, weight.gated, reader)
 
 
 def _launch(
