@@ -1,17 +1,34 @@
-"""A tower of fixed tiles gives the same rows from its graphs. Without a GPU the graphs' padded shapes run eagerly."""
+"""A tower gives the same rows from its graphs. Without a GPU they are replayed on the CPU, or run eagerly."""
 
+import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
-from tests.support.photos import noise
+from tests.support import checkpoints
+from tests.support.families import full_only
+from tests.support.graphs import replay_on_the_cpu
+from tests.support.oracle import Oracle
+from tests.support.photos import noise, user
+from tests.support.processes import forked_ranks
+from tests.support.same import traced
+from vlm import LLM
+from vlm.architecture import Heads
 from vlm.checkpoint.tensors import Checkpoint
 from vlm.config import EngineConfig
+from vlm.engine.worker.worker import Worker
 from vlm.kernels import graphs, select_kernels
+from vlm.kernels.lengths import PaddedLengths
+from vlm.kernels.reference import ReferenceKernels
+from vlm.kernels.triton import sdpa
 from vlm.models import family_of, resolve_model
 from vlm.parallel.group import Group
 from vlm.parallel.loader import Loader
+from vlm.prompt import Tile
+from vlm.vision import padded
 from vlm.vision.encoder import finish
 
 
@@ -39,3 +56,115 @@ def test_any_number_of_tiles(tiny_idefics3, saved, monkeypatch, family):
             next(running)
         torch.testing.assert_close(torch.cat(finish(running)), torch.cat(eager(tiles)), atol=1e-4, rtol=1e-4)
     assert replays == [count for count in counts if count <= 8]
+
+
+# Few heads and layers, since the interpreter runs one program at a time.
+_TWO_HEADS = {"num_attention_heads": 2, "hidden_size": 32, "head_dim": 16}
+SLIM = {
+    "pixtral": _TWO_HEADS | {"num_attention_heads": 1, "head_dim": 32},
+    "lighton_ocr": _TWO_HEADS,
+    "qwen2_vl": {"depth": 2, "num_heads": 1, "embed_dim": 32},
+    "qwen2_5_vl": {"depth": 2, "num_heads": 1, "hidden_size": 32},
+    "qwen3_vl": {"depth": 2, "num_heads": 1, "hidden_size": 32, "deepstack_visual_indexes": [0]},
+    "gemma4_small": _TWO_HEADS | {"num_key_value_heads": 2},
+}
+
+
+@pytest.fixture
+def slim(family, tiny_pixtral, saved, tmp_path):
+    folder = shutil.copytree(tiny_pixtral if family == "pixtral" else saved(family), tmp_path / "model")
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.vision_config.update(SLIM[family])
+    return checkpoints._save(transformers.AutoModelForImageTextToText.from_config(config), folder)
+
+
+@pytest.mark.parametrize(
+    "family", ["pixtral", "qwen2_5_vl", *map(full_only, sorted({*SLIM} - {"pixtral", "qwen2_5_vl"}))]
+)
+@torch.inference_mode()
+def test_images_of_any_shape(slim, family, device, monkeypatch):
+    model, replays, replay = family_of(resolve_model(EngineConfig(model=slim))), [], graphs._Graphs.__call__
+    side = {"pixtral": 1, "gemma4_small": 3}.get(family, 2)  # of a token, in patches
+    monkeypatch.setattr(padded, "_STEP", 10 * side**2)
+    monkeypatch.setattr(padded, "_MOST_PATCHES", 20 * side**2)
+    monkeypatch.setattr(graphs._Graphs, "__call__", lambda self, shape: replays.append(shape) or replay(self, shape))
+    if device.type == "cpu":
+        replay_on_the_cpu(monkeypatch)
+    with Checkpoint(Path(slim), show_progress=False) as checkpoint:
+        reference, captured = (
+            model.load_encoder(Loader(checkpoint, select_kernels(where, torch.float32, kernels), Group()))
+            for where, kernels in ((torch.device("cpu"), "reference"), (device, "triton"))
+        )
+    captured.capture()
+    # Rows and columns of tokens, and whether a graph holds them. Those that share one differ in lengths or positions.
+    passes = [([(4, 5)], True), ([(3, 4)], True), ([(4, 3)], True), ([(2, 3), (3, 2)], True), ([(3, 7)], False)]
+    passes += [([(1, 1)] * 8, True), ([(1, 1)] * 9, False), ([(1, 2)], True)]
+    for turn, (grids, fits) in enumerate(passes):
+        sizes = [[count * side * model.tower.patch_edge for count in grid] for grid in grids]
+        images = [noise(width, height, 10 * turn + index) for index, (height, width) in enumerate(sizes)]
+        tiles = [Tile.of(*image.size, image.tobytes()) for image in images]
+        replays.clear()
+        running = captured.start(tiles)
+        for _ in range(model.tower.layers):
+            next(running)
+        torch.testing.assert_close([rows.cpu() for rows in finish(running)], [*reference(tiles)], atol=1e-4, rtol=1e-4)
+        assert len(replays) == fits
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN")
+def test_padding_changes_no_bit_of_attention(device, monkeypatch):
+    """Nor do the lengths that came before, and PyTorch's fused attention takes no part in a graph."""
+    kernels, heads, tokens = select_kernels(device, torch.float16, "triton"), Heads(1, 1, 16), 256
+    qkv, lengths = torch.randn(tokens, 48, device=device).half(), PaddedLengths(tokens, 3, device)
+    alone = [kernels.packed_attention(part, heads, [len(part)], None) for part in qkv[:140].split([9, 131])]
+    monkeypatch.setattr(sdpa, "LONG", 8)
+    assert kernels.packed_attention(qkv, heads, lengths, None).isfinite().all()
+    lengths.fill([1, 1, 129])
+    lengths.fill([9, 131])
+    assert kernels.packed_attention(qkv, heads, lengths, None).isfinite().all()
+    qkv[140:] = torch.nan
+    assert torch.equal(kernels.packed_attention(qkv, heads, lengths, None)[:140], torch.cat(alone))
+
+
+CHAT = [user(noise(40, 70), noise(50, 20, 1), "What?")]
+ON_CPU = {"max_num_seqs": 2, "max_num_batched_tokens": 64, "max_model_len": 128, "num_gpu_blocks_override": 16}
+ON_CPU |= {"dtype": "float32", "device": "cpu", "kernels": "reference"}
+
+
+@contextmanager
+def as_on_a_gpu(fills):
+    """The reference kernels in a GPU's shapes. Each padded pass adds its lengths to the file `fills`."""
+    fill = PaddedLengths.fill
+
+    def noted(self, lengths):
+        with fills.open("a") as file:
+            print(*lengths, file=file)
+        fill(self, lengths)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(ReferenceKernels, "fits_graphs", True)
+        monkeypatch.setattr(Worker, "on_gpu", property(lambda _: True, lambda *_: None), raising=False)
+        monkeypatch.setattr(PaddedLengths, "fill", noted)
+        yield
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "lengths"), [("weights", ["15 8", "15 8"]), full_only("data", ["15", "8"])])
+def test_ranks_pad_alike(tiny_pixtral, tmp_path, mode, lengths):
+    fills, layout = tmp_path / "fills", {"tensor_parallel_size": 2, "mm_encoder_tp_mode": mode}
+    with forked_ranks(as_on_a_gpu, fills), LLM(tiny_pixtral, **layout, **ON_CPU) as llm:
+        fills.write_text("")
+        Oracle(tiny_pixtral).check(llm.chat(CHAT, traced(3))[0], CHAT)
+    assert sorted(fills.read_text().splitlines()) == lengths
+
+
+@pytest.mark.parametrize("enforce_eager", [False, True])
+def test_attention_that_reads_lengths_on_the_host_is_not_captured(
+    tiny_pixtral, tmp_path, monkeypatch, caplog, enforce_eager
+):
+    """As when PyTorch's has replaced a faulty kernel. A graph of it would keep the lengths of its capture."""
+    monkeypatch.setattr(graphs, "capture_shapes", lambda device, step, shapes: [step(max(shapes)), step][1])
+    with as_on_a_gpu(fills := tmp_path / "fills"), LLM(tiny_pixtral, enforce_eager=enforce_eager, **ON_CPU) as llm:
+        Oracle(tiny_pixtral).check(llm.chat(CHAT, traced(3))[0], CHAT)
+    assert not fills.exists()
+    assert ("the tower could not be captured (RuntimeError: this attention reads" in caplog.text) != enforce_eager

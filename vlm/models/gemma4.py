@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -17,7 +16,7 @@ from vlm.models.config import Config, Json, MultimodalConfig, RopeConfig, requir
 from vlm.models.family import Family, ReferenceImages, VideoConfig, VisionFamily
 from vlm.prompt import Tile
 from vlm.tokenizer.base import TokenizerClass
-from vlm.vision.encoder import Encoder, Pass, ProjectedTower
+from vlm.vision.encoder import Encoder, ProjectedTower, Tower
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -141,7 +140,7 @@ class _Gemma4(VisionFamily):
     def feature_rows(self, tile: Tile) -> int:
         return tile.width * tile.height // self._token_edge**2
 
-    def _projected(self, loader: Loader, features: Callable[[Sequence[Tile]], Pass[Tensor]]) -> Encoder:
+    def _projected(self, loader: Loader, features: Tower) -> Encoder:
         from vlm.vision.gemma4 import Projector
 
         names = "embedding_projection", "multimodal_embedder.embedding_projection"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -16,8 +17,9 @@ from vlm.parallel.partition import HeadShard, scaled
 from vlm.prompt import Tile
 from vlm.text.rotary import frequencies
 from vlm.text.sandwich import Sandwich
-from vlm.vision.encoder import Pass
-from vlm.vision.vit import Patches, average_squares
+from vlm.vision.encoder import Pass, Tower
+from vlm.vision.padded import PaddedLayers
+from vlm.vision.vit import Patches, average_squares, run_blocks
 
 _LAYER_NORM_EPS = 1e-5  # PyTorch's default, which the config cannot change
 # The 12B's projection of a patch overflows float16. The norm after it ignores scale, so it is made this much smaller.
@@ -35,7 +37,7 @@ class Gemma4TowerOptions:
     standardized: bool
 
 
-class Gemma4Tower:
+class Gemma4Tower(Tower):
     """Gives a row for each square of `pool` by `pool` patches."""
 
     def __init__(self, loader: Loader, config: TowerConfig, options: Gemma4TowerOptions) -> None:
@@ -47,7 +49,8 @@ class Gemma4Tower:
         self._table = embedder.keep(table[:, : options.longest_side])
         self._frequencies = frequencies(config.heads.size // 2, options.rope_theta).to(loader.kernels.device)
         layers = (loader.at(f"encoder.layers.{index}") for index in range(config.layers))
-        self._blocks = [_block(layer, config, options.clipped) for layer in layers]
+        blocks = [_block(layer, config, options.clipped) for layer in layers]
+        self._layers = PaddedLayers(loader.kernels, config, partial(run_blocks, blocks))
         names = ("std_bias", "std_scale") if options.standardized else ()
         self._statistics = [loader.keep(loader.read(name, (width,)), torch.float32) for name in names]
 
@@ -59,19 +62,21 @@ class Gemma4Tower:
         rotation, positions = Rotation(angles.cos(), angles.sin()), self._table[0, xs] + self._table[1, ys]
         # The model itself takes pixels from 0..1 to -1..1.
         pixels = self._patches.normalised(tiles).mul_(2).sub_(1).to(self._kernels.activation_dtype)
-        residual = Residual(self._kernels.linear(pixels, self._projection, residual=positions))
-        for block in self._blocks:
-            residual = block(residual, lengths, rotation)
-            yield
-        images = zip(residual.total().split(lengths), grids, strict=True)
+        x = yield from self._layers(
+            Residual(self._kernels.linear(pixels, self._projection, residual=positions)), rotation, lengths
+        )
+        images = zip(x.split(lengths), grids, strict=True)
         pooled = torch.cat([average_squares(image, columns, self._pool) for image, (_, columns) in images])
         pooled *= self._config.width**0.5
         if self._statistics:
             pooled = (pooled - self._statistics[0]) * self._statistics[1]
         return pooled
 
+    def capture(self) -> None:
+        self._layers.capture()
 
-class PatchEmbedder:
+
+class PatchEmbedder(Tower):
     """In place of a tower: a projection of each patch, and a learned position, between layer norms."""
 
     def __init__(self, loader: Loader, config: TowerConfig, table_size: int) -> None:

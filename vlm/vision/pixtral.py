@@ -1,6 +1,7 @@
 """Pixtral's tower: images of any shape, packed into one sequence, with rotary positions on two axes."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,27 +12,28 @@ from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual, RowParall
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 from vlm.text.rotary import frequencies
-from vlm.vision.encoder import Pass
-from vlm.vision.vit import Block, PatchEmbedding
+from vlm.vision.encoder import Pass, Tower
+from vlm.vision.padded import PaddedLayers
+from vlm.vision.vit import Block, PatchEmbedding, run_blocks
 
 
-class PixtralTower:
+class PixtralTower(Tower):
     def __init__(self, loader: Loader, config: TowerConfig, rope_theta: float) -> None:
         self._config = config
         self._frequencies = frequencies(config.heads.size, rope_theta).to(loader.kernels.device)
         self.patches = PatchEmbedding(loader.at("patch_conv"), config, bias=False)
         self.norm = _norm(loader.at("ln_pre"), config)
-        self.blocks = [_block(loader.at(f"transformer.layers.{index}"), config) for index in range(config.layers)]
+        blocks = [_block(loader.at(f"transformer.layers.{index}"), config) for index in range(config.layers)]
+        self._layers = PaddedLayers(loader.kernels, config, partial(run_blocks, blocks))
 
     def __call__(self, tiles: Sequence[Tile]) -> Pass[Tensor]:
         grids = [self._config.grid(tile) for tile in tiles]
         angles = torch.cat([self._angles(*grid) for grid in grids])
-        rotation = Rotation(angles.cos(), angles.sin())
-        residual = Residual(self.norm(self.patches(tiles)))
-        for block in self.blocks:
-            residual = block(residual, [rows * columns for rows, columns in grids], rotation)
-            yield
-        return residual.total()
+        rotation, lengths = Rotation(angles.cos(), angles.sin()), [rows * columns for rows, columns in grids]
+        return self._layers(Residual(self.norm(self.patches(tiles))), rotation, lengths)
+
+    def capture(self) -> None:
+        self._layers.capture()
 
     def _angles(self, rows: int, columns: int) -> Tensor:
         """A patch's row takes the even frequencies, and its column the odd ones."""

@@ -1,6 +1,7 @@
 """The tower of Qwen2-VL and Qwen2.5-VL: images of any shape, with rotary positions, and in 2.5 mostly in windows."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 from vlm.text.rotary import frequencies
 from vlm.vision.encoder import Encoder, Pass
+from vlm.vision.padded import PaddedLayers
 from vlm.vision.vit import Block, PatchEmbedding
 
 
@@ -66,27 +68,44 @@ class Qwen2Encoder(Encoder):
         whole_blocks: Collection[int] = (),
     ) -> None:
         """With a `window`, only `whole_blocks` attend across a tile. Norms are LayerNorms if `centred`."""
-        self._config, self._merge, self._window, self._whole_blocks = config, merge, window, whole_blocks
+        self._config, self._merge, self._window = config, merge, window
         self._frequencies = frequencies(config.heads.size // 2, rope_theta).to(loader.kernels.device)
         self._patches = PatchEmbedding(loader.at("patch_embed.proj"), config, bias=False, frames=frames)
-        self._blocks = [block(loader.at(f"blocks.{i}"), config, mlp_names, centred) for i in range(config.layers)]
+        blocks = [block(loader.at(f"blocks.{i}"), config, mlp_names, centred) for i in range(config.layers)]
+        layers = partial(_layers, blocks, whole_blocks)
+        self._layers = PaddedLayers(loader.kernels, config, layers, window=window and (window * merge) ** 2)
         self._norm = Norm(loader.at("merger.ln_q"), config.width, config.norm_eps, centred=centred)
         self._joined = joined = config.width * merge**2
         self._mlp = MLP(loader.at("merger.mlp"), ("0", "2"), (joined, joined, output_width), "gelu", bias=True)
 
+    def capture(self) -> None:
+        self._layers.capture()
+
     def start(self, tiles: Sequence[Tile]) -> Pass[Sequence[Tensor]]:
         grids = [self._config.grid(tile) for tile in tiles]
         order = PatchOrder(grids, self._merge, self._window, self._frequencies.device)
-        residual, rotation = Residual(self._patches(tiles)[order.patches]), order.rotation(self._frequencies)
-        for index, each in enumerate(self._blocks):
-            lengths = order.tile_lengths if index in self._whole_blocks else order.window_lengths
-            residual = each(residual, lengths, rotation)
-            yield
-        x = residual.total()
+        rotation, windows = order.rotation(self._frequencies), [order.window_lengths] if self._window else []
+        x = yield from self._layers(
+            Residual(self._patches(tiles)[order.patches]), rotation, order.tile_lengths, *windows
+        )
         if x.dtype == torch.float16:  # which Qwen2.5-VL-3B's last block overflows on large images
             x.clamp_(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
         merged = self._mlp(self._norm(x).view(-1, self._joined))
         return merged[order.tokens].split([length // self._merge**2 for length in order.tile_lengths])
+
+
+def _layers(
+    blocks: Sequence[Block],
+    whole_blocks: Collection[int],
+    residual: Residual,
+    rotation: Rotation,
+    tiles: Sequence[int],
+    windows: Sequence[int] | None = None,
+) -> Pass[Tensor]:
+    for index, each in enumerate(blocks):
+        residual = each(residual, tiles if windows is None or index in whole_blocks else windows, rotation)
+        yield
+    return residual.total()
 
 
 def block(loader: Loader, config: TowerConfig, mlp_names: Sequence[str], centred: bool) -> Block:

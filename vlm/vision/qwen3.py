@@ -1,6 +1,6 @@
 """Qwen3-VL's tower: images of any shape, with learned and rotary positions, read out after several blocks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -8,13 +8,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlm.architecture import TowerConfig
+from vlm.kernels import Rotation
 from vlm.parallel.layers import MLP, Norm, Residual
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
 from vlm.text.rotary import frequencies
 from vlm.vision.encoder import Encoder, Pass
+from vlm.vision.padded import PaddedLayers
 from vlm.vision.qwen2 import PatchOrder, block
-from vlm.vision.vit import PatchEmbedding
+from vlm.vision.vit import Block, PatchEmbedding
 
 _MLP_NAMES = ("linear_fc1", "linear_fc2")
 
@@ -31,22 +33,12 @@ class Qwen3Tower:
         self.positions = loader.keep(table).view(side, side, -1)
         self.blocks = [block(loader.at(f"blocks.{i}"), config, _MLP_NAMES, centred=True) for i in range(config.layers)]
 
-    def __call__(
-        self, tiles: Sequence[Tile], taps: Sequence[int], readers: Sequence[Callable[[Tensor], Tensor]]
-    ) -> Pass[list[Tensor]]:
-        """The outputs of the blocks in `taps`, then that of the last, each through one of `readers`."""
+    def embed(self, tiles: Sequence[Tile]) -> tuple[Residual, Rotation, list[int]]:
+        """What the blocks take."""
         grids = [self.config.grid(tile) for tile in tiles]
         order = PatchOrder(grids, self.merge, None, self._frequencies.device)
         x = self.patches(tiles, residual=torch.cat([self._learned(*grid) for grid in grids]))
-        residual, rotation = Residual(x[order.patches]), order.rotation(self._frequencies)
-        del x
-        outputs: list[Tensor] = []
-        for index, each in enumerate(self.blocks):
-            residual = each(residual, order.tile_lengths, rotation)
-            if index in taps:
-                outputs.append(readers[len(outputs)](residual.total()))
-            yield
-        return [*outputs, readers[-1](residual.total())]
+        return Residual(x[order.patches]), order.rotation(self._frequencies), order.tile_lengths
 
     def _learned(self, rows: int, columns: int) -> Tensor:
         table = self.positions.float().permute(2, 0, 1)[None]
@@ -58,15 +50,20 @@ class DeepStackEncoder(Encoder):
     """A token's row is the tower's merged output, then that of each block in `taps`, for the decoder's first layers."""
 
     def __init__(self, tower: Qwen3Tower, loader: Loader, taps: Sequence[int], output_width: int) -> None:
-        self._tower, self._taps = tower, taps
+        self._tower = tower
         merger = partial(_Merger, config=tower.config, merge=tower.merge, output=output_width)
-        self._mergers = [merger(loader.at(f"deepstack_merger_list.{i}"), joined_norm=True) for i in range(len(taps))]
-        self._mergers.append(merger(loader.at("merger"), joined_norm=False))
+        mergers = [merger(loader.at(f"deepstack_merger_list.{i}"), joined_norm=True) for i in range(len(taps))]
+        mergers.append(merger(loader.at("merger"), joined_norm=False))
+        layers = partial(_layers, tower.blocks, taps, mergers)
+        self._layers = PaddedLayers(loader.kernels, tower.config, layers, joined=tower.merge**2)
+
+    def capture(self) -> None:
+        self._layers.capture()
 
     def start(self, tiles: Sequence[Tile]) -> Pass[Sequence[Tensor]]:
         tower = self._tower
-        *levels, final = yield from tower(tiles, self._taps, self._mergers)
-        return torch.cat([final, *levels], 1).split([tower.config.patches(tile) // tower.merge**2 for tile in tiles])
+        rows = yield from self._layers(*tower.embed(tiles))
+        return rows.split([tower.config.patches(tile) // tower.merge**2 for tile in tiles])
 
 
 class _Merger:
@@ -80,3 +77,20 @@ class _Merger:
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.mlp(self.norm(x.view(-1, self._normed)).view(-1, self._joined))
+
+
+def _layers(
+    blocks: Sequence[Block],
+    taps: Sequence[int],
+    mergers: Sequence[_Merger],
+    residual: Residual,
+    rotation: Rotation,
+    lengths: Sequence[int],
+) -> Pass[Tensor]:
+    levels: list[Tensor] = []
+    for index, each in enumerate(blocks):
+        residual = each(residual, lengths, rotation)
+        if index in taps:
+            levels.append(mergers[len(levels)](residual.total()))
+        yield
+    return torch.cat([mergers[-1](residual.total()), *levels], 1)

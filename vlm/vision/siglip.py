@@ -10,15 +10,18 @@ from vlm.architecture import TowerConfig
 from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual, RowParallelLinear, rank_range
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
-from vlm.vision.encoder import Encoder, Pass, finish
-from vlm.vision.vit import Block, PatchEmbedding, average_squares
+from vlm.vision.encoder import Encoder, Pass, Tower, finish
+from vlm.vision.vit import (
+    LAUNCH_MULTIPLY_ADDS,
+    MOST_CAPTURED_TILES,
+    Block,
+    PatchEmbedding,
+    average_squares,
+    layer_multiply_adds,
+)
 
-# About what a large GPU computes while the host launches one layer's kernels. Past it a graph would save nothing.
-_LAUNCH_MULTIPLY_ADDS = 5 * 10**10
-_MOST_CAPTURED_TILES = 8
 
-
-class SiglipTower:
+class SiglipTower(Tower):
     def __init__(self, loader: Loader, config: TowerConfig, side: int, *, bucketed: bool = True) -> None:
         """`side` is the number of patches along a tile's edge. `bucketed` finds positions as Idefics3 does."""
         self.side, self.width = side, config.width
@@ -44,8 +47,7 @@ class SiglipTower:
     def capture(self) -> None:
         """Record the layers for the numbers of tiles that take less time to compute than to launch."""
         patches, width = self.positions.shape
-        multiply_adds = patches * width * (4 * width + 2 * self._config.mlp_width + 2 * patches)
-        if most := min(_MOST_CAPTURED_TILES, _LAUNCH_MULTIPLY_ADDS // multiply_adds):
+        if most := min(MOST_CAPTURED_TILES, LAUNCH_MULTIPLY_ADDS // layer_multiply_adds(self._config, patches)):
             # The step must not refer to the tower, or a cycle would keep the weights alive.
             inputs, blocks, norm = self.positions.new_zeros(most, patches, width), self.blocks, self.norm
             self._captured = inputs

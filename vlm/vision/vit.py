@@ -1,6 +1,6 @@
 """The parts that vision transformers share: patches in, and blocks of attention within each tile."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -12,6 +12,11 @@ from vlm.kernels.staging import to_device
 from vlm.parallel.layers import MLP, AttentionWeights, Norm, Residual
 from vlm.parallel.loader import Loader
 from vlm.prompt import Tile
+from vlm.vision.encoder import Pass
+
+# About what a large GPU computes while the host launches one layer's kernels. Past it a graph would save nothing.
+LAUNCH_MULTIPLY_ADDS = 5 * 10**10
+MOST_CAPTURED_TILES = 8
 
 
 class Patches:
@@ -91,6 +96,20 @@ class Block:
         attended = self._kernels.packed_attention(qkv, self.attention.heads, lengths, rotation)
         x, normed = self.mlp_norm.add_and_norm(self.attention.output.add_to(x, attended), self.mlp.up)
         return self.mlp.add_to(x, normed)
+
+
+def run_blocks(
+    blocks: Sequence[Callable[..., Residual]], residual: Residual, rotation: Rotation, lengths: Sequence[int]
+) -> Pass[Tensor]:
+    for block in blocks:
+        residual = block(residual, lengths, rotation)
+        yield
+    return residual.total()
+
+
+def layer_multiply_adds(config: TowerConfig, patches: int) -> int:
+    """Roughly, for one tile."""
+    return patches * config.width * (4 * config.width + 2 * config.mlp_width + 2 * patches)
 
 
 def average_squares(patches: Tensor, columns: int, edge: int) -> Tensor:

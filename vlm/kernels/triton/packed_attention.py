@@ -3,7 +3,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate, pairwise
 
 import torch
 import triton
@@ -11,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vlm.architecture import Heads
+from vlm.kernels.lengths import PaddedLengths, query_tiles
 from vlm.kernels.triton.flash import attend_tile, load_queries, score_scale, store_output, tiling
 from vlm.kernels.triton.target import Target
 
@@ -27,12 +27,15 @@ def attend_packed(
     skipped: frozenset[int],
 ) -> None:
     """Leaves out the sequences whose lengths are `skipped`."""
-    if skipped.issuperset(lengths):
-        return
     tiles = tiling(target, qkv.dtype, heads.size, "packed")
-    work = _work_list(tuple(lengths), skipped, tiles["ROWS"], qkv.device)
-    if qkv.is_cuda and torch.cuda.is_current_stream_capturing():
-        _IN_GRAPHS.add(work)
+    if isinstance(lengths, PaddedLengths):
+        work = lengths.table(tiles["ROWS"])
+    elif skipped.issuperset(lengths):
+        return
+    else:
+        work = _work_list(tuple(lengths), skipped, tiles["ROWS"], qkv.device)
+        if qkv.is_cuda and torch.cuda.is_current_stream_capturing():
+            _IN_GRAPHS.add(work)
     _packed_attention[(work.shape[0], heads.query)](
         qkv, out, work, QUERY=heads.query, KV=heads.kv, SCALE=score_scale(heads.size, scale), **tiles
     )
@@ -40,13 +43,7 @@ def attend_packed(
 
 @lru_cache(maxsize=4)  # every layer of a tower asks for the same
 def _work_list(lengths: tuple[int, ...], skipped: frozenset[int], rows: int, device: torch.device) -> Tensor:
-    """For each tile of queries: its sequence's start and length, and its own offset there. Longest first."""
-    sequences = [
-        (start, end - start) for start, end in pairwise(accumulate(lengths, initial=0)) if end - start not in skipped
-    ]
-    sequences.sort(key=lambda sequence: -sequence[1])
-    tiles = [(start, length, first) for start, length in sequences for first in range(0, length, rows)]
-    work = torch.tensor(tiles, dtype=torch.int32, device="cpu")
+    work = torch.tensor(query_tiles(lengths, rows, skipped), dtype=torch.int32, device="cpu")
     return (work.pin_memory() if torch.cuda.is_initialized() else work).to(device, non_blocking=True)
 
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vlm.architecture import Heads
+from vlm.kernels.lengths import PaddedLengths
 from vlm.kernels.triton.target import Target
 
 LONG = 2048  # tokens
@@ -33,6 +34,8 @@ class FusedAttention:
         self, qkv: Tensor, out: Tensor, heads: Heads, lengths: Sequence[int], scale: float | None
     ) -> frozenset[int]:
         """Fill the rows of the sequences that suit it, and return their lengths."""
+        if isinstance(lengths, PaddedLengths):  # a graph would repeat these calls' shapes for every image
+            return frozenset()
         taken = frozenset(length for length in set(lengths) if self._takes(heads, length))
         if not taken:
             return taken
