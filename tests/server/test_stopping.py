@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 import httpx
@@ -13,10 +14,19 @@ from tests.support.server import running_server
 pytestmark = pytest.mark.slow
 
 REQUESTS = 100  # decoding all their images takes much longer than the exit may
+# Decoding sleeps, so that it takes as long on any machine and leaves the cores to the server's other threads.
+SLOW_DECODING = """
+import time
+from PIL.PngImagePlugin import PngImageFile
+prepare = PngImageFile.load_prepare
+PngImageFile.load_prepare = lambda image: time.sleep(3) or prepare(image)
+"""
 
 
-def test_sigterm_does_not_wait_for_the_images_that_are_left_to_decode(tiny_pixtral):
-    Image.new("RGB", (8000, 6000)).save(file := io.BytesIO(), "PNG")
+def test_sigterm_does_not_wait_for_the_images_that_are_left_to_decode(tiny_pixtral, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_DECODING)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    Image.new("RGB", (2400, 1800)).save(file := io.BytesIO(), "PNG")
 
     def ask(index):
         data = base64.b64encode(file.getvalue() + bytes([index])).decode()  # so that none is found in the cache
