@@ -112,7 +112,7 @@ def test_replicas_serve_until_the_last_one_dies(tiny_llama):
             os.kill(first, signal.SIGKILL)
             *_, last, _ = filter(None, stream.iter_lines())
         assert re.search(r'replica 0.* killed by signal 9.*"code":503', last)
-        assert re.search("replica 0.* killed by signal 9", server.log())
+        wait_until(lambda: re.search("replica 0.* killed by signal 9", server.log()), 30)  # a thread writes the log
         assert (status(server), status(server, CHAT, SHORT)) == (200, 200)
 
         with open_requests(server, ENDLESS) as replies:
