@@ -1,6 +1,8 @@
 import random
 import re
 
+import prometheus_client
+import pytest
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 
 from vlm.server.token_metrics import TokenMetrics
@@ -13,7 +15,11 @@ def lines(registry):
     return sorted(re.sub(r"(_created\{.*\}) \S+", r"\1", generate_latest(registry).decode()).splitlines())
 
 
-def test_a_scrape_reads_as_that_of_prometheus_clients_own_metrics():
+@pytest.mark.parametrize("created", [True, False])
+def test_a_scrape_reads_as_that_of_prometheus_clients_own_metrics(created, request):
+    if not created:
+        request.addfinalizer(prometheus_client.enable_created_metrics)
+        prometheus_client.disable_created_metrics()
     ours, theirs, rng = CollectorRegistry(), CollectorRegistry(), random.Random(0)
     ours.register(metrics := TokenMetrics(LABELS, BOUNDS))
     tokens = Counter("vllm:generation_tokens", "Tokens in replies.", LABELS, registry=theirs)

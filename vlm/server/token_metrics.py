@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
+from prometheus_client import Counter
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
@@ -40,8 +41,16 @@ class TokenMetrics(Collector):
             "vllm:inter_token_latency_seconds", "Between two tokens of a choice.", labels=self._labels
         )
         bounds = [*map(floatToGoString, self._bounds), "+Inf"]
+        dated = _shows_created()
         for values, tally in self._tallies.copy().items():
-            tokens.add_metric(values, tally.tokens, tally.created)
+            tokens.add_metric(values, tally.tokens, tally.created if dated else None)
             gaps.add_metric(values, list(zip(bounds, accumulate(tally.gaps), strict=True)), tally.gap_seconds)
-            gaps.add_sample(f"{gaps.name}_created", dict(zip(self._labels, values, strict=True)), tally.created)
+            if dated:
+                gaps.add_sample(f"{gaps.name}_created", dict(zip(self._labels, values, strict=True)), tally.created)
         yield from (tokens, gaps)
+
+
+def _shows_created() -> bool:
+    """Whether prometheus_client's own metrics do. PROMETHEUS_DISABLE_CREATED_SERIES turns them off."""
+    (probe,) = Counter("probe", "", registry=None).collect()
+    return any(sample.name == "probe_created" for sample in probe.samples)
