@@ -63,3 +63,8 @@ def excerpt(value: object) -> str:
     if isinstance(value, int) and value.bit_length() > 256:  # Python refuses to spell the largest
         return "a huge number"
     return f"a {type(value).__name__}" if isinstance(value, list | dict) else repr(value)[:_EXCERPT_LENGTH]
+
+
+def counted(count: int, noun: str) -> str:
+    """For a message: "1 page", or "1,200 pages"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -136,7 +136,7 @@ def test_an_image_goes_with_each_page_and_two_documents_go_whole(echoed, caplog)
     save({"x.png": b"", "t.csv": "l,r\nx.png,in/a.pdf\nin/b.PDF,in/a.pdf\nhttp://x.invalid/c.pdf,"})
     replies = cells(echoed("t.csv", image_columns=["l", "r"], pages="1-2"), "reply")
     assert replies == ["x.png a.pdf#1 ?", "x.png a.pdf#2 ?", "b.PDF#1 a.pdf#1-2 ?", "http://x.invalid/c.pdf#1-2 ?"]
-    assert "1 rows name a PDF by URL" in caplog.text
+    assert "a PDF named by URL stays one row (1 here)" in caplog.text
     replies = cells(echoed("t.csv", image_columns=["l", "r"]), "reply")
     assert replies[2:] == ["x.png a.pdf#3 ?", "b.PDF a.pdf ?", "http://x.invalid/c.pdf ?"]
 

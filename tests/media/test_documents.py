@@ -180,7 +180,7 @@ def test_too_many_pages_are_refused_with_their_count_before_any_is_drawn(tokeniz
     tokenize = tokenizing(limit_mm_per_prompt={"image": 3})
     with pytest.raises(RequestError, match=r"\[0\].image_url: too many images: 3 pages and 1 more, .* allows 3"):
         tokenize({"url": THREE_PAGES}, {"url": noise(9, 9)})
-    with pytest.raises(RequestError, match="too many images: 1000 pages, "):
+    with pytest.raises(RequestError, match="too many images: 1,000 pages, "):
         tokenize({"url": pdf(*["x"] * 1000)})
     with pytest.raises(RequestError, match=r"maximum context length is 100 .* 3 pages included"):
         chat(tokenize.builder, {"type": "image", "image": THREE_PAGES}, limit=100)

@@ -23,12 +23,11 @@ from vlm.chat.tools.definitions import parse_offer
 from vlm.chat.tools.grammar import ToolGrammar, tool_grammar
 from vlm.checkpoint.spec import ModelSpec
 from vlm.config import EngineConfig
-from vlm.errors import ConfigError, RequestError, excerpt
+from vlm.errors import ConfigError, RequestError, counted, excerpt
 from vlm.media.geometry import ImageGeometry, Slots
 from vlm.media.images import held_bytes
 from vlm.media.loader import ImageInput, RequestImages
 from vlm.media.memory import return_freed_memory
-from vlm.media.pages import counted_pages
 from vlm.media.steps import Steps, Work, run_steps
 from vlm.media.video import FEWER_FRAMES, is_one_video
 from vlm.prompt import ChatInput, ContextLimit, ImageSpan, Prompt, PromptInput, RawInput, TextPrompt, TokensPrompt
@@ -238,7 +237,7 @@ class PromptBuilder:
             raise RequestError(str(error), rendered.param) from None
         self.check_token_ids(laid_out.short_ids, rendered.param)
         pages, frames = sum(images.page_counts.values()), images.frame_count
-        counts = [counted_pages(pages)] * bool(pages) + [f"{frames} video frame{'s' * (frames > 1)}"] * bool(frames)
+        counts = [counted(pages, "page")] * bool(pages) + [counted(frames, "video frame")] * bool(frames)
         advice = f"; {FEWER_FRAMES}, or max_image_edge" * bool(frames)
         limit.check(len(laid_out), rendered.param, included=" and ".join(counts) or "images", advice=advice)
 

@@ -15,9 +15,9 @@ from vlm.cli.engine_flags import add_engine_flags, engine_options
 from vlm.cli.parser import FlagParser
 from vlm.cli.sampling_flags import add_sampling_flags, sampling_options
 from vlm.cli.terminal import printable
-from vlm.errors import ConfigError, RequestError
+from vlm.errors import ConfigError, RequestError, counted
 from vlm.media.attachments import Attachment, read_image, read_video
-from vlm.media.pages import PageSelection, counted_pages
+from vlm.media.pages import PageSelection
 from vlm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class Attached:
             raise ConfigError(f"{param} needs a PDF or a TIFF of several pages, and none has been given")
         for index, count in [counts.popitem()] if newest_only else counts.items():
             if not selection.within(count):
-                raise ConfigError(f"{param} is {selection}, but {self.files[index].name} has {counted_pages(count)}")
+                raise ConfigError(f"{param} is {selection}, but {self.files[index].name} has {counted(count, 'page')}")
             self.pages[index] = selection
 
     def parts(self) -> list[dict[str, Any]]:
@@ -146,7 +146,7 @@ def _interact(conversation: Conversation, attached: Attached, runner: asyncio.Ru
                 conversation.turns, attached = [], Attached()
             elif command in _READERS and argument:
                 attached.files.append(file := _READERS[command](_unquoted(argument.strip())))
-                what = f"file, of {counted_pages(file.page_count)}," if file.page_count else file.kind
+                what = f"file, of {counted(file.page_count, 'page')}," if file.page_count else file.kind
                 _notify(f"[the {what} goes with your next question]")
             elif command == "/pages" and argument:
                 attached.choose_pages(argument, command, newest_only=True)

@@ -10,7 +10,7 @@ from vlm.cli import values
 from vlm.cli.engine_flags import add_engine_flags, given_options
 from vlm.cli.parser import FlagParser
 from vlm.cli.table_flags import add_page_flags, add_table_flags, table_options
-from vlm.errors import ConfigError, VLMError
+from vlm.errors import ConfigError, VLMError, counted
 
 _JOB_OPTIONS = ("url", "api_key", "concurrency", "served_model_name", "retry_failed", "overwrite", "progress")
 
@@ -53,17 +53,18 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _report(summary: BatchSummary) -> list[str]:
-    lines = [f"{summary.output}: {summary.total:,} rows, {summary.failed:,} failed, {summary.cut_off:,} cut off"]
+    total = counted(summary.total, "row")
+    lines = [f"{summary.output}: {total}, {summary.failed:,} failed, {summary.cut_off:,} cut off"]
     if summary.answered and summary.seconds:
         rows, tokens = summary.answered / summary.seconds, summary.completion_tokens / summary.seconds
         rates = f"{rows:,.2f} rows/s, {tokens:,.1f} output tokens/s"
-        lines.append(f"This run did {summary.answered:,} rows in {summary.seconds:,.1f} s: {rates}.")
+        lines.append(f"This run did {counted(summary.answered, 'row')} in {summary.seconds:,.1f} s: {rates}.")
     else:
         lines.append("There was nothing left to do." if summary.total else "The input has no rows.")
     if summary.skipped:
-        lines.append(f"{summary.skipped:,} files of other types were left out.")
+        lines.append(f"Left out: {counted(summary.skipped, 'file')} of other types.")
     if summary.removed:
-        lines.append(f"{summary.removed:,} rows have left the input; the journal keeps their results.")
+        lines.append(f"The journal keeps the results of {counted(summary.removed, 'row')} that left the input.")
     if summary.failed:
         lines.append("A failed row is redone when it is edited, or with --retry-failed.")
     return lines

@@ -7,10 +7,9 @@ from typing import Literal, NamedTuple
 
 from PIL import Image
 
-from vlm.errors import ConfigError, RequestError
+from vlm.errors import ConfigError, RequestError, counted
 from vlm.media.documents import Document, is_document, page_count
 from vlm.media.images import LazyImage
-from vlm.media.pages import counted_pages
 from vlm.media.video import check_video
 from vlm.user_files import user_path
 
@@ -54,7 +53,7 @@ def _decode(source: bytes | Path, name: str) -> Image.Image:
     if not is_document(source):
         return LazyImage(source, name).decode()
     if (document := Document(source, name, most=1)).page_count > 1:
-        raise RequestError(f"the file has {counted_pages(document.page_count)}, and this command takes one picture")
+        raise RequestError(f"the file has {counted(document.page_count, 'page')}, and this command takes one picture")
     return document.pages()[0].decode()
 
 

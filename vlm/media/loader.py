@@ -9,13 +9,13 @@ from functools import partial
 from typing import NamedTuple, cast
 
 from vlm.config import EngineConfig
-from vlm.errors import ConfigError, RequestError
+from vlm.errors import ConfigError, RequestError, counted
 from vlm.media.cache import TileCache
 from vlm.media.content import as_content, head_of
 from vlm.media.documents import MAX_TEXT_LENGTH, Document, Page, is_document
 from vlm.media.geometry import SETTINGS_PARAM, ImageGeometry, TokenLayout
 from vlm.media.images import SMALL_PIXELS, LazyImage
-from vlm.media.pages import PageSelection, counted_pages, selected
+from vlm.media.pages import PageSelection, selected
 from vlm.media.sources import Fetched, UrlReader, needs_fetching
 from vlm.media.steps import Job, Steps, Work
 from vlm.media.video import MAX_SAMPLED_FRAMES, LazyVideo, Sample, is_video, too_many_frames
@@ -203,7 +203,7 @@ class RequestImages:
         if (count := len(document.numbers)) + others > max_images:
             beside = f" and {others} more" if others else ""
             raise RequestError(
-                f"too many images: {counted_pages(count)}{beside}, and limit_mm_per_prompt allows {max_images}; "
+                f"too many images: {counted(count, 'page')}{beside}, and limit_mm_per_prompt allows {max_images}; "
                 "choose some with pages"
             ).for_field(given.param)
         if document.is_paged:

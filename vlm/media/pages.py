@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Self
 
-from vlm.errors import RequestError, excerpt
+from vlm.errors import RequestError, counted, excerpt
 
 MAX_PAGES = 100_000  # in one file
 _MAX_LENGTH = 1024
@@ -47,9 +47,5 @@ def selected(selection: str | None, count: int) -> list[int]:
         raise RequestError(f"the file has more than {MAX_PAGES} pages")
     numbers = PageSelection.parse(selection or "1-").within(count)
     if not numbers:
-        raise RequestError(f"pages is {excerpt(selection)}, but the file has {counted_pages(count)}")
+        raise RequestError(f"pages is {excerpt(selection)}, but the file has {counted(count, 'page')}")
     return numbers
-
-
-def counted_pages(count: int) -> str:
-    return f"{count} page{'s' * (count != 1)}"

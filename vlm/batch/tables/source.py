@@ -200,7 +200,7 @@ class TableSource:
         if self._paging.given and not paged:
             logger.warning("there are no pages to select: no row has a PDF, or a TIFF of several pages")
         if urls:
-            logger.warning("%d rows name a PDF by URL, and stay one row each; use paths for a row for each page", urls)
+            logger.warning("a PDF named by URL stays one row (%d here); use paths for a row for each page", urls)
         return _Survey(rows, has_column)
 
     def _is_as_in_version_1(self, piece: Piece, images: list[Image]) -> bool:
