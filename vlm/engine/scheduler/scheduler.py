@@ -80,9 +80,13 @@ class Scheduler:
             tokens_by_row = [[] for _ in step.sequences]
             for row, tokens in zip(step.plan.sampling_rows, sampled, strict=True):
                 tokens_by_row[row] = tokens
+        if step.plan.decodes and not step.plan.drafts:
+            Sequence.commit_decodes(step.sequences, sampled)
+        else:
+            for sequence, count, tokens in zip(step.sequences, step.plan.counts, tokens_by_row, strict=True):
+                sequence.commit(count, tokens)
         block_size, caching = self._budgets.block_size, self._budgets.prefix_caching
-        for sequence, count, tokens in zip(step.sequences, step.plan.counts, tokens_by_row, strict=True):
-            sequence.commit(count, tokens)
+        for sequence in step.sequences:
             if sequence.finished:
                 if sequence.steps_in_flight == 0:
                     self._release(sequence)

@@ -108,11 +108,22 @@ class Sequence:
         self.num_pending += 1
         return True
 
-    def schedule_decode(self) -> None:
-        """As `schedule(1)`, for a caller that has checked that only the last token is left."""
-        self.num_scheduled += 1
-        self.steps_in_flight += 1
-        self.num_pending += 1
+    @staticmethod
+    def schedule_decodes(sequences: "list[Sequence]") -> None:
+        """`schedule(1)` without a call for each, for a caller that has checked that only their last tokens are left."""
+        for sequence in sequences:
+            sequence.num_scheduled += 1
+            sequence.steps_in_flight += 1
+            sequence.num_pending += 1
+
+    @staticmethod
+    def commit_decodes(sequences: "list[Sequence]", sampled: list[list[int]]) -> None:
+        """Likewise `commit(1, tokens)`, for a step that had only their last tokens."""
+        for sequence, tokens in zip(sequences, sampled, strict=True):
+            sequence.tokens.append(tokens[0])
+            sequence.num_computed += 1
+            sequence.steps_in_flight -= 1
+            sequence.num_pending -= 1
 
     def schedule_drafts(self, count: int) -> None:
         """Add drafts to the step that has just been given the last token."""

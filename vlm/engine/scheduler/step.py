@@ -69,7 +69,7 @@ class StepBuilder:
         for sequence in sequences:
             if sequence.num_sent_blocks < len(sequence.blocks):
                 self._add_blocks(sequence)
-            sequence.schedule_decode()
+        Sequence.schedule_decodes(sequences)
         self._sequences += sequences
         self._sampling += sequences
         self.tokens_left -= len(sequences)
