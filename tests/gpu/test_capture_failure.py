@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.support.families import full_only
 from tests.support.oracle import Oracle
 from tests.support.photos import noise, user
 from tests.support.processes import forked_ranks
@@ -78,9 +79,9 @@ def cuda(monkeypatch):
 
 
 @contextmanager
-def in_a_rank():
+def in_a_rank(part):
     with pytest.MonkeyPatch.context() as monkeypatch:
-        pretend(monkeypatch)
+        pretend(monkeypatch).part = part
         yield
 
 
@@ -114,9 +115,18 @@ def test_where_that_is_unsafe_the_error_names_the_flag(cuda, tiny_llama, monkeyp
 
 
 @pytest.mark.slow
-def test_ranks_that_sum_together_stop(tiny_llama):
-    with forked_ranks(in_a_rank), pytest.raises(EngineError, match="--enforce-eager"):
-        LLM(tiny_llama, tensor_parallel_size=2, **ON_CPU)
+@pytest.mark.parametrize(("part", "mode"), [("the decoder", "data"), full_only("the tower", "weights")])
+def test_ranks_that_sum_together_stop(tiny_idefics3, part, mode):
+    with forked_ranks(in_a_rank, part), pytest.raises(EngineError, match=f"{part} could not.*--enforce-eager"):
+        LLM(tiny_idefics3, tensor_parallel_size=2, mm_encoder_tp_mode=mode, **ON_CPU)
+
+
+@pytest.mark.slow
+@pytest.mark.families
+def test_ranks_that_each_have_a_whole_tower_run_it_eagerly(tiny_idefics3):
+    layout = {"tensor_parallel_size": 2, "mm_encoder_tp_mode": "data"}
+    with forked_ranks(in_a_rank, "the tower"), LLM(tiny_idefics3, **layout, **ON_CPU) as llm:
+        Oracle(tiny_idefics3).check(llm.chat(CHAT, traced(3))[0], CHAT)
 
 
 def test_running_out_of_memory_is_reported_as_that(cuda, tiny_llama):

@@ -3,6 +3,7 @@
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ from vlm.engine.worker.worker import Worker
 from vlm.kernels import graphs, select_kernels
 from vlm.kernels.lengths import PaddedLengths
 from vlm.kernels.reference import ReferenceKernels
-from vlm.kernels.triton import sdpa
+from vlm.kernels.triton import packed_attention, sdpa
 from vlm.models import family_of, resolve_model
 from vlm.parallel.group import Group
 from vlm.parallel.loader import Loader
@@ -32,7 +33,7 @@ from vlm.vision import padded
 from vlm.vision.encoder import finish
 
 
-@pytest.mark.parametrize("family", ["idefics3", "gemma3"])
+@pytest.mark.parametrize("family", ["idefics3", full_only("gemma3")])
 @torch.inference_mode()
 def test_any_number_of_tiles(tiny_idefics3, saved, monkeypatch, family):
     folder = tiny_idefics3 if family == "idefics3" else saved(family)
@@ -78,9 +79,7 @@ def slim(family, tiny_pixtral, saved, tmp_path):
     return checkpoints._save(transformers.AutoModelForImageTextToText.from_config(config), folder)
 
 
-@pytest.mark.parametrize(
-    "family", ["pixtral", "qwen2_5_vl", *map(full_only, sorted({*SLIM} - {"pixtral", "qwen2_5_vl"}))]
-)
+@pytest.mark.parametrize("family", [name if name == "qwen2_5_vl" else full_only(name) for name in SLIM])
 @torch.inference_mode()
 def test_images_of_any_shape(slim, family, device, monkeypatch):
     model, replays, replay = family_of(resolve_model(EngineConfig(model=slim))), [], graphs._Graphs.__call__
@@ -142,7 +141,7 @@ def as_on_a_gpu(fills):
         fill(self, lengths)
 
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(ReferenceKernels, "fits_graphs", True)
+        monkeypatch.setattr(ReferenceKernels, "pads_lengths", True)
         monkeypatch.setattr(Worker, "on_gpu", property(lambda _: True, lambda *_: None), raising=False)
         monkeypatch.setattr(PaddedLengths, "fill", noted)
         yield
@@ -158,13 +157,36 @@ def test_ranks_pad_alike(tiny_pixtral, tmp_path, mode, lengths):
     assert sorted(fills.read_text().splitlines()) == lengths
 
 
-@pytest.mark.parametrize("enforce_eager", [False, True])
-def test_attention_that_reads_lengths_on_the_host_is_not_captured(
-    tiny_pixtral, tmp_path, monkeypatch, caplog, enforce_eager
-):
-    """As when PyTorch's has replaced a faulty kernel. A graph of it would keep the lengths of its capture."""
-    monkeypatch.setattr(graphs, "capture_shapes", lambda device, step, shapes: [step(max(shapes)), step][1])
-    with as_on_a_gpu(fills := tmp_path / "fills"), LLM(tiny_pixtral, enforce_eager=enforce_eager, **ON_CPU) as llm:
-        Oracle(tiny_pixtral).check(llm.chat(CHAT, traced(3))[0], CHAT)
-    assert not fills.exists()
-    assert ("the tower could not be captured (RuntimeError: this attention reads" in caplog.text) != enforce_eager
+@pytest.mark.parametrize(
+    ("options", "captured"),
+    [({"language_model_only": True}, False), full_only({"enforce_eager": True}, False), full_only({}, True)],
+)
+def test_graphs_that_would_never_run_are_not_captured(tiny_pixtral, tmp_path, options, captured):
+    with as_on_a_gpu(tmp_path / "fills"), mock.patch.object(padded.PaddedLayers, "capture") as capture:
+        LLM(tiny_pixtral, **ON_CPU | options).close()
+    assert capture.called == captured
+
+
+@pytest.mark.parametrize("family", ["pixtral"])
+@torch.inference_mode()
+def test_every_rank_stays_eager_if_one_replaces_its_attention(slim, device, monkeypatch, caplog):
+    """PyTorch's reads the lengths on the host. The second rank has no heads, and so finds no fault of its own."""
+    monkeypatch.setenv("VLM_KERNEL_FALLBACK", "1")
+    monkeypatch.setattr(sdpa, "LONG", 70)
+    monkeypatch.setattr(packed_attention, "_packed_attention", None)  # so that it cannot be launched
+    monkeypatch.setattr(graphs, "capture_shapes", lambda *_: pytest.fail("a rank has captured its tower"))
+    ranks, votes = [select_kernels(device, torch.float32, "triton") for _ in range(2)], []
+    qkv = torch.ones(1, 48, device=device)
+    ranks[0].self_check(lambda: ranks[0].packed_attention(qkv, Heads(1, 1, 16), [1], None), votes.append)
+    ranks[1].self_check(lambda: None, lambda choices: choices.copy_(votes[-1]))
+    assert caplog.text.count("follows its images runs without CUDA graphs") == 2
+    model, tiles = family_of(resolve_model(EngineConfig(model=slim))), [Tile.of(32, 16, noise(32, 16).tobytes())]
+    with Checkpoint(Path(slim), show_progress=False) as checkpoint:
+        reference, *encoders = (
+            model.load_encoder(Loader(checkpoint, kernels, Group()))
+            for kernels in (select_kernels(torch.device("cpu"), torch.float32, "reference"), *ranks)
+        )
+    for encoder in encoders:
+        encoder.capture()
+        torch.testing.assert_close(encoder(tiles)[0].cpu(), reference(tiles)[0], atol=1e-4, rtol=1e-4)
+    assert all(kernels.fits_graphs for kernels in ranks)  # the decoder keeps its own

@@ -158,6 +158,7 @@ class Kernels(ABC):
     activation_dtype: torch.dtype
     adds_in_norm = False  # whether adding the residual is cheaper in `add_norm` than in `linear`
     fits_graphs = False  # whether its launches depend only on shapes, so that a CUDA graph can hold a step
+    pads_lengths = False  # whether `packed_attention` reads `PaddedLengths` on the device, as a tower's graph needs
 
     @property
     def may_fall_back(self) -> bool:
@@ -327,8 +328,9 @@ class Kernels(ABC):
     def self_check(self, run: Callable[[], object], largest: Callable[[Tensor], None]) -> None:  # noqa: B027
         """Compare each operation that `run` calls with the reference, and replace any that fails. Call it once.
 
-        It may clear `fits_graphs`. `run` must capture nothing, and what it leaves in caches is void. `largest` replaces
-        a tensor with its maximum over the ranks that must choose alike. A back end that is built ahead does nothing.
+        It may clear `fits_graphs` and `pads_lengths`. `run` must capture nothing, and what it leaves in caches is void.
+        `largest` replaces a tensor with its maximum over the ranks that must choose alike. A back end that is built
+        ahead does nothing.
         """
 
     def capture(self, step: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:

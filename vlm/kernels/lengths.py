@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlm.kernels.graphs import CaptureError
 from vlm.kernels.staging import to_device
 
 _IDLE = 0, 1, 1  # a tile that begins past the end of its sequence, and so stores nothing
@@ -51,8 +50,7 @@ class PaddedLengths(Sequence[int]):
         return self._on_host()[index]
 
     def _on_host(self) -> list[int]:
-        if self._lengths is None:
-            raise CaptureError(RuntimeError("this attention reads its lengths on the host"), harmless=True)
+        assert self._lengths is not None, "a graph would keep the lengths that the host read"
         return self._lengths
 
     def _new_table(self, rows: int) -> Tensor:

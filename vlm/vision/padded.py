@@ -49,7 +49,7 @@ class PaddedLayers:
     def capture(self) -> None:
         """Record the layers for the sizes that take less time to compute than to launch."""
         kernels, config, layers, joined = self._kernels, self._config, self._layers, self._joined
-        if not (kernels.fits_graphs and (sizes := [*self._sizes()])):
+        if not (kernels.pads_lengths and (sizes := [*self._sizes()])):
             return
         x = torch.zeros(sizes[-1], config.width, dtype=kernels.activation_dtype, device=kernels.device)
         cos, sin = (x.new_zeros(len(x), config.heads.size // 2, dtype=torch.float32) for _ in range(2))

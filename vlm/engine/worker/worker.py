@@ -25,7 +25,7 @@ from vlm.engine.commands import (
 )
 from vlm.engine.executor.child import crash
 from vlm.engine.executor.ipc import Channel
-from vlm.engine.scheduler.budgets import decode_rows, longest_length, step_budgets
+from vlm.engine.scheduler.budgets import HUGE_EDGE, decode_rows, longest_length, step_budgets, tile_rows
 from vlm.engine.worker import device
 from vlm.engine.worker.encodings import Encodings
 from vlm.engine.worker.inputs import DecodeInputs, InputBuilder, StepInputs
@@ -79,11 +79,12 @@ class Worker:
             self._config = msgspec.structs.replace(config, enforce_eager=True)  # the check comes before any graph
             kernels.self_check(lambda: self.allocate(one_block), self._group.max)
             self._config = config
-            if shard.encode and not config.enforce_eager:
+            # A tower that takes no tiles has not been checked, and its graphs would only take memory.
+            if shard.encode and not config.enforce_eager and tile_rows(config, self._family, HUGE_EDGE):
                 try:
                     shard.encode.capture()
                 except CaptureError as error:
-                    self._do_without_graphs("the tower", error)
+                    self._do_without_graphs("the tower", error, sharded=config.mm_encoder_tp_mode != "data")
             self.allocate(one_block)  # to see what is left beside the graphs and the largest step
         free_bytes = device.free_bytes(config, self._device, placement.local_ranks, used_by_others)
         return Loaded(shard.report, self._device.type, kernels.describe(), free_bytes, checkpoint.unread)
@@ -168,10 +169,10 @@ class Worker:
             eager=config.enforce_eager,
         )
 
-    def _do_without_graphs(self, part: str, error: CaptureError) -> None:
-        """Log the failure, or stop. Other ranks of a group would go on capturing, and wait for this one's sums."""
+    def _do_without_graphs(self, part: str, error: CaptureError, *, sharded: bool = True) -> None:
+        """Log the failure, or stop. Other ranks that share the part would go on capturing, and wait for its sums."""
         failure = f"CUDA graphs of {part} could not be captured ({error})"
-        if not (error.harmless and self._group.size == 1 and self._kernels.may_fall_back):
+        if not (error.harmless and (self._group.size == 1 or not sharded) and self._kernels.may_fall_back):
             raise EngineError(f"{failure}; start with --enforce-eager (enforce_eager=True)") from error
         logging.getLogger("vlm").warning("%s. It runs eagerly instead, which is slower.", failure)
 

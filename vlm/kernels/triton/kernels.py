@@ -43,6 +43,7 @@ from vlm.kernels.triton.target import Target
 class TritonKernels(Kernels):
     adds_in_norm = True  # cuBLAS would first copy a residual to its output
     fits_graphs = True
+    pads_lengths = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype, target: Target | None = None) -> None:
         if device.type == "cpu" and dtype == torch.bfloat16:
@@ -78,7 +79,8 @@ class TritonKernels(Kernels):
         }
         selection = Selection(self, choices, may_fall_back=self.may_fall_back)
         selection.check(run, largest)
-        self.fits_graphs, self._replaced = selection.allows_graphs, selection.describe()
+        self.fits_graphs, self.pads_lengths = selection.allows_graphs, selection.pads_lengths
+        self._replaced = selection.describe()
 
     def pack(self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
         weight = weights.pack(self.device, self.dtype, matrix, bias, gated)

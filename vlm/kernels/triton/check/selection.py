@@ -42,6 +42,10 @@ _WORDS = {
     Choice.CAUTIOUS: "the smallest tile",
     Choice.PYTORCH: "PyTorch's operation",
 }
+_COSTS_OF_PYTORCH = {
+    **dict.fromkeys(EAGER_ONLY, ", without CUDA graphs"),
+    "packed_attention": ", so a tower whose shape follows its images runs without CUDA graphs",
+}
 _TILED = ("packed_attention", "paged_attention", "linear", "mlp", "experts")
 _BY_FORMAT = ("lookup", "linear", "mlp", "experts")
 _NORMS = ("add_norm", "norm_for")  # they go with `norm`, since ranks may call different ones for one layer
@@ -86,6 +90,10 @@ class Selection:
     @property
     def allows_graphs(self) -> bool:
         return not any(unit[0] in EAGER_ONLY and choice == Choice.PYTORCH for unit, choice in self._chosen.items())
+
+    @property
+    def pads_lengths(self) -> bool:
+        return self._chosen["packed_attention", ""] != Choice.PYTORCH
 
     def describe(self) -> list[str]:
         return [f"{_WORDS[choice]} for {_name(unit)}" for unit, choice in self._chosen.items() if choice]
@@ -165,7 +173,7 @@ class Selection:
 
     def _replace(self, unit: Unit, choice: Choice, fault: str) -> None:
         self._chosen[unit] = choice
-        cost = ", without CUDA graphs" if choice == Choice.PYTORCH and unit[0] in EAGER_ONLY else ""
+        cost = _COSTS_OF_PYTORCH.get(unit[0], "") if choice == Choice.PYTORCH else ""
         _log.warning("The kernel for %s %s. Using %s instead%s.", _name(unit), fault, _WORDS[choice], cost)
 
 
