@@ -24,7 +24,7 @@ VLM_INLINE void add_step(Tile<Rows, Vectors>& tile, const auto* x, Int stride, c
 // Widens in registers. The tile's panels are `spacing` apart.
 template <class Decoder, int Rows, int Panels, class W>
 [[gnu::noinline]] void multiply_tile(const Linear& op, const Inputs<W>& inputs, Int panel, Int spacing) {
-  constexpr int kStepBytes = kPanelWidth * sizeof(W), kLineSteps = kCacheLine / kStepBytes;
+  constexpr int kLineSteps = kCacheLine / kStepBytes<W>;
   const Matrix& matrix = op.matrix;
   const auto* x = inputs.data;
   const Int stride = inputs.stride;
@@ -42,7 +42,7 @@ template <class Decoder, int Rows, int Panels, class W>
     Int k = steps.first;
     for (; k + kLineSteps <= steps.end; k += kLineSteps) {
       if constexpr (!kOneStream) {
-        VLM_UNROLL for (int p = 0; p < Panels; ++p) prefetch(weights[p], k * kStepBytes + kNearBytes);
+        VLM_UNROLL for (int p = 0; p < Panels; ++p) prefetch(weights[p], k * kStepBytes<W> + kNearBytes);
       }
       // Unrolled, this makes GCC spill.
       _Pragma("GCC unroll 1") for (int i = 0; i < kLineSteps; ++i) add_step<Decoder>(tile, x, stride, weights, k + i);

@@ -11,9 +11,6 @@ namespace {
 constexpr Int kBlockBytes = 128 << 10;
 constexpr Int kMinBlockRows = 48;
 
-template <class W>
-constexpr Int kStepBytes = kPanelWidth * sizeof(W);
-
 // What a tile prefetches: at step k, `step` bytes from `offset + k * step` past the start of each of its panels.
 struct Lookahead {
   Int offset, step;

@@ -9,6 +9,8 @@
 namespace vlm {
 
 constexpr Int kPanelWidth = kPair;
+template <class W>
+constexpr Int kStepBytes = kPanelWidth * sizeof(W);
 
 // What weights of type W are multiplied by, widened to and summed in, and how many input features one of them holds.
 template <class W>
