@@ -26,6 +26,7 @@ from vlm.errors import ConfigError
 from vlm.kernels import select_kernels
 from vlm.models import family_of, image_geometry, qwen3_vl, resolve_model
 from vlm.models.dummy import DummyTensors
+from vlm.parallel.loader import Loader
 
 WIDE, TALL, SMALL, LARGE = noise(130, 70), noise(60, 170, 1), noise(9, 5, 2), noise(400, 300, 3)
 CONVERSATIONS = [
@@ -194,18 +195,13 @@ def test_the_plan_counts_wide_rows(model):
 
 @pytest.mark.parametrize("fault", ["one axis", "swapped axes", "no decode offset", "swapped levels"])
 def test_the_comparison_notices(model, oracle, monkeypatch, fault):
-    positions, axes, load = qwen3_vl.Qwen3VL.positions, qwen3_vl.interleaved_axes, qwen3_vl.Qwen3VL.load_encoder
-
-    def with_swapped_levels(family, loader):
-        encoder = load(family, loader)
-        encoder._mergers[1:3] = encoder._mergers[2:0:-1]
-        return encoder
-
+    positions, axes, at = qwen3_vl.Qwen3VL.positions, qwen3_vl.interleaved_axes, Loader.at
+    swapped = {f"deepstack_merger_list.{level}": f"deepstack_merger_list.{3 - level}" for level in (1, 2)}
     faults = {
         "one axis": (qwen3_vl.Qwen3VL, "positions", lambda *_: None),
         "swapped axes": (qwen3_vl, "interleaved_axes", lambda *given: tuple(-axis % 3 for axis in axes(*given))),
         "no decode offset": (qwen3_vl.Qwen3VL, "positions", lambda *given: replace(positions(*given), offset=0)),
-        "swapped levels": (qwen3_vl.Qwen3VL, "load_encoder", with_swapped_levels),
+        "swapped levels": (Loader, "at", lambda loader, name: at(loader, swapped.get(name, name))),
     }
     monkeypatch.setattr(*faults[fault])
     with LLM(model) as llm, pytest.raises(AssertionError, match="token"):
