@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vlm.architecture import Heads
 from vlm.kernels.lengths import PaddedLengths, query_tiles
+from vlm.kernels.staging import to_device
 from vlm.kernels.triton.flash import attend_tile, load_queries, score_scale, store_output, tiling
 from vlm.kernels.triton.target import Target
 
@@ -43,8 +44,7 @@ def attend_packed(
 
 @lru_cache(maxsize=4)  # every layer of a tower asks for the same
 def _work_list(lengths: tuple[int, ...], skipped: frozenset[int], rows: int, device: torch.device) -> Tensor:
-    work = torch.tensor(query_tiles(lengths, rows, skipped), dtype=torch.int32, device="cpu")
-    return (work.pin_memory() if torch.cuda.is_initialized() else work).to(device, non_blocking=True)
+    return to_device(torch.tensor(query_tiles(lengths, rows, skipped), dtype=torch.int32, device="cpu"), device)
 
 
 @triton.jit
